@@ -1,0 +1,37 @@
+"""A PyTorch profiler to leave in every job. Names load on first use, so importing this does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from profiler.analysis.collect import analyse
+    from profiler.bench.model_time import profile_model_time
+    from profiler.capture.profiler import Profiler
+    from profiler.config.loading import load_config
+    from profiler.config.schema import ProfilerConfig
+    from profiler.errors import ConfigError, ProfilerError
+
+__version__ = "0.1.0"
+__all__ = ["ConfigError", "Profiler", "ProfilerConfig", "ProfilerError", "analyse", "load_config", "profile_model_time"]
+
+_MODULES = {
+    "ConfigError": "errors",
+    "Profiler": "capture.profiler",
+    "ProfilerConfig": "config.schema",
+    "ProfilerError": "errors",
+    "analyse": "analysis.collect",
+    "load_config": "config.loading",
+    "profile_model_time": "bench.model_time",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "bench":
+        return import_module("profiler.bench")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'profiler' has no attribute {name!r}")
+    return getattr(import_module(f"profiler.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Frozen config dataclasses, and how they are loaded and checked."""

@@ -1,0 +1,1 @@
+"""What is on disk: paths, manifests, requests and status."""

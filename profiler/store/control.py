@@ -1,0 +1,176 @@
+"""The control folder: requests go in, ranks turn each into one plan, and each rank reports its status.
+
+Every job has its own subfolder, so a request can only ever reach the job that it was made for.
+"""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from profiler.config.schema import AicMetrics, Level
+from profiler.store.files import create_once, file_system_time, write_atomic
+from profiler.store.layout import RANK_NAME
+
+FORMAT_VERSION = 1
+JOBS_FOLDER = "jobs"
+MAX_REQUEST_BYTES = 64 * 1024
+_PLAN = re.compile(r"plan-(\d+)\.json")
+_REQUEST = re.compile(r"request-([\w-]+)\.json")
+T = TypeVar("T")
+
+
+class OptionChanges(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """The keys of static_param that a request may set."""
+
+    level: Level | None = None
+    with_cpu: bool | None = None
+    record_shapes: bool | None = None
+    with_memory: bool | None = None
+    with_stack: bool | None = None
+    warmup_steps: int | None = None
+    data_simplification: bool | None = None
+    aic_metrics_type: AicMetrics | None = None
+    analyse_flag: bool | None = None
+
+
+class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    format_version: int = FORMAT_VERSION
+    source: str = "command"
+    steps: int = 1
+    start_step: int | None = None
+    ranks: str | None = None
+    options: OptionChanges = msgspec.field(default_factory=OptionChanges)
+    subfolder: str = ""
+    metadata: dict[str, Any] = {}
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    """The answer to a request: the steps that every selected rank captures, or why not."""
+
+    format_version: int = FORMAT_VERSION
+    request_id: str
+    request: Request = msgspec.field(default_factory=Request)
+    refused: str | None = None
+    start_step: int = 0
+    end_step: int = 0
+    ranks: str = ""
+
+
+class Outcome(msgspec.Struct):
+    state: str
+    paths: list[str] = []
+    error: str | None = None
+
+
+class Status(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    rank: int
+    world_size: int
+    listening_ranks: str
+    host: str
+    pid: int
+    step: int
+    steps_per_second: float | None
+    state: str
+    last_error: str | None
+    interval_seconds: float
+    outcomes: dict[int, Outcome] = {}
+    """What became of the latest plans on this rank, by plan number."""
+
+
+class SeenStatus(msgspec.Struct):
+    status: Status
+    age_seconds: float
+
+    @property
+    def silent(self) -> bool:
+        return self.status.state != "stopped" and self.age_seconds > 4 + 3 * self.status.interval_seconds
+
+    @property
+    def alive(self) -> bool:
+        return self.status.state != "stopped" and not self.silent
+
+
+def read_limited(path: Path) -> bytes:
+    # A named pipe would block the reader for ever.
+    if not path.is_file():
+        raise FileNotFoundError(path)
+    with path.open("rb") as file:
+        data = file.read(MAX_REQUEST_BYTES + 1)
+    if len(data) > MAX_REQUEST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_REQUEST_BYTES:,} bytes")
+    return data
+
+
+def _read_if_whole(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+class JobChannel:
+    def __init__(self, control: Path, run: str) -> None:
+        self.run = run
+        self.inbox = control / JOBS_FOLDER / run / "inbox"
+        self.statuses = control / JOBS_FOLDER / run / "status"
+
+    def look(self) -> tuple[list[int], list[str]]:
+        """The plan numbers and the request ids. Listing a folder makes NFS drop what it cached of it."""
+        try:
+            names = os.listdir(self.inbox)
+        except FileNotFoundError:
+            names = []
+        plans = sorted(int(found[1]) for found in map(_PLAN.fullmatch, names) if found)
+        return plans, sorted(found[1] for found in map(_REQUEST.fullmatch, names) if found)
+
+    def submit(self, request: Request) -> str:
+        request_id = os.urandom(8).hex()
+        write_atomic(self._request_path(request_id), msgspec.json.encode(request))
+        return request_id
+
+    def read_request(self, request_id: str) -> Request:
+        return msgspec.json.decode(read_limited(self._request_path(request_id)), type=Request)
+
+    def withdraw(self, request_id: str) -> None:
+        with contextlib.suppress(OSError):
+            self._request_path(request_id).unlink()
+
+    def propose(self, number: int, plan: Plan) -> bool:
+        """The first rank to propose plan `number` decides it."""
+        return create_once(self._plan_path(number), msgspec.json.encode(plan))
+
+    def read_plan(self, number: int) -> Plan | None:
+        return _read_if_whole(self._plan_path(number), Plan)
+
+    def write_status(self, status: Status) -> None:
+        write_atomic(self.statuses / (RANK_NAME.format(rank=status.rank) + ".json"), msgspec.json.encode(status))
+
+    def read_statuses(self) -> dict[int, SeenStatus]:
+        try:
+            now = file_system_time(self.statuses)
+        except OSError:
+            now = time.time()  # Without write access this host's clock is all there is.
+        seen = {}
+        for path in sorted(self.statuses.glob("rank*.json")):
+            if status := _read_if_whole(path, Status):
+                with contextlib.suppress(OSError):
+                    seen[status.rank] = SeenStatus(status, max(now - path.stat().st_mtime, 0.0))
+        return seen
+
+    def _request_path(self, request_id: str) -> Path:
+        return self.inbox / f"request-{request_id}.json"
+
+    def _plan_path(self, number: int) -> Path:
+        return self.inbox / f"plan-{number:06d}.json"
+
+
+def find_jobs(folder: Path) -> list[JobChannel]:
+    """The jobs of a control folder, or of the one below a save_path. The most recently heard comes last."""
+    folders = [*folder.glob(f"{JOBS_FOLDER}/*/status"), *folder.glob(f"control/{JOBS_FOLDER}/*/status")]
+    return [JobChannel(path.parents[2], path.parent.name) for path in sorted(folders, key=os.path.getmtime)]

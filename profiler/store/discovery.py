@@ -1,0 +1,105 @@
+"""Find the traces and monitor records at a path, ours and other tools'."""
+
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from profiler.errors import ProfilerError
+from profiler.store import places
+from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, RANK_SUMMARY_SUFFIX, TRACE_SUFFIX
+
+_NAMED_AS_TRACE = re.compile(r".*\.pt\.trace\.json(\.gz)?")
+_NEVER_A_TRACE = re.compile(rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json")
+_SIGN_OF_TRACE = re.compile(rb'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]*"ph"\s*:')
+_SNIFF_BYTES = 256 * 1024
+# `profiler merge` writes this key first. Its output holds no rank of its own.
+MERGED_KEY = "mergedRanks"
+
+
+@dataclass
+class TraceFolder:
+    name: str
+    path: str
+    traces: list[str] = field(default_factory=list)
+    manifests: list[str] = field(default_factory=list)
+    summaries: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Found:
+    folders: list[TraceFolder]
+    monitor_records: list[str]
+
+
+def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
+    """`path` is a trace file, a capture folder or any folder above."""
+    try:
+        files = [file for file in places.list_files(path) if file.endswith((".json", ".gz")) or file == path]
+        files = list(filter(is_allowed, files))
+    except OSError as error:
+        raise ProfilerError(f"Cannot list {path} ({error}). Check the path and your access to it.") from None
+    if files == [path]:
+        return Found([TraceFolder(os.path.basename(path), os.path.dirname(path), [path])], [])
+    by_folder: defaultdict[str, list[str]] = defaultdict(list)
+    for file in files:
+        by_folder[os.path.dirname(file)].append(file)
+    folders = []
+    for folder in sorted(
+        {parent.removesuffix(f"/{META_FOLDER}") if parent != path else parent for parent in by_folder}
+    ):
+        meta = by_folder.get(f"{folder}/{META_FOLDER}", [])
+        found = TraceFolder(
+            name=folder[len(path) + 1 :] or os.path.basename(path),
+            path=folder,
+            traces=_traces_among(by_folder.get(folder, []), path),
+            manifests=[file for file in meta if file.endswith(MANIFEST_SUFFIX)],
+            summaries=[file for file in meta if file.endswith(RANK_SUMMARY_SUFFIX)],
+        )
+        if found.traces or found.manifests:
+            folders.append(found)
+    return Found(folders, [file for file in files if file.endswith(MONITOR_SUFFIX)])
+
+
+def summary_beside(trace: str) -> str:
+    folder, name = os.path.split(trace)
+    return f"{folder}/{META_FOLDER}/{name.removesuffix(TRACE_SUFFIX)}{RANK_SUMMARY_SUFFIX}"
+
+
+def _traces_among(files: list[str], root: str) -> list[str]:
+    candidates = [
+        file
+        for file in files
+        if file.endswith((".json", ".json.gz"))
+        and not file.endswith(MONITOR_SUFFIX)
+        and not _NEVER_A_TRACE.fullmatch(file[len(root) :])
+    ]
+    heads = {file: _head(file) for file in candidates if not _NAMED_AS_TRACE.fullmatch(file)}
+    candidates = [file for file in candidates if MERGED_KEY.encode() not in heads.get(file, b"")[:40]]
+    traces = {file for file in candidates if file not in heads or _SIGN_OF_TRACE.search(heads[file])}
+    # A file that is named like the traces beside it is a rank, even if nothing of it can be read.
+    patterns = {_without_digits(file) for file in traces}
+    return [file for file in candidates if file in traces or _without_digits(file) in patterns]
+
+
+def _without_digits(path: str) -> str:
+    return re.sub(r"\d+", "", os.path.basename(path))
+
+
+def _head(path: str) -> bytes:
+    try:
+        with places.open_bytes(path) as file:
+            head = file.read(_SNIFF_BYTES)
+    except OSError:
+        return b""
+    if head.startswith(b"\x1f\x8b"):
+        inflater, parts = zlib.decompressobj(31), []
+        try:
+            for offset in range(0, min(len(head), 32768), 256):
+                parts.append(inflater.decompress(head[offset : offset + 256]))
+        except zlib.error:
+            pass
+        head = b"".join(parts)
+    return head.replace(b"\0", b"")  # Enough to recognise UTF-16.

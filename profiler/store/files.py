@@ -1,0 +1,85 @@
+"""Local files that appear whole or not at all."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from profiler.errors import ConfigError, ProfilerError
+
+TEMPORARY_SUFFIX = ".part"
+
+
+@contextlib.contextmanager
+def temporary_beside(path: Path, folder: Path | None = None) -> Iterator[Path]:
+    """A name to build `path` under. Whatever still has that name afterwards is removed."""
+    temporary = (folder or path.parent) / f".{path.name}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
+    try:
+        yield temporary
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with temporary_beside(path) as temporary:
+        with temporary.open("wb") as file:
+            yield file
+        temporary.replace(path)
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def create_once(path: Path, data: bytes) -> bool:
+    """Create `path` unless it exists. Of several hosts that try at once, exactly one gets True."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with temporary_beside(path) as temporary:
+        temporary.write_bytes(data)
+        try:
+            os.link(temporary, path)
+        except FileExistsError:
+            # NFS may repeat a link whose answer was lost, and then refuse it although it was made.
+            return temporary.stat().st_nlink == 2
+        except OSError:
+            return _create_without_links(path, data)
+    return True
+
+
+def _create_without_links(path: Path, data: bytes) -> bool:
+    try:
+        with path.open("xb") as file:
+            file.write(data)
+    except FileExistsError:
+        return False
+    return True
+
+
+def file_system_time(folder: Path) -> float:
+    """Now, on the clock that stamps files in `folder`. Hosts' clocks may disagree with it."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_mtime
+
+
+def require_writable(folder: Path, key: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"x")
+    except OSError as error:
+        raise ConfigError(
+            f"{key} {str(folder)!r} cannot be written ({error.strerror}). Choose a folder that this job can write to."
+        ) from None
+
+
+def require_known_version(version: int, newest: int, what: str) -> None:
+    if version > newest:
+        raise ProfilerError(
+            f"{what} has format version {version}; this release reads up to {newest}. Upgrade step-profiler."
+        )

@@ -1,0 +1,61 @@
+"""The record of one rank's part in one capture. The job writes it, and the worker completes it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from profiler.errors import ProfilerError
+from profiler.store.files import require_known_version, write_atomic
+from profiler.store.places import read_bytes
+
+FORMAT_VERSION = 1
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    state: Literal["exported", "published"] = "exported"
+    finished: bool = False
+    """The worker has nothing left to do: analysis, upload and clean-up are done too."""
+    capture: str
+    run: str
+    rank: int
+    world_size: int
+    selected_ranks: str
+    host: str
+    source: str
+    steps: list[int]
+    partial: str | None = None
+    """Why the capture ended early, if it did."""
+    unfinished_step: int | None = None
+    options: dict[str, Any]
+    versions: dict[str, str] = {}
+    metadata: dict[str, Any] = {}
+    pause_ms: float | None = None
+    repairs: dict[str, int] = {}
+    error: str | None = None
+    destination: str | None = None
+    """The capture folder's final place, when it is not where this manifest was written."""
+    keep_last: int | None = None
+    process: int = 0
+    garbage_collections: list[tuple[int, int, int, int]] = []
+    """Start and end in Unix nanoseconds, generation and thread. The worker moves them into the trace."""
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    # json, unlike msgspec, can write paths that are not valid UTF-8.
+    return json.dumps(msgspec.structs.asdict(manifest), indent=1).encode()
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomic(path, encode_manifest(manifest))
+
+
+def read_manifest(path: str | Path) -> Manifest:
+    try:
+        data = json.loads(read_bytes(str(path)))
+        require_known_version(data["format_version"], FORMAT_VERSION, str(path))
+        return msgspec.convert(data, Manifest)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ProfilerError(f"The manifest {path} is damaged ({error}). Restore it, or delete it.") from None

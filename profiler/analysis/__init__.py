@@ -1,0 +1,1 @@
+"""From event tables to summaries and findings."""

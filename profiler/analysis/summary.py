@@ -1,0 +1,234 @@
+"""The result of analysis, as plain data. `profiler analyse --json` prints exactly this."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from profiler.store.monitor_record import Hang, SlowStep, Stretch
+
+SCHEMA_VERSION = 1
+PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
+
+
+class Breakdown(Struct, gc=False):
+    """Where time went. The six parts add up to the whole."""
+
+    data_us: float = 0.0
+    forward_us: float = 0.0
+    backward_us: float = 0.0
+    optimizer_us: float = 0.0
+    communication_us: float = 0.0
+    other_us: float = 0.0
+
+    def of(self, phase: str) -> float:
+        return float(getattr(self, f"{phase}_us"))
+
+
+class Step(Struct, gc=False):
+    step: int
+    duration_us: float
+    start_us: float
+    complete: bool
+    """False for a last step that the capture cut short. It is left out of averages."""
+    breakdown: Breakdown
+    gc_us: float = 0.0
+    wait_us: float | None = None
+    """The part of communication spent waiting for other ranks."""
+
+
+class Operator(Struct, gc=False):
+    name: str
+    count: int
+    self_host_us: float
+    total_host_us: float
+    device_us: float
+    """Of everything launched by it or by the operators below it."""
+    self_device_us: float = 0.0
+    is_range: bool = False
+    """A named range, such as a span, rather than an operator."""
+    flops: float | None = None
+    flops_per_second: float | None = None
+    source: str | None = None
+
+
+class OperatorShape(Struct, gc=False):
+    name: str
+    shapes: str
+    count: int
+    self_host_us: float
+    total_host_us: float
+    device_us: float
+    flops: float | None = None
+    flops_per_second: float | None = None
+
+
+class Kernel(Struct, gc=False):
+    name: str
+    kind: str
+    count: int
+    total_us: float
+    max_us: float
+    operator: str | None
+
+
+class Device(Struct, gc=False):
+    kernel_count: int
+    span_us: float
+    idle_us: float
+    compute_us: float
+    communication_us: float
+    exposed_communication_us: float
+    copy_us: float
+
+
+class Collective(Struct, gc=False):
+    name: str
+    group: str
+    step: int | None
+    start_us: float
+    duration_us: float
+    exposed_us: float
+    bytes: int | None
+    bytes_per_second: float | None
+    """Over the transfer where other ranks show how long that was, else over the whole duration."""
+    wait_us: float | None = None
+    transfer_us: float | None = None
+
+
+class Holder(Struct, gc=False):
+    operator: str
+    bytes: int
+
+
+class Memory(Struct):
+    device: str
+    peak_bytes: int
+    peak_reserved_bytes: int
+    peak_at_us: float
+    peak_operator: str
+    holders: list[Holder]
+    """Who allocated what was alive at the peak."""
+    bytes_after_step: list[int]
+    timeline: list[tuple[float, int]]
+
+
+class CodeTime(Struct, gc=False):
+    """A module or a source line."""
+
+    name: str
+    count: int
+    host_us: float
+    device_us: float
+
+
+class Symptom(Struct, gc=False):
+    """Time in one kind of trouble, over the measured steps, with the name that has most of it."""
+
+    time_us: float = 0.0
+    count: int = 0
+    culprit: str = ""
+
+
+class RankSummary(Struct, kw_only=True):
+    rank: int | None
+    """None if the trace names none."""
+    trace: str
+    host: str | None = None
+    world_size: int | None = None
+    selected_ranks: str | None = None
+    partial: str | None = None
+    pause_ms: float | None = None
+    options: dict[str, Any] = {}
+    event_count: int = 0
+    origin_ns: int = 0
+    """When the first event began, on this rank's clock. Every `start_us` counts from here."""
+    base_ns: int = 0
+    """What the timestamps in the trace file count from."""
+    clock_offset_us: float = 0.0
+    """How far this rank's clock is ahead of the first rank's."""
+    measured_steps: int = 1
+    """The complete steps. A trace without step marks counts as one."""
+    step_us: float = 0.0
+    """The mean of the measured steps. So are `breakdown` and `wait_us`."""
+    breakdown: Breakdown
+    wait_us: float | None = None
+    steps: list[Step] = []
+    operators: list[Operator] = []
+    shapes: list[OperatorShape] = []
+    kernels: list[Kernel] = []
+    device: Device | None = None
+    collectives: list[Collective] = []
+    memory: list[Memory] = []
+    modules: list[CodeTime] = []
+    sources: list[CodeTime] = []
+    symptoms: dict[str, Symptom] = {}
+    warnings: list[str] = []
+
+    @property
+    def number(self) -> int:
+        return self.rank or 0
+
+
+class Finding(Struct):
+    id: str
+    ranks: list[int]
+    share: float
+    message: str
+    advice: str
+    evidence: list[str] = []
+    cause: str | None = None
+    """For a straggler: the phase, or the id of the finding, that makes it late."""
+
+
+class Unreadable(Struct):
+    rank: int | None
+    trace: str
+    error: str
+
+
+class CaptureSummary(Struct):
+    name: str
+    ranks: list[RankSummary]
+    findings: list[Finding]
+    missing_ranks: list[int] = []
+    unreadable: list[Unreadable] = []
+    warnings: list[str] = []
+
+
+class Timer(Struct, gc=False):
+    name: str
+    count: int
+    mean_us: float
+    p50_us: float
+    p90_us: float
+    p99_us: float
+    max_us: float
+
+
+class MonitoredRank(Struct):
+    rank: int
+    host: str
+    timers: list[Timer]
+    steps_per_second: float | None
+    samples_per_second: float | None
+    peak_host_bytes: int
+    peak_device_bytes: int | None
+    slow_step_count: int
+    slow_steps: list[SlowStep]
+    hangs: list[Hang]
+    captures: list[tuple[int, int]]
+    stretches: list[Stretch]
+
+
+class MonitoredRun(Struct):
+    name: str
+    ranks: list[MonitoredRank]
+    findings: list[Finding]
+
+
+class Summary(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    captures: list[CaptureSummary]
+    slow_steps: list[SlowStep] = []
+    runs: list[MonitoredRun] = []
+    warnings: list[str] = []

@@ -1,0 +1,30 @@
+"""Figures as people read them."""
+
+from collections.abc import Sequence
+
+from profiler.config.values import format_ranks
+
+
+def duration(microseconds: float) -> str:
+    for scale, unit in ((1e6, "s"), (1e3, "ms")):
+        if abs(microseconds) >= scale:
+            return f"{_three_digits(microseconds / scale)} {unit}"
+    return f"{_three_digits(microseconds)} us"
+
+
+def size(count: float) -> str:
+    for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if abs(count) >= scale:
+            return f"{_three_digits(count / scale)} {unit}"
+    return f"{count:.0f} B"
+
+
+def ranks_label(ranks: Sequence[int]) -> str:
+    text = format_ranks(ranks)
+    if len(ranks) == 1:
+        return f"Rank {text}"
+    return f"Ranks {text}" if len(text) < 60 else f"{len(ranks)} ranks"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,0 +1,76 @@
+"""The fields of an event that analysis reads. The decoder skips all others without building them."""
+
+from decimal import Decimal
+from math import nan
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from profiler.trace.table import Kind
+
+KINDS = {
+    "": Kind.OPERATOR,
+    "cpu_op": Kind.OPERATOR,
+    "operator": Kind.OPERATOR,
+    "user_annotation": Kind.ANNOTATION,
+    "cuda_runtime": Kind.RUNTIME,
+    "cuda_driver": Kind.RUNTIME,
+    "runtime": Kind.RUNTIME,
+    "xpu_runtime": Kind.RUNTIME,
+    "mtia_runtime": Kind.RUNTIME,
+    "privateuse1_runtime": Kind.RUNTIME,
+    "privateuse1_driver": Kind.RUNTIME,
+    "kernel": Kind.KERNEL,
+    "gpu_memcpy": Kind.COPY,
+    "gpu_memset": Kind.COPY,
+    "memcpy": Kind.COPY,
+    "memset": Kind.COPY,
+    "python_function": Kind.PYTHON,
+    "python": Kind.PYTHON,
+    "python_gc": Kind.GC,
+    "gpu_user_annotation": Kind.DEVICE_NOTE,
+    "cuda_sync": Kind.DEVICE_NOTE,
+}
+_NOTHING = Raw(b"")
+
+
+class Arguments(Struct, gc=False, frozen=True):
+    # In the order in which torch writes them, which is the order in which the decoder tries them.
+    concrete: Raw = field(name="Concrete Inputs", default=_NOTHING)
+    types: Raw = field(name="Input type", default=_NOTHING)
+    dims: Raw = field(name="Input Dims", default=_NOTHING)
+    correlation: int = -1
+    reserved: int = field(name="Total Reserved", default=0)
+    allocated: int = field(name="Total Allocated", default=0)
+    change: int = field(name="Bytes", default=0)
+    device_id: int = field(name="Device Id", default=-1)
+    device_type: int = field(name="Device Type", default=0)
+    address: int = field(name="Addr", default=0)
+    size: Raw = field(name="bytes", default=_NOTHING)
+    collective: Raw = field(name="Collective name", default=_NOTHING)
+    elements_in: Raw = field(name="In msg nelems", default=_NOTHING)
+    elements_out: Raw = field(name="Out msg nelems", default=_NOTHING)
+    dtype: Raw = _NOTHING
+    group: Raw = field(name="Process Group Name", default=_NOTHING)
+    name: Raw = _NOTHING
+
+
+NO_ARGUMENTS = Arguments()
+
+
+class Event(Struct, gc=False):
+    cat: str | None = ""
+    name: str = ""
+    pid: int | str | None = 0
+    tid: int | str | None = 0
+    ts: float = nan
+    dur: float = nan
+    args: Arguments | None = NO_ARGUMENTS
+
+
+class ExactTime(Struct, gc=False):
+    ts: Decimal = Decimal(0)
+
+
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_exact_times = msgspec.json.Decoder(list[ExactTime], strict=False).decode

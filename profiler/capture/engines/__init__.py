@@ -1,0 +1,1 @@
+"""The recorders. Every private torch call lives in this package."""

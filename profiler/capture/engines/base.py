@@ -1,0 +1,54 @@
+"""What the recorder needs from whatever does the recording."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from profiler.capture.windows import Window
+from profiler.store.layout import RankFiles
+
+
+class Engine:
+    """For each window: `begin`, `step` for each later step, `end`, `export` if `exports_raw`, then `release`."""
+
+    exports_raw = False
+    """The result is a Chrome trace for the worker. Otherwise the vendor's tool writes its own output."""
+
+    def begin(self, window: Window, step: int, files: RankFiles) -> None:
+        """Warm up, or record if `step` is already inside the window."""
+        raise NotImplementedError
+
+    def step(self, step: int) -> None:
+        raise NotImplementedError
+
+    def end(self) -> list[Path]:
+        """Stop warming up or recording. Returns what a vendor's tool wrote."""
+        raise NotImplementedError
+
+    def annotate(self, name: str) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def export(self, path: Path) -> bool:
+        """Write the raw trace, and say whether it came out whole."""
+        return False
+
+    def release(self) -> None:
+        """Free the last window's events."""
+
+    def attach(self, make_way: Callable[[], None]) -> None:
+        """Get ready for a job. `make_way` is called just before another profiler starts."""
+
+    def detach(self) -> None:
+        """Undo `attach`."""
+
+    def is_taken(self) -> bool:
+        """Whether another profiler is at work in this process."""
+        return False
+
+    def discard_displaced(self) -> None:
+        """Stop a recording whose events another thread's profiler took over."""
+        self.end()
+
+    def leave_in_child(self) -> None:
+        """After a fork: stop recording in the child, touching nothing that the parent owns."""

@@ -1,0 +1,175 @@
+"""Recording with torch.profiler."""
+
+import contextlib
+import importlib
+import inspect
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from profiler.capture.engines.base import Engine
+from profiler.capture.engines.forks import stop_recording_in_child
+from profiler.capture.engines.guards import OpenRanges, OtherProfilers
+from profiler.capture.engines.scheduled import start_at, step_to, window_schedule
+from profiler.capture.windows import Window
+from profiler.config.schema import StaticParam
+from profiler.errors import ProfilerError
+from profiler.logs import log
+from profiler.store.layout import RankFiles
+from profiler.store.span_names import encode_name
+
+_PATH_TORCH_MANGLES = re.compile(r"[^ !#-\[\]-~]")
+_DEVICE_MODULES = {"CUDA": "cuda", "XPU": "xpu", "MTIA": "mtia", "HPU": "hpu"}
+
+
+class KinetoEngine(Engine):
+    exports_raw = True
+
+    def __init__(self) -> None:
+        self._profile: Any = None
+        self._is_exported = False
+        self._others = OtherProfilers(is_ours=lambda inner: inner is getattr(self._profile, "profiler", None))
+        self._ranges = OpenRanges()
+        self._said_cpu_is_all = False
+
+    def attach(self, make_way: Callable[[], None]) -> None:
+        # Torch would import these hundreds of modules at the first window, in the middle of the job.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch._inductor.config")
+        self._others.watch(make_way)
+
+    def detach(self) -> None:
+        self._others.unwatch()
+
+    def is_taken(self) -> bool:
+        return self._others.at_work() or (self._profile is None and torch.autograd._profiler_enabled())
+
+    def begin(self, window: Window, step: int, files: RankFiles) -> None:
+        options = window.options
+        self._is_exported = False
+        self._profile = torch.profiler.profile(
+            activities=self._activities(options),
+            schedule=window_schedule(torch.profiler.schedule, window, step),
+            record_shapes=options.shapes,
+            profile_memory=options.memory,
+            with_stack=options.stacks,
+            experimental_config=_experimental_config(options),
+        )
+        self._ranges.watch()
+        with _quietly():
+            start_at(self._profile, step)
+
+    def step(self, step: int) -> None:
+        step_to(self._profile, step)
+
+    def end(self) -> list[Path]:
+        self._ranges.close_all()
+        with _quietly():
+            self._profile.stop()
+        return []
+
+    def discard_displaced(self) -> None:
+        # Stopping would crash on the trace that the other profiler took away. Preparing gives it an empty one.
+        self._profile.profiler._prepare_trace()
+        self.end()
+
+    def export(self, path: Path) -> bool:
+        if self._profile.profiler.kineto_results.trace_start_ns() == 0:
+            raise ProfilerError("another profiler took over the recording. Run one profiler at a time")
+        # Torch's fast export works once. Some releases have a slower one, which works again.
+        extra = {"use_python_export": True} if self._is_exported else {}
+        if not extra.keys() <= inspect.signature(self._profile.export_chrome_trace).parameters.keys():
+            return False
+        self._is_exported = True
+        with _plain_alias(path) as alias:
+            self._profile.export_chrome_trace(alias, **extra)
+        return _looks_whole(path)
+
+    def release(self) -> None:
+        self._ranges.close_all()
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        inner = profile.profiler
+        if inner is not None and inner.kineto_results is None and torch.autograd._profiler_enabled():
+            # A fault left it running, and torch crashes at exit if it stays so.
+            torch.autograd._disable_profiler()
+            torch.autograd.profiler._run_on_profiler_stop()
+        # The outer object is part of a cycle, and would keep the events until the next full collection.
+        profile.profiler = None
+
+    def annotate(self, name: str) -> AbstractContextManager[Any]:
+        return torch.profiler.record_function(encode_name(name))
+
+    def leave_in_child(self) -> None:
+        self._ranges.forget()
+        self._others.unwatch()
+        if self._profile is not None:
+            stop_recording_in_child(self._profile)
+
+    def _activities(self, options: StaticParam) -> list[Any]:
+        devices = [activity for activity in torch.profiler.supported_activities() if _is_usable_device(activity)]
+        if not options.with_cpu and not devices and not self._said_cpu_is_all:
+            self._said_cpu_is_all = True
+            log.warning(
+                "static_param.with_cpu is false, but this machine has no accelerator, so nothing would be recorded. "
+                "Recording the CPU instead. Set with_cpu: true to silence this."
+            )
+        return [ProfilerActivity.CPU, *devices] if options.with_cpu or not devices else devices
+
+
+def _is_usable_device(activity: Any) -> bool:
+    """A CUDA build of torch lists CUDA even on a machine without a GPU."""
+    if activity == ProfilerActivity.CPU:
+        return False
+    name = _DEVICE_MODULES.get(activity.name) or torch._C._get_privateuse1_backend_name()
+    return hasattr(torch, name) and getattr(torch, name).is_available()
+
+
+def _experimental_config(options: StaticParam) -> Any:
+    config = torch._C._profiler._ExperimentalConfig
+    wanted = {
+        # Skips building the Python-side event list, which is much of the pause. It cannot have stacks.
+        "trace_only": not options.stacks,
+        "enable_cuda_sync_events": options.level == "level2",
+    }
+    signature = config.__init__.__doc__ or ""
+    return config(**{name: True for name, is_wanted in wanted.items() if is_wanted and name in signature})
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch's advice on its own arguments is not for our users, and may be set to raise."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
+def _plain_alias(path: Path) -> Iterator[str]:
+    if not _PATH_TORCH_MANGLES.search(str(path)):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        link = Path(temporary, "folder")
+        link.symlink_to(path.parent)
+        yield str(link / path.name)
+
+
+def _looks_whole(path: Path) -> bool:
+    """A failed export returns normally, with no file or a cut one."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 65536, 0))
+            tail = file.read()
+    except OSError:
+        return False
+    return b'"traceName"' in tail and tail.rstrip().endswith(b"}")

@@ -1,0 +1,89 @@
+"""What became of each capture, and every fault of profiling."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from profiler.capture.clock import StepClock
+from profiler.errors import ProfilerError, describe
+from profiler.logs import log
+
+State = Literal["recording", "exported", "published", "partial", "failed", "skipped", "missed"]
+_MAX_REMEMBERED_FAULTS = 100
+
+
+@dataclass
+class Capture:
+    """One capture on this rank."""
+
+    steps: list[int]
+    """The global steps that it holds, or was meant to hold."""
+    state: State
+    paths: list[str] = field(default_factory=list)
+    """The published trace. While it is not published, the raw export if there is one."""
+    error: str | None = None
+    """Why it failed, was skipped, or is partial."""
+
+
+class Ledger:
+    def __init__(self, captures: list[Capture], clock: StepClock, rank: int, strict: bool) -> None:
+        self.captures = captures
+        self.by_plan: dict[int, Capture] = {}
+        self.last_error: str | None = None
+        self._first = len(captures)
+        self._clock = clock
+        self._rank = rank
+        self._strict = strict
+        self._logged: set[str] = set()
+        self._unraised: list[str] = []
+
+    @property
+    def own_captures(self) -> list[Capture]:
+        """Those since the latest start()."""
+        return self.captures[self._first :]
+
+    @property
+    def must_raise(self) -> bool:
+        return bool(self._unraised)
+
+    def add(self, capture: Capture, plan: int | None) -> Capture:
+        self.captures.append(capture)
+        if plan is not None:
+            self.by_plan[plan] = capture
+        return capture
+
+    def warn(self, message: str, cause: str | None = None) -> None:
+        """Log once for each cause."""
+        self.last_error = message
+        if (cause or message) not in self._logged:
+            if len(self._logged) >= _MAX_REMEMBERED_FAULTS:
+                self._logged.clear()
+            self._logged.add(cause or message)
+            log.warning("Rank %d: %s", self._rank, message)
+
+    def fault(self, message: str, cause: str | None = None) -> None:
+        """From any thread. Under `strict`, the next step() or stop() raises it."""
+        self.warn(message, cause)
+        if self._strict:
+            self._unraised.append(message)
+            self._clock.wake = 0
+
+    def fail(self, capture: Capture, state: State, cause: str) -> None:
+        capture.error = cause
+        capture.state = state
+        verb = {"skipped": "was skipped", "missed": "was missed", "failed": "failed"}.get(state, "has a fault")
+        self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", cause)
+
+    @contextlib.contextmanager
+    def absorbing(self, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.debug("%s failed", activity, exc_info=True)
+            self.fault(f"{activity} failed: {describe(error)}. The job goes on.", f"{activity} {type(error)}")
+
+    def raise_if_strict(self) -> None:
+        if self._unraised:
+            messages, self._unraised = self._unraised, []
+            raise ProfilerError(" ".join(dict.fromkeys(messages)))

@@ -1,0 +1,99 @@
+"""`attach`: host time of forward, backward and optimizer, from hooks that change no value."""
+
+from collections.abc import Callable, Mapping
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from profiler.capture.engines.runtime import after_backward, is_compiling
+from profiler.errors import ProfilerError
+
+
+class PhaseHooks:
+    def __init__(self, model: Any, optimizer: Any, add_timing: Callable[[str, int], None]) -> None:
+        # Lightning and Accelerate wrap the optimizer that has the hooks.
+        while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            optimizer = optimizer.optimizer
+        if not isinstance(model, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
+            raise ProfilerError(
+                "attach(model, optimizer) takes a torch.nn.Module and, if you have one, a torch.optim.Optimizer."
+            )
+        self.model = model
+        self._optimizer = optimizer
+        self._add_timing = add_timing
+        self._handles: list[Any] = []
+        self._began: dict[str, int] = {}
+        self._inside_optimizer = 0
+
+    def register(self) -> None:
+        if not isinstance(self.model, torch.jit.ScriptModule):
+            self._handles += [
+                self.model.register_forward_pre_hook(_Hook(self._before_forward)),
+                self.model.register_forward_hook(_Hook(self._after_forward)),
+            ]
+        if self._optimizer is not None:
+            self._handles += [
+                self._optimizer.register_step_pre_hook(_Hook(self._before_optimizer)),
+                self._optimizer.register_step_post_hook(_Hook(self._after_optimizer)),
+            ]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _before_forward(self, *_: Any) -> None:
+        self._began["forward"] = perf_counter_ns()
+
+    def _after_forward(self, _module: Any, _inputs: Any, output: Any) -> None:
+        self._inside_optimizer += self._end("forward")
+        if (tensor := _differentiable_tensor(output)) is not None:
+            tensor.register_hook(self._on_gradient)
+
+    def _on_gradient(self, _gradient: Any) -> None:
+        if not is_compiling():
+            self._began["backward"] = perf_counter_ns()
+            after_backward(self._after_backward)
+
+    def _after_backward(self) -> None:
+        self._inside_optimizer += self._end("backward")
+
+    def _before_optimizer(self, *_: Any) -> None:
+        self._inside_optimizer = 0
+        self._began["optimizer"] = perf_counter_ns()
+
+    def _after_optimizer(self, *_: Any) -> None:
+        # With a closure, forward and backward run inside the optimizer's step.
+        self._end("optimizer", less=self._inside_optimizer)
+
+    def _end(self, phase: str, less: int = 0) -> int:
+        began = self._began.pop(phase, None)
+        if began is None:
+            return 0
+        elapsed = max(perf_counter_ns() - began - less, 0)
+        self._add_timing(phase, elapsed)
+        return elapsed
+
+
+class _Hook:
+    """Does nothing in compiled code, nor in a copy or a pickle of the model."""
+
+    def __init__(self, action: Callable[..., None] | None = None) -> None:
+        self._action = action
+
+    def __call__(self, *arguments: Any) -> None:
+        if not is_compiling() and self._action:
+            self._action(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+def _differentiable_tensor(output: Any, depth: int = 2) -> Any:
+    if isinstance(output, torch.Tensor):
+        return output if output.grad_fn is not None else None
+    if depth and isinstance(output, Mapping | list | tuple):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            if (tensor := _differentiable_tensor(item, depth - 1)) is not None:
+                return tensor
+    return None

@@ -1,0 +1,255 @@
+"""The monitor's thread. The training thread only appends to two queues; all the rest happens here."""
+
+import itertools
+import socket
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+import msgspec
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from profiler.capture.clock import StepClock
+from profiler.capture.engines.runtime import device_memory_reader
+from profiler.capture.gc_timer import CollectionTimer
+from profiler.capture.ledger import Ledger
+from profiler.capture.monitor.excuses import Excuses
+from profiler.capture.monitor.judge import Judge
+from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks
+from profiler.capture.monitor.tally import Tally
+from profiler.capture.output import Output
+from profiler.capture.publisher import Publisher
+from profiler.capture.windows import Window
+from profiler.config.schema import ProfilerConfig
+from profiler.logs import log
+from profiler.store.files import write_atomic
+from profiler.store.layout import MONITOR_SUFFIX, monitor_folder
+from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
+
+MS = 1_000_000
+_QUEUE_LENGTH = 1 << 17
+_DRAIN_NS = 500 * MS
+_MIN_SAMPLE_NS = 10 * MS
+# Longer steps are sampled throughout, since what made one slow may be over by the time that it is overdue.
+_SAMPLE_THROUGHOUT_NS = 20 * MS
+_UPLOAD_NS = 300_000 * MS
+_FLUSHES_PER_SECOND = 32
+_MAX_KEPT = 100
+
+
+class Monitor:
+    def __init__(
+        self,
+        config: ProfilerConfig,
+        output: Output,
+        clock: StepClock,
+        ledger: Ledger,
+        publisher: Publisher,
+        ask: Callable[[str], None],
+    ) -> None:
+        # Imported here, so that jobs without the monitor do not load TensorBoard.
+        from profiler.capture.monitor.scalars import ScalarFile
+
+        options = self._options = config.monitor
+        self._clock, self._ledger, self._publisher, self._ask = clock, ledger, publisher, ask
+        self._rank = output.position.rank
+        self._folder = monitor_folder(output.root, output.run, self._rank)
+        self._scalars = ScalarFile(self._folder)
+        self._flush_ns = max(options.flush_seconds, output.position.world_size / _FLUSHES_PER_SECOND) * 1e9
+        self._excuses = Excuses(
+            clock.step + options.ignore_steps, config.static_param if config.profile_type == "static" else None
+        )
+        self._judge, self._sampler = Judge(options), Sampler()
+        self._tally = Tally(
+            MonitorRecord(
+                run=output.run, rank=self._rank, host=socket.gethostname(), samples_per_step=options.samples_per_step
+            )
+        )
+        self._process, self._read_device_memory = psutil.Process(), device_memory_reader()
+        self._memory: dict[str, int | None] = {}
+        self._unfinished: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+        self._places_logged: set[str] = set()
+        self._hung_step = self._resting_step = -1
+        now = self._sampled_at = self._drained_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
+        self._last_mark = (clock.step, now)
+        self._marks = clock.marks = deque(maxlen=_QUEUE_LENGTH)
+        self._timings = clock.timings = deque(maxlen=_QUEUE_LENGTH)
+        clock.thread = threading.get_ident()
+        self._gc_timer = CollectionTimer(
+            lambda start, end, _: self._timings.append((clock.step, "gc", max(end - start, 0)))
+        )
+        self._gc_timer.start()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="profiler-monitor", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_hanging(self) -> bool:
+        return self._hung_step == self._clock.step
+
+    def excuse_window(self, window: Window) -> None:
+        self._excuses.add_window(window)
+        self._mark_capture(window)
+
+    def excuse_step(self) -> None:
+        """The current step holds work such as validation: it is neither slow nor a hang."""
+        self._resting_step = self._clock.step
+        self._excuses.add_step(self._clock.step)
+
+    def close(self) -> None:
+        self._clock.marks = self._clock.timings = None
+        self._gc_timer.stop()
+        self._closing.set()
+        self._thread.join(10)
+
+    def _run(self) -> None:
+        delay = float(_MIN_SAMPLE_NS)
+        while not self._closing.wait(delay / 1e9):
+            try:
+                delay = self._tick(perf_counter_ns())
+            except Exception as error:
+                delay = _DRAIN_NS
+                self._ledger.fault(
+                    f"The monitor failed: {type(error).__name__}: {error}. The job goes on.", f"monitor {type(error)}"
+                )
+        with self._ledger.absorbing("Writing the monitor's figures"):
+            self._drain()
+            self._flush()
+            self._publisher.copy_out(self._folder)
+
+    def _tick(self, now: int) -> float:
+        """Returns the nanoseconds until there is something to do again."""
+        step, began = self._marks[-1] if self._marks else self._last_mark
+        delay = self._watch(step, now - began, now)
+        is_filling = len(self._marks) + len(self._timings) > _QUEUE_LENGTH // 16
+        if now - self._drained_at >= _DRAIN_NS or is_filling or (self._judge.threshold is None and self._marks):
+            self._drained_at = now
+            self._drain()
+        if now - self._flushed_at >= self._flush_ns:
+            self._flushed_at = now
+            self._flush()
+        if now - self._uploaded_at >= _UPLOAD_NS:
+            self._uploaded_at = now
+            self._publisher.copy_out(self._folder)
+        return min(delay, _DRAIN_NS)
+
+    def _watch(self, step: int, elapsed: int, now: int) -> float:
+        since_sample, self._sampled_at = now - self._sampled_at, now
+        normal, threshold = self._judge.normal, self._judge.threshold
+        if elapsed > max(self._options.hang_seconds * 1e9, threshold or 0) and step not in (
+            self._hung_step,
+            self._resting_step,
+        ):
+            self._report_hang(step, elapsed)
+        if normal is None or threshold is None:
+            return 2 * _MIN_SAMPLE_NS
+        sample_from = 0 if normal >= _SAMPLE_THROUGHOUT_NS else 0.75 * threshold
+        if elapsed < sample_from:
+            return sample_from - elapsed
+        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
+        return max(_MIN_SAMPLE_NS if sample_from == 0 else _MIN_SAMPLE_NS / 2, normal / 10, elapsed / 50)
+
+    def _drain(self) -> None:
+        marks = [self._last_mark, *_take(self._marks)]
+        for step, timer, nanoseconds in _take(self._timings):
+            self._unfinished[timer][step] += nanoseconds
+        if len(marks) == 1:
+            return
+        self._last_mark = marks[-1]
+        table = np.fromiter(itertools.chain.from_iterable(marks), np.int64, 2 * len(marks)).reshape(-1, 2)
+        # A full queue drops marks, and racing threads swap them. Neither makes a step.
+        is_step = (np.diff(table[:, 0]) == 1) & (np.diff(table[:, 1]) >= 0)
+        steps, durations = table[:-1, 0][is_step], np.diff(table[:, 1])[is_step]
+        if len(steps):
+            self._account(steps, durations)
+        self._sampler.learn_from_steps_before(self._last_mark[0])
+
+    def _account(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
+        counted = self._excuses.counts(steps)
+        self._memory = {"host": self._process.memory_info().rss, "device": self._read_device_memory()}
+        self._tally.add_to_chart(steps, durations / 1e3, self._memory["host"] or 0, self._memory["device"])
+        for window in self._excuses.scheduled_between(int(steps[0]), int(steps[-1])):
+            self._mark_capture(window)
+        steps, durations = steps[counted], durations[counted]
+        self._tally.add_durations("step", durations / 1e3)
+        self._judge_steps(steps, durations)
+        running = self._last_mark[0]
+        for timer, by_step in list(self._unfinished.items()):
+            numbers = np.fromiter(by_step, np.int64, len(by_step))
+            totals = np.fromiter(by_step.values(), np.int64, len(by_step))
+            if len(steps):
+                is_counted = steps[np.minimum(np.searchsorted(steps, numbers), len(steps) - 1)] == numbers
+                self._tally.add_durations(timer, totals[is_counted] / 1e3)
+            del self._unfinished[timer]
+            for step in numbers[numbers >= running].tolist():
+                self._unfinished[timer][step] = by_step[step]
+
+    def _judge_steps(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
+        normal, threshold = self._judge.normal, self._judge.threshold
+        if normal is not None and threshold is not None:
+            for index in np.flatnonzero(durations > threshold).tolist():
+                self._report_slow_step(int(steps[index]), int(durations[index]), normal)
+        # The worker competes for the processor. A slowdown that it causes must not ask for more captures.
+        if self._publisher.is_busy and normal is not None:
+            return
+        if slowdown := self._judge.observe(durations):
+            log.warning(
+                "Rank %d: steps have slowed from %.1f ms to %.1f ms, as of step %d.",
+                self._rank,
+                slowdown[0] / MS,
+                slowdown[1] / MS,
+                steps[-1],
+            )
+            self._ask("monitor")
+
+    def _report_slow_step(self, step: int, duration: int, normal: float) -> None:
+        where, stack = self._sampler.blame(step)
+        collecting = self._unfinished.get("gc", {step: 0}).get(step, 0)
+        if collecting > (duration - normal) / 2:
+            where = "garbage collection" if where == NOT_SAMPLED else f"garbage collection, at {where}"
+        self._tally.add_slow_step(
+            SlowStep(self._rank, step, duration / 1e3, where, normal / 1e3, collecting / 1e3, stack)
+        )
+        if where not in self._places_logged and len(self._places_logged) < _MAX_KEPT:
+            self._places_logged.add(where)
+            log.warning(
+                "Rank %d: step %d took %.0f ms, where %.1f ms is normal: %s",
+                self._rank,
+                step,
+                duration / MS,
+                normal / MS,
+                where,
+            )
+
+    def _report_hang(self, step: int, elapsed: int) -> None:
+        self._hung_step = step
+        hangs = self._tally.record.hangs
+        if len(hangs) < _MAX_KEPT:
+            path = self._folder / f"hang-step{step}.txt"
+            where = self._sampler.sample(self._clock.thread, step, 0) or "a thread that has ended"
+            self._ledger.warn(
+                f"Step {step} has run for {elapsed / 1e9:.0f} s, at {where}. The job is left running. All stacks: {path}"
+            )
+            write_atomic(path, all_stacks().encode(errors="replace"))
+            hangs.append(Hang(step, where, path.name))
+            self._flush()
+            self._publisher.copy_out(self._folder)
+
+    def _mark_capture(self, window: Window) -> None:
+        captures = self._tally.record.captures
+        if (window.start, window.end) not in captures:
+            captures[:] = [*captures[1 - _MAX_KEPT :], (window.start, window.end)]
+
+    def _flush(self) -> None:
+        write_atomic(self._folder / (self._folder.name + MONITOR_SUFFIX), msgspec.json.encode(self._tally.record))
+        if interval := self._tally.take_interval():
+            self._scalars.write(self._last_mark[0], interval, self._options.samples_per_step, self._memory)
+
+
+def _take(queue: deque[Any]) -> list[Any]:
+    take = queue.popleft
+    return [take() for _ in range(len(queue))]

@@ -1,0 +1,33 @@
+"""Estimate the job's speed from polls of its step counter, and choose a start step that every rank can still reach."""
+
+import math
+from collections import deque
+
+_SAMPLES = 8
+
+
+class Pace:
+    def __init__(self, step: int, now: float) -> None:
+        self._step = step
+        self._changed_at = now
+        self._has_stepped = False
+        self._rates: deque[float] = deque(maxlen=_SAMPLES)
+
+    def observe(self, step: int, now: float) -> None:
+        if step != self._step and now > self._changed_at:
+            # The time to the first step includes set-up, and says nothing about the pace.
+            if self._has_stepped:
+                self._rates.append((step - self._step) / (now - self._changed_at))
+            self._step, self._changed_at, self._has_stepped = step, now, True
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return sorted(self._rates)[len(self._rates) // 2] if self._rates else None
+
+    def steps_ahead(self, seconds: float, now: float) -> int | None:
+        """How far ahead a step must be to begin no sooner than `seconds` from now. None while that is unknown."""
+        if not self._rates:
+            return 2 if self._has_stepped and now - self._changed_at > seconds else None
+        # The fastest recent rate, since a job that is paused now will resume at full speed.
+        # One more, since the current step may be about to end.
+        return math.ceil(max(self._rates) * seconds) + 1

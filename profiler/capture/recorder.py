@@ -1,0 +1,243 @@
+"""Takes one window at a time through warm-up, recording and export."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from profiler.capture.clock import NEVER
+from profiler.capture.engines.base import Engine
+from profiler.capture.export import describe_capture, discard, export_raw, holds_no_work
+from profiler.capture.gc_timer import CollectionTimer
+from profiler.capture.ledger import Capture, Ledger, State
+from profiler.capture.output import Output
+from profiler.capture.publisher import Publisher
+from profiler.capture.signals import TerminationGuard
+from profiler.capture.windows import Agenda, Window
+from profiler.config.schema import ProfilerConfig
+from profiler.errors import describe
+from profiler.logs import log
+from profiler.store.manifest import write_manifest
+
+ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
+_MAX_COLLECTIONS = 100_000
+# A loop that ends right after step() leaves a step open with nothing in it.
+_EMPTY_STEP_SECONDS = 1.0
+
+
+@dataclass
+class _Recording:
+    capture: Capture
+    thread: int = field(default_factory=threading.get_ident)
+    began: float = field(default_factory=time.perf_counter)
+    collections: list[tuple[int, int, int, int]] = field(default_factory=list)
+    is_displaced: bool = False
+    other_threads_stepped: bool = False
+
+
+class _AtThreadExit:
+    """Kept in thread-local storage, it is finalised on its own thread as that thread ends."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._owner = (os.getpid(), threading.get_ident())
+
+    def __del__(
+        self, getpid: Callable[[], int] = os.getpid, get_ident: Callable[[], int] = threading.get_ident
+    ) -> None:
+        # The defaults keep these reachable while the interpreter shuts down.
+        if self._owner == (getpid(), get_ident()):
+            self._action()
+
+
+class Recorder:
+    """The caller holds the session's lock. Torch ties a recording to one thread, and only that thread may end it."""
+
+    def __init__(
+        self,
+        config: ProfilerConfig,
+        engine: Engine,
+        agenda: Agenda,
+        output: Output,
+        ledger: Ledger,
+        publisher: Publisher,
+        guard: TerminationGuard,
+        on_thread_exit: Callable[[], None],
+    ) -> None:
+        self.engine = engine
+        self.window: Window | None = None
+        self._config = config
+        self._agenda = agenda
+        self._output = output
+        self._ledger = ledger
+        self._publisher = publisher
+        self._guard = guard
+        self._on_thread_exit = on_thread_exit
+        self._recording: _Recording | None = None
+        self._thread_storage = threading.local()
+        self._gc_timer = CollectionTimer(self._note_collection)
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recording is not None
+
+    @property
+    def records_this_thread(self) -> bool:
+        recording = self._recording
+        return recording is not None and recording.thread == threading.get_ident()
+
+    @property
+    def wake(self) -> int:
+        if self.window:
+            return 0
+        return min((window.warm_up_from for window in self._agenda.pending()[:1]), default=NEVER)
+
+    def advance(self, step: int) -> None:
+        """Step `step` begins."""
+        if self.window:
+            self._continue(self.window, step)
+        while not self.window and step >= self.wake and self._try_window(self._agenda.pending()[0], step):
+            pass
+
+    def close(self, step: int, reason: str | None) -> None:
+        """End the open window if this thread may. `reason` says why it ends early."""
+        window, recording = self.window, self._recording
+        if window is None or (recording and not self.records_this_thread):
+            return
+        if recording and recording.is_displaced and self.engine.is_taken():
+            return  # Stopping now would crash the other profiler.
+        with self._guard.holding(interrupts=True):
+            self._gc_timer.stop()
+            try:
+                if recording is None:
+                    self.engine.end()
+                elif recording.is_displaced:
+                    self.engine.discard_displaced()
+                    self._ledger.fail(recording.capture, "failed", ANOTHER_PROFILER)
+                else:
+                    self._save(window, recording, step, reason)
+            except Exception as error:
+                self._fail(window, "failed", describe(error))
+            finally:
+                self._reset()
+                if recording:
+                    self._agenda.finish(window, step)
+
+    def make_way(self, step: int) -> None:
+        """Another profiler is about to start. A warm-up is dropped, and its window tried again later."""
+        if self._recording and not self.records_this_thread:
+            self._recording.is_displaced = True
+        else:
+            self.close(step, "another profiler started in this process")
+
+    def leave_in_child(self) -> None:
+        self._gc_timer.stop()
+        self._recording = self.window = None
+        self.engine.leave_in_child()
+
+    def _try_window(self, window: Window, step: int) -> bool:
+        """Open the window or give up on it. False means: look again at the next step."""
+        if window.plan is not None and step > window.start:
+            self._give_up(window, step, "missed", f"this rank was at step {step} when it could first begin")
+        elif obstacle := self._obstacle():
+            if step < window.start:
+                return False
+            self._give_up(window, step, "skipped", obstacle)
+        else:
+            self.window = window
+            self._run_engine(window, step, lambda: self.engine.begin(window, step, self._output.files(window)))
+        return True
+
+    def _obstacle(self) -> str | None:
+        if self.engine.is_taken():
+            return ANOTHER_PROFILER
+        if self._publisher.backlog_bytes >= self._config.max_backlog_mb * 1e6:
+            return f"raw exports waiting for the worker have reached max_backlog_mb ({self._config.max_backlog_mb:g})"
+        return None
+
+    def _continue(self, window: Window, step: int) -> None:
+        recording = self._recording
+        if recording and not self.records_this_thread:
+            recording.other_threads_stepped = True
+        elif recording and (step >= window.end or recording.is_displaced):
+            self.close(step, None)
+        else:
+            self._run_engine(window, step, lambda: self.engine.step(step))
+
+    def _run_engine(self, window: Window, step: int, action: Callable[[], None]) -> None:
+        is_first = step >= window.start and self._recording is None
+        with self._guard.holding(interrupts=self._recording is None):
+            try:
+                if is_first:
+                    self._prepare_recording(window)
+                if self._recording:
+                    self._recording.capture.steps.append(step)
+                action()
+            except Exception as error:
+                self._give_up(window, step, "failed", describe(error))
+                self._reset()
+
+    def _prepare_recording(self, window: Window) -> None:
+        self._recording = _Recording(self._ledger.add(Capture([], "recording"), window.plan))
+        self._guard.install()
+        self._gc_timer.start()
+        if not hasattr(self._thread_storage, "at_exit"):
+            self._thread_storage.at_exit = _AtThreadExit(self._on_thread_exit)
+
+    def _save(self, window: Window, recording: _Recording, step: int, reason: str | None) -> None:
+        paused = time.perf_counter()
+        capture = recording.capture
+        written = self.engine.end()
+        if recording.other_threads_stepped:
+            self._ledger.warn(
+                "Several threads called step(). A capture holds only the work of the thread that began it."
+            )
+        if step >= window.end and capture.steps[-1] < step:
+            reason = None
+        unfinished = capture.steps[-1] if reason and capture.steps[-1] == step else None
+        capture.steps = [number for number in capture.steps if number != unfinished] or capture.steps
+        if not self.engine.exports_raw:
+            capture.error = reason
+            self._publisher.submit_vendor_output(capture, written)
+            return
+        manifest = describe_capture(self._output, window, capture.steps, self._config.keep_last)
+        manifest.partial, manifest.unfinished_step = reason, unfinished
+        manifest.garbage_collections = recording.collections
+        files = export_raw(self.engine, self._output, window, manifest)
+        is_brief = capture.steps == [unfinished] and paused - recording.began < _EMPTY_STEP_SECONDS
+        if is_brief and manifest.partial == reason and holds_no_work(files.raw):
+            discard(files)
+            capture.state, capture.error = "missed", f"{reason} before any work of step {step}"
+            return
+        self.engine.release()
+        manifest.pause_ms = round((time.perf_counter() - paused) * 1e3, 3)
+        with contextlib.suppress(OSError):  # The export may have filled the disk. The first manifest will do.
+            write_manifest(files.manifest, manifest)
+        if manifest.partial:
+            log.warning(
+                "Rank %d: the capture at step %d is partial: %s.", manifest.rank, window.start, manifest.partial
+            )
+        self._publisher.submit(capture, files, manifest)
+
+    def _give_up(self, window: Window, step: int, state: State, cause: str) -> None:
+        self._agenda.finish(window, step)
+        self._fail(window, state, cause)
+
+    def _fail(self, window: Window, state: State, cause: str) -> None:
+        capture = self._recording.capture if self._recording else self._ledger.add(Capture([], state), window.plan)
+        capture.steps = capture.steps or list(range(window.start, window.end))
+        self._ledger.fail(capture, state, cause)
+
+    def _reset(self) -> None:
+        self._gc_timer.stop()
+        self._recording = self.window = None
+        with self._ledger.absorbing("Releasing the recorder"):
+            self.engine.release()
+        self._guard.uninstall()
+
+    def _note_collection(self, start: int, end: int, generation: int) -> None:
+        recording = self._recording
+        if recording and len(recording.collections) < _MAX_COLLECTIONS:
+            recording.collections.append((start, end, generation, threading.get_native_id()))

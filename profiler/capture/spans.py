@@ -1,0 +1,98 @@
+"""Named ranges and timed loaders. They show in captures, and the monitor adds them up."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from time import perf_counter_ns
+from typing import Any, Generic, Protocol, TypeVar
+
+from profiler.capture.engines.runtime import is_compiling
+
+DATA_RANGE = "Profiler.timed"
+T = TypeVar("T")
+
+
+class RangeSink(Protocol):
+    def _open_range(self, name: str) -> AbstractContextManager[Any] | None: ...
+
+    def _close_range(self, annotation: AbstractContextManager[Any]) -> None: ...
+
+    def _add_timing(self, timer: str, nanoseconds: int) -> None: ...
+
+
+class Span:
+    """A context manager and a decorator. It does nothing in compiled code, where it would break the graph."""
+
+    __slots__ = ("_name", "_open", "_sink", "_timer")
+
+    def __init__(self, sink: RangeSink, name: str, timer: str) -> None:
+        self._sink = sink
+        self._name = name
+        self._timer = timer
+        self._open: list[tuple[AbstractContextManager[Any] | None, int]] = []
+
+    def __enter__(self) -> None:
+        if not is_compiling():
+            self._open.append((self._sink._open_range(self._name), perf_counter_ns()))
+
+    def __exit__(self, *_: object) -> None:
+        if not is_compiling() and self._open:
+            annotation, began = self._open.pop()
+            self._sink._add_timing(self._timer, perf_counter_ns() - began)
+            if annotation is not None:
+                self._sink._close_range(annotation)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        sink, name, timer = self._sink, self._name, self._timer
+
+        async def await_in_span(*args: Any, **kwargs: Any) -> Any:
+            with Span(sink, name, timer):
+                return await function(*args, **kwargs)
+
+        def call_in_span(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return function(*args, **kwargs)
+            with Span(sink, name, timer):
+                return function(*args, **kwargs)
+
+        if inspect.iscoroutinefunction(function):
+            return functools.wraps(function)(await_in_span)
+        # Dynamo caches by code object. With one shared by all decorated functions, each would recompile the others.
+        call_in_span.__code__ = call_in_span.__code__.replace()
+        return functools.wraps(function)(call_in_span)
+
+
+class TimedLoader(Generic[T]):
+    """Stands in for the loader: it can be iterated once for each epoch, and has its length and attributes."""
+
+    def __init__(self, sink: RangeSink, loader: Iterable[T]) -> None:
+        self._sink = sink
+        self._loader = loader
+        self._iterator: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        wait = Span(self._sink, DATA_RANGE, "data")
+        with wait:
+            batches = iter(self._loader)
+        fetch = wait(next)
+        while True:
+            try:
+                yield fetch(batches)
+            except StopIteration:
+                return
+
+    def __next__(self) -> T:
+        self._iterator = self._iterator or iter(self)
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)

@@ -1,0 +1,1 @@
+"""The process that turns a raw export into a published trace and its analysis."""

@@ -1,0 +1,43 @@
+"""The worker's entry point. It does what it was started for, and exits."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+NICENESS = 10
+# After that, `profiler recover` finishes what is left.
+ORPHAN_SECONDS = 45.0
+
+
+def main(orders_json: str) -> None:
+    orders = json.loads(orders_json)
+    # Native libraries leave their sockets open to children. Holding them would hide the job's death from its peers.
+    os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+    with contextlib.suppress(OSError):
+        os.nice(NICENESS)
+    threading.Thread(target=_end_after_job, args=(orders["job"],), daemon=True).start()
+
+    from profiler.store.layout import RankFiles
+    from profiler.worker.delivery import deliver_folder
+    from profiler.worker.pipeline import finish_all, left_by_same_rank
+
+    exports = [RankFiles.of_manifest(Path(path)) for path in orders["manifests"]]
+    finish_all(exports)
+    if exports and os.getppid() != orders["job"]:
+        finish_all(left_by_same_rank(exports[-1]))
+    try:
+        for source, destination in orders["copies"]:
+            deliver_folder(Path(source), destination)
+    except Exception as error:
+        sys.exit(f"[profiler] {error}")
+
+
+def _end_after_job(job: int) -> None:
+    while os.getppid() == job:
+        time.sleep(0.5)
+    time.sleep(ORPHAN_SECONDS)
+    os._exit(1)

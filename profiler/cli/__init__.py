@@ -1,0 +1,1 @@
+"""The `profiler` command: one file for each subcommand."""

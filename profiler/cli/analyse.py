@@ -1,0 +1,79 @@
+"""`profiler analyse`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profiler.analysis.summary import Summary
+from profiler.cli.shared import Json, load_summary, print_json, tell
+from profiler.config.values import is_url
+from profiler.errors import ProfilerError
+
+
+class ExportType(str, enum.Enum):
+    text = "text"
+    db = "db"
+
+
+def command(
+    path: Annotated[
+        str | None, typer.Argument(help="A trace file, a capture folder or a save_path; local, or an fsspec URL.")
+    ] = None,
+    as_json: Json = False,
+    export_type: Annotated[
+        list[ExportType] | None, typer.Option(help="Also write CSV files (text) or SQLite (db). Repeatable.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The folder for exports. By default, `analysis` in PATH.")
+    ] = None,
+    max_process_number: Annotated[
+        int | None, typer.Option(min=1, help="Read this many traces at once. By default, one for each core, up to 8.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Read the traces on this Dask cluster.")
+    ] = None,
+    profiler_path: Annotated[str | None, typer.Option(help="Another way to give PATH.")] = None,
+    mm_tool: Annotated[
+        str | None, typer.Option(metavar="CONFIG", help="Take PATH from this config's save_path.")
+    ] = None,
+) -> None:
+    """Say why the step is slow, and which rank is to blame."""
+    path = _choose_path(path, profiler_path, mm_tool)
+    summary = load_summary(path, max_process_number, scheduler)
+    if as_json:
+        print_json(summary)
+    else:
+        from profiler.report import console, terminal
+
+        terminal.render(summary, console.new_console())
+    for kind in dict.fromkeys(export_type or ()):
+        _export(summary, kind, output or _default_output(path))
+
+
+def _choose_path(path: str | None, profiler_path: str | None, config: str | None) -> str:
+    if path and profiler_path and path != profiler_path:
+        raise ProfilerError("Both PATH and --profiler-path are given. Keep one of the two.")
+    if given := path or profiler_path:
+        return given
+    if not config:
+        raise ProfilerError("Nothing to analyse. Give a trace file, a capture folder or a save_path.")
+    from profiler.config.loading import load_config
+
+    return load_config(config).static_param.save_path
+
+
+def _default_output(path: str) -> Path:
+    place = Path() if is_url(path) else Path(path).expanduser()
+    return (place.parent if place.is_file() else place) / "analysis"
+
+
+def _export(summary: Summary, kind: ExportType, folder: Path) -> None:
+    from profiler.report import csv_files, sqlite
+
+    try:
+        written = (csv_files if kind is ExportType.text else sqlite).render(summary, folder)
+    except OSError as error:
+        raise ProfilerError(f"Cannot export to {folder} ({error}). Choose another folder with --output.") from None
+    tell(f"Wrote {', '.join(file.name for file in written)} in {folder}")

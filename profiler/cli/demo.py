@@ -1,0 +1,79 @@
+"""`profiler demo`."""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profiler.cli.shared import tell
+from profiler.errors import ProfilerError
+from profiler.store.files import require_writable
+
+WORLD_SIZE = 2
+
+
+def command(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the traces.")] = Path("profiling-demo"),
+) -> None:
+    """Train a small transformer on two ranks, one with a slow data loader, and find that rank."""
+    from profiler.analysis.collect import analyse
+    from profiler.report import console, terminal
+
+    require_writable(output, "--output")
+    earlier = set(output.glob("*_step*"))
+    tell("Training a small transformer on two ranks. One of them has a slow data loader.")
+    _train(output)
+    captures = sorted(set(output.glob("*_step*")) - earlier)
+    if not captures:
+        raise ProfilerError("The demo job wrote no trace. Its messages above say why.")
+    summary, screen = analyse(captures[-1]), console.new_console()
+    terminal.render(summary, screen)
+    console.say(screen, f"Report:      {captures[-1] / 'meta' / 'report.html'}")
+    console.say(screen, f"TensorBoard: {shlex.quote(_command_name())} view {shlex.quote(str(output))}")
+    for finding in summary.captures[0].findings:
+        if finding.id == "straggler":
+            console.say(screen, f"Answer:      {finding.message}", "bold")
+
+
+def _command_name() -> str:
+    return (
+        os.path.relpath(sys.argv[0])
+        if Path(sys.argv[0]).name == "profiler" and Path(sys.argv[0]).is_relative_to(Path.cwd())
+        else "profiler"
+    )
+
+
+def _train(output: Path) -> None:
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "KINETO_LOG_LEVEL": "6",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    with tempfile.TemporaryDirectory() as meeting_place:
+        arguments = [
+            sys.executable,
+            "-m",
+            "profiler.cli.demo_job",
+            str(output),
+            f"{meeting_place}/store",
+            str(WORLD_SIZE),
+        ]
+        ranks = [subprocess.Popen([*arguments, str(rank)], env=environment) for rank in range(WORLD_SIZE)]
+        try:
+            while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+                time.sleep(0.1)
+        finally:
+            for rank in ranks:
+                rank.terminate()
+                rank.wait()
+    if any(statuses):
+        raise ProfilerError("The demo job failed. Its messages above say why.")

@@ -1,0 +1,57 @@
+"""One rank of the job that `profiler demo` runs."""
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from profiler.capture.profiler import Profiler
+
+VOCABULARY, LENGTH, WIDTH, BATCH, STEPS = 512, 128, 128, 8, 30
+SLOW_RANK = 1
+SLOW_SAMPLE_SECONDS = 0.015
+
+
+class Sentences(Dataset):
+    def __init__(self, is_slow: bool) -> None:
+        self._tokens = torch.randint(VOCABULARY, (STEPS * BATCH, LENGTH + 1))
+        self._is_slow = is_slow
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        if self._is_slow:
+            time.sleep(SLOW_SAMPLE_SECONDS)  # Stands for slow storage.
+        return self._tokens[index]
+
+
+def train(save_path: str, store: str, world_size: int, rank: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world_size)
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), encoder, nn.Linear(WIDTH, VOCABULARY))
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+    config = {
+        "static_param": {"save_path": save_path, "start_step": 10, "end_step": 14, "with_memory": True},
+        "monitor": {"enable": True, "ignore_steps": 3, "max_captures": 0},
+    }
+    with Profiler(config) as prof:
+        prof.attach(model, optimizer)
+        for tokens in prof.timed(DataLoader(Sentences(rank == SLOW_RANK), BATCH)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+            optimizer.step()
+            prof.step()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    train(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

@@ -1,0 +1,34 @@
+"""`profiler diff`."""
+
+from typing import Annotated
+
+import typer
+
+from profiler.analysis.diff import diff_captures
+from profiler.cli.shared import Json, load_latest_capture, print_json, tell
+from profiler.errors import ProfilerError
+from profiler.report import console, diff_terminal
+
+
+def command(
+    before: Annotated[
+        str, typer.Argument(metavar="A", help="The baseline: a trace file, a capture folder or a save_path.")
+    ],
+    after: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
+    fail_above: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with status 1 if B's mean step is slower by more than this."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what got slower or faster, for each step, operator and kernel."""
+    if fail_above is not None and not fail_above >= 0:
+        raise ProfilerError(f"--fail-above cannot be {fail_above}: use a percentage, 0 or more.")
+    diff = diff_captures(load_latest_capture(before), load_latest_capture(after))
+    if as_json:
+        print_json(diff)
+    else:
+        diff_terminal.render(diff, console.new_console())
+    if fail_above is not None and (diff.step.change_percent or 0) > fail_above:
+        tell(f"The step is {diff.step.change_percent:.1f}% slower, which is above --fail-above {fail_above:g}.")
+        raise typer.Exit(1)

@@ -1,0 +1,78 @@
+"""Builds the command line, and turns every user's error into one message and exit status 2."""
+
+import importlib
+import io
+import sys
+from collections.abc import Callable
+
+import typer
+
+from profiler import __version__
+from profiler.errors import ProfilerError
+from profiler.store.places import without_secrets
+
+COMMANDS = (
+    "demo",
+    "check",
+    "analyse",
+    "diff",
+    "merge",
+    "report",
+    "view",
+    "trigger",
+    "status",
+    "recover",
+    "run",
+    "bench",
+    "compare",
+)
+ALIASES = {"analyze": "analyse"}
+
+
+def build_app(first_argument: str) -> typer.Typer:
+    """Only the command that was asked for is imported, which is much of a short command's time."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback(invoke_without_command=True)
+    def root(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+        """Why is my step slow, and which rank is to blame?"""
+        if version:
+            print(f"step-profiler {__version__}")
+
+    for name in [first_argument] if first_argument in (*COMMANDS, *ALIASES) else COMMANDS:
+        module = importlib.import_module(f"profiler.cli.{ALIASES.get(name, name)}")
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+    return app
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    name = arguments[0] if arguments else ""
+    afterwards: list[Callable[[], None]] = []
+    if name != "run":
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+    if name == "bench":
+        from profiler.cli.bench import repeat_flags
+
+        arguments = repeat_flags(arguments)
+    try:
+        build_app(name)(args=arguments, prog_name="profiler", obj=afterwards)
+    except (ProfilerError, OSError) as error:
+        from profiler.report.console import harmless
+
+        print(f"error: {harmless(without_secrets(str(error)))}", file=sys.stderr)
+        sys.exit(2)
+    except SystemExit as ending:
+        if ending.code or not afterwards:
+            raise
+    # A user's script runs outside our handlers and typer's, so that its errors and exit status stay its own.
+    for action in afterwards:
+        action()

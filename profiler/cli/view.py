@@ -1,0 +1,42 @@
+"""`profiler view`."""
+
+import os
+import threading
+from typing import Annotated
+
+import typer
+
+from profiler.cli.shared import tell
+from profiler.config.values import is_url
+from profiler.errors import ProfilerError
+from profiler.store import places
+
+LOOPBACK = "127.0.0.1"
+
+
+def command(
+    path: Annotated[str, typer.Argument(help="A save_path, a capture folder or a trace file.")],
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default, the first free one from 6006.")
+    ] = None,
+) -> None:
+    """Start TensorBoard with our tab, on this machine's loopback address."""
+    from tensorboard import program
+    from tensorboard.plugins.core.core_plugin import CorePluginLoader
+    from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
+
+    from profiler.report.tensorboard_tab import StepProfilerPlugin
+
+    place = places.absolute(path)
+    if not is_url(place) and not os.path.exists(place):
+        raise ProfilerError(f"{place} does not exist. Give the job's save_path.")
+    # Only these plugins: torch-tb-profiler's would start loading every trace.
+    board = program.TensorBoard(plugins=[CorePluginLoader(), StepProfilerPlugin, ScalarsPlugin])
+    board.configure(argv=["tensorboard"], logdir=place, host=LOOPBACK, port=port, load_fast="false")
+    try:
+        address = board.launch()
+    except program.TensorBoardServerException as error:
+        raise ProfilerError(f"{error.msg}. Choose another with --port.") from None
+    print(f"{address}#{StepProfilerPlugin.plugin_name}", flush=True)
+    tell("Press Ctrl-C to stop.")
+    threading.Event().wait()

@@ -1,0 +1,1 @@
+"""Callbacks for trainers, and the launcher for unchanged scripts."""

@@ -1,0 +1,76 @@
+"""What the front end is given, by the single file and by the TensorBoard tab alike."""
+
+from importlib import resources
+from typing import Any
+
+import msgspec
+
+from profiler.analysis.diff import mean_times
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary
+from profiler.report.merged_trace import aligned_starts_us
+
+DETAILS = ("operators", "shapes", "kernels", "collectives", "memory", "modules", "sources")
+_SCRIPTS = (
+    "dom",
+    "format",
+    "table",
+    "charts",
+    "timeline_drawing",
+    "timeline",
+    "view_overview",
+    "view_ranks",
+    "view_tables",
+    "view_memory",
+    "view_monitor",
+    "view_compare",
+    "app",
+)
+_CHARTED_RANKS = 16
+
+
+def web_file(name: str) -> str:
+    return (resources.files("profiler.report") / "web" / name).read_text("utf-8")
+
+
+def script_for(source: str) -> str:
+    """The source files share one scope. `source` is the one that fetches the data and starts the app."""
+    return "\n".join(web_file(f"{name}.js") for name in (*_SCRIPTS, source))
+
+
+def most_telling(capture: CaptureSummary) -> list[RankSummary]:
+    """The blamed rank, one to compare it with, and then the rest."""
+    blamed = {rank for finding in capture.findings[:1] for rank in finding.ranks}
+    first = [rank for rank in capture.ranks if rank.number in blamed][:1] + [
+        rank for rank in capture.ranks if rank.number not in blamed
+    ][:1]
+    chosen = {rank.number for rank in first}
+    return first + sorted(
+        (rank for rank in capture.ranks if rank.number not in chosen), key=lambda rank: rank.number not in blamed
+    )
+
+
+def capture_overview(capture: CaptureSummary) -> dict[str, Any]:
+    """Without the ranks' long tables, which are fetched one rank at a time."""
+    ranks = [
+        {key: value for key, value in msgspec.structs.asdict(rank).items() if key not in DETAILS}
+        | {"rank": rank.number, "aligned_start_us": start}
+        for rank, start in zip(capture.ranks, aligned_starts_us(capture), strict=True)
+    ]
+    telling = [rank.number for rank in most_telling(capture)[:4]]
+    return msgspec.structs.asdict(capture) | {"ranks": ranks, "telling": telling, "means": mean_times(capture)}
+
+
+def rank_details(rank: RankSummary) -> dict[str, Any]:
+    return {key: getattr(rank, key) for key in DETAILS}
+
+
+def trimmed_run(run: MonitoredRun) -> MonitoredRun:
+    """In a large job, only the first ranks and the blamed ones keep their charts."""
+    charted = [rank for finding in run.findings for rank in finding.ranks[:4]] + [
+        rank.rank for rank in run.ranks[:_CHARTED_RANKS]
+    ]
+    ranks = [
+        rank if rank.rank in charted else msgspec.structs.replace(rank, stretches=[], slow_steps=rank.slow_steps[-5:])
+        for rank in run.ranks
+    ]
+    return msgspec.structs.replace(run, ranks=ranks)

@@ -1,0 +1,116 @@
+"""The tables that CSV and SQLite exports share. The first five have MindSpeed-MM's names."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from profiler.analysis.activity import Activity
+from profiler.analysis.memory import OUTSIDE_OPERATORS, allocating_operators
+from profiler.analysis.operators import shape_text
+from profiler.analysis.summary import PHASES, RankSummary, Summary
+from profiler.trace.reader import read_trace
+from profiler.trace.table import Kind
+
+Row = tuple[Any, ...]
+_SLICE = 1 << 16
+_KEY = "capture rank "
+COLUMNS = {
+    table: columns.split()
+    for table, columns in {
+        "op_statistic": _KEY
+        + "name count self_host_us total_host_us self_device_us device_us flops flops_per_second source",
+        "step_trace_time": _KEY
+        + "step complete duration_us "
+        + " ".join(f"{phase}_us" for phase in PHASES)
+        + " gc_us wait_us",
+        "operator_details": _KEY + "name input_shapes start_us self_host_us total_host_us device_us",
+        "kernel_details": _KEY + "name device stream start_us duration_us operator",
+        "memory_record": _KEY + "device time_us bytes total_allocated total_reserved operator",
+        "operator_shapes": _KEY + "name shapes count self_host_us total_host_us device_us flops flops_per_second",
+        "collectives": _KEY
+        + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second",
+        "findings": "capture id ranks share message advice",
+        "slow_steps": "rank step duration_us normal_us where",
+    }.items()
+}
+
+
+def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Row]]]:
+    """Each table's rows, in pieces. The traces are read again one at a time, for the tables with a row for each event."""
+    yield "slow_steps", _fields(summary.slow_steps, COLUMNS["slow_steps"])
+    for source in (*summary.captures, *summary.runs):
+        yield (
+            "findings",
+            [
+                (source.name, item.id, " ".join(map(str, item.ranks)), item.share, item.message, item.advice)
+                for item in source.findings
+            ],
+        )
+    for capture in summary.captures:
+        for rank in capture.ranks:
+            for table, rows in _rank_rows(rank):
+                yield table, ((capture.name, rank.number, *row) for row in rows)
+
+
+def _fields(items: Iterable[object], names: list[str]) -> list[Row]:
+    return [tuple(getattr(item, name) for name in names) for item in items]
+
+
+def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Row]]]:
+    for table, items in {
+        "op_statistic": rank.operators,
+        "operator_shapes": rank.shapes,
+        "collectives": rank.collectives,
+    }.items():
+        yield table, _fields(items, COLUMNS[table][2:])  # type: ignore[arg-type]
+    yield (
+        "step_trace_time",
+        [
+            (step.step, int(step.complete), step.duration_us, *map(step.breakdown.of, PHASES), step.gc_us, step.wait_us)
+            for step in rank.steps
+        ],
+    )
+
+    activity = Activity(read_trace(rank.trace))
+    events, host = activity.table, activity.host
+    names, shapes = np.array(events.names, object), np.array([shape_text(text) for text in events.texts], object)
+    nodes = np.flatnonzero(host.kind != Kind.RUNTIME)
+    rows = host.rows[nodes]
+    times = (events.start[rows], activity.self_time[nodes], host.duration[nodes], activity.device_time[nodes])
+    yield "operator_details", _zip(names[host.name[nodes]], shapes[events.dims[rows]], *(time / 1e3 for time in times))
+
+    rows, lanes = (
+        activity.device_rows,
+        np.array([(str(process), str(thread)) for process, thread in events.lanes], object),
+    )
+    launchers = np.append(names[host.name], "")[activity.launching_operator]
+    yield (
+        "kernel_details",
+        _zip(
+            names[events.name[rows]],
+            *lanes[events.lane[rows]].T,
+            events.start[rows] / 1e3,
+            events.duration[rows] / 1e3,
+            launchers,
+        ),
+    )
+
+    memory = events.allocations
+    owners = np.append(names, OUTSIDE_OPERATORS)[allocating_operators(activity, np.arange(len(memory.time)))]
+    yield (
+        "memory_record",
+        _zip(
+            np.array(memory.devices, object)[memory.device],
+            memory.time / 1e3,
+            memory.size,
+            memory.allocated,
+            memory.reserved,
+            owners,
+        ),
+    )
+
+
+def _zip(*columns: Any) -> Iterator[Row]:
+    for start in range(0, len(columns[0]), _SLICE):
+        yield from zip(*(column[start : start + _SLICE].tolist() for column in columns), strict=True)

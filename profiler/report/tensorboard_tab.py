@@ -1,0 +1,95 @@
+"""The TensorBoard plugin. Requests name a capture and a rank, never a path."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+from tensorboard.plugins import base_plugin
+from werkzeug.wrappers import Request, Response
+
+from profiler.analysis.summary import RankSummary
+from profiler.errors import ProfilerError, describe
+from profiler.report.library import Library
+from profiler.report.page_data import capture_overview, rank_details, script_for, trimmed_run, web_file
+from profiler.store import places
+from profiler.trace.table import MAX_TIME_NS
+
+EVENTS_PER_REQUEST = 60_000
+_HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+
+
+class StepProfilerPlugin(base_plugin.TBPlugin):
+    plugin_name = "step_profiler"
+
+    def __init__(self, context: base_plugin.TBContext) -> None:
+        self._library = Library(context.logdir or "")
+
+    def is_active(self) -> bool:
+        return any(self._library.listing().values())
+
+    def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="Step profiler", disable_reload=True)
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        library = self._library
+        routes: dict[str, Callable[[Request], Any]] = {
+            "/index.js": lambda _: Response(script_for("source_tensorboard"), mimetype="text/javascript"),
+            "/style.css": lambda _: Response(web_file("style.css"), mimetype="text/css"),
+            "/listing": lambda _: library.listing(),
+            "/captures": lambda request: [
+                capture_overview(capture) for capture in library.captures(request.args["folder"])
+            ],
+            "/runs": lambda _: [trimmed_run(run) for run in library.runs()],
+            "/details": lambda request: rank_details(self._rank(request)),
+            "/timeline": self._timeline,
+            "/trace": self._trace,
+        }
+        return {route: _application(answer) for route, answer in routes.items()}
+
+    def _rank(self, request: Request) -> RankSummary:
+        return self._library.rank(request.args["folder"], int(request.args.get("index", 0)), int(request.args["rank"]))
+
+    def _timeline(self, request: Request) -> dict[str, Any]:
+        start, end = (
+            int(min(max(float(request.args.get(key, default)), 0), MAX_TIME_NS))
+            for key, default in (("from", 0), ("to", MAX_TIME_NS))
+        )
+        return self._library.timeline(self._rank(request)).window(
+            start, end, EVENTS_PER_REQUEST, request.args.get("query", "")
+        )
+
+    def _trace(self, request: Request) -> Response:
+        trace = self._library.trace_of(self._rank(request))
+
+        def chunks() -> Iterator[bytes]:
+            with places.open_bytes(trace) as file:
+                yield from iter(lambda: file.read(1 << 20), b"")
+
+        name = re.sub(r"[^A-Za-z0-9._-]", "_", os.path.basename(trace))
+        return Response(
+            chunks(),
+            mimetype="application/octet-stream",
+            headers={"Content-Disposition": f'attachment; filename="{name}"'},
+        )
+
+
+def _application(answer: Callable[[Request], Any]) -> Any:
+    @Request.application
+    def application(request: Request) -> Response:
+        try:
+            result = answer(request)
+            response = (
+                result
+                if isinstance(result, Response)
+                else Response(msgspec.json.encode(result), mimetype="application/json")
+            )
+        except (LookupError, ValueError):
+            response = Response("No such capture or rank in this log folder.", 404)
+        except (ProfilerError, OSError) as error:
+            response = Response(describe(error), 422)
+        response.headers.update(_HEADERS)
+        return response
+
+    return application

@@ -1,0 +1,145 @@
+"""The short summary for a terminal, findings first."""
+
+from rich.console import Console
+
+from profiler.analysis.summary import PHASES, CaptureSummary, Finding, MonitoredRun, RankSummary, Summary
+from profiler.analysis.wording import duration, size
+from profiler.config.values import format_ranks
+from profiler.report.console import new_table, say
+
+MAX_CAPTURES = 3
+MAX_RANKS = 8
+MAX_ROWS = 6
+
+
+def render(summary: Summary, console: Console) -> None:
+    for capture in summary.captures[-MAX_CAPTURES:]:
+        _capture(capture, console)
+    for run in summary.runs[-MAX_CAPTURES:]:
+        _run(run, console)
+    if (earlier := len(summary.captures) - MAX_CAPTURES) > 0:
+        say(console, f"{earlier} earlier captures are not shown. Give one's folder, or use --json.", "dim")
+
+
+def render_findings(findings: list[Finding], console: Console) -> None:
+    if not findings:
+        say(console, "No findings: nothing stands out.", "green")
+    for number, finding in enumerate(findings, 1):
+        say(console, f"{number}. {finding.message} [{finding.id}, {finding.share:.0%} of step time]", "bold")
+        for line in finding.evidence:
+            say(console, f"   {line}", "dim")
+        if all(finding.advice != earlier.advice for earlier in findings[: number - 1]):
+            say(console, f"   {finding.advice}")
+
+
+def _capture(capture: CaptureSummary, console: Console) -> None:
+    steps = format_ranks({step.step for rank in capture.ranks for step in rank.steps if step.complete})
+    count = len(capture.ranks)
+    say(
+        console,
+        f"{capture.name}: {count} rank{'s' * (count != 1)}, {f'steps {steps}' if steps else 'no step marks'}",
+        "bold cyan",
+    )
+    if not capture.ranks:
+        return
+    render_findings(capture.findings, console)
+    blamed = [rank for finding in capture.findings for rank in finding.ranks]
+    ranks = sorted(capture.ranks, key=lambda rank: blamed.index(rank.number) if rank.number in blamed else len(blamed))[
+        :MAX_RANKS
+    ]
+    shown = sorted(ranks, key=lambda rank: rank.number)
+    _show(
+        console,
+        ["Rank", "Step", *(phase.replace("communication", "comm.").capitalize() for phase in PHASES), "Waiting"],
+        [_phase_row(rank) for rank in shown],
+    )
+    _show(
+        console,
+        ["Device of rank", "Compute", "Exposed comm.", "Copies", "Idle"],
+        [row for rank in shown if (row := _device_row(rank))],
+    )
+    if count > MAX_RANKS:
+        say(console, f"{count - MAX_RANKS} more ranks are in --json and in the report.", "dim")
+    _operators(ranks[0], console)
+    for memory in ranks[0].memory[:2]:
+        say(console, f"Peak {memory.device} memory: {size(memory.peak_bytes)}, reached in {memory.peak_operator}.")
+    console.print()
+
+
+def _phase_row(rank: RankSummary) -> list[str]:
+    shares = [f"{rank.breakdown.of(phase) / (rank.step_us or 1):.0%}" for phase in PHASES]
+    return [str(rank.number), duration(rank.step_us), *shares, "-" if rank.wait_us is None else duration(rank.wait_us)]
+
+
+def _device_row(rank: RankSummary) -> list[str]:
+    device = rank.device
+    if device is None:
+        return []
+    parts = (device.compute_us, device.exposed_communication_us, device.copy_us, device.idle_us)
+    return [str(rank.number), *(f"{part / (device.span_us or 1):.0%}" for part in parts)]
+
+
+def _operators(rank: RankSummary, console: Console) -> None:
+    steps, has_rate = rank.measured_steps, rank.options.get("aic_metrics_type") == "ArithmeticUtilization"
+    rows = [
+        [operator.name, f"{operator.count / steps:,.0f}", duration(operator.self_host_us / steps)]
+        + [duration(operator.self_device_us / steps)] * bool(rank.device)
+        + [f"{operator.flops_per_second / 1e9:,.1f}" if operator.flops_per_second else "-"] * has_rate
+        for operator in [operator for operator in rank.operators if not operator.is_range][:MAX_ROWS]
+    ]
+    _show(
+        console,
+        [
+            f"Operators of rank {rank.number}, each step",
+            "Calls",
+            "Self host",
+            *["Device"] * bool(rank.device),
+            *["GFLOP/s"] * has_rate,
+        ],
+        rows,
+    )
+
+
+def _run(run: MonitoredRun, console: Console) -> None:
+    say(console, f"Monitor of {run.name}: {len(run.ranks)} rank{'s' * (len(run.ranks) != 1)}", "bold cyan")
+    if run.findings:
+        render_findings(run.findings, console)
+    for rank in run.ranks:
+        for hang in rank.hangs[-2:]:
+            say(
+                console,
+                f"Rank {rank.rank} hung in step {hang.step}, at {hang.where}. All stacks are in {hang.file}, beside its record.",
+                "bold",
+            )
+    slow_steps = sorted((slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: -slow.duration_us)[
+        :MAX_ROWS
+    ]
+    rows = [
+        [slow.where, str(slow.rank), str(slow.step), duration(slow.duration_us), duration(slow.normal_us)]
+        for slow in slow_steps
+    ]
+    _show(console, ["Slowest steps: where", "Rank", "Step", "Took", "Normal"], rows)
+    rows = [
+        [
+            str(rank.rank),
+            timer.name,
+            f"{timer.count:,}",
+            *map(duration, (timer.p50_us, timer.p90_us, timer.p99_us, timer.max_us)),
+        ]
+        for rank in run.ranks[: MAX_RANKS // 2]
+        for timer in rank.timers[:10]
+    ]
+    _show(console, ["Rank", "Timer", "Steps", "p50", "p90", "p99", "Max"], rows, text_columns=2)
+    for rank in run.ranks[: MAX_RANKS // 2]:
+        samples = f", {rank.samples_per_second:,.1f} samples/s" if rank.samples_per_second else ""
+        say(
+            console,
+            f"Rank {rank.rank}: {rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory {size(rank.peak_host_bytes)}.",
+        )
+    console.print()
+
+
+def _show(console: Console, headers: list[str], rows: list[list[str]], text_columns: int = 1) -> None:
+    if rows:
+        console.print()
+        console.print(new_table(headers, rows, text_columns))

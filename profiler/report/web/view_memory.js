@@ -1,0 +1,32 @@
+// Allocated memory over time, and who held it at the peak.
+
+function memoryCard(rank, memory) {
+  const chart = lineChart({
+    label: `Allocated ${memory.device} memory over time`,
+    series: [{ label: "Allocated", colour: "forward", points: memory.timeline }],
+    marks: [{ x: memory.peak_at_us, y: memory.peak_bytes, text: `The peak, in ${memory.peak_operator}` }],
+    xFormat: duration,
+    yFormat: bytes,
+    stepped: true,
+  });
+  const columns = [["Held at the peak by", "operator"], ["Size", "bytes", bytes], ["Share", (row) => row.bytes / (memory.peak_bytes || 1), percent]];
+  return card(
+    `Memory of rank ${rank.rank}: ${memory.device}`,
+    el(
+      "div",
+      { class: "figures" },
+      figure(bytes(memory.peak_bytes), `peak, reached in ${memory.peak_operator}`),
+      memory.peak_reserved_bytes > 0 && figure(bytes(memory.peak_reserved_bytes), "reserved"),
+    ),
+    chart,
+    memory.device === "cpu" && note("On the CPU, torch counts only what was allocated while it was recording."),
+    dataTable("holders", memory.holders, columns, { sortBy: "Size" }),
+  );
+}
+
+async function memoryView(app) {
+  const details = await app.source.details(app.capture, app.rank.rank);
+  if (!details) return notInFile("memory", app.rank);
+  if (!details.memory.length) return emptyState("No memory was recorded", "Capture at level2, or set with_memory: true.");
+  return details.memory.map((memory) => memoryCard(app.rank, memory));
+}

@@ -1,0 +1,56 @@
+// The monitor: step times through the whole run, with slow steps and captures marked.
+
+function monitorCharts(rank) {
+  if (!rank.stretches.length) return note("This rank has no chart here. Its scalars are in TensorBoard's Time Series tab.");
+  // A stretch is [first step, steps, total time, longest step, host bytes, device bytes].
+  const line = (label, colour, value) => ({ label, colour, points: rank.stretches.map((stretch) => [stretch[0], value(stretch)]) });
+  const xFormat = (step) => `step ${count(step)}`;
+  const memory = [line("Host", "forward", (s) => s[4]), rank.peak_device_bytes && line("Device", "data", (s) => s[5] ?? 0)].filter(Boolean);
+  return [
+    legend([["forward", "Mean"], ["other", "Longest"], ["waiting", "Slow step"], ["optimizer", "Capture"]]),
+    lineChart({
+      label: "Step time",
+      series: [line("Mean", "forward", (s) => s[2] / s[1]), line("Longest", "other", (s) => s[3])],
+      marks: rank.slow_steps.map((slow) => ({ x: slow.step, y: slow.duration_us, text: `Step ${slow.step}, ${duration(slow.duration_us)}: ${slow.where}` })),
+      bands: rank.captures.map(([from, to]) => ({ from, to, text: `Capture of steps ${from} to ${to - 1}` })),
+      xFormat,
+      yFormat: duration,
+    }),
+    el("h2", {}, "Memory"),
+    legend(memory.map(({ colour, label }) => [colour, label])),
+    lineChart({ label: "Memory", series: memory, xFormat, yFormat: bytes }),
+  ];
+}
+
+async function monitorView(app) {
+  const runs = await app.source.runs();
+  if (!runs.length) return emptyState("The monitor has no figures here", "Set monitor.enable: true, and open the job's whole save_path rather than one capture.");
+  const run = runs.find((one) => one.name === app.state.run) ?? runs.find((one) => app.capture?.name.includes(one.name)) ?? runs.at(-1);
+  const rank = run.ranks.find((one) => one.rank === app.state.rank) ?? run.ranks[0];
+  const slowSteps = run.ranks.flatMap((one) => one.slow_steps);
+  const slowColumns = [["Where", "where"], ["Rank", (row) => String(row.rank)], ["Step", "step", count], ["Took", "duration_us", duration], ["Normal", "normal_us", duration]];
+  const timerColumns = [["Timer", "name"], ["Steps", "count", count], ...["mean", "p50", "p90", "p99", "max"].map((key) => [key, `${key}_us`, duration])];
+  return [
+    run.ranks.flatMap((one) => one.hangs.map((hang) => warning(`Rank ${one.rank} hung in step ${hang.step}, at ${hang.where}.`))).slice(0, 8),
+    run.findings.length > 0 && card("Findings over the whole run", run.findings.map((finding) => findingItem(finding))),
+    card(
+      "Step time",
+      el(
+        "div",
+        { class: "controls" },
+        picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name })),
+        picker("Monitored rank", run.ranks.map((one) => [one.rank, String(one.rank)]), rank.rank, (number) => app.go({ rank: number })),
+      ),
+      el(
+        "div",
+        { class: "figures" },
+        figure((rank.steps_per_second ?? 0).toPrecision(3), "steps a second"),
+        rank.samples_per_second && figure(count(rank.samples_per_second), "samples a second"),
+        figure(count(rank.slow_step_count), "slow steps"),
+      ),
+      monitorCharts(rank),
+    ),
+    slowSteps.length > 0 && card("Slow steps", dataTable("slow steps", slowSteps, slowColumns, { sortBy: "Took" })),
+    rank.timers.length > 0 && card(`Time in each step on rank ${rank.rank}`, dataTable("timers", rank.timers, timerColumns)),
+  ];
+}

@@ -1,0 +1,72 @@
+// The findings, and where the step went.
+
+const EVIDENCE = {
+  straggler: { tab: "Ranks" },
+  communication: { tab: "Ranks" },
+  data_loading: { tab: "Timeline", query: "enumerate(" },
+  gc_pause: { tab: "Timeline", query: "Garbage collection" },
+  recompile: { tab: "Timeline", query: "dynamo_timed" },
+  host_sync: { tab: "Timeline", query: "Synchronize" },
+  copies: { tab: "Operators", query: "copy" },
+  small_ops: { tab: "Operators" },
+  memory_growth: { tab: "Memory" },
+};
+
+const isStraggler = (capture, rank) => capture.findings.some((finding) => finding.id === "straggler" && finding.ranks.includes(rank));
+const rankLabel = (capture, rank) => `Rank ${rank}${isStraggler(capture, rank) ? " (straggler)" : ""}`;
+const notInFile = (what, rank) =>
+  emptyState(`This file has no ${what} for rank ${rank.rank}`, `To stay small it keeps only the most telling ranks. To see this one, run: profiler report ${rank.trace}`);
+
+function findingItem(finding, onEvidence) {
+  return el(
+    "article",
+    { class: "finding" },
+    finding.share ? figure(percent(finding.share), "of step time") : figure("↗", "memory"),
+    el(
+      "div",
+      {},
+      el("h3", {}, finding.message),
+      el("p", {}, finding.advice),
+      el("ul", {}, finding.evidence.map((line) => el("li", {}, line))),
+      onEvidence && link("See the evidence →", onEvidence),
+    ),
+  );
+}
+
+function evidenceFor(capture, finding) {
+  const rank = capture.ranks.find((one) => one.rank === finding.ranks[0]);
+  const place = { ...EVIDENCE[finding.id], rank: rank?.rank };
+  const isFoundByName = place.tab === "Timeline" && !["gc_pause", "recompile", "host_sync"].includes(finding.id);
+  return isFoundByName ? { ...place, query: rank?.symptoms[finding.id]?.culprit ?? place.query } : place;
+}
+
+const rankRows = (app) =>
+  app.capture.ranks.map((rank) => ({
+    label: rankLabel(app.capture, rank.rank),
+    parts: phaseParts(rank),
+    blamed: isStraggler(app.capture, rank.rank),
+    onPick: () => app.go({ rank: rank.rank }),
+  }));
+
+function deviceCard({ rank, device }) {
+  const parts = [
+    ["forward", "Compute", device.compute_us],
+    ["communication", "Exposed communication", device.exposed_communication_us],
+    ["data", "Exposed copies", Math.max(device.span_us - device.idle_us - device.compute_us - device.exposed_communication_us, 0)],
+    ["other", "Idle", device.idle_us],
+  ];
+  return card(`The device of rank ${rank}`, stackedChart([{ label: `${count(device.kernel_count)} kernels`, parts }]));
+}
+
+function overviewView(app) {
+  const { capture, rank } = app;
+  const findings = capture.findings.map((finding) => findingItem(finding, () => app.go(evidenceFor(capture, finding))));
+  const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
+  const facts = [rank.host && `Host ${rank.host}`, `${count(rank.event_count)} events`, rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
+  return [
+    card("Findings", findings.length ? findings : note("Nothing stands out: no straggler, and no large share of the step in data, communication or overhead.")),
+    card(rank.steps.length ? "Where the mean step went" : "Where the time went", stackedChart(rankRows(app))),
+    card(`Each step of rank ${rank.rank}`, steps.length ? stackedChart(steps) : note("This trace has no step marks, so it counts as one step."), note(facts.filter(Boolean).join(" · "))),
+    rank.device && deviceCard(rank),
+  ];
+}

@@ -1,6 +1,7 @@
 """Decide which measurements are worth telling, and say what to do about each."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from profiler.analysis.summary import Finding, Memory, RankSummary, Symptom
 from profiler.analysis.wording import duration, ranks_label, size
@@ -136,7 +137,7 @@ def _describe(name: str, rule: Rule, affected: list[tuple[RankSummary, Symptom]]
 def _growth(memory: Memory) -> int:
     """Bytes that every step adds. The first step is no baseline: it fills what later steps reuse."""
     levels = memory.bytes_after_step
-    return min(after - before for before, after in zip(levels, levels[1:], strict=False)) if len(levels) >= 3 else 0
+    return min(after - before for before, after in pairwise(levels)) if len(levels) >= 3 else 0
 
 
 def _memory_growth(ranks: list[RankSummary]) -> list[Finding]:

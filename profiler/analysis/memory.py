@@ -1,5 +1,7 @@
 """Peak memory on each device, and who allocated it."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from profiler.analysis.activity import Activity
@@ -63,11 +65,5 @@ def _thin(time: Ints, allocated: Ints) -> list[tuple[float, int]]:
     edges = np.unique(
         np.append(np.searchsorted(time, np.linspace(time[0], time[-1], _TIMELINE_POINTS // 2)[1:-1]), [0, len(time)])
     ).tolist()
-    kept = sorted(
-        {
-            at
-            for low, high in zip(edges, edges[1:], strict=False)
-            for at in (low + int(allocated[low:high].argmax()), high - 1)
-        }
-    )
+    kept = sorted({at for low, high in pairwise(edges) for at in (low + int(allocated[low:high].argmax()), high - 1)})
     return [(float(time[at] / 1e3), int(allocated[at])) for at in kept]

@@ -1,5 +1,6 @@
 """Summarise what the monitor recorded, which needs no trace."""
 
+from itertools import pairwise
 from statistics import median
 
 from profiler.analysis.findings import GROWTH_ADVICE, MIN_COST_US, RULES
@@ -78,10 +79,7 @@ def _growth_finding(records: list[MonitorRecord]) -> list[Finding]:
             if len(levels) >= _MIN_GROWTH_POINTS:
                 # Steady growth shows in every fifth of the run. Start-up and a single capture do not.
                 fifths = [median(levels[len(levels) * at // 5 : len(levels) * (at + 1) // 5]) for at in range(5)]
-                if (
-                    min(after - before for before, after in zip(fifths, fifths[1:], strict=False))
-                    >= _MIN_GROWTH_BYTES / 4
-                ):
+                if min(after - before for before, after in pairwise(fifths)) >= _MIN_GROWTH_BYTES / 4:
                     evidence[record.rank] = (
                         f"Rank {record.rank}, {place} memory through the run: {', '.join(map(size, fifths))}."
                     )

@@ -14,7 +14,7 @@ from profiler import __version__
 from profiler.capture.engines.base import Engine
 from profiler.capture.output import Output
 from profiler.capture.windows import Window
-from profiler.errors import ProfilerError
+from profiler.errors import ProfilerError, describe
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, write_manifest
 
@@ -67,8 +67,8 @@ def export_raw(engine: Engine, output: Output, window: Window, manifest: Manifes
             if engine.export(files.raw):
                 return _keep_only(files, tried)
             problems.append(f"torch could not write all of {files.raw}")
-        except (OSError, ProfilerError) as error:
-            problems.append(str(error))
+        except Exception as error:
+            problems.append(describe(error))
     cause = "; ".join(dict.fromkeys(problems))
     if salvage := next((files for files in tried if files.find_raw()), None):
         manifest.partial = f"the export was cut short: {cause}"
@@ -76,7 +76,7 @@ def export_raw(engine: Engine, output: Output, window: Window, manifest: Manifes
         return _keep_only(salvage, tried)
     for files in tried:
         discard(files)
-    raise ProfilerError(f"{cause}. Check the free space and the permissions there")
+    raise ProfilerError(f"nothing could be exported ({cause})")
 
 
 def holds_no_work(raw: Path) -> bool:

@@ -1,6 +1,7 @@
 """What became of each capture, and every fault of profiling."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -73,7 +74,7 @@ class Ledger:
         capture.error = cause
         capture.state = state
         verb = {"skipped": "was skipped", "missed": "was missed", "failed": "failed"}.get(state, "has a fault")
-        self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", cause)
+        self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", re.sub(r"\d+", "", cause))
 
     @contextlib.contextmanager
     def absorbing(self, activity: str) -> Iterator[None]:

@@ -73,7 +73,7 @@ class Profiler:
                     session.trigger(self._early_triggers.pop(0))
                 for hooks in self._hooks:
                     hooks.register()
-                session.advance(step)
+                call_outside_graph(session.advance, step)
         return self
 
     def step(self) -> None:
@@ -88,7 +88,7 @@ class Profiler:
             marks.append((step, perf_counter_ns()))
             clock.thread = get_ident()
         if step >= clock.wake and self._session:
-            self._session.advance(step)
+            call_outside_graph(self._session.advance, step)
 
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
@@ -170,19 +170,10 @@ class Profiler:
         else:
             log.warning("%s", message)
 
-    def _open_range(self, name: str) -> AbstractContextManager[Any] | None:
-        session = self._session
-        if session and self._clock.wake == 0:
-            with session.ledger.absorbing("Opening a span"):
-                if annotation := session.annotation(name):
-                    annotation.__enter__()
-                    return annotation
+    def _open_range(self, name: str) -> Callable[[], None] | None:
+        if self._clock.wake == 0 and self._session:
+            return call_outside_graph(self._session.open_range, name)
         return None
-
-    def _close_range(self, annotation: AbstractContextManager[Any]) -> None:
-        if self._session:
-            with self._session.ledger.absorbing("Closing a span"):
-                annotation.__exit__(None, None, None)
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:
         clock = self._clock

@@ -22,6 +22,8 @@ from profiler.logs import log
 from profiler.store.manifest import write_manifest
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
+_MAKING_WAY = "another profiler started in this process"
+_MAX_LINGERING_STEPS = 100
 _MAX_COLLECTIONS = 100_000
 # A loop that ends right after step() leaves a step open with nothing in it.
 _EMPTY_STEP_SECONDS = 1.0
@@ -33,6 +35,9 @@ class _Recording:
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.perf_counter)
     collections: list[tuple[int, int, int, int]] = field(default_factory=list)
+    ending: tuple[int, str | None] | None = None
+    """The step and the reason, once it is over and only waits for a collective that it began."""
+    made_way: threading.Event | None = None
     is_displaced: bool = False
     other_threads_stepped: bool = False
 
@@ -89,6 +94,10 @@ class Recorder:
         return recording is not None and recording.thread == threading.get_ident()
 
     @property
+    def is_lingering(self) -> bool:
+        return self._recording is not None and self._recording.ending is not None and self.records_this_thread
+
+    @property
     def wake(self) -> int:
         if self.window:
             return 0
@@ -101,15 +110,19 @@ class Recorder:
         while not self.window and step >= self.wake and self._try_window(self._agenda.pending()[0], step):
             pass
 
-    def close(self, step: int, reason: str | None) -> None:
+    def close(self, step: int, reason: str | None, is_last_chance: bool = False) -> None:
         """End the open window if this thread may. `reason` says why it ends early."""
         window, recording = self.window, self._recording
         if window is None or (recording and not self.records_this_thread):
             return
         if recording and recording.is_displaced and self.engine.is_taken():
             return  # Stopping now would crash the other profiler.
+        self._gc_timer.stop()
+        if recording and not recording.is_displaced:
+            step, reason = recording.ending = recording.ending or (step, reason)
+            if not is_last_chance and self.engine.must_linger():
+                return
         with self._guard.holding(interrupts=True):
-            self._gc_timer.stop()
             try:
                 if recording is None:
                     self.engine.end()
@@ -124,13 +137,25 @@ class Recorder:
                 self._reset()
                 if recording:
                     self._agenda.finish(window, step)
+                    if recording.made_way:
+                        recording.made_way.set()
 
-    def make_way(self, step: int) -> None:
-        """Another profiler is about to start. A warm-up is dropped, and its window tried again later."""
+    def make_way(self, step: int) -> threading.Event | None:
+        """Another profiler is about to start. A warm-up is dropped, and its window tried again later.
+
+        Another thread's recording is asked to end at its next step. The event says when it has.
+        """
         if self._recording and not self.records_this_thread:
+            self._recording.made_way = self._recording.made_way or threading.Event()
+            return None if self._recording.is_displaced else self._recording.made_way
+        self.close(step, _MAKING_WAY)
+        if self._recording:
             self._recording.is_displaced = True
-        else:
-            self.close(step, "another profiler started in this process")
+        return None
+
+    def note_displaced(self) -> None:
+        if self._recording and self._recording.made_way:
+            self._recording.is_displaced = True
 
     def leave_in_child(self) -> None:
         self._gc_timer.stop()
@@ -161,8 +186,8 @@ class Recorder:
         recording = self._recording
         if recording and not self.records_this_thread:
             recording.other_threads_stepped = True
-        elif recording and (step >= window.end or recording.is_displaced):
-            self.close(step, None)
+        elif recording and (step >= window.end or recording.made_way or recording.ending):
+            self.close(step, _MAKING_WAY if recording.made_way else None, step >= window.end + _MAX_LINGERING_STEPS)
         else:
             self._run_engine(window, step, lambda: self.engine.step(step))
 

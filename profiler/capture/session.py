@@ -7,16 +7,15 @@ import os
 import shlex
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from profiler.capture.clock import NEVER, StepClock
 from profiler.capture.engines.allocator import AllocatorSnapshots
 from profiler.capture.engines.choice import choose_engine
-from profiler.capture.engines.forks import skip_native_destructors_at_exit
 from profiler.capture.engines.runtime import in_backward
+from profiler.capture.engines.stranded import skip_native_destructors_at_exit
 from profiler.capture.ledger import Capture, Ledger
 from profiler.capture.listener import Listener
 from profiler.capture.monitor.monitor import Monitor
@@ -32,6 +31,9 @@ from profiler.logs import log
 
 # Launchers follow SIGTERM with SIGKILL, torchrun after 30 s. The worker outlives both.
 _SIGTERM_WAIT_SECONDS = 15.0
+# How long a profiler that starts on another thread is kept waiting for the recording thread's next step.
+MAKE_WAY_SECONDS = 5.0
+_LINGER_SECONDS = 2.0
 
 
 def is_selected(ranks: tuple[int, ...], rank: int) -> bool:
@@ -113,27 +115,52 @@ class Session:
                 else:
                     self._expect(Window(start, start + steps, self._config.static_param, "trigger()"), True)
 
-    def annotation(self, name: str) -> AbstractContextManager[Any] | None:
-        recorder = self._recorder
-        return recorder.engine.annotate(name) if recorder and recorder.records_this_thread else None
+    def open_range(self, name: str) -> Callable[[], None] | None:
+        """If this thread is being recorded, opens a named range and returns what closes it."""
 
-    def stop(self, reason: str) -> None:
+        def close() -> None:
+            with self.ledger.absorbing("Closing a span"):
+                annotation.__exit__(None, None, None)
+
+        with self.ledger.absorbing("Opening a span"):
+            if self._recorder and self._recorder.records_this_thread:
+                annotation = self._recorder.engine.annotate(name)
+                annotation.__enter__()
+                return close
+        return None
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Leave a stretch out of the open capture, if there is one."""
+        with self._exclusively() as may_act:
+            if may_act and self._recorder and self._recorder.records_this_thread:
+                self._recorder.engine.set_paused(is_paused)
+
+    def stop(self, reason: str, is_exit: bool = False) -> None:
         """Called again by whoever can end a recording that this thread could not."""
         with self._exclusively() as may_act:
             if self._is_finished:
                 return
             was_stopped, self.is_stopped = self.is_stopped, True
             if self._recorder and may_act:
-                self._recorder.close(self._clock.step, reason)
+                self._close_patiently(self._recorder, reason, was_stopped, is_exit)
             if self._recorder and self._recorder.window:
                 if not was_stopped:
                     self.ledger.warn(
-                        "stop() cannot end the open capture from here: torch ties it to the thread that began it. "
-                        "It is saved when that thread next calls step() or stop(), or ends."
+                        "stop() cannot end the open capture yet: it belongs to another thread, or has a collective in "
+                        "flight. It is saved when its thread next calls step() or stop(), or ends."
                     )
                 return
             self._is_finished = True
         self._finish()
+
+    def _close_patiently(self, recorder: Recorder, reason: str, was_stopped: bool, is_last_chance: bool) -> None:
+        """The first stop() gives a collective in flight a moment to end."""
+        deadline = time.monotonic() + _LINGER_SECONDS * (not was_stopped)
+        recorder.close(self._clock.step, reason)
+        while recorder.is_lingering and time.monotonic() < deadline:
+            time.sleep(0.01)
+            recorder.close(self._clock.step, reason)
+        recorder.close(self._clock.step, reason, is_last_chance)
 
     def _finish(self) -> None:
         atexit.unregister(self._at_exit)
@@ -194,29 +221,36 @@ class Session:
         return "armed" if self._recorder and self._agenda.pending() else "idle"
 
     def _make_way(self) -> None:
+        recorder, made_way = self._recorder, None
+        if recorder is None:
+            return
         with self._exclusively():
-            if self._recorder:
-                self._recorder.make_way(self._clock.step)
+            made_way = recorder.make_way(self._clock.step)
+        if made_way and not made_way.wait(MAKE_WAY_SECONDS):
+            with self._exclusively():
+                recorder.note_displaced()
 
     def _on_thread_exit(self) -> None:
         if self._recorder and self._recorder.records_this_thread:
             if self.is_stopped:
-                self.stop("stop() was called")
+                self.stop("stop() was called", is_exit=True)
             else:
                 with self._exclusively():
-                    self._recorder.close(self._clock.step, "the thread that was recording ended")
+                    self._recorder.close(self._clock.step, "the thread that was recording ended", is_last_chance=True)
 
     def _save_before_termination(self) -> None:
         with self._exclusively() as may_act:
             if self._recorder and (may_act or self._guard.is_fatal):
-                self._recorder.close(self._clock.step, "the job got SIGTERM")
+                self._recorder.close(self._clock.step, "the job got SIGTERM", self._guard.is_fatal)
         if self._publisher:
             self._publisher.wait(min(self._config.stop_timeout, _SIGTERM_WAIT_SECONDS))
             self._say_where_traces_are()
 
     def _at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
-        self.stop(f"the job ended with {type(error).__name__}" if error else "the job exited without stop()")
+        self.stop(
+            f"the job ended with {type(error).__name__}" if error else "the job exited without stop()", is_exit=True
+        )
         if not self._is_finished:
             self._is_finished = True
             skip_native_destructors_at_exit()

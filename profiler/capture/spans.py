@@ -3,20 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from time import perf_counter_ns
 from typing import Any, Generic, Protocol, TypeVar
 
-from profiler.capture.engines.runtime import is_compiling
+from profiler.capture.engines.runtime import call_outside_graph, is_compiling
 
 DATA_RANGE = "Profiler.timed"
 T = TypeVar("T")
 
 
 class RangeSink(Protocol):
-    def _open_range(self, name: str) -> AbstractContextManager[Any] | None: ...
-
-    def _close_range(self, annotation: AbstractContextManager[Any]) -> None: ...
+    def _open_range(self, name: str) -> Callable[[], None] | None: ...
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None: ...
 
@@ -30,7 +27,7 @@ class Span:
         self._sink = sink
         self._name = name
         self._timer = timer
-        self._open: list[tuple[AbstractContextManager[Any] | None, int]] = []
+        self._open: list[tuple[Callable[[], None] | None, int]] = []
 
     def __enter__(self) -> None:
         if not is_compiling():
@@ -38,10 +35,10 @@ class Span:
 
     def __exit__(self, *_: object) -> None:
         if not is_compiling() and self._open:
-            annotation, began = self._open.pop()
+            close, began = self._open.pop()
             self._sink._add_timing(self._timer, perf_counter_ns() - began)
-            if annotation is not None:
-                self._sink._close_range(annotation)
+            if close is not None:
+                call_outside_graph(close)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         sink, name, timer = self._sink, self._name, self._timer

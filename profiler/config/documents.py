@@ -102,6 +102,8 @@ def parse_yaml(text: str) -> Any:
     try:
         documents = [builder.build(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
     except yaml.YAMLError as error:
+        if "nesting depth" in str(error):
+            raise _too_deep() from None
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise ConfigError(f"Not valid YAML: {problem}. Correct the syntax there; indent with spaces.") from None
     documents = [document for document in documents if document is not None]

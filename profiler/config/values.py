@@ -109,7 +109,11 @@ def _convert(value: object, annotation: Any) -> Any:
     if origin is Literal:
         return _choice(value, arguments)
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else re.split(r"[\s,]+", _text(value).strip())
+        items = [
+            word
+            for item in (value if isinstance(value, list | tuple) else [value])
+            for word in re.findall(r"[^\s,]+", _text(item))
+        ]
         return tuple(_convert(item, arguments[0]) for item in items)
     if type(None) in arguments:
         is_null = value is None or (isinstance(value, str) and value.strip().lower() in _NULLS)

@@ -12,6 +12,7 @@ KINDS = {
     "": Kind.OPERATOR,
     "cpu_op": Kind.OPERATOR,
     "operator": Kind.OPERATOR,
+    "node": Kind.OPERATOR,  # ONNX Runtime's own traces.
     "user_annotation": Kind.ANNOTATION,
     "cuda_runtime": Kind.RUNTIME,
     "cuda_driver": Kind.RUNTIME,

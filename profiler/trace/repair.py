@@ -108,6 +108,8 @@ class ForgivingParser:
         raise Unrepairable
 
     def _unescape(self, raw: bytes) -> str:
+        if b"\0" in raw:  # A hole in the file, which may have swallowed many events.
+            raise Unrepairable
         faults = set()
 
         def mend(found: re.Match[str]) -> str:

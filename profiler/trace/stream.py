@@ -19,6 +19,7 @@ from profiler.trace.source import BLOCK_BYTES, Damage, Progress, text_blocks
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_METADATA_BYTES = 32 << 20
+_LOOKAHEAD_BYTES = 1 << 16
 EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{[^{}]*(?:\{[^{}]*\}[^{}]*)?"ph"\s*:)')
 _BOUNDARY = re.compile(rb'\}\s*(,)\s*\{\s*"')
 _NEXT_EVENT = re.compile(rb'\{\s*"(?:ph|name|cat|args|ts|pid|dur)"\s*:')
@@ -103,12 +104,14 @@ class EventStream:
             if parser.peek() != b"{":
                 raise Unrepairable
             batch = decode(encode([parser.value()]))
-        except OutOfText:
+        except Unrepairable as failure:
+            # Whether a quote ends a string depends on what follows it, which may not have been read yet.
+            needs_more = isinstance(failure, OutOfText) or len(self._text) - parser.position < _LOOKAHEAD_BYTES
             waiting = len(self._text) - self._position
-            if waiting > MAX_EVENT_BYTES or not self._read_more(waiting):
+            if not needs_more or waiting > MAX_EVENT_BYTES or not self._read_more(waiting):
                 self._skip()
             return []
-        except (Unrepairable, *_DECODE_ERRORS):
+        except _DECODE_ERRORS:
             self._skip()
             return []
         self._position = parser.position

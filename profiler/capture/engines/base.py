@@ -29,6 +29,13 @@ class Engine:
     def annotate(self, name: str) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop or resume collecting events, where the engine can."""
+
+    def must_linger(self) -> bool:
+        """Whether it is unsafe to end just now. If so, nothing more is collected."""
+        return False
+
     def export(self, path: Path) -> bool:
         """Write the raw trace, and say whether it came out whole."""
         return False

@@ -16,9 +16,10 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from profiler.capture.engines.base import Engine
-from profiler.capture.engines.forks import stop_recording_in_child
 from profiler.capture.engines.guards import OpenRanges, OtherProfilers
+from profiler.capture.engines.in_flight import InFlight
 from profiler.capture.engines.scheduled import start_at, step_to, window_schedule
+from profiler.capture.engines.stranded import stop_recording_in_child, take_profiler_from_thread
 from profiler.capture.windows import Window
 from profiler.config.schema import StaticParam
 from profiler.errors import ProfilerError
@@ -35,9 +36,10 @@ class KinetoEngine(Engine):
 
     def __init__(self) -> None:
         self._profile: Any = None
-        self._is_exported = False
+        self._is_exported = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: inner is getattr(self._profile, "profiler", None))
         self._ranges = OpenRanges()
+        self._in_flight = InFlight()
         self._said_cpu_is_all = False
 
     def attach(self, make_way: Callable[[], None]) -> None:
@@ -54,7 +56,7 @@ class KinetoEngine(Engine):
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         options = window.options
-        self._is_exported = False
+        self._is_exported = self._is_paused = False
         self._profile = torch.profiler.profile(
             activities=self._activities(options),
             schedule=window_schedule(torch.profiler.schedule, window, step),
@@ -64,22 +66,41 @@ class KinetoEngine(Engine):
             experimental_config=_experimental_config(options),
         )
         self._ranges.watch()
+        self._in_flight.watch()
         with _quietly():
             start_at(self._profile, step)
 
     def step(self, step: int) -> None:
         step_to(self._profile, step)
 
+    def set_paused(self, is_paused: bool) -> None:
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            self._profile.toggle_collection_dynamic(not is_paused, list(self._profile.activities))
+
+    def must_linger(self) -> bool:
+        if not self._in_flight.any():
+            return False
+        self._ranges.close_all()
+        self._in_flight.unwatch()
+        self.set_paused(True)
+        return True
+
     def end(self) -> list[Path]:
+        self.set_paused(False)
         self._ranges.close_all()
         with _quietly():
             self._profile.stop()
         return []
 
     def discard_displaced(self) -> None:
-        # Stopping would crash on the trace that the other profiler took away. Preparing gives it an empty one.
-        self._profile.profiler._prepare_trace()
-        self.end()
+        # Stopping would crash on the trace that the other profiler took away, so the thread just lets go of it.
+        self._ranges.close_all()
+        profile, self._profile = self._profile, None
+        profile.toggle_collection_dynamic(False, [ProfilerActivity.CPU])
+        profile.profiler.entered = False
+        torch.autograd.profiler._run_on_profiler_stop()
+        take_profiler_from_thread()
 
     def export(self, path: Path) -> bool:
         if self._profile.profiler.kineto_results.trace_start_ns() == 0:
@@ -94,6 +115,7 @@ class KinetoEngine(Engine):
         return _looks_whole(path)
 
     def release(self) -> None:
+        self._in_flight.forget()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
         if profile is None:
@@ -111,6 +133,7 @@ class KinetoEngine(Engine):
 
     def leave_in_child(self) -> None:
         self._ranges.forget()
+        self._in_flight.forget()
         self._others.unwatch()
         if self._profile is not None:
             stop_recording_in_child(self._profile)

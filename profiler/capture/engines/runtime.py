@@ -10,9 +10,9 @@ is_compiling = torch.compiler.is_dynamo_compiling
 
 
 @torch._disable_dynamo
-def call_outside_graph(function: Callable[[], None]) -> None:
-    """From compiled code: one graph break, and no guard on anything that `function` reads."""
-    function()
+def call_outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """From compiled code: one graph break. Below a compiled function: keeps dynamo from compiling our own code."""
+    return function(*arguments)
 
 
 def in_backward() -> bool:

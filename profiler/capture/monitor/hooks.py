@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from profiler.capture.engines.interception import EagerHook
 from profiler.capture.engines.runtime import after_backward, is_compiling
 from profiler.errors import ProfilerError
 
@@ -29,13 +30,13 @@ class PhaseHooks:
     def register(self) -> None:
         if not isinstance(self.model, torch.jit.ScriptModule):
             self._handles += [
-                self.model.register_forward_pre_hook(_Hook(self._before_forward)),
-                self.model.register_forward_hook(_Hook(self._after_forward)),
+                self.model.register_forward_pre_hook(EagerHook(self._before_forward)),
+                self.model.register_forward_hook(EagerHook(self._after_forward)),
             ]
         if self._optimizer is not None:
             self._handles += [
-                self._optimizer.register_step_pre_hook(_Hook(self._before_optimizer)),
-                self._optimizer.register_step_post_hook(_Hook(self._after_optimizer)),
+                self._optimizer.register_step_pre_hook(EagerHook(self._before_optimizer)),
+                self._optimizer.register_step_post_hook(EagerHook(self._after_optimizer)),
             ]
 
     def remove(self) -> None:
@@ -73,20 +74,6 @@ class PhaseHooks:
         elapsed = max(perf_counter_ns() - began - less, 0)
         self._add_timing(phase, elapsed)
         return elapsed
-
-
-class _Hook:
-    """Does nothing in compiled code, nor in a copy or a pickle of the model."""
-
-    def __init__(self, action: Callable[..., None] | None = None) -> None:
-        self._action = action
-
-    def __call__(self, *arguments: Any) -> None:
-        if not is_compiling() and self._action:
-            self._action(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
 
 
 def _differentiable_tensor(output: Any, depth: int = 2) -> Any:

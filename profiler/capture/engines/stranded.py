@@ -1,4 +1,4 @@
-"""What a forked child must do about the torch profiler that it inherited."""
+"""Leaving a torch profiler that cannot be stopped: one inherited by a fork, or stranded on a thread."""
 
 import contextlib
 import ctypes
@@ -26,10 +26,10 @@ def stop_recording_in_child(profile: Any) -> None:
     if profile.with_stack:
         sys.setprofile(None)
     if profile.profile_memory:
-        _hide_profiler_from_allocator()
+        take_profiler_from_thread()
 
 
-def _hide_profiler_from_allocator() -> None:
+def take_profiler_from_thread() -> None:
     """Allocations are reported to whatever profiler the thread has, and Python has no call to take it away."""
     with contextlib.suppress(OSError, AttributeError):
         c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))

@@ -1,0 +1,7 @@
+"""Latency, memory and comparisons, on one measuring core."""
+
+from profiler.bench.comparing import compare
+from profiler.bench.measuring import measure
+from profiler.bench.stats import latency_stats
+
+__all__ = ["compare", "latency_stats", "measure"]

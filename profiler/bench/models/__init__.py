@@ -1,0 +1,1 @@
+"""`profiler bench`: one model on several engines, precisions and sizes."""

@@ -1,0 +1,157 @@
+"""The model under test, as a function from token tensors to output tensors, and inputs for it."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from profiler.bench.models.options import BenchOptions
+from profiler.errors import ProfilerError, describe, import_extra
+
+Inputs = dict[str, Any]
+_MODEL_CLASSES = {
+    "classification": "AutoModelForSequenceClassification",
+    "embedding": "AutoModel",
+    "text-generation": "AutoModelForCausalLM",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+}
+_TASK_OF_ARCHITECTURE = {
+    "ForSequenceClassification": "classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
+    "ForConditionalGeneration": "text-generation",
+}
+_OUTPUTS = {"embedding": ["embedding"], "question-answering": ["start_logits", "end_logits"]}
+_TEXT = (
+    "The ferry left the harbour an hour late, and nobody on deck seemed to mind. Why does bread rise faster in a warm "
+    "kitchen? Paris and Nairobi both had rain on Tuesday. It was a dull film with a wonderful ending. The committee "
+    "will publish its report in March, after the last of 240 interviews. Turn left at the bridge and follow the river."
+)
+
+
+class TaskModule(torch.nn.Module):
+    """Plain tensors in and out, which every engine can take."""
+
+    def __init__(self, model: Any, input_names: list[str], output_names: list[str], extra: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.input_names, self.output_names, self.extra = model, input_names, output_names, extra
+
+    def forward(self, input_ids: Any, attention_mask: Any, third: Any = None) -> tuple[Any, ...]:
+        output = self.model(
+            **dict(zip(self.input_names, (input_ids, attention_mask, third), strict=False)), **self.extra
+        )
+        if self.output_names != ["embedding"]:
+            return tuple(output[name] for name in self.output_names)
+        mask = attention_mask.unsqueeze(-1).to(output[0].dtype)
+        return (torch.nn.functional.normalize((output[0] * mask).sum(1) / mask.sum(1), dim=-1),)
+
+
+@dataclass
+class Subject:
+    module: TaskModule
+    """In fp32, on the CPU."""
+    task: str
+    tokens: Any
+    """Inputs are runs of these."""
+
+    def inputs(self, batch: int, length: int, seed: int, padded: bool = False) -> Inputs:
+        generator = torch.Generator().manual_seed(seed)
+        offsets = torch.randint(len(self.tokens), (batch, 1), generator=generator)
+        ids = self.tokens[(offsets + torch.arange(length)) % len(self.tokens)]
+        kept = (
+            torch.randint((length + 1) // 2, length + 1, (batch, 1), generator=generator)
+            if padded
+            else torch.full((batch, 1), length)
+        )
+        mask = (torch.arange(length) < kept).long()
+        third = {"token_type_ids": torch.zeros_like(ids), "decoder_input_ids": ids.roll(1, 1)}
+        return {name: {"input_ids": ids, "attention_mask": mask, **third}[name] for name in self.module.input_names}
+
+    def converted(self, precision: str, device: Any) -> Any:
+        if precision == "fp32" and device.type == "cpu":
+            return self.module
+        if precision != "int8":
+            return copy.deepcopy(self.module).to(
+                device, {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+            )
+        if device.type != "cpu":
+            raise ProfilerError("PyTorch's dynamic int8 runs only on the CPU")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of its move to torchao.
+            return torch.ao.quantization.quantize_dynamic(self.module, {torch.nn.Linear}, torch.qint8)
+
+
+def load_subject(options: BenchOptions) -> Subject:
+    transformers = import_extra("transformers", "bench")
+    try:
+        config = transformers.AutoConfig.from_pretrained(options.model)
+        task = options.task or _guess_task(config, options)
+        _check_family(options, config, task)
+        if options.layers:
+            _set_layers(config, options.layers)
+        is_seq2seq = config.is_encoder_decoder and task == "text-generation"
+        loader = getattr(transformers, "AutoModelForSeq2SeqLM" if is_seq2seq else _MODEL_CLASSES[task])
+        model = loader.from_pretrained(options.model, config=config, dtype=torch.float32)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ProfilerError(
+            f"Cannot load {options.model!r} ({describe(error)[:400]}). Check --model and --task."
+        ) from None
+    if config.is_encoder_decoder and task == "embedding":
+        model = model.get_encoder()
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and (longest := max(length for _, length in options.timed_shapes + options.extreme_shapes)) > limit:
+        raise ProfilerError(
+            f"A sequence length of {longest} is beyond this model's {limit} positions. Use {limit} or less."
+        )
+    third = ["decoder_input_ids"] if is_seq2seq else ["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)
+    extra = {"use_cache": False} if task == "text-generation" else {}
+    module = TaskModule(model, ["input_ids", "attention_mask", *third], _OUTPUTS.get(task, ["logits"]), extra)
+    return Subject(module.eval().requires_grad_(False), task, _tokens(transformers, options, config.vocab_size))
+
+
+def _guess_task(config: Any, options: BenchOptions) -> str:
+    if options.generative_model:
+        return "text-generation"
+    architecture = (config.architectures or [""])[0]
+    return next((task for ending, task in _TASK_OF_ARCHITECTURE.items() if architecture.endswith(ending)), "embedding")
+
+
+def _check_family(options: BenchOptions, config: Any, task: str) -> None:
+    family = "t5" if config.is_encoder_decoder else "gpt"
+    if task == "text-generation" and options.generative_model not in (None, family):
+        raise ProfilerError(
+            f"--generative-model {options.generative_model} does not fit {options.model}. Use {family}, or leave it out."
+        )
+
+
+def _set_layers(config: Any, layers: int) -> None:
+    config.num_hidden_layers = layers
+    for name in ("num_decoder_layers", "decoder_layers"):
+        if hasattr(config, name):
+            setattr(config, name, layers)
+    if getattr(config, "layer_types", None):
+        config.layer_types = (list(config.layer_types) * layers)[:layers]
+
+
+def _tokens(transformers: Any, options: BenchOptions, vocabulary: int) -> Any:
+    """Real text where there is a tokenizer, since quantisation behaves differently on noise."""
+    try:
+        ids = transformers.AutoTokenizer.from_pretrained(options.tokenizer or options.model)(_TEXT)["input_ids"]
+    except Exception as error:
+        if options.tokenizer:
+            raise ProfilerError(
+                f"Cannot load the tokenizer {options.tokenizer!r} ({describe(error)[:400]}). Check --tokenizer."
+            ) from None
+        ids = []
+    if ids and max(ids) >= vocabulary and options.tokenizer:
+        raise ProfilerError(
+            f"The tokenizer {options.tokenizer!r} gives tokens beyond the model's {vocabulary}. Use the model's own."
+        )
+    if len(set(ids)) > 10 and max(ids) < vocabulary:
+        return torch.tensor(ids)
+    return torch.randint(vocabulary, (997,), generator=torch.Generator().manual_seed(options.seed))

@@ -1,0 +1,165 @@
+"""Run every case: build its engine, check its output, and only then time it."""
+
+import dataclasses
+import datetime
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler.bench.conditions import controlled, describe_machine, require_device
+from profiler.bench.measuring import measure
+from profiler.bench.models.onnx_engine import PROVIDERS, OnnxRuntime
+from profiler.bench.models.onnx_export import OnnxFiles
+from profiler.bench.models.options import BenchOptions
+from profiler.bench.models.results import Row
+from profiler.bench.models.subject import load_subject
+from profiler.bench.models.torch_engines import Compiled, Eager, Engine
+from profiler.errors import ProfilerError, describe
+
+# Without --atol: the tolerance as a share of the largest value that PyTorch gives.
+RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.3}
+_ENGINE_NAMES = {"pytorch": "torch", "compile": "torch.compile", "onnx": "onnxruntime", "tensorrt": "onnxruntime"}
+
+
+@dataclass(frozen=True)
+class _Setup:
+    engine: str
+    provider: str
+    precision: str
+    threads: int
+
+
+class Sweep:
+    def __init__(self, options: BenchOptions) -> None:
+        self._options = options
+        self._device = require_device(options.device)
+        self._machine = describe_machine(self._device)
+        with controlled(options.seed, None):
+            self._subject = load_subject(options)
+        self._folder = Path(options.output) / file_name(
+            options.model + (f"-{options.layers}-layers" if options.layers else "")
+        )
+        self._onnx = OnnxFiles(self._subject, self._folder)
+        self._expected = functools.lru_cache(8)(self._reference_output)
+        engines = dict.fromkeys(
+            (_ENGINE_NAMES[backend], provider) for backend in options.backends for provider in self._providers(backend)
+        )
+        threads = dict.fromkeys(options.nb_threads or [torch.get_num_threads()])
+        self._setups = [
+            _Setup(*engine, precision, count)
+            for engine, precision, count in itertools.product(engines, options.precisions, threads)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._setups) * len(self._options.timed_shapes)
+
+    def rows(self, announce: Callable[[Row], None]) -> Iterator[Row]:
+        for setup in self._setups:
+            engine: Engine | None = None
+            failure = None
+            for batch, length in self._options.timed_shapes:
+                row = self._new_row(setup, batch, length)
+                announce(row)
+                try:
+                    with controlled(self._options.seed, setup.threads):
+                        if failure is None:
+                            engine = engine or self._build(setup)
+                            self._run(engine, row)
+                except Exception as error:
+                    row.error = re.sub(r"\x1b\[[\d;]*m", "", describe(error))[:600]
+                    failure = row.error if engine is None else None
+                row.error = row.error or failure
+                yield row
+
+    def _providers(self, backend: str) -> list[str]:
+        usual = "cpu" if self._device.type == "cpu" else "rocm" if torch.version.hip else "cuda"
+        asked = {"onnx": self._options.provider or [usual], "tensorrt": ["tensorrt"]}.get(backend, [""])
+        return [PROVIDERS.get(name.lower(), name) for name in asked]
+
+    def _build(self, setup: _Setup) -> Engine:
+        if setup.provider:
+            return OnnxRuntime(self._onnx, setup.precision, setup.provider, setup.threads, self._device, self._options)
+        return (Eager if setup.engine == "torch" else Compiled)(
+            self._subject.converted(setup.precision, self._device), self._device
+        )
+
+    def _new_row(self, setup: _Setup, batch: int, length: int) -> Row:
+        options = self._options
+        return Row(
+            **vars(setup),
+            model=options.model,
+            task=self._subject.task,
+            device=str(self._device),
+            optimization_level=options.optimization_level if setup.provider else "",
+            io_binding=options.io_binding and bool(setup.provider),
+            layers=options.layers,
+            inputs=len(self._subject.module.input_names),
+            batch_size=batch,
+            sequence_length=length,
+            datetime=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            machine=self._machine,
+        )
+
+    def _run(self, engine: Engine, row: Row) -> None:
+        options, shape = self._options, (row.batch_size, row.sequence_length)
+        others = [(shape[0] + 1, max(shape[1] - 1, 1)), *options.extreme_shapes] if engine.takes_any_shape else [shape]
+        for number, checked in enumerate([shape, shape, *others]):
+            self._check(engine, row, *checked, number)
+        inputs = self._subject.inputs(*shape, options.seed)
+        row.measurement = measure(
+            engine.bind(inputs),
+            warmup=options.warmup,
+            runs=options.nb_measures,
+            batch_size=row.batch_size,
+            device=str(self._device),
+            seed=options.seed,
+        )
+        if row.provider and row.measurement.peak_device_bytes is not None:
+            # Torch's allocator knows nothing of ONNX Runtime's.
+            row.measurement = dataclasses.replace(row.measurement, peak_device_bytes=None)
+        if options.trace:
+            row.trace = engine.trace(
+                inputs, self._folder / file_name(f"{row.label}-t{row.threads}-b{shape[0]}-s{shape[1]}")
+            )
+
+    def _check(self, engine: Engine, row: Row, batch: int, length: int, number: int) -> None:
+        """Check 0 is on the timed input. The others have other tokens, and padding."""
+        expected = self._expected(batch, length, number)
+        outputs = engine.bind(self._subject.inputs(batch, length, self._options.seed + number, number > 0))()
+        found = [
+            output.float().cpu()
+            if torch.is_tensor(output)
+            else torch.tensor(output.numpy() if hasattr(output, "numpy") else output).float()
+            for output in outputs
+        ]
+        if [output.shape for output in found] != [output.shape for output in expected]:
+            raise ProfilerError(
+                f"Wrong output: its shape is {tuple(found[0].shape)}, and PyTorch's is {tuple(expected[0].shape)}"
+            )
+        difference = max(
+            float((ours - theirs).abs().nan_to_num(torch.inf).max())
+            for ours, theirs in zip(found, expected, strict=True)
+        )
+        atol = self._options.atol
+        if atol is None:
+            atol = RELATIVE_TOLERANCE[row.precision] * max(float(output.abs().max()) for output in expected)
+        if row.max_difference is None or difference > row.max_difference or difference > atol:
+            row.max_difference, row.atol = difference, atol
+        if not difference <= atol:
+            raise ProfilerError(
+                f"Wrong output: on a {batch} x {length} input it differs from PyTorch's fp32 by {difference:.3g}, beyond {atol:.3g}. If that is acceptable, raise --atol"
+            )
+
+    def _reference_output(self, batch: int, length: int, number: int) -> list[Any]:
+        inputs = self._subject.inputs(batch, length, self._options.seed + number, number > 0)
+        return list(Eager(self._subject.module, torch.device("cpu")).bind(inputs)())
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip("-.")[-100:] or "model"

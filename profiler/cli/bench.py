@@ -1,0 +1,182 @@
+"""`profiler bench`."""
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from profiler.cli.shared import Json, print_json, tell
+from profiler.errors import import_extra
+from profiler.store.files import require_writable
+
+if TYPE_CHECKING:
+    from profiler.bench.models.results import Row
+
+Text = str | None
+Words = list[str] | None
+Numbers = list[int] | None
+_TAKE_SEVERAL = {
+    "--backend",
+    "--provider",
+    "--precision",
+    "--batch-size",
+    "--batch",
+    "-b",
+    "--seq-len",
+    "-s",
+    "--batch-sizes",
+    "--sequence-lengths",
+    "--nb-threads",
+    "--threads",
+}
+
+
+def repeat_flags(arguments: list[str]) -> list[str]:
+    """`--seq-len 1 8 16` becomes the flag three times, which is how typer takes several values."""
+    spread: list[str] = []
+    flag = None
+    for before, argument in itertools.pairwise(["", *arguments]):
+        if argument.startswith("-"):
+            flag = argument if argument in _TAKE_SEVERAL else None
+        elif flag and before != flag:
+            spread.append(flag)
+        spread.append(argument)
+    return spread
+
+
+def command(
+    context: typer.Context,
+    file: Annotated[Path | None, typer.Argument(metavar="[YAML]", help="Options as keys. Flags win over them.")] = None,
+    config: Annotated[Path | None, Option("--config", "-c", help="Another way to give the YAML file.")] = None,
+    model: Annotated[Text, Option("--model", "-m", help="A name on the Hugging Face Hub, or a folder.")] = None,
+    tokenizer: Annotated[Text, Option("--tokenizer", "-t", help="By default, the model's.")] = None,
+    task: Annotated[
+        Text,
+        Option(
+            help="classification, embedding, text-generation, token-classification or question-answering. By default, the model's own."
+        ),
+    ] = None,
+    generative_model: Annotated[Text, Option(help="gpt or t5. By default, what the model is.")] = None,
+    backend: Annotated[Words, Option(help="Any of compile, onnx and tensorrt. pytorch always runs.")] = None,
+    provider: Annotated[
+        Words, Option(help="For onnx: cpu, cuda, rocm, migraphx, tensorrt, or a provider's full name.")
+    ] = None,
+    precision: Annotated[Words, Option(help="Any of fp32 (the default), fp16, bf16 and int8.")] = None,
+    quantization: Annotated[bool, Option("--quantization", help="Add dynamic int8.")] = False,
+    batch_size: Annotated[
+        Numbers,
+        Option(
+            "--batch-size",
+            "--batch",
+            "-b",
+            help="One size (1), or least, usual and most: all are checked, the usual is timed.",
+        ),
+    ] = None,
+    seq_len: Annotated[Numbers, Option("--seq-len", "-s", help="One length (16), or least, usual and most.")] = None,
+    batch_sizes: Annotated[Numbers, Option(help="Time each of these batch sizes.")] = None,
+    sequence_lengths: Annotated[Numbers, Option(help="Time each of these lengths.")] = None,
+    nb_threads: Annotated[
+        Numbers, Option("--nb-threads", "--threads", help="Time each of these thread counts. By default, torch's.")
+    ] = None,
+    device: Annotated[Text, Option("--device", "-d", help="cpu (the default), cuda or cuda:N.")] = None,
+    warmup: Annotated[int | None, Option(help="Calls before timing (10).")] = None,
+    nb_measures: Annotated[int | None, Option(help="Timed calls (100).")] = None,
+    atol: Annotated[
+        float | None,
+        Option(help="How far an output may be from PyTorch's fp32. By default, it depends on the precision."),
+    ] = None,
+    seed: Annotated[int | None, Option(help="For inputs and new weights (0).")] = None,
+    optimization_level: Annotated[
+        Text, Option(help="Of ONNX Runtime's graph: disable, basic, extended or all (the default).")
+    ] = None,
+    io_binding: Annotated[
+        bool, Option("--io-binding", help="Keep ONNX Runtime's inputs and outputs on the device.")
+    ] = False,
+    layers: Annotated[int | None, Option(help="Override the number of layers.")] = None,
+    trace: Annotated[bool, Option("--trace", help="Also capture a trace of each row.")] = False,
+    output: Annotated[
+        Text, Option("--output", "-o", help="The folder for results and ONNX files (bench-results).")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Benchmark a model on PyTorch, torch.compile and ONNX Runtime. Give several values with spaces between."""
+    from profiler.bench.models import chart, csv_layouts, results
+    from profiler.bench.models.options import load_options
+    from profiler.bench.models.sweep import Sweep
+
+    given = {key: value for key, value in context.params.items() if key not in ("file", "config", "as_json")}
+    options = load_options(
+        config or file,
+        {key: value for key, value in given.items() if value is not False and value not in (None, (), [])},
+    )
+    import_extra("matplotlib", "bench")
+    folder = Path(options.output)
+    sweep = Sweep(options)
+    require_writable(folder, "--output")
+    earlier = results.read_rows(folder)
+    rows: list[Row] = []
+    for row in sweep.rows(
+        lambda row: tell(
+            f"[{len(rows) + 1}/{len(sweep)}] {row.label}, batch {row.batch_size}, length {row.sequence_length}"
+        )
+    ):
+        # Written after each row, so that nothing finished is lost if an engine takes the process down.
+        rows.append(row)
+        results.write_rows(folder, earlier + rows)
+        csv_layouts.render(earlier + rows, folder)
+    chart.render(rows, folder)
+    print_json(results.Results(rows=rows)) if as_json else _show(rows)
+    tell(f"Results are in {folder}")
+    raise typer.Exit(1 if any(row.error for row in rows) else 0)
+
+
+def _show(rows: "list[Row]") -> None:
+    from profiler.report.console import new_console, new_table, say
+
+    def case(row: Any) -> tuple[int, int, int]:
+        return row.threads, row.batch_size, row.sequence_length
+
+    baselines = {
+        case(row): row.measurement.p50_ms for row in reversed(rows) if row.measurement and row.engine == "torch"
+    }
+    cells = []
+    for row in rows:
+        figures = ["failed"]
+        if found := row.measurement:
+            times = (found.mean_ms, found.std_ms, found.min_ms, found.max_ms, found.p50_ms, found.p95_ms, found.p99_ms)
+            speed_up = f"{baselines[case(row)] / found.p50_ms:.2f}x" if case(row) in baselines else "-"
+            figures = [*(f"{time:.2f}" for time in times), f"{found.qps:,.1f}", speed_up, f"{row.max_difference:.1e}"]
+        cells.append([row.label, *map(str, case(row)), *figures])
+    console = new_console()
+    say(console, f"{rows[0].model} ({rows[0].task}) on {rows[0].device}. Times are in ms.", "bold")
+    console.print(
+        new_table(
+            [
+                "Engine",
+                "Threads",
+                "Batch",
+                "Length",
+                "mean",
+                "sd",
+                "min",
+                "max",
+                "median",
+                "95p",
+                "99p",
+                "QPS",
+                "Speed-up",
+                "Max diff",
+            ],
+            cells,
+        )
+    )
+    for row in rows:
+        if row.error or row.trace:
+            outcome = f"failed: {row.error}" if row.error else f"profiler analyse {row.trace}"
+            say(
+                console,
+                f"{row.label}, batch {row.batch_size}, length {row.sequence_length}: {outcome}",
+                "red" if row.error else "",
+            )

@@ -1,0 +1,100 @@
+"""`profiler compare`."""
+
+import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from profiler.cli.shared import Json, print_json, tell
+from profiler.errors import ProfilerError, describe
+from profiler.report.console import harmless
+
+
+def command(
+    targets: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE.py:FUNCTION...", help="Two or more functions of no arguments. The first is the baseline."
+        ),
+    ],
+    time: Annotated[bool, Option("--time", "-t", help="Time them. This is the default.")] = False,
+    cprofile: Annotated[bool, Option("--cprofile", "-c", help="Run each under cProfile.")] = False,
+    lines: Annotated[bool, Option("--lines", "-l", help="Run each under line_profiler.")] = False,
+    trace: Annotated[bool, Option("--trace", help="Capture a trace of each.")] = False,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for --trace.")] = Path("profiling"),
+    seconds: Annotated[float, Option(min=0, help="How long to time each.")] = 1.0,
+    check: Annotated[bool, Option(help="First check that the results are equal.")] = True,
+    rtol: Annotated[float, Option(min=0, help="Relative tolerance of that check.")] = 1e-4,
+    atol: Annotated[float, Option(min=0, help="Absolute tolerance of that check.")] = 1e-6,
+    threads: Annotated[int | None, Option(min=1, help="Torch's thread count.")] = None,
+    seed: Annotated[int, Option(min=0, help="Set before each function's checked call.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Check that implementations give equal results, then say which is faster."""
+    from profiler.bench import comparing, conditions, inspecting
+    from profiler.bench.models.sweep import file_name
+
+    if len(targets) < 2:
+        raise ProfilerError("Give two or more functions: profiler compare FILE.py:old FILE.py:new")
+    with inspecting.tolerating_profile_decorator():
+        functions = _load_functions(targets)
+    show = tell if as_json else lambda line: print(harmless(line))
+    with conditions.controlled(seed, threads):
+        if check:
+            comparing.require_equal_results(functions, rtol, atol, seed)
+            tell("The results are equal.")
+        if time or as_json or not (cprofile or lines or trace):
+            comparison = comparing.compare(functions, seconds=seconds, check=False, seed=seed)
+            print_json(comparison) if as_json else list(map(show, str(comparison).splitlines()))
+        for name, function in functions.items():
+            for is_wanted, look in ((cprofile, inspecting.call_profile), (lines, inspecting.line_profile)):
+                for line in f"\n== {name} ==\n{look(function).strip()}".splitlines() if is_wanted else ():
+                    show(line)
+            if trace:
+                show(f"{name}: {inspecting.trace_calls(function, output / file_name(name))}")
+
+
+def _load_functions(targets: list[str]) -> dict[str, Callable[[], object]]:
+    load_file = functools.cache(_load_file)
+    names = [target.rpartition(":")[2] for target in targets]
+    functions: dict[str, Callable[[], object]] = {}
+    for target, name in zip(targets, names, strict=True):
+        path = Path(target.rpartition(":")[0])
+        if not path.is_file():
+            raise ProfilerError(
+                f"{target!r} does not name a file and a function. Write it like examples/flatten.py:with_cat"
+            )
+        function = getattr(load_file(path.resolve()), name, None)
+        if not callable(function):
+            raise ProfilerError(f"{path} has no function {name!r}. Check the name.")
+        if inspect.isfunction(function) and any(
+            item.default is item.empty and item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
+            for item in inspect.signature(function).parameters.values()
+        ):
+            raise ProfilerError(
+                f"{target} needs arguments. Give them defaults, or wrap it in a function that takes none."
+            )
+        label = name if names.count(name) == 1 else target
+        functions[f"{label} ({len(functions) + 1})" if label in functions else label] = function
+    return functions
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"compared_{len(sys.modules)}_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ProfilerError(f"{path} is not a Python file. Give one that ends in .py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise ProfilerError(f"Importing {path} failed with {describe(error)}") from None
+    return module

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import cli, free_port, serving
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KINETO_LOG_LEVEL="6")
+for variable in ("PROFILER_CONFIG", "RANK", "WORLD_SIZE", "SLURM_PROCID"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test has its own working folder, and its own temporary folder for staging."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
+    monkeypatch.setattr("tempfile.tempdir", None)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo's output folder, and what it printed."""
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, cli("demo", "--output", folder).stdout
+
+
+@pytest.fixture
+def tensorboard():
+    """Starts plain `tensorboard --logdir`, and returns its address."""
+    with serving() as start:
+
+        def launch(logdir):
+            port = free_port()
+            start(["-m", "tensorboard.main", "--logdir", logdir, "--host", "127.0.0.1", "--port", port], port)
+            return f"http://127.0.0.1:{port}"
+
+        yield launch

@@ -1,0 +1,160 @@
+"""Running real processes, and reading what they wrote."""
+
+import contextlib
+import gzip
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SHARED_TRACES = ROOT.parent / "shared" / "traces"
+needs_gpu_traces = pytest.mark.skipif(
+    not SHARED_TRACES.is_dir(), reason=f"the real GPU traces are not in {SHARED_TRACES}"
+)
+
+PRELUDE = """
+import json, os, signal, sys, threading, time
+import torch
+from profiler import Profiler, ProfilerError
+
+model = torch.nn.Linear(8, 8)
+
+def work():
+    model(torch.ones(4, 8)).sum().backward()
+
+def make(start=2, end=5, top={}, **options):
+    window = {"save_path": "out", "start_step": start, "end_step": end, "analyse_flag": False}
+    return Profiler({**top, "static_param": {**window, **options}})
+
+def loop(prof, steps):
+    for _ in range(steps):
+        work()
+        prof.step()
+
+def show(prof):
+    print(json.dumps([vars(capture) for capture in prof.captures]), flush=True)
+"""
+
+
+def python(*arguments, status=0, env=None, **options):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=360, env={**os.environ, **(env or {})}, **options
+    )
+    assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
+    return result
+
+
+def cli(*arguments, **options):
+    result = python("-m", "profiler", *arguments, **options)
+    if options.get("status") == 2:
+        assert "Traceback" not in result.stderr
+    return result
+
+
+def script(body, name="job.py", prelude=PRELUDE):
+    Path(name).write_text(prelude + textwrap.dedent(body))
+    return name
+
+
+def job(body, **options):
+    return python(script(body), **options)
+
+
+def shown(result):
+    """What the job's last `show(prof)` printed."""
+    return json.loads([line for line in result.stdout.splitlines() if line.startswith("[")][-1])
+
+
+def states(result):
+    return [capture["state"] for capture in shown(result)]
+
+
+def torchrun(ranks):
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def serving():
+    """Yields a function that starts a Python process. All that it started is ended afterwards."""
+    processes = []
+
+    def start(arguments, port=None, **options):
+        processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **options))
+        if port:
+            wait_for(lambda: is_listening(port) or processes[-1].poll() is not None)
+            assert processes[-1].poll() is None
+        return processes[-1]
+
+    try:
+        yield start
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.communicate()
+
+
+def get(url):
+    with urllib.request.urlopen(url, timeout=120) as response:
+        return response.read()
+
+
+def traces(folder="out"):
+    return sorted(Path(folder).rglob("*.pt.trace.json.gz"))
+
+
+def manifests(folder="out"):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("*.manifest.json"))]
+
+
+def strict_json(data):
+    return json.loads(data.decode("utf-8"), parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+
+def load(trace):
+    return strict_json(gzip.decompress(Path(trace).read_bytes()))
+
+
+def names(trace):
+    return [event["name"] for event in load(trace)["traceEvents"]]
+
+
+def steps_in(trace):
+    return sorted(int(name.partition("#")[2]) for name in names(trace) if name.startswith("ProfilerStep#"))

@@ -1,0 +1,216 @@
+import gzip
+import json
+import os
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import ROOT, job, load, manifests, names, python, script, steps_in, torchrun, traces
+
+from profiler import ConfigError, Profiler
+from profiler.capture.ranks import Position, agree_on_run, find_position
+
+
+def run(config, steps, first=0, body=lambda prof: None):
+    model = torch.nn.Linear(8, 8)
+    prof = Profiler(config).start(step=first)
+    for _ in range(steps):
+        model(torch.ones(4, 8))
+        body(prof)
+        prof.step()
+    prof.stop()
+    return prof
+
+
+def window(start, end, **options):
+    return {
+        "static_param": {"save_path": "out", "start_step": start, "end_step": end, "analyse_flag": False, **options}
+    }
+
+
+def test_mindspeed_case(caplog):
+    prof = run(ROOT / "configs" / "mindspeed.json", 20)
+    (trace,) = traces("profiling")
+    assert steps_in(trace) == [10]
+    assert names(trace).count("aten::linear") == 1
+    assert [(capture.steps, capture.state, capture.paths, capture.error) for capture in prof.captures] == [
+        ([10], "published", [str(trace.absolute())], None)
+    ]
+    assert sorted(path.name for path in trace.parent.iterdir()) == ["meta", "rank00000.pt.trace.json.gz"]
+    assert {"rank00000.raw.json", "report.html", "summary.json"} <= {
+        path.name for path in (trace.parent / "meta").iterdir()
+    }
+    about = load(trace)["stepProfiler"]
+    assert (about["rank"], about["steps"], about["host"]) == (0, [10], os.uname().nodename)
+    assert (about["options"]["level"], about["options"]["with_stack"]) == ("level1", False)
+    assert manifests("profiling")[0]["pause_ms"] > 0
+    assert str(trace) in caplog.text
+    assert "tensorboard --logdir" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "first", "expected"),
+    [
+        (window(0, 2), 0, [[0, 1]]),
+        (window(1, 2, warmup_steps=5), 0, [[1]]),
+        (window(3, 5, warmup_steps=0), 0, [[3, 4]]),
+        (window(2, 4, every=5), 0, [[2, 3], [7, 8]]),
+        (window(1, 3, every=2, repeat=3), 0, [[1, 2], [3, 4], [5, 6]]),
+        (window(1003, 1005), 1000, [[1003, 1004]]),
+        (window(10, 14), 12, [[12, 13]]),
+        (window(2, 3, every=10, repeat=11), 100, [[102]]),
+    ],
+)
+def test_windows_are_exact(config, first, expected):
+    run(config, 12, first)
+    assert [steps_in(trace) for trace in traces()] == expected
+    assert [names(trace).count("aten::linear") for trace in traces()] == [len(steps) for steps in expected]
+    assert not list(Path("out").rglob("*.raw.json"))
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_levels(level):
+    run(window(1, 2, level=f"level{level}"), 3)
+    events = load(traces()[0])["traceEvents"]
+    assert any("Input Dims" in event.get("args", {}) for event in events) == (level >= 1)
+    assert any(event["name"] == "[memory]" for event in events) == (level == 2)
+    assert any(event.get("cat") == "python_function" for event in events) == (level == 2)
+
+
+def test_spans_keep_their_names():
+    wanted = ["plain", "前向 传播", 'say "hi"', "back\\slash", "new\nline", "🙂", "span-utf8:41"]
+
+    def body(prof):
+        for name in wanted:
+            with prof.span(name):
+                pass
+        assert prof.span("decorated")(lambda value: value + 1)(1) == 2
+
+    run(window(1, 2), 3, body=body)
+    assert {*wanted, "decorated"} <= set(names(traces()[0]))
+
+
+def test_timed_stands_in_for_the_loader():
+    loader = torch.utils.data.DataLoader(range(6), batch_size=2)
+    with Profiler(window(0, 1)) as prof:
+        timed = prof.timed(loader)
+        assert [batch.tolist() for batch in timed] == [batch.tolist() for batch in timed] == [[0, 1], [2, 3], [4, 5]]
+        assert (len(timed), timed.batch_size, next(timed).tolist()) == (3, 2, [0, 1])
+        prof.step()
+    assert "Profiler.timed" in names(traces()[0])
+
+
+def test_trigger_captures_the_next_steps():
+    calls = iter(range(8))
+    prof = run({"profile_type": "dynamic", **window(1, 2)}, 8, body=lambda prof: next(calls) == 3 and prof.trigger(2))
+    assert [capture.steps for capture in prof.captures] == [steps_in(trace) for trace in traces()] == [[4, 5]]
+
+
+@pytest.mark.parametrize("config", [{"enable": False}, {"ranks": [1]}, {"ranks": [1], "profile_type": "dynamic"}])
+def test_an_idle_rank_has_no_thread_process_or_file(config, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+
+    def body(prof):
+        prof.trigger()
+        assert set(threading.enumerate()) <= threads
+        assert set(psutil.Process().children()) <= children
+
+    assert run({**window(1, 2), **config}, 4, body=body).captures == []
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, Position(0, 1)),
+        (
+            {"RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "16", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"},
+            Position(9, 16),
+        ),
+        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, Position(3, 4)),
+        (
+            {"SLURM_PROCID": "0", "SLURM_NTASKS": "1", "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"},
+            Position(2, 4),
+        ),
+        ({"RANK": "", "PMI_RANK": "5"}, Position(5, 6, size_is_known=False)),
+    ],
+)
+def test_rank_from_the_launcher(variables, expected, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert find_position() == expected
+
+
+def test_ranks_without_a_group_share_a_run_and_a_second_job_gets_its_own(tmp_path):
+    first, second = (
+        [agree_on_run(Position(rank, 3), tmp_path, "") for rank in order] for order in ([0, 1, 2], [2, 0, 1])
+    )
+    assert len(set(first)) == len(set(second)) == 1
+    assert first != second
+
+
+def test_ranks_outside_the_world_get_one_warning(caplog):
+    run({"ranks": [0, 8], **window(1, 2)}, 3)
+    assert caplog.text.count("ranks lists 8, outside the world size of 1") == 1
+    assert len(traces()) == 1
+
+
+def test_the_rank_is_settled_at_start_and_jobs_do_not_mix():
+    script("""
+        import torch.distributed as dist
+        for name in ("RANK", "WORLD_SIZE"):
+            globals()[name] = int(os.environ.pop(name))
+        prof = make(1, 2, top={"ranks": "1-2"})
+        dist.init_process_group("gloo", rank=RANK, world_size=WORLD_SIZE)
+        for _ in range(2):
+            with prof:
+                loop(prof, 3)
+        assert dist.group.WORLD._get_sequence_number_for_group() == 0, "a collective was called"
+        dist.barrier()
+    """)
+    python(*torchrun(3), "job.py")
+    folders = sorted({trace.parent for trace in traces()})
+    assert [[load(trace)["distributedInfo"]["rank"] for trace in traces(folder)] for folder in folders] == [
+        [1, 2],
+        [1, 2],
+    ]
+
+
+def test_an_unusable_save_path_is_reported_at_start():
+    Path("file").touch()
+    prof = Profiler(window(5, 6, save_path="file/out"))
+    with pytest.raises(ConfigError, match=r"save_path .* cannot be written"):
+        prof.start()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without an accelerator")
+def test_with_cpu_false_and_no_accelerator(caplog):
+    run(window(1, 2, with_cpu=False), 3)
+    assert "with_cpu is false, but this machine has no accelerator" in caplog.text
+    assert "aten::linear" in names(traces()[0])
+
+
+def test_the_worker_is_low_priority_and_loads_neither_torch_nor_the_script(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import atexit, json, os, sys\n"
+        "atexit.register(lambda: sys.argv[0] == '-c' and json.dump([os.nice(0), 'torch' in sys.modules], open('seen', 'w')))"
+    )
+    result = job(
+        """
+        print("script ran")
+        open("msgspec.py", "w").write("raise SystemExit('shadowed')")
+        with make(analyse_flag=True) as prof:
+            loop(prof, 6)
+        """,
+        env={"PYTHONPATH": str(tmp_path / "site")},
+    )
+    niceness, has_torch = json.loads(Path("seen").read_text())
+    assert niceness > os.nice(0) or niceness == 19
+    assert not has_torch
+    assert (result.stdout + result.stderr).count("script ran") == 1
+    assert b"aten::linear" in gzip.decompress(traces()[0].read_bytes())

@@ -1,0 +1,169 @@
+"""Object storage and Dask, both on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import socketserver
+import subprocess
+import threading
+import urllib.request
+from pathlib import Path
+
+import pytest
+from built_traces import write_job
+from support import cli, free_port, job, script, serving, shown, states, wait_for
+
+from profiler import analyse
+from profiler.store.places import without_secrets
+
+KEY, SECRET = "DUMMYKEYID0123", "dummy-secret-4567"
+
+
+class Switch(socketserver.ThreadingTCPServer):
+    """Stands between the client and the store. While the file `outage` exists, it drops every connection."""
+
+    daemon_threads = True
+    dropped = 0
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    store_port = free_port()
+
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            if (tmp_path / "outage").exists():
+                self.server.dropped += 1
+                return
+            with socket.create_connection(("127.0.0.1", store_port)) as store:
+                threading.Thread(target=pump, args=(self.request, store), daemon=True).start()
+                pump(store, self.request)
+
+    with serving() as start, Switch(("127.0.0.1", 0), Relay) as switch:
+        start(["-m", "moto.server", "-H", "127.0.0.1", "-p", store_port], store_port, stderr=subprocess.DEVNULL)
+        urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{store_port}/bucket", method="PUT")).close()
+        threading.Thread(target=switch.serve_forever, daemon=True).start()
+        client = {
+            "ENDPOINT_URL": f"http://127.0.0.1:{switch.server_address[1]}",
+            "ACCESS_KEY_ID": KEY,
+            "SECRET_ACCESS_KEY": SECRET,
+            "DEFAULT_REGION": "us-east-1",
+            "EC2_METADATA_DISABLED": "true",
+        }
+        for name, value in client.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+        yield switch
+        switch.shutdown()
+
+
+def staged_files():
+    return [path for path in Path("staging").rglob("*") if path.is_file()]
+
+
+def test_uploads_survive_an_outage_and_every_command_reads_them(bucket):
+    script("""
+        top = {"staging_path": "staging", "keep_last": 2, "monitor": {"enable": True}}
+        with make(1, 2, every=3, repeat=3, save_path="s3://bucket/job", analyse_flag=True, top=top) as prof:
+            loop(prof, 3)
+            while prof.captures[0].state != "published":
+                time.sleep(0.01)
+            open("outage", "w").close()
+            loop(prof, 6)
+        show(prof)
+    """)
+    with serving() as start:
+        process = start(["job.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        wait_for(lambda: bucket.dropped >= 2)
+        assert [path for path in staged_files() if path.name.endswith(".gz")]
+        os.unlink("outage")
+        result = subprocess.CompletedProcess([], 0, *process.communicate())
+    assert states(result) == ["published"] * 3, result.stderr
+    assert not [path for path in staged_files() if "monitor" not in path.parts]
+    printed = cli("analyse", "s3://bucket/job", "--json").stdout
+    summary = json.loads(printed)
+    assert [capture["ranks"][0]["trace"] for capture in summary["captures"]] == [
+        capture["paths"][0] for capture in shown(result)[1:]
+    ]
+    assert len(summary["runs"]) == 1
+    assert "A step is" in cli("diff", *(os.path.dirname(capture["paths"][0]) for capture in shown(result)[1:])).stdout
+    cli("report", "s3://bucket/job", "-o", "report.html")
+    assert 'id="timeline/1/0"' in Path("report.html").read_text()
+    assert KEY not in result.stderr + printed
+    assert SECRET not in result.stderr + printed
+
+
+def test_the_local_copy_stays_through_an_outage_that_lasts(bucket):
+    result = job("""
+        try:
+            make(save_path="s3://no-such-bucket/x").start()
+        except ProfilerError as error:
+            print(error, file=sys.stderr)
+        with make(save_path="s3://bucket/job", top={"staging_path": "staging", "stop_timeout": 6}) as prof:
+            open("outage", "w").close()
+            loop(prof, 6)
+        show(prof)
+    """)
+    assert "no-such-bucket/x' cannot be written" in result.stderr
+    assert (states(result), Path(shown(result)[0]["paths"][0]).exists()) == (["failed"], True)
+    assert not [path for path in staged_files() if SECRET.encode() in path.read_bytes()]
+    os.unlink("outage")
+    assert cli("recover", "staging").stdout.startswith("s3://bucket/job/")
+    assert len(json.loads(cli("analyse", "s3://bucket/job", "--json").stdout)["captures"][0]["ranks"][0]["steps"]) == 3
+
+
+def test_retries_are_bounded_and_a_wrong_copy_does_not_count(monkeypatch):
+    from profiler import ProfilerError
+    from profiler.worker import delivery
+
+    pauses = []
+    monkeypatch.setattr(delivery.time, "sleep", pauses.append)
+    monkeypatch.setattr(delivery, "_digest", lambda path: b"something else")
+    Path("trace").write_text("x")
+    with pytest.raises(ProfilerError, match="differs from the original"):
+        delivery.deliver(Path("trace"), "memory://bucket/trace")
+    assert tuple(pauses) == delivery.RETRY_SECONDS
+
+
+def test_secrets_are_taken_out_of_errors(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    assert (
+        without_secrets(f"key {KEY} at ftp://me:pw@host/x?Signature=abc failed")
+        == "key *** at ftp://***@host/x?*** failed"
+    )
+
+
+def test_dask_gives_the_same_result_with_a_worker_killed():
+    from distributed import LocalCluster, WorkerPlugin
+
+    class DieOnce(WorkerPlugin):
+        """The first worker to finish a trace is killed, holding its result and its share of the rest."""
+
+        def transition(self, key, start, finish, **_):
+            if finish == "memory":
+                with contextlib.suppress(FileExistsError), open(marker, "x"):
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+    marker, folder = os.path.abspath("killed"), write_job("job", ranks=12, slow=7).absolute()
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            worker_dashboard_address="127.0.0.1:0",
+        ) as cluster,
+        cluster.get_client() as client,
+    ):
+        client.register_plugin(DieOnce())
+        on_cluster = cli("analyse", folder, "--json", "--scheduler", cluster.scheduler_address).stdout
+    assert os.path.exists(marker)
+    assert on_cluster == cli("analyse", folder, "--json").stdout
+    assert [7] in [finding.ranks for finding in analyse(folder).captures[0].findings]

@@ -1,0 +1,183 @@
+"""Ascend, Nsight Systems and the device allocator. We lack the hardware, so these check calls and their order."""
+
+import contextlib
+import pickle
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from profiler import ConfigError, Profiler
+from profiler.capture.engines import runtime
+
+needs_no_accelerator = pytest.mark.skipif(
+    runtime.accelerator() is not None, reason="needs a machine without an accelerator"
+)
+
+
+def run(config, steps, calls):
+    with Profiler(config) as prof:
+        for step in range(steps):
+            with prof.span("span"):
+                calls.append(f"work {step}")
+            prof.step()
+    return prof
+
+
+def members(*words):
+    return SimpleNamespace(**{word: word for word in words})
+
+
+def test_ascend_gets_the_same_config_and_window(monkeypatch):
+    calls, given = [], {}
+
+    class Profile:
+        step_num = 0
+
+        def __init__(self, **options):
+            given.update(options)
+
+        def start(self):
+            calls.append(given["schedule"](self.step_num).name)
+
+        def step(self):
+            self.step_num += 1
+            self.start()
+
+        def stop(self):
+            calls.append("stop")
+            Path(given["on_trace_ready"][0], "rank00000_1_ascend_pt").mkdir(parents=True)
+
+    npu = SimpleNamespace(
+        profile=Profile,
+        schedule=torch.profiler.schedule,
+        tensorboard_trace_handler=lambda dir_name, worker_name=None, analyse_flag=True: (
+            dir_name,
+            worker_name,
+            analyse_flag,
+        ),
+        _ExperimentalConfig=dict,
+        ProfilerActivity=members("CPU", "NPU"),
+        ProfilerLevel=members("Level0", "Level1", "Level2"),
+        AiCMetrics=members("PipeUtilization", "L2Cache"),
+    )
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(profiler=npu))
+    options = {
+        "level": "level2",
+        "aic_metrics_type": "L2Cache",
+        "data_simplification": False,
+        "analyse_flag": False,
+        "with_cpu": False,
+    }
+    (capture,) = run({"static_param": {"start_step": 2, "end_step": 4, **options}}, 5, calls).captures
+    assert calls == ["work 0", "WARMUP", "work 1", "RECORD", "work 2", "RECORD_AND_SAVE", "work 3", "stop", "work 4"]
+    assert given["experimental_config"] == {
+        "profiler_level": "Level2",
+        "aic_metrics": "L2Cache",
+        "data_simplification": False,
+    }
+    assert (given["activities"], given["on_trace_ready"][1:], given["with_stack"]) == (
+        ["NPU"],
+        ("rank00000", False),
+        True,
+    )
+    assert (capture.steps, capture.state, Path(capture.paths[0]).name) == ([2, 3], "published", "rank00000_1_ascend_pt")
+
+
+def test_nsight_opens_and_closes_its_range_on_windows_and_triggers(monkeypatch):
+    calls = []
+
+    @contextlib.contextmanager
+    def emit_nvtx(record_shapes):
+        calls.append("operators on")
+        yield
+        calls.append("operators off")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "profiler", SimpleNamespace(start=lambda: calls.append("start"), stop=lambda: calls.append("stop"))
+    )
+    monkeypatch.setattr(
+        torch.cuda,
+        "nvtx",
+        SimpleNamespace(
+            range_start=lambda name: calls.append(f"<{name}") or name, range_end=lambda name: calls.append(f"{name}>")
+        ),
+    )
+    monkeypatch.setattr(torch.autograd.profiler, "emit_nvtx", emit_nvtx)
+    window = [
+        "start",
+        "operators on",
+        "<ProfilerStep#1",
+        "<span",
+        "work 1",
+        "span>",
+        "ProfilerStep#1>",
+        "operators off",
+        "stop",
+    ]
+    run({"engine": "nsight", "static_param": {"start_step": 1, "end_step": 2}}, 3, calls)
+    assert calls == ["work 0", *window, "work 2"]
+    calls.clear()
+    with Profiler({"engine": "nsight", "profile_type": "dynamic"}) as prof:
+        prof.trigger(), prof.step(), prof.step()
+    assert calls == [call for call in window if "span" not in call and "work" not in call]
+
+
+@needs_no_accelerator
+@pytest.mark.parametrize("engine", ["npu", "nsight"])
+def test_an_engine_without_its_hardware_is_refused_at_start(engine):
+    with pytest.raises(ConfigError, match=f"engine is '{engine}', but"):
+        Profiler({"engine": engine}).start()
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        (0, ["on all 50", "work 0", "snapshot", "off", "work 1", "work 2"]),
+        (2, ["work 0", "on all 50", "work 1", "work 2", "snapshot", "off"]),
+    ],
+)
+def test_allocator_snapshots(monkeypatch, caplog, start, expected):
+    calls, observers, snapshot = [], [], {"segments": [], "device_traces": [[]]}
+
+    def record(enabled="all", stacks=None, max_entries=None):
+        calls.append(f"on {stacks} {max_entries}" if enabled else "off")
+
+    memory = SimpleNamespace(_record_memory_history=record, _snapshot=lambda: calls.append("snapshot") or snapshot)
+    device = SimpleNamespace(
+        __name__="torch.cuda", memory=memory, max_memory_allocated=lambda: 5e6, max_memory_reserved=lambda: 9e6
+    )
+    monkeypatch.setattr(runtime, "accelerator", lambda: device)
+    monkeypatch.setattr(torch._C, "_cuda_attach_out_of_memory_observer", observers.append, raising=False)
+    run(
+        {
+            "memory_profile": {
+                "enable": True,
+                "start_step": start,
+                "end_step": start + 2,
+                "max_entries": 50,
+                "mem_info": True,
+            }
+        },
+        3,
+        calls,
+    )
+    assert calls == expected
+    assert "5 MB allocated, 9 MB reserved" in caplog.text
+    for _ in range(2):
+        observers[0](0, 1, 2, 3)
+    files = sorted(Path("memory_snapshot").iterdir())
+    assert [(file.stem.endswith("_oom"), pickle.loads(file.read_bytes())) for file in files] == [
+        (False, snapshot),
+        (True, snapshot),
+    ]
+
+
+@needs_no_accelerator
+def test_memory_profile_without_an_accelerator_says_so_once(caplog):
+    run({"memory_profile": {"enable": True}}, 5, [])
+    assert caplog.text.count("memory_profile needs an accelerator") == 1
+    assert not list(Path().iterdir())

@@ -1,0 +1,122 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import ROOT, cli, load, names, python, script, steps_in, torchrun, traces
+
+from profiler import analyse
+
+WINDOW = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step=2", "end_step=4")]
+MIRROR = """
+import pickle, sys
+class Mine: pass
+print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path[0], "torch" in sys.modules, type(pickle.loads(pickle.dumps(Mine()))))
+import sibling
+def fail():
+    raise {"exit": SystemExit(7), "error": OSError("mine"), "interrupt": KeyboardInterrupt()}[sys.argv[1]]
+fail()
+"""
+
+
+def plain(body):
+    return script(body, prelude="import time, torch\n")
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [
+        (["app/main.py", "exit"], 7),
+        (["app/main.py", "error"], 1),
+        (["app/main.py", "interrupt"], -signal.SIGINT),
+        (["-m", "app.main", "error"], 1),
+    ],
+)
+def test_the_script_cannot_tell(program, status):
+    os.mkdir("app")
+    Path("app/main.py").write_text(MIRROR)
+    Path("sibling.py" if program[0] == "-m" else "app/sibling.py").touch()
+    arguments = [*program, "-c", "--help", "a b"]
+    alone, launched = python(*arguments, status=status), cli("run", *arguments, status=status)
+    assert launched.stdout == alone.stdout
+    assert launched.stderr.startswith(alone.stderr)
+    assert "No step was ever seen" in launched.stderr.removeprefix(alone.stderr)
+
+
+def test_the_example_under_torchrun_with_the_monitor():
+    python(
+        *torchrun(2),
+        "-m",
+        "profiler",
+        "run",
+        "-c",
+        ROOT / "configs/static.yaml",
+        "--set",
+        "monitor.enable=true",
+        ROOT / "examples/plain_training.py",
+        "--steps",
+        30,
+    )
+    assert [steps_in(trace) for trace in traces("profiling")] == [[10, 11, 12]] * 2
+    events = load(traces("profiling")[0])["traceEvents"]
+    marks, optimizers = (
+        [item for item in events if item["name"].startswith(name)] for name in ("ProfilerStep#", "Optimizer.step")
+    )
+    assert [
+        mark["ts"] < inner["ts"] + inner["dur"] <= mark["ts"] + mark["dur"]
+        for mark, inner in zip(marks, optimizers, strict=True)
+    ] == [True] * 3
+    for rank in analyse("profiling").runs[0].ranks:
+        assert {timer.name for timer in rank.timers} >= {"step", "data", "forward", "backward", "optimizer"}
+
+
+@pytest.mark.parametrize(("only", "forwards"), [([], 1), (["--optimizer", "Outer"], 2), (["--only", "0"], 2)])
+def test_one_optimizer_of_several(only, forwards):
+    job = plain("""
+        class Outer(torch.optim.SGD):
+            def step(self):
+                super().step()
+        model = torch.nn.Linear(2, 2)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1), Outer(model.parameters(), 0.1)]
+        for _ in range(6):
+            model(torch.ones(2)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """)
+    cli("run", *WINDOW, *only, job)
+    assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], forwards)
+
+
+def test_inference_steps_at_each_top_level_forward():
+    job = plain("""
+        model, warm = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2)
+        torch.nn.ReLU()(warm(torch.ones(2)))
+        for _ in range(6):
+            model(torch.ones(2))
+    """)
+    assert "use --step-on forward" in cli("run", *WINDOW, job).stderr
+    cli("run", *WINDOW, "--step-on", "forward", "--only", "Sequential", job)
+    assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
+
+
+def test_a_compiled_training_step_is_counted_and_never_recompiled():
+    job = plain("""
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        @torch.compile(backend="eager")
+        def train():
+            model(torch.ones(2)).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        for step in range(8):
+            torch._dynamo.config.error_on_recompile = step > 1
+            train()
+    """)
+    cli("run", *WINDOW, job)
+    assert steps_in(traces()[0]) == [2, 3]
+
+
+def test_errors_come_before_the_script():
+    job = plain("print('ran')")
+    assert "does not exist" in cli("run", "absent.py", status=2).stderr
+    refused = cli("run", "--set", f"static_param.save_path={job}/out", job, status=2)
+    assert (refused.stdout, "cannot be written" in refused.stderr) == ("", True)

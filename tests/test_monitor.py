@@ -1,0 +1,140 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import cli, job, manifests, python, script, steps_in, torchrun, traces
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from profiler import analyse
+from profiler.capture.monitor.judge import Judge
+from profiler.capture.monitor.tally import MAX_STRETCHES, Tally
+from profiler.config.schema import MonitorParam
+from profiler.store.monitor_record import MonitorRecord
+
+MS = 1e6
+
+
+def slowdowns(durations, batch):
+    """The judge is fed by a fake clock: these durations are all the time that it knows."""
+    judge, found, spikes = Judge(MonitorParam()), [], 0
+    for start in range(0, len(durations), batch):
+        part = durations[start : start + batch].astype(np.int64)
+        spikes += int((part > (judge.threshold or np.inf)).sum())
+        found += [start] * bool(judge.observe(part))
+    return found, spikes
+
+
+@pytest.mark.parametrize("batch", [1, 50])
+@pytest.mark.parametrize("step_ms", [5, 100, 3000])
+def test_ordinary_jitter_never_triggers_and_a_lasting_slowdown_does_once(step_ms, batch):
+    random = np.random.default_rng(0)
+    durations = step_ms * MS * random.lognormal(0, 0.12, 2000)
+    assert slowdowns(durations, batch) == ([], 0)
+    durations[::97] *= 8  # Logging and checkpoints are slow steps, but no slowdown.
+    assert slowdowns(durations, batch)[0] == []
+    durations[1200:] *= 2
+    (start,), _ = slowdowns(durations, batch)
+    assert 1200 <= start < 1225
+
+
+def test_the_record_is_bounded_and_its_percentiles_are_close():
+    tally, durations = (
+        Tally(MonitorRecord(run="r", rank=0, host="h")),
+        np.random.default_rng(0).lognormal(9, 0.5, 200_000),
+    )
+    for start in range(0, len(durations), 1000):
+        tally.add_durations("step", durations[start : start + 1000])
+        tally.add_durations(f"span/{start}", durations[:1])
+        tally.add_to_chart(np.arange(start, start + 1000), durations[start : start + 1000], 1, None)
+    record = tally.record
+    assert len(record.stretches) <= MAX_STRETCHES
+    assert len(record.timers) <= 65
+    assert sum(stretch.steps for stretch in record.stretches) == len(durations)
+    assert max(stretch.max_us for stretch in record.stretches) == durations.max()
+    assert [record.timers["step"].percentile(p) for p in (50, 99)] == pytest.approx(
+        np.percentile(durations, [50, 99]), rel=0.011
+    )
+
+
+def test_a_slow_step_is_named_and_a_lasting_slowdown_is_captured_once():
+    script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        def rotate_logs():
+            time.sleep(1.5)
+        monitor = {"enable": True, "slowdown_factor": 4, "max_captures": 1, "cooldown_seconds": 0}
+        with make(top={"profile_type": "dynamic", "monitor": monitor}) as prof:
+            for step in range(190):
+                work(), time.sleep(0.01)
+                if dist.get_rank() == 1:
+                    step == 100 and rotate_logs()
+                    step >= 130 and time.sleep(0.15)
+                dist.barrier(), prof.step()
+    """)
+    assert "steps have slowed" in python(*torchrun(2), "job.py").stderr
+    summary = json.loads(cli("analyse", "out", "--json").stdout)
+    (spike,) = [slow for slow in summary["slow_steps"] if (slow["rank"], slow["step"]) == (1, 100)]
+    assert spike["where"].startswith("job.py:")
+    assert spike["where"].endswith(" in rotate_logs")
+    assert spike["duration_us"] > 1.5e6
+    first, second = map(steps_in, traces())
+    assert first == second
+    assert first[0] > 130
+    assert [manifest["source"] for manifest in manifests()] == ["monitor"] * 2
+    assert summary["captures"][0]["findings"][0]["ranks"] == [1]
+
+
+def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
+    result = job("""
+        import copy, gc, glob, pickle
+        def batches():
+            for step in range(40):
+                time.sleep(0.5 if step == 0 else 0.02)
+                yield torch.ones(4, 8)
+        def stuck_on_storage():
+            while not glob.glob("out/monitor/*/*/hang-step30.txt"):
+                time.sleep(0.01)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        monitor = {"enable": True, "hang_seconds": 1, "samples_per_step": 4, "max_captures": 0}
+        os.environ.update(RANK="1", WORLD_SIZE="2")
+        with make(500, 501, top={"ranks": [0], "monitor": monitor}) as prof:
+            prof.attach(model, optimizer)
+            pickle.loads(pickle.dumps(copy.deepcopy(model)))(torch.ones(8))
+            for step, batch in enumerate(prof.timed(batches())):
+                with prof.span("训练"):
+                    model(batch).sum().backward(), optimizer.step()
+                gc.collect(0), step == 30 and stuck_on_storage()
+                prof.step()
+        assert not model._forward_hooks
+    """)
+    assert "The job is left running" in result.stderr
+    assert "in stuck_on_storage" in next(Path("out").rglob("hang-step30.txt")).read_text()
+    summary = analyse("out")
+    (rank,) = summary.runs[0].ranks
+    assert summary.captures == []
+    assert {timer.name: timer.count for timer in rank.timers} == dict.fromkeys(
+        ["step", "data", "forward", "backward", "optimizer", "gc", "span/训练"], 30
+    )
+    assert rank.samples_per_second == 4 * rank.steps_per_second
+    assert [finding.id for finding in summary.runs[0].findings] == ["data_loading"]
+    assert min(slow.step for slow in summary.slow_steps) >= 10
+    assert "hung in step 30" in cli("analyse", "out").stdout
+    scalars = EventAccumulator(str(next(Path("out").rglob("events.*")).parent)).Reload()
+    assert scalars.Scalars("data_ms/p50")[-1].value >= 19.5
+    assert {"step_ms/p99", "throughput/samples_per_second", "memory/host_mb"} <= set(scalars.Tags()["scalars"])
+
+
+def test_the_profilers_own_pause_is_not_a_slow_step():
+    job("""
+        export = torch.profiler.profile.export_chrome_trace
+        torch.profiler.profile.export_chrome_trace = lambda *arguments: (time.sleep(1), export(*arguments))
+        with make(60, 62, top={"monitor": {"enable": True, "max_captures": 0}}) as prof:
+            for _ in range(70):
+                work(), time.sleep(0.01), prof.step()
+    """)
+    summary = analyse("out")
+    (rank,) = summary.runs[0].ranks
+    assert max(stretch.max_us for stretch in rank.stretches) > 1e6
+    assert not [slow for slow in summary.slow_steps if 59 <= slow.step <= 63]
+    assert rank.captures == [(60, 62)]

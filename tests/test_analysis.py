@@ -52,11 +52,9 @@ def test_findings_and_collectives_of_real_gpu_traces():
     assert [
         finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks" / "rank0.json.gz").captures[0].findings
     ] == ["communication"]
-    assert all(
-        collective.wait_us is not None
-        for rank in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].ranks
-        for collective in rank.collectives
-    )
+    # Two all-reduces differ in size between the ranks, so they belong to other groups and are not matched.
+    for rank in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].ranks:
+        assert [collective.name for collective in rank.collectives if collective.wait_us is None] == ["all_reduce"] * 2
 
 
 def test_operator_times_agree_with_key_averages():

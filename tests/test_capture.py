@@ -198,7 +198,8 @@ def test_the_worker_is_low_priority_and_loads_neither_torch_nor_the_script(tmp_p
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
         "import atexit, json, os, sys\n"
-        "atexit.register(lambda: sys.argv[0] == '-c' and json.dump([os.nice(0), 'torch' in sys.modules], open('seen', 'w')))"
+        "atexit.register(lambda: sys.argv[0] == '-c' and json.dump([os.nice(0), 'torch' in sys.modules], "
+        "open('seen', 'w')))"
     )
     result = job(
         """

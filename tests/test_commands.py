@@ -47,7 +47,10 @@ def test_torch_tb_profiler_shows_both_workers_and_the_loader(demo, tensorboard):
 
 
 def test_holistic_trace_analysis_finds_both_ranks(demo):
-    code = "import sys; from hta.trace_analysis import TraceAnalysis as T; t = T(trace_dir=sys.argv[1]).t; print({r: len(f) > 1000 for r, f in sorted(t.traces.items())})"
+    code = (
+        "import sys; from hta.trace_analysis import TraceAnalysis as T; t = T(trace_dir=sys.argv[1]).t; print({r: "
+        "len(f) > 1000 for r, f in sorted(t.traces.items())})"
+    )
     assert "{0: True, 1: True}" in python("-c", code, traces(demo[0])[0].parent).stdout
 
 

@@ -12,7 +12,10 @@ from support import ROOT, cli, python
 from profiler import ConfigError, ProfilerConfig, load_config
 from profiler.config.schema import StaticParam
 
-CLEAN = "profile:\n  ranks: [0, 2]\n  static_param:\n    level: level2\n    with_cpu: true\n    start_step: 10\n    end_step: 1000\n"
+CLEAN = (
+    "profile:\n  ranks: [0, 2]\n  static_param:\n    level: level2\n    with_cpu: true\n    start_step: 10\n    "
+    "end_step: 1000\n"
+)
 BLOCK = {"ranks": [0, 2], "static_param": {"level": "level2", "end_step": 1000}}
 EXPECTED = ProfilerConfig(ranks=(0, 2), static_param=StaticParam(level="level2", end_step=1000))
 TRAINING = "a: &x {lr: 1}\nb: &x [2]\nc: !include other.yaml\nd: ${missing.key}\ne: ${unclosed\nf: *nowhere\nf: 2\n"
@@ -179,5 +182,6 @@ def test_check_json_and_errors():
 def test_only_capture_imports_torch():
     python(
         "-c",
-        "import sys, profiler, profiler.worker.pipeline; profiler.analyse, profiler.load_config; assert 'torch' not in sys.modules",
+        "import sys, profiler, profiler.worker.pipeline; profiler.analyse, profiler.load_config; assert 'torch' "
+        "not in sys.modules",
     )

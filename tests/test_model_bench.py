@@ -29,7 +29,11 @@ MODELS = {
         transformers.T5Config(vocab_size=99, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     ),
 }
-DETAIL = "engine,version,providers,device,precision,optimizer,io_binding,model_name,inputs,threads,batch_size,sequence_length,custom_layer_num,datetime,test_times,QPS,average_latency_ms,latency_variance,latency_90_percentile,latency_95_percentile,latency_99_percentile"
+DETAIL = (
+    "engine,version,providers,device,precision,optimizer,io_binding,model_name,inputs,threads,batch_size,"
+    "sequence_length,custom_layer_num,datetime,test_times,QPS,average_latency_ms,latency_variance,"
+    "latency_90_percentile,latency_95_percentile,latency_99_percentile"
+)
 
 
 def saved(kind, folder="model"):

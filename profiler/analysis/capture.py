@@ -24,7 +24,8 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
         warnings += [f"Rank {rank.number}: {text}" for text in rank.warnings]
     for reason in dict.fromkeys(rank.partial for rank in ranks if rank.partial):
         warnings.append(
-            f"{ranks_label([rank.number for rank in ranks if rank.partial == reason])}: the capture is partial, since {reason}."
+            f"{ranks_label([rank.number for rank in ranks if rank.partial == reason])}: the capture is partial, "
+            f"since {reason}."
         )
     return CaptureSummary(name, ranks, findings, missing, unreadable, warnings)
 

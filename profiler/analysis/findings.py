@@ -26,44 +26,51 @@ RULES = {
     "data_loading": Rule(
         0.15,
         "waiting for the DataLoader",
-        "Try more DataLoader workers (num_workers, persistent_workers=True), move decoding and augmentation out of __getitem__, or put the data on faster storage.",
+        "Try more DataLoader workers (num_workers, persistent_workers=True), move decoding and augmentation out "
+        "of __getitem__, or put the data on faster storage.",
         "Waits",
     ),
     "communication": Rule(
         0.25,
         "in communication that no computation hides",
-        "Synchronise less often (gradient accumulation with no_sync()), send less (a bf16 communication hook), or raise the batch on each rank. If the bandwidth is far below the link's, check the network settings.",
+        "Synchronise less often (gradient accumulation with no_sync()), send less (a bf16 communication hook), "
+        "or raise the batch on each rank. If the bandwidth is far below the link's, check the network settings.",
         "Collectives",
     ),
     "small_ops": Rule(
         0.4,
         "issuing operators too small to be worth their overhead",
-        "Fuse them with torch.compile (on a GPU, with mode='reduce-overhead'), use a fused or foreach optimizer, replace Python loops by batched operators, or raise the batch size.",
+        "Fuse them with torch.compile (on a GPU, with mode='reduce-overhead'), use a fused or foreach optimizer, "
+        "replace Python loops by batched operators, or raise the batch size.",
         "Calls under 20 us",
         min_count=100,
     ),
     "host_sync": Rule(
         0.1,
         "blocked on the device, unable to queue more work",
-        "Keep values on the device: call .item(), .cpu() and print(tensor) only every N steps, avoid branching on tensors, and remove explicit synchronize() calls.",
+        "Keep values on the device: call .item(), .cpu() and print(tensor) only every N steps, avoid branching "
+        "on tensors, and remove explicit synchronize() calls.",
         "Blocking calls",
     ),
     "copies": Rule(
         0.15,
         "copying memory",
-        "Keep tensors in one place, type and layout. For transfers to a device, use pin_memory=True with non_blocking=True, and send fewer and larger tensors.",
+        "Keep tensors in one place, type and layout. For transfers to a device, use pin_memory=True with "
+        "non_blocking=True, and send fewer and larger tensors.",
         "Copies",
     ),
     "gc_pause": Rule(
         0.05,
         "in Python's garbage collector",
-        "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks at the same step, every few hundred steps.",
+        "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks at the same step, "
+        "every few hundred steps.",
         "Collections",
     ),
     "recompile": Rule(
         0.05,
         "compiling in torch.compile",
-        "Run with TORCH_LOGS=recompiles to see which guard fails. Pad inputs to a few shapes, or use torch._dynamo.mark_dynamic. If this was the first compilation, capture later steps.",
+        "Run with TORCH_LOGS=recompiles to see which guard fails. Pad inputs to a few shapes, or use "
+        "torch._dynamo.mark_dynamic. If this was the first compilation, capture later steps.",
         "Compilations",
     ),
 }
@@ -124,7 +131,10 @@ def _describe(name: str, rule: Rule, affected: list[tuple[RankSummary, Symptom]]
     if len(affected) > 1:
         subject = f"{ranks_label(numbers)} spend up to {share:.0%} of their {unit}"
     else:
-        subject = f"{'The job' if rank_count == 1 and not worst.rank else ranks_label(numbers)} spends {share:.0%} of its {unit}"
+        subject = (
+            f"{'The job' if rank_count == 1 and not worst.rank else ranks_label(numbers)} spends {share:.0%} of its "
+            f"{unit}"
+        )
     evidence = [
         f"Rank {rank.number}: {duration(seen.time_us / rank.measured_steps)} of a {duration(rank.step_us)} {unit}. "
         f"{rule.counted} in each: {round(seen.count / rank.measured_steps, 1):,g}."
@@ -153,8 +163,14 @@ def _memory_growth(ranks: list[RankSummary]) -> list[Finding]:
         f"Held at the peak by: {', '.join(holder.operator for holder in memory.holders[:3])}."
         for rank, memory in growing[:_EVIDENCE_RANKS]
     ]
-    message = f"{ranks_label(numbers)}: allocated {worst.device} memory grows by at least {size(_growth(worst))} in every step."
+    message = (
+        f"{ranks_label(numbers)}: allocated {worst.device} memory grows by at least {size(_growth(worst))} in every "
+        "step."
+    )
     return [Finding("memory_growth", numbers, 0.0, message, GROWTH_ADVICE, evidence)]
 
 
-GROWTH_ADVICE = "Look for tensors that outlive their step, such as a list of losses or outputs. Store loss.item() or tensor.detach(), and bound caches."
+GROWTH_ADVICE = (
+    "Look for tensors that outlive their step, such as a list of losses or outputs. Store loss.item() or "
+    "tensor.detach(), and bound caches."
+)

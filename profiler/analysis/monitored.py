@@ -61,7 +61,10 @@ def _time_finding(records: list[MonitorRecord], name: str, timer: str) -> list[F
             and part.total / steps.total >= rule.min_share
             and part.total >= MIN_COST_US * steps.count
         ):
-            evidence = f"Rank {record.rank}: {duration(part.total / steps.count)} of a {duration(steps.total / steps.count)} step, over {steps.count:,} steps."
+            evidence = (
+                f"Rank {record.rank}: {duration(part.total / steps.count)} of a {duration(steps.total / steps.count)} "
+                f"step, over {steps.count:,} steps."
+            )
             affected.append((min(part.total / steps.total, 1.0), record.rank, evidence))
     if not affected:
         return []

@@ -15,7 +15,10 @@ from profiler.analysis.stored import Result, summarise_file, unreadable
 from profiler.errors import ProfilerError, describe, import_extra
 
 # Not multiprocessing: it would import the caller's script again, or fork a process that has threads.
-_BOOTSTRAP = "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[1:]; from profiler.analysis.parallel import serve; serve()"
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[1:]; from profiler.analysis.parallel import "
+    "serve; serve()"
+)
 _CONNECT_SECONDS = 15
 Done = Callable[[str, Result], None]
 

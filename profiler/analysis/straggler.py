@@ -93,7 +93,8 @@ def _explain(rank: RankSummary, peers: list[RankSummary], delay: float) -> tuple
         cause = max(general, key=lambda name: excess(general[name]))
         measure, (doing, advice) = general[cause], _PHASE_CAUSES[cause]
     evidence = [
-        f"Time {doing}: {duration(measure(rank))} a step, against {duration(median(map(measure, peers)))} on the others."
+        f"Time {doing}: {duration(measure(rank))} a step, against {duration(median(map(measure, peers)))} on the "
+        "others."
     ]
     if cause not in specific and (extra := _largest_extra(rank, peers)) and extra[1] >= 0.2 * delay:
         evidence.append(f"The largest difference is {extra[0][:160]}: {duration(extra[1])} more a step.")

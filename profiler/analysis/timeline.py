@@ -1,5 +1,6 @@
 """Lay a rank's events out in rows for drawing, and pick those worth drawing in a stretch of time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,7 +122,7 @@ def _label(table: EventTable, lane: int, layer: str, step_lanes: set[int]) -> st
 
 def _styles(table: EventTable) -> Ints:
     style = _STYLE_OF_KIND[table.kind]
-    tests = {
+    tests: dict[str, Callable[[str], object]] = {
         "backward": lambda name: name.startswith("autograd::engine") or "Backward" in name,
         "optimizer": lambda name: name.startswith("Optimizer."),
         "data": is_data_wait,

@@ -49,7 +49,10 @@ class Comparison:
         baseline = next(iter(self.results))
         lines = []
         for name, result in self.results.items():
-            interval = f"{result.ratio:.3g}x the time of {baseline}, {self.confidence:.0%} interval {result.low:.3g} to {result.high:.3g}"
+            interval = (
+                f"{result.ratio:.3g}x the time of {baseline}, {self.confidence:.0%} interval {result.low:.3g} to "
+                f"{result.high:.3g}"
+            )
             lines.append(
                 f"{name}: {result.latency.p50_ms:.4g} ms, {result.verdict}"
                 + (f" ({interval})" if name != baseline else "")
@@ -101,7 +104,8 @@ def require_equal_results(functions: Functions, rtol: float, atol: float, seed: 
     for name in others:
         if difference := find_difference(results[baseline], results[name], rtol, atol):
             raise ProfilerError(
-                f"{name} and {baseline} are not equal: {difference}. Mend it, loosen rtol and atol, or turn the check off."
+                f"{name} and {baseline} are not equal: {difference}. Mend it, loosen rtol and atol, or turn the "
+                "check off."
             )
 
 

@@ -29,7 +29,8 @@ def require_device(name: str) -> Any:
     module = getattr(torch, device.type, None)
     if device.type != "cpu" and not (module and module.is_available() and (device.index or 0) < module.device_count()):
         raise ProfilerError(
-            f"The device {name} is not available to this build of torch on this machine. Use cpu, or a machine that has it."
+            f"The device {name} is not available to this build of torch on this machine. Use cpu, or a machine "
+            "that has it."
         )
     return device
 

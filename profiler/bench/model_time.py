@@ -93,7 +93,8 @@ def profile_model_time(model: Any, use_cuda_events: bool = True) -> ModelTimer:
     """
     if not isinstance(model, torch.nn.Module):
         raise ProfilerError(
-            f"profile_model_time takes a torch.nn.Module, not a {type(model).__name__}. For a pipeline, pass its .model."
+            f"profile_model_time takes a torch.nn.Module, not a {type(model).__name__}. For a pipeline, pass its "
+            ".model."
         )
     return ModelTimer(model, use_cuda_events)
 
@@ -105,6 +106,6 @@ def _device_of(model: Any, inputs: tuple[Any, ...]) -> Any:
 
 def _uses_cuda_graphs(model: Any) -> bool:
     """DeepSpeed's engine, `make_graphed_callables`, or torch.compile's `reduce-overhead`."""
-    compiled = getattr(model, "get_compiler_config", dict)() or {}
+    compiled: Any = getattr(model, "get_compiler_config", dict)() or {}
     is_graphed = "make_graphed" in getattr(model.forward, "__qualname__", "")
     return bool(getattr(model, "enable_cuda_graph", False) or is_graphed or compiled.get("triton.cudagraphs"))

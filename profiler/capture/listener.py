@@ -103,7 +103,8 @@ class Listener:
         self._thread.join(5)
         if self._wishes:
             self._ledger.warn(
-                f"The job stopped at step {self._clock.step}, before the capture that {self._wishes[0].source} asked for."
+                f"The job stopped at step {self._clock.step}, before the capture that {self._wishes[0].source} "
+                "asked for."
             )
 
     def release_signal(self) -> None:

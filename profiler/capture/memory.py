@@ -27,7 +27,8 @@ class MemoryProfiling:
         rank = find_position().rank
         if self._device is None and rank == max(options.dump_ranks[0], 0):
             log.warning(
-                "memory_profile needs an accelerator, and this machine has none. For host memory, set static_param.with_memory."
+                "memory_profile needs an accelerator, and this machine has none. For host memory, set "
+                "static_param.with_memory."
             )
         if (snapshots := self._for_rank(rank)) and options.start_step == 0:
             self._early, self._early_rank = snapshots, rank

@@ -67,7 +67,8 @@ def _require_reachable(url: str, rank: int) -> None:
         places.write_bytes(probe, b"")
     except OSError as error:
         raise ConfigError(
-            f"static_param.save_path {url!r} cannot be written ({describe(error)}). Check the address and the credentials."
+            f"static_param.save_path {url!r} cannot be written ({describe(error)}). Check the address and the "
+            "credentials."
         ) from None
     with contextlib.suppress(OSError):  # Jobs are often allowed to write but not to delete.
         places.remove(probe)

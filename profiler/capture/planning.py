@@ -38,7 +38,8 @@ def _check(request: Request, max_steps: int) -> None:
         raise ValueError("it comes from a newer step-profiler than the job's")
     if not 1 <= request.steps <= max_steps or not 0 <= (request.options.warmup_steps or 0) <= max_steps:
         raise ValueError(
-            f"it asks for {request.steps} steps, and the job allows 1 to {max_steps}, warm-up likewise (dynamic_param.max_steps)"
+            f"it asks for {request.steps} steps, and the job allows 1 to {max_steps}, warm-up likewise "
+            "(dynamic_param.max_steps)"
         )
     folder = PurePosixPath(request.subfolder)
     if folder.is_absolute() or ".." in folder.parts:

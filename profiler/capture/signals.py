@@ -69,8 +69,8 @@ class TerminationGuard:
         if not on_main_thread():
             yield
             return
-        outer, held = self._held, []
-        self._held = held
+        held: list[Callable[[], Any]] = []
+        outer, self._held = self._held, held
         on_interrupt = signal.getsignal(signal.SIGINT) if interrupts else None
         if callable(on_interrupt):
             signal.signal(signal.SIGINT, lambda *arguments: held.append(lambda: on_interrupt(*arguments)))

@@ -55,7 +55,10 @@ def command(
     task: Annotated[
         Text,
         Option(
-            help="classification, embedding, text-generation, token-classification or question-answering. By default, the model's own."
+            help=(
+                "classification, embedding, text-generation, token-classification or question-answering. By default, "
+                "the model's own."
+            )
         ),
     ] = None,
     generative_model: Annotated[Text, Option(help="gpt or t5. By default, what the model is.")] = None,

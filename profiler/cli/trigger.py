@@ -50,7 +50,8 @@ def command(
     if plan.refused:
         raise ProfilerError(f"The job refused the request: {plan.refused}.")
     (tell if wait else print)(
-        f"{ranks_label(parse_ranks(plan.ranks))} will capture steps {format_ranks(range(plan.start_step, plan.end_step))}."
+        f"{ranks_label(parse_ranks(plan.ranks))} will capture steps "
+        f"{format_ranks(range(plan.start_step, plan.end_step))}."
     )
     if wait:
         _show_result(_await_outcomes(channel, number, plan, deadline))

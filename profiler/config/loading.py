@@ -102,7 +102,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted.strip():
         raise ConfigError(f"The override {override!r} is not key=value. Write it like static_param.start_step=5.")
-    value = parse_yaml(text) if text.startswith(("[", "'", '"')) else text
+    value: Any = parse_yaml(text) if text.startswith(("[", "'", '"')) else text
     for key in reversed(dotted.strip().removeprefix("tools.").removeprefix("profile.").split(".")):
         value = {key: value}
     return value

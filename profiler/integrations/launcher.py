@@ -115,7 +115,7 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
     class Finder(importlib.abc.MetaPathFinder):
         is_finding = False
 
-        def find_spec(self, fullname: str, *_: Any) -> Any:  # type: ignore[override]
+        def find_spec(self, fullname: str, *_: Any) -> Any:
             if fullname != name or self.is_finding:
                 return None
             self.is_finding = True

@@ -10,7 +10,7 @@ from profiler.integrations.trainer import TrainerProfiler
 
 def _callback_classes() -> list[type]:
     """Lightning ships under two names, and each accepts only its own callbacks."""
-    loaded = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    loaded: list[str] = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
     installed = (
         "pytorch_lightning"
         if not importlib.util.find_spec("lightning") and importlib.util.find_spec("pytorch_lightning")

@@ -16,7 +16,8 @@ def render(diff: Diff, console: Console) -> None:
     say(console, f"B: {diff.after}", "dim")
     say(
         console,
-        f"A step is {abs(step.change_percent or 0):.1f}% {verdict}: {duration(step.before_us)} -> {duration(step.after_us)}.",
+        f"A step is {abs(step.change_percent or 0):.1f}% {verdict}: {duration(step.before_us)} -> "
+        f"{duration(step.after_us)}.",
         "bold",
     )
     for title, changes in {

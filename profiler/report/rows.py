@@ -8,9 +8,9 @@ import numpy as np
 from profiler.analysis.activity import Activity
 from profiler.analysis.memory import OUTSIDE_OPERATORS, allocating_operators
 from profiler.analysis.operators import shape_text
-from profiler.analysis.summary import PHASES, RankSummary, Summary
+from profiler.analysis.summary import PHASES, CaptureSummary, MonitoredRun, RankSummary, Summary
 from profiler.trace.reader import read_trace
-from profiler.trace.table import Kind
+from profiler.trace.table import Ints, Kind
 
 Row = tuple[Any, ...]
 _SLICE = 1 << 16
@@ -39,7 +39,8 @@ COLUMNS = {
 def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Row]]]:
     """Each table's rows, in pieces. The traces are read again one at a time, for the tables with a row for each event."""
     yield "slow_steps", _fields(summary.slow_steps, COLUMNS["slow_steps"])
-    for source in (*summary.captures, *summary.runs):
+    sources: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
+    for source in sources:
         yield (
             "findings",
             [
@@ -76,7 +77,7 @@ def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Row]]]:
     events, host = activity.table, activity.host
     names, shapes = np.array(events.names, object), np.array([shape_text(text) for text in events.texts], object)
     nodes = np.flatnonzero(host.kind != Kind.RUNTIME)
-    rows = host.rows[nodes]
+    rows: Ints = host.rows[nodes]
     times = (events.start[rows], activity.self_time[nodes], host.duration[nodes], activity.device_time[nodes])
     yield "operator_details", _zip(names[host.name[nodes]], shapes[events.dims[rows]], *(time / 1e3 for time in times))
 

@@ -108,7 +108,8 @@ def _run(run: MonitoredRun, console: Console) -> None:
         for hang in rank.hangs[-2:]:
             say(
                 console,
-                f"Rank {rank.rank} hung in step {hang.step}, at {hang.where}. All stacks are in {hang.file}, beside its record.",
+                f"Rank {rank.rank} hung in step {hang.step}, at {hang.where}. All stacks are in {hang.file}, "
+                "beside its record.",
                 "bold",
             )
     slow_steps = sorted((slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: -slow.duration_us)[
@@ -134,7 +135,8 @@ def _run(run: MonitoredRun, console: Console) -> None:
         samples = f", {rank.samples_per_second:,.1f} samples/s" if rank.samples_per_second else ""
         say(
             console,
-            f"Rank {rank.rank}: {rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory {size(rank.peak_host_bytes)}.",
+            f"Rank {rank.rank}: {rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory "
+            f"{size(rank.peak_host_bytes)}.",
         )
     console.print()
 

@@ -132,8 +132,8 @@ class _TableBuilder:
 
     def _shapes(self, arguments: list[Arguments], convolutions: Ints) -> dict[str, Ints]:
         # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
-        dims = b"\0".join([item.dims for item in arguments]).split(b"\0")  # type: ignore[misc]
-        types = b"\0".join([item.types for item in arguments]).split(b"\0")  # type: ignore[misc]
+        dims = b"\0".join([item.dims for item in arguments]).split(b"\0")
+        types = b"\0".join([item.types for item in arguments]).split(b"\0")
         for index in convolutions.tolist():
             if dims[index]:
                 dims[index] += ARGUMENTS_MARK + bytes(arguments[index].concrete)
@@ -164,7 +164,8 @@ class _TableBuilder:
             raise ProfilerError(f"The trace has more than the limit of {MAX_LANES:,} threads and streams.")
         if is_wild.any():
             warnings.append(
-                f"{int(is_wild.sum()):,} events were left out: their times are days from the rest, or they are on too many threads."
+                f"{int(is_wild.sum()):,} events were left out: their times are days from the rest, or they are on "
+                "too many threads."
             )
             columns["kind"][is_wild], columns["lane"][is_wild], start[is_wild] = Kind.IGNORED, 0, middle
         origin = int(start.min())

@@ -40,11 +40,13 @@ class Damage:
         if dropped := self.repairs["dropped_events"]:
             share = self.bytes_skipped / max(self.bytes_read, 1)
             notes.append(
-                f"The trace is damaged: {dropped:,} stretches ({share:.2%} of its bytes) were skipped, and {events:,} events read."
+                f"The trace is damaged: {dropped:,} stretches ({share:.2%} of its bytes) were skipped, and "
+                f"{events:,} events read."
             )
         if self.repairs["bad_compression"]:
             notes.append(
-                f"The trace's gzip data is damaged after {self.bytes_read / 1e6:,.2f} MB. What came before may be wrong too."
+                f"The trace's gzip data is damaged after {self.bytes_read / 1e6:,.2f} MB. What came before may be "
+                "wrong too."
             )
         if mended := {
             kind: n for kind, n in self.repairs.items() if n and kind not in ("dropped_events", "bad_compression")
@@ -66,7 +68,8 @@ def text_blocks(file: BinaryIO, damage: Damage, progress: Progress | None = None
         position = file.tell()
         if damage.bytes_read > min(MAX_EXPANDED_BYTES, max(_RATIO_FLOOR_BYTES, position * MAX_EXPANSION_RATIO)):
             raise ProfilerError(
-                f"It expands past the limit of {MAX_EXPANDED_BYTES >> 30} GiB, or of {MAX_EXPANSION_RATIO} times its size. "
+                f"It expands past the limit of {MAX_EXPANDED_BYTES >> 30} GiB, or of {MAX_EXPANSION_RATIO} times "
+                "its size. "
                 "Capture fewer steps, or unpack it first if it really is a trace."
             )
         if progress:
@@ -83,7 +86,7 @@ def _inflate(file: BinaryIO, damage: Damage) -> Iterator[bytes]:
             delivered += len(block)
             yield block
         return
-    except isal_zlib.error:
+    except isal_zlib.IsalError:
         damage.repairs["bad_compression"] += 1
     # The call that failed took its good output with it. Go over the file again, in crumbs near the fault.
     near_fault = file.tell() - (1 << 16)

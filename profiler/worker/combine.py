@@ -22,7 +22,7 @@ def combine_if_due(folder: str, manifest: Manifest) -> None:
     if not names or not (is_complete or rank_in_name(names[0]) == manifest.rank):
         return
     while True:
-        ranks = [summary for name in names if (summary := load_summary(f"{meta}/{name}"))]
+        ranks = [rank for name in names if (rank := load_summary(f"{meta}/{name}"))]
         summary = Summary(captures=[combine_ranks(os.path.basename(folder), ranks)])
         places.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
         places.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())

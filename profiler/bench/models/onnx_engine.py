@@ -36,7 +36,8 @@ class OnnxRuntime:
         available = self._runtime.get_available_providers()
         if provider not in available:
             raise ProfilerError(
-                f"{provider} is not in this build of ONNX Runtime, which has {', '.join(available)}. Install a build that has it"
+                f"{provider} is not in this build of ONNX Runtime, which has {', '.join(available)}. Install a "
+                "build that has it"
             )
         self._is_on_gpu = provider in _GPU_PROVIDERS
         if self._is_on_gpu != (device.type == "cuda"):
@@ -90,6 +91,7 @@ class OnnxRuntime:
         session.disable_fallback()
         if session.get_providers()[0] != self._provider:
             raise ProfilerError(
-                f"{self._provider} did not start, and ONNX Runtime chose {session.get_providers()[0]}. Check its libraries"
+                f"{self._provider} did not start, and ONNX Runtime chose {session.get_providers()[0]}. Check its "
+                "libraries"
             )
         return session

@@ -26,7 +26,7 @@ _TASK_OF_ARCHITECTURE = {
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text-generation",
 }
-_OUTPUTS = {"embedding": ["embedding"], "question-answering": ["start_logits", "end_logits"]}
+_OUTPUTS = {"embedding": ["sentence_embedding"], "question-answering": ["start_logits", "end_logits"]}
 _TEXT = (
     "The ferry left the harbour an hour late, and nobody on deck seemed to mind. Why does bread rise faster in a warm "
     "kitchen? Paris and Nairobi both had rain on Tuesday. It was a dull film with a wonderful ending. The committee "
@@ -45,7 +45,7 @@ class TaskModule(torch.nn.Module):
         output = self.model(
             **dict(zip(self.input_names, (input_ids, attention_mask, third), strict=False)), **self.extra
         )
-        if self.output_names != ["embedding"]:
+        if self.output_names != ["sentence_embedding"]:
             return tuple(output[name] for name in self.output_names)
         mask = attention_mask.unsqueeze(-1).to(output[0].dtype)
         return (torch.nn.functional.normalize((output[0] * mask).sum(1) / mask.sum(1), dim=-1),)
@@ -125,7 +125,8 @@ def _check_family(options: BenchOptions, config: Any, task: str) -> None:
     family = "t5" if config.is_encoder_decoder else "gpt"
     if task == "text-generation" and options.generative_model not in (None, family):
         raise ProfilerError(
-            f"--generative-model {options.generative_model} does not fit {options.model}. Use {family}, or leave it out."
+            f"--generative-model {options.generative_model} does not fit {options.model}. Use {family}, or leave "
+            "it out."
         )
 
 

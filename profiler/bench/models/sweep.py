@@ -52,8 +52,8 @@ class Sweep:
         )
         threads = dict.fromkeys(options.nb_threads or [torch.get_num_threads()])
         self._setups = [
-            _Setup(*engine, precision, count)
-            for engine, precision, count in itertools.product(engines, options.precisions, threads)
+            _Setup(engine, provider, precision, count)
+            for (engine, provider), precision, count in itertools.product(engines, options.precisions, threads)
         ]
 
     def __len__(self) -> int:
@@ -153,7 +153,8 @@ class Sweep:
             row.max_difference, row.atol = difference, atol
         if not difference <= atol:
             raise ProfilerError(
-                f"Wrong output: on a {batch} x {length} input it differs from PyTorch's fp32 by {difference:.3g}, beyond {atol:.3g}. If that is acceptable, raise --atol"
+                f"Wrong output: on a {batch} x {length} input it differs from PyTorch's fp32 by {difference:.3g}, "
+                f"beyond {atol:.3g}. If that is acceptable, raise --atol"
             )
 
     def _reference_output(self, batch: int, length: int, number: int) -> list[Any]:

@@ -31,7 +31,8 @@ class NpuEngine(Engine):
             self._npu = importlib.import_module("torch_npu").profiler
         except (ImportError, OSError) as error:
             raise ConfigError(
-                f"engine is 'npu', but torch_npu cannot be imported ({error}). Install it and CANN, or set engine: torch."
+                f"engine is 'npu', but torch_npu cannot be imported ({error}). Install it and CANN, or set "
+                "engine: torch."
             ) from None
         self._profile: Any = None
         self._files = RankFiles(Path(), 0)

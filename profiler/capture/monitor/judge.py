@@ -20,7 +20,7 @@ class Judge:
         self.threshold: float | None = None
         """Steps longer than this many nanoseconds are slow."""
         self._options = options
-        self._history = np.empty(0)
+        self._history: NDArray[np.float64] = np.empty(0)
 
     def observe(self, durations: NDArray[np.int64]) -> tuple[float, float] | None:
         """Take the steps that count. Returns the earlier and the present step time if a lasting slowdown began."""

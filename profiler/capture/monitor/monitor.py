@@ -232,7 +232,8 @@ class Monitor:
             path = self._folder / f"hang-step{step}.txt"
             where = self._sampler.sample(self._clock.thread, step, 0) or "a thread that has ended"
             self._ledger.warn(
-                f"Step {step} has run for {elapsed / 1e9:.0f} s, at {where}. The job is left running. All stacks: {path}"
+                f"Step {step} has run for {elapsed / 1e9:.0f} s, at {where}. The job is left running. All stacks: "
+                f"{path}"
             )
             write_atomic(path, all_stacks().encode(errors="replace"))
             hangs.append(Hang(step, where, path.name))

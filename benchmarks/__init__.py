@@ -1,0 +1,1 @@
+"""Speed and memory targets, each as a ratio to a peer in the same run."""

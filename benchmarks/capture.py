@@ -11,7 +11,7 @@ from benchmarks.scoring import score, timed
 from benchmarks.workload import idle_stock_profiler, training_step
 from profiler import Profiler
 
-STEPS, ROUNDS = 5, 7
+STEPS, ROUNDS = 5, 9
 
 
 def step_cost(profiler, calls):
@@ -67,18 +67,22 @@ def pause(folder, train, level):
         for name in [*makers, *makers][round_ % 3 :][:3]:
             runs[name].append(one_window(makers[name](), train))
     steps, pauses = ({name: median(run[at] for run in runs[name]) for name in runs} for at in (0, 1))
+
+    def ratio(peer, at):
+        """Within each round, since the machine's speed drifts between them."""
+        return median(ours[at] / theirs[at] for ours, theirs in zip(runs["ours"], runs[peer], strict=True))
+
     for peer, target in (("plain", 0.85), ("gzip", 0.25)):
         score(
             f"pause at {level}, of the {peer} handler's",
-            pauses["ours"] / pauses[peer],
+            ratio(peer, 1),
             f"{pauses['ours']:.2f} s against {pauses[peer]:.2f} s",
             at_most=target,
         )
-    stock_step = median(run[0] for run in runs["plain"] + runs["gzip"])
     score(
         f"recorded step at {level}, of stock's",
-        steps["ours"] / stock_step,
-        f"{steps['ours'] * 1e3:.1f} ms against {stock_step * 1e3:.1f} ms",
+        ratio("plain", 0),
+        f"{steps['ours'] * 1e3:.1f} ms against {steps['plain'] * 1e3:.1f} ms",
         at_most=1.05,
     )
 

@@ -51,7 +51,8 @@ for is_planted in (True, False):
     train("recompile" + suffix, lambda: compiled(torch.ones(next(sizes) if is_planted else 2)))
 
     kept = []
-    train("memory_growth" + suffix, lambda: kept.append(torch.ones(300_000) if is_planted else torch.ones(300_000).sum().item()), with_memory=True)
+    keep = kept.append if is_planted else len
+    train("memory_growth" + suffix, lambda: keep(torch.ones(300_000)), with_memory=True)
 """
 TWO_RANKS = """
 import torch.distributed as dist

@@ -187,7 +187,8 @@ def test_ddp_and_fsdp():
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         dist.init_process_group("gloo")
-        wrappers = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": lambda net: fully_shard(net, mesh=init_device_mesh("cpu", (2,)))}
+        mesh = init_device_mesh("cpu", (2,))
+        wrappers = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": lambda net: fully_shard(net, mesh=mesh)}
         for name, wrap in wrappers.items():
             net = wrap(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()))
             optimizer = torch.optim.SGD(net.parameters(), 0.1)

@@ -11,7 +11,8 @@ WINDOW = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step
 MIRROR = """
 import pickle, sys
 class Mine: pass
-print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path[0], "torch" in sys.modules, type(pickle.loads(pickle.dumps(Mine()))))
+print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path[0], "torch" in sys.modules)
+print(type(pickle.loads(pickle.dumps(Mine()))))
 import sibling
 def fail():
     raise {"exit": SystemExit(7), "error": OSError("mine"), "interrupt": KeyboardInterrupt()}[sys.argv[1]]

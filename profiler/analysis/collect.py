@@ -48,7 +48,8 @@ def collect_summary(
         errors = [bad.error for capture in captures for bad in capture.unreadable] + warnings
         raise ProfilerError(
             " ".join(errors[:3])
-            or f"No traces or monitor records in {place}. Give the job's save_path, and check that the job reached its window."
+            or f"No traces or monitor records in {place}. "
+            "Give the job's save_path, and check that the job reached its window."
         )
     if [folder.traces for folder in found.folders] == [[place]]:
         # One file was asked for, so the other ranks are not missing.

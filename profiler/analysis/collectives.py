@@ -17,7 +17,7 @@ _ELEMENT_BYTES = {
     **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
     **dict.fromkeys(("byte", "char", "bool", "signed char", "unsigned char", "float8_e4m3fn", "float8_e5m2"), 1),
 }
-_SILENT = Transfer("", "", 0, "", 0)
+_SILENT = Transfer("", "", 0, "", b"")
 
 
 def list_collectives(activity: Activity, windows: StepWindows) -> list[Collective]:
@@ -76,7 +76,9 @@ def _element_bytes(dtype: str) -> int:
 
 def _input_bytes(table: EventTable, row: int) -> int:
     try:
-        inputs = zip(json.loads(table.texts[table.dims[row]]), json.loads(table.texts[table.types[row]]), strict=False)
+        inputs = zip(
+            json.loads(table.texts[table.dims[row]]), json.loads(table.transfers[row].input_types), strict=False
+        )
         size = sum(prod(map(int, dims)) * _element_bytes(str(dtype)) for dims, dtype in inputs)
     except (ValueError, TypeError, OverflowError, RecursionError):
         return 0

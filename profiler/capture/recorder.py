@@ -81,6 +81,7 @@ class Recorder:
         self._guard = guard
         self._on_thread_exit = on_thread_exit
         self._recording: _Recording | None = None
+        self._opening_seconds = 0.0
         self._thread_storage = threading.local()
         self._gc_timer = CollectionTimer(self._note_collection)
 
@@ -171,8 +172,9 @@ class Recorder:
                 return False
             self._give_up(window, step, "skipped", obstacle)
         else:
-            self.window = window
+            self.window, began = window, time.perf_counter()
             self._run_engine(window, step, lambda: self.engine.begin(window, step, self._output.files(window)))
+            self._opening_seconds = time.perf_counter() - began
         return True
 
     def _obstacle(self) -> str | None:
@@ -236,7 +238,7 @@ class Recorder:
             discard(files)
             capture.state, capture.error = "missed", f"{reason} before any work of step {step}"
             return
-        self.engine.release()
+        manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
         manifest.pause_ms = round((time.perf_counter() - paused) * 1e3, 3)
         with contextlib.suppress(OSError):  # The export may have filled the disk. The first manifest will do.
             write_manifest(files.manifest, manifest)

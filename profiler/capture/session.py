@@ -185,7 +185,7 @@ class Session:
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[bool]:
-        """Yields whether the recorder may be touched: not from a signal handler that interrupted it, nor in backward."""
+        """Yields whether the recorder may be touched: not while a signal has interrupted it, nor in backward."""
         with self._guard.holding(), self._lock:
             was_busy, self._is_busy = self._is_busy, True
             try:

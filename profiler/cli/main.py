@@ -1,7 +1,10 @@
 """Builds the command line, and turns every user's error into one message and exit status 2."""
 
+import contextlib
+import gc
 import importlib
 import io
+import os
 import sys
 from collections.abc import Callable
 
@@ -53,18 +56,9 @@ def build_app(first_argument: str) -> typer.Typer:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    name = arguments[0] if arguments else ""
     afterwards: list[Callable[[], None]] = []
-    if name != "run":
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")
-    if name == "bench":
-        from profiler.cli.bench import repeat_flags
-
-        arguments = repeat_flags(arguments)
     try:
-        build_app(name)(args=arguments, prog_name="profiler", obj=afterwards)
+        _dispatch(arguments[0] if arguments else "", arguments, afterwards)
     except (ProfilerError, OSError) as error:
         from profiler.report.console import harmless
 
@@ -76,3 +70,24 @@ def main() -> None:
     # A user's script runs outside our handlers and typer's, so that its errors and exit status stay its own.
     for action in afterwards:
         action()
+
+
+def _dispatch(name: str, arguments: list[str], afterwards: list[Callable[[], None]]) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if name != "run" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if name == "bench":
+        from profiler.cli.bench import repeat_flags
+
+        arguments = repeat_flags(arguments)
+    if ALIASES.get(name, name) == "analyse":
+        # Start-up is a third of a typical analysis. It needs no BLAS threads, and its plain form no parser.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.set_threshold(100_000)
+        if arguments[1:2] and not arguments[1].startswith("-") and arguments[2:] in ([], ["--json"]):
+            from profiler.cli.analyse import command
+
+            with contextlib.suppress(BrokenPipeError):
+                command(arguments[1], as_json=bool(arguments[2:]))
+            return
+    build_app(name)(args=arguments, prog_name="profiler", obj=afterwards)

@@ -37,7 +37,7 @@ COLUMNS = {
 
 
 def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Row]]]:
-    """Each table's rows, in pieces. The traces are read again one at a time, for the tables with a row for each event."""
+    """Each table's rows, in pieces. Traces are read again, one at a time, for the rows of single events."""
     yield "slow_steps", _fields(summary.slow_steps, COLUMNS["slow_steps"])
     sources: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
     for source in sources:

@@ -33,6 +33,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     versions: dict[str, str] = {}
     metadata: dict[str, Any] = {}
     pause_ms: float | None = None
+    """How long the job stood still when the window ended."""
+    opening_ms: float | None = None
+    """And when it opened, which includes freeing the window before."""
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None

@@ -47,7 +47,6 @@ class Arguments(Struct, gc=False, frozen=True):
     device_id: int = field(name="Device Id", default=-1)
     device_type: int = field(name="Device Type", default=0)
     address: int = field(name="Addr", default=0)
-    size: Raw = field(name="bytes", default=_NOTHING)
     collective: Raw = field(name="Collective name", default=_NOTHING)
     elements_in: Raw = field(name="In msg nelems", default=_NOTHING)
     elements_out: Raw = field(name="Out msg nelems", default=_NOTHING)

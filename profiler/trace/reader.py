@@ -33,7 +33,6 @@ _COLUMNS = {
     "duration": "i8",
     "correlation": "i8",
     "dims": "i4",
-    "types": "i4",
 }
 _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
 
@@ -114,7 +113,7 @@ class _TableBuilder:
             "start": start,
             "duration": np.rint(np.where(keep, dur, 0) * 1e3),
         }
-        columns |= self._shapes(arguments, np.flatnonzero(role == _CONVOLUTION))
+        columns["dims"] = self._shapes(arguments, np.flatnonzero(role == _CONVOLUTION))
         is_linked = (kind >= Kind.RUNTIME) & (kind <= Kind.COPY)
         columns["correlation"] = (
             _integers([item.correlation for item in arguments]) if is_linked.any() else np.full(count, -1)
@@ -123,21 +122,20 @@ class _TableBuilder:
             self._columns[column] += columns[column][keep].astype(dtype, copy=False).tobytes()
         rows = self._rows + np.cumsum(keep) - 1
         self._rows += int(keep.sum())
-        for index in np.flatnonzero(keep & ((role == _TRANSFER) | (kind == Kind.COPY))).tolist():
+        for index in np.flatnonzero(keep & (role == _TRANSFER)).tolist():
             self._transfers[int(rows[index])] = _transfer(arguments[index])
         for index in np.flatnonzero(role == _LANE_NAME).tolist():
             self._lane_names[events[index].pid, events[index].tid] = _text(arguments[index].name)
         if len(memory := np.flatnonzero((role == _MEMORY) & is_timed)):
             self._add_allocations([arguments[index] for index in memory.tolist()], start[memory], lane[memory])
 
-    def _shapes(self, arguments: list[Arguments], convolutions: Ints) -> dict[str, Ints]:
+    def _shapes(self, arguments: list[Arguments], convolutions: Ints) -> Ints:
         # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
         dims = b"\0".join([item.dims for item in arguments]).split(b"\0")
-        types = b"\0".join([item.types for item in arguments]).split(b"\0")
         for index in convolutions.tolist():
             if dims[index]:
                 dims[index] += ARGUMENTS_MARK + bytes(arguments[index].concrete)
-        return {"dims": self._texts.numbers(dims, len(arguments)), "types": self._texts.numbers(types, len(arguments))}
+        return self._texts.numbers(dims, len(arguments))
 
     def _add_allocations(self, items: list[Arguments], time: Ints, lane: Ints) -> None:
         figures = _integers(
@@ -208,7 +206,11 @@ def _role_of(name: str) -> int:
         return _LANE_NAME
     if name in ("aten::convolution", "aten::convolution_backward"):
         return _CONVOLUTION
-    return _TRANSFER if name == "record_param_comms" or "ccl" in name[:40].lower() else _PLAIN
+    return (
+        _TRANSFER
+        if name.startswith(("record_param_comms", "gloo:", "mpi:", "ucc:")) or "ccl" in name[:40].lower()
+        else _PLAIN
+    )
 
 
 def _nanoseconds(microseconds: Any, text: bytes) -> Ints:
@@ -245,4 +247,4 @@ def _count(raw: Raw) -> int:
 
 def _transfer(item: Arguments) -> Transfer:
     elements = max(_count(item.elements_in), _count(item.elements_out))
-    return Transfer(_text(item.collective), _text(item.group), elements, _text(item.dtype), _count(item.size))
+    return Transfer(_text(item.collective), _text(item.group), elements, _text(item.dtype), bytes(item.types))

@@ -32,13 +32,13 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Transfer:
-    """What a collective or a copy says of itself."""
+    """What a collective says of itself."""
 
     collective: str
     group: str
     elements: int
     dtype: str
-    size: int
+    input_types: bytes
 
 
 @dataclass
@@ -63,10 +63,9 @@ class EventTable:
     duration: Ints
     correlation: Ints
     dims: Ints
-    types: Ints
     names: list[str]
     texts: list[bytes]
-    """The JSON that `dims` and `types` point into. Entry 0 is empty."""
+    """The JSON that `dims` points into. Entry 0 is empty."""
     lanes: list[tuple[Any, Any]]
     """Process and thread, or device and stream."""
     lane_names: dict[tuple[Any, Any], str]

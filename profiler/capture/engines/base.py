@@ -41,7 +41,7 @@ class Engine:
         return False
 
     def release(self) -> None:
-        """Free the last window's events."""
+        """Leave the window, however far it got."""
 
     def attach(self, make_way: Callable[[], None]) -> None:
         """Get ready for a job. `make_way` is called just before another profiler starts."""

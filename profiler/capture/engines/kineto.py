@@ -36,6 +36,7 @@ class KinetoEngine(Engine):
 
     def __init__(self) -> None:
         self._profile: Any = None
+        self._spent: Any = None
         self._is_exported = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: inner is getattr(self._profile, "profiler", None))
         self._ranges = OpenRanges()
@@ -49,13 +50,14 @@ class KinetoEngine(Engine):
         self._others.watch(make_way)
 
     def detach(self) -> None:
+        self._spent = None
         self._others.unwatch()
 
     def is_taken(self) -> bool:
         return self._others.at_work() or (self._profile is None and torch.autograd._profiler_enabled())
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
-        options = window.options
+        options, self._spent = window.options, None
         self._is_exported = self._is_paused = False
         self._profile = torch.profiler.profile(
             activities=self._activities(options),
@@ -125,8 +127,9 @@ class KinetoEngine(Engine):
             # A fault left it running, and torch crashes at exit if it stays so.
             torch.autograd._disable_profiler()
             torch.autograd.profiler._run_on_profiler_stop()
-        # The outer object is part of a cycle, and would keep the events until the next full collection.
-        profile.profiler = None
+        # Freeing the events would add a tenth to the pause, and the heap does not shrink for it. It waits for the
+        # next window or stop(). Left in the outer object, which is part of a cycle, they would pile up.
+        self._spent, profile.profiler = inner, None
 
     def annotate(self, name: str) -> AbstractContextManager[Any]:
         return torch.profiler.record_function(encode_name(name))

@@ -50,7 +50,7 @@ def test_findings_and_collectives_of_real_gpu_traces():
     )
     assert capture.missing_ranks == [1]
     assert [
-        finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks" / "rank0.json.gz").captures[0].findings
+        finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].findings
     ] == ["communication"]
     # Two all-reduces differ in size between the ranks, so they belong to other groups and are not matched.
     for rank in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].ranks:

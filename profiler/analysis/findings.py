@@ -31,7 +31,7 @@ RULES = {
         "Waits",
     ),
     "communication": Rule(
-        0.25,
+        0.15,
         "in communication that no computation hides",
         "Synchronise less often (gradient accumulation with no_sync()), send less (a bf16 communication hook), "
         "or raise the batch on each rank. If the bandwidth is far below the link's, check the network settings.",
@@ -74,7 +74,8 @@ RULES = {
         "Compilations",
     ),
 }
-_CPU_COPY_SHARE = 0.3
+# On the CPU these compete with the computation for the same cores, and a healthy job has more of them.
+_CPU_MIN_SHARES = {"copies": 0.3, "communication": 0.25}
 
 
 def rank_findings(ranks: list[RankSummary]) -> list[Finding]:
@@ -114,7 +115,7 @@ def _is_serious(name: str, rule: Rule, rank: RankSummary, symptom: Symptom) -> b
     steps, device = rank.measured_steps, rank.device
     if name == "host_sync" and device and device.idle_us < 0.05 * device.span_us:
         return False  # Waiting for a device that never runs dry costs nothing.
-    min_share = _CPU_COPY_SHARE if name == "copies" and not device else rule.min_share
+    min_share = rule.min_share if device else _CPU_MIN_SHARES.get(name, rule.min_share)
     min_cost = MIN_COST_US / 4 if device else MIN_COST_US
     return (
         share_of(rank, symptom.time_us) >= min_share

@@ -53,8 +53,8 @@ def find_stragglers(ranks: list[RankSummary]) -> list[Finding]:
     hosts = sorted({rank.host for rank in late if rank.host})
     evidence.insert(
         0,
-        f"In collectives, rank {typical.number} waits {duration(typical.wait_us or 0)} a step and rank {worst.number} "
-        f"{duration(worst.wait_us or 0)}." + (f" Late on host: {', '.join(hosts[:4])}." if hosts else ""),
+        f"In collectives, rank {typical.number} waits {duration(typical.wait_us or 0)} a step, and rank {worst.number} "
+        f"waits {duration(worst.wait_us or 0)}." + (f" Late on host: {', '.join(hosts[:4])}." if hosts else ""),
     )
     numbers = named_ranks(late)
     message = f"{ranks_label(numbers)} {verb} back the others by {duration(delay)} a step. {subject} {explanation}."

@@ -52,7 +52,7 @@ def read_document(path: Path) -> Any:
             f"The config is larger than the limit of {MAX_BYTES:,} bytes. Move the block to its own file."
         )
     text = decode_text(data)
-    if text.lstrip().startswith("{"):
+    if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
         try:
             return parse_json(text)
         except json.JSONDecodeError as error:

@@ -94,7 +94,9 @@ async function timelineView(app) {
     el("button", { onclick: () => source.download(capture, rank) }, source.downloadLabel(capture, rank)),
   );
   const help = note("Scroll to zoom, drag to pan, click a label to fold its track. Keys: + and − zoom, arrows pan, 0 resets.");
-  return el("section", { class: "card" }, controls, canvas, status, help);
+  const styles = new Set(lanes.flatMap(({ events }) => [...new Set(events.style)].map((style) => events.styles[style])));
+  const key = [...styles].map((style) => el("span", {}, el("i", { style: { background: EVENT_COLOURS[style] } }), style));
+  return el("section", { class: "card" }, controls, canvas, el("div", { class: "legend" }, key), status, help);
 }
 
 function describeView(lanes, view, hasFullDetail) {

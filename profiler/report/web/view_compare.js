@@ -30,7 +30,9 @@ async function compareView(app) {
   const row = (label, means) => ({ label, parts: PHASES.map(([key, title]) => [key, title, means.phases[key] ?? 0]) });
   return [
     card(
-      `A step is ${percent(Math.abs(change))} ${change > 0 ? "slower" : "faster"} than in the baseline`,
+      change >= 1
+        ? `A step takes ${count(change + 1)} times as long as in the baseline`
+        : `A step is ${percent(Math.abs(change))} ${change > 0 ? "slower" : "faster"} than in the baseline`,
       choice,
       stackedChart([row("Baseline", before), row("This capture", after)]),
       note("All times are for one step, as the mean over steps and ranks."),

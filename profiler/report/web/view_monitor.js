@@ -7,7 +7,7 @@ function monitorCharts(rank) {
   const xFormat = (step) => `step ${count(step)}`;
   const memory = [line("Host", "forward", (s) => s[4]), rank.peak_device_bytes && line("Device", "data", (s) => s[5] ?? 0)].filter(Boolean);
   return [
-    legend([["forward", "Mean"], ["other", "Longest"], ["waiting", "Slow step"], ["optimizer", "Capture"]]),
+    legend([["forward", "Mean"], ["other", "Longest"], ["slow", "Slow step"], ["optimizer", "Capture"]]),
     lineChart({
       label: "Step time",
       series: [line("Mean", "forward", (s) => s[2] / s[1]), line("Longest", "other", (s) => s[3])],
@@ -26,13 +26,13 @@ async function monitorView(app) {
   const runs = await app.source.runs();
   if (!runs.length) return emptyState("The monitor has no figures here", "Set monitor.enable: true, and open the job's whole save_path rather than one capture.");
   const run = runs.find((one) => one.name === app.state.run) ?? runs.find((one) => app.capture?.name.includes(one.name)) ?? runs.at(-1);
-  const rank = run.ranks.find((one) => one.rank === app.state.rank) ?? run.ranks[0];
+  const rank = run.ranks.find((one) => one.rank === (app.state.rank ?? app.rank?.rank)) ?? run.ranks[0];
   const slowSteps = run.ranks.flatMap((one) => one.slow_steps);
   const slowColumns = [["Where", "where"], ["Rank", (row) => String(row.rank)], ["Step", "step", count], ["Took", "duration_us", duration], ["Normal", "normal_us", duration]];
   const timerColumns = [["Timer", "name"], ["Steps", "count", count], ...["mean", "p50", "p90", "p99", "max"].map((key) => [key, `${key}_us`, duration])];
   return [
     run.ranks.flatMap((one) => one.hangs.map((hang) => warning(`Rank ${one.rank} hung in step ${hang.step}, at ${hang.where}.`))).slice(0, 8),
-    run.findings.length > 0 && card("Findings over the whole run", run.findings.map((finding) => findingItem(finding))),
+    run.findings.length > 0 && card("Findings over the whole run", findingList(run.findings)),
     card(
       "Step time",
       el(

@@ -3,11 +3,11 @@
 const EVIDENCE = {
   straggler: { tab: "Ranks" },
   communication: { tab: "Ranks" },
-  data_loading: { tab: "Timeline", query: "enumerate(" },
+  data_loading: { tab: "Timeline", byCulprit: true },
   gc_pause: { tab: "Timeline", query: "Garbage collection" },
   recompile: { tab: "Timeline", query: "dynamo_timed" },
-  host_sync: { tab: "Timeline", query: "Synchronize" },
-  copies: { tab: "Operators", query: "copy" },
+  host_sync: { tab: "Timeline", byCulprit: true },
+  copies: { tab: "Timeline", byCulprit: true },
   small_ops: { tab: "Operators" },
   memory_growth: { tab: "Memory" },
 };
@@ -17,7 +17,11 @@ const rankLabel = (capture, rank) => `Rank ${rank}${isStraggler(capture, rank) ?
 const notInFile = (what, rank) =>
   emptyState(`This file has no ${what} for rank ${rank.rank}`, `To stay small it keeps only the most telling ranks. To see this one, run: profiler report ${rank.trace}`);
 
-function findingItem(finding, onEvidence) {
+/** A straggler and its cause have the same advice, which is given once. */
+const findingList = (findings, onEvidence) =>
+  findings.map((finding) => findingItem(finding, findings.find((one) => one.advice === finding.advice) === finding, onEvidence));
+
+function findingItem(finding, hasAdvice, onEvidence) {
   return el(
     "article",
     { class: "finding" },
@@ -26,9 +30,9 @@ function findingItem(finding, onEvidence) {
       "div",
       {},
       el("h3", {}, finding.message),
-      el("p", {}, finding.advice),
+      hasAdvice && el("p", {}, finding.advice),
       el("ul", {}, finding.evidence.map((line) => el("li", {}, line))),
-      onEvidence && link("See the evidence →", onEvidence),
+      onEvidence && link("See the evidence →", () => onEvidence(finding)),
     ),
   );
 }
@@ -36,8 +40,7 @@ function findingItem(finding, onEvidence) {
 function evidenceFor(capture, finding) {
   const rank = capture.ranks.find((one) => one.rank === finding.ranks[0]);
   const place = { ...EVIDENCE[finding.id], rank: rank?.rank };
-  const isFoundByName = place.tab === "Timeline" && !["gc_pause", "recompile", "host_sync"].includes(finding.id);
-  return isFoundByName ? { ...place, query: rank?.symptoms[finding.id]?.culprit ?? place.query } : place;
+  return place.byCulprit ? { ...place, query: rank?.symptoms[finding.id]?.culprit } : place;
 }
 
 const rankRows = (app) =>
@@ -60,7 +63,7 @@ function deviceCard({ rank, device }) {
 
 function overviewView(app) {
   const { capture, rank } = app;
-  const findings = capture.findings.map((finding) => findingItem(finding, () => app.go(evidenceFor(capture, finding))));
+  const findings = findingList(capture.findings, (finding) => app.go(evidenceFor(capture, finding)));
   const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
   const facts = [rank.host && `Host ${rank.host}`, `${count(rank.event_count)} events`, rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
   return [

@@ -83,7 +83,9 @@ class Subject:
             raise ProfilerError("PyTorch's dynamic int8 runs only on the CPU")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of its move to torchao.
-            return torch.ao.quantization.quantize_dynamic(self.module, {torch.nn.Linear}, torch.qint8)
+            quantization = torch.ao.quantization
+            # A scale for each channel, as in our ONNX export, so that the engines are compared alike.
+            return quantization.quantize_dynamic(self.module, {torch.nn.Linear: quantization.per_channel_dynamic_qconfig})
 
 
 def load_subject(options: BenchOptions) -> Subject:

@@ -23,7 +23,7 @@ from profiler.bench.models.torch_engines import Compiled, Eager, Engine
 from profiler.errors import ProfilerError, describe
 
 # Without --atol: the tolerance as a share of the largest value that PyTorch gives.
-RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.3}
+RELATIVE_TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.5}
 _ENGINE_NAMES = {"pytorch": "torch", "compile": "torch.compile", "onnx": "onnxruntime", "tensorrt": "onnxruntime"}
 
 

@@ -32,6 +32,8 @@ class Orders(RuleBasedStateMachine):
         self.prof = Profiler({"static_param": {"save_path": self.folder, "analyse_flag": False, **window}})
         self.pools = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
         self.ranges = []
+        if gap < 2:  # Most runs should get as far as a window.
+            self.prof.start(), self.step(2, start + 1)
 
     def on(self, thread, action, *arguments):
         return action(*arguments) if thread == 2 else self.pools[thread].submit(action, *arguments).result()
@@ -64,8 +66,12 @@ class Orders(RuleBasedStateMachine):
     @rule(thread=threads)
     def another_profiler(self, thread):
         def profile():
-            with torch.profiler.profile() as other:
-                torch.ones(2)
+            try:
+                with torch.profiler.profile() as other:
+                    torch.ones(2)
+            except RuntimeError as refusal:  # Older releases, while another thread records.
+                assert "Can't disable Kineto" in str(refusal)
+                return
             assert "aten::ones" in [event.name for event in other.events()]
 
         self.on(thread, profile)

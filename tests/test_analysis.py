@@ -1,4 +1,5 @@
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -49,9 +50,9 @@ def test_findings_and_collectives_of_real_gpu_traces():
         sum(kernel.total_us for kernel in capture.ranks[0].kernels)
     )
     assert capture.missing_ranks == [1]
-    assert [
-        finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].findings
-    ] == ["communication"]
+    assert [finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].findings] == [
+        "communication"
+    ]
     # Two all-reduces differ in size between the ranks, so they belong to other groups and are not matched.
     for rank in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].ranks:
         assert [collective.name for collective in rank.collectives if collective.wait_us is None] == ["all_reduce"] * 2
@@ -174,6 +175,55 @@ def test_the_straggler_is_found_whatever_the_clocks_say():
         800_000,
     )
     assert msgspec.structs.astuple(capture.ranks[2].breakdown) == (50_001, 39_999, 0, 5_000, 5_000, 0)
+
+
+def test_a_closure_is_not_the_optimizers_time():
+    events = [
+        step(1, 0, 90_000),
+        event("Optimizer.step#SGD.step", 0, 90_000, "user_annotation"),
+        event("aten::mm", 0, 30_000),
+        event("autograd::engine::evaluate_function: MmBackward0", 30_000, 50_000),
+    ]
+    assert msgspec.structs.astuple(only_rank(write("t.json", events)).breakdown) == (0, 30_000, 50_000, 10_000, 0, 0)
+
+
+def test_an_unfinished_step_is_in_the_totals_but_in_no_mean():
+    events = [
+        step(1, 0, 100),
+        *launch("aten::mm", 1, "gemm", 150, 7),
+        step(2, 100, 50),
+        *launch("aten::mm", 101, "gemm", 160, 9),
+    ]
+    rank = only_rank(write("t.json", events, stepProfiler={"unfinished_step": 2}))
+    (operator,), (kernel,) = rank.operators, rank.kernels
+    assert (
+        rank.step_us,
+        operator.count,
+        operator.step_count,
+        operator.step_self_device_us,
+        kernel.total_us,
+        kernel.step_us,
+    ) == (100, 2, 1, 7, 16, 7)
+
+
+def test_a_cut_straggler_is_still_named():
+    slow = write_job("job") / "rank1.pt.trace.json"
+    slow.write_bytes(slow.read_bytes()[: slow.stat().st_size * 6 // 10])
+    assert {(finding.id, *finding.ranks) for finding in analyse("job").captures[0].findings} == {
+        ("straggler", 1),
+        ("data_loading", 1),
+    }
+    assert "cut short" in cli("diff", "job", "job", "--fail-above", 5, status=2).stderr
+
+
+def test_a_folder_for_each_rank_and_numbered_folders():
+    for iteration in (100, 90):
+        for trace in list(write_job(f"log/iteration_{iteration}").iterdir()):
+            os.renames(trace, trace.parent / trace.name[:5] / "trace.json")
+    assert [(capture.name, len(capture.ranks)) for capture in analyse("log").captures] == [
+        ("iteration_90", 2),
+        ("iteration_100", 2),
+    ]
 
 
 def test_missing_and_unreadable_ranks_are_named():

@@ -102,6 +102,15 @@ def test_timed_stands_in_for_the_loader():
     assert "Profiler.timed" in names(traces()[0])
 
 
+def test_timed_draws_the_loaders_seed_when_the_loader_would():
+    def next_draw(wrap):
+        torch.manual_seed(0)
+        iter(wrap(torch.utils.data.DataLoader(range(6))))
+        return torch.rand(1)
+
+    assert next_draw(Profiler({}).timed) == next_draw(lambda loader: loader)
+
+
 def test_trigger_captures_the_next_steps():
     calls = iter(range(8))
     prof = run({"profile_type": "dynamic", **window(1, 2)}, 8, body=lambda prof: next(calls) == 3 and prof.trigger(2))

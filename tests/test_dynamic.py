@@ -134,6 +134,32 @@ def test_a_late_rank_says_that_it_missed():
     assert "The capture at step 5 was missed" in result.stderr
 
 
+def test_the_signal_ends_neither_an_idle_rank_nor_a_forked_child():
+    python(
+        script("""
+        top = {"profile_type": "dynamic", "dynamic_param": {"signal": "SIGUSR1"}}
+        with make(top=top):
+            if (child := os.fork()) == 0:
+                signal.raise_signal(signal.SIGUSR1), os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        os.environ.update(RANK="1", WORLD_SIZE="2")
+        with make(top={**top, "ranks": 0}):
+            signal.raise_signal(signal.SIGUSR1)
+        assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+    """)
+    )
+
+
+def test_the_pace_follows_a_slowdown_but_not_a_pause():
+    pace = Pace(0, 0.0)
+    for tick in range(1, 11):
+        pace.observe(40 * tick, 0.2 * tick)
+    pace.observe(401, 3.0)
+    assert pace.steps_ahead(0.9, 3.0) > 170
+    pace.observe(402, 4.0)
+    assert pace.steps_ahead(0.9, 4.0) == 2
+
+
 def test_no_job():
     assert "No job is listening" in cli("trigger", ".", "--wait", status=2).stderr
     assert "No job is listening" in cli("status", "absent", status=2).stderr

@@ -134,8 +134,25 @@ def test_the_compare_command_refuses_and_gives_json():
     assert len(json.loads(cli("compare", "f.py:one", "f.py:one", "--json", "--seconds", 0).stdout)["results"]) == 2
 
 
-def test_model_times_are_cleared_on_reading_and_removable():
-    model = torch.nn.Linear(4, 4)
+def test_two_checkouts_each_get_their_own_modules():
+    for folder, value in (("old", 1), ("new", 2)):
+        Path(folder).mkdir()
+        Path(folder, "impl.py").write_text(f"def work():\n    return {value}\n")
+        Path(folder, "b.py").write_text("from impl import work\n")
+    assert "is 2, not 1" in cli("compare", "old/b.py:work", "new/b.py:work", status=2).stderr
+
+
+def test_objects_are_compared_by_their_fields():
+    def result():
+        return SimpleNamespace(sparse=torch.eye(2).to_sparse(), law=torch.distributions.Normal(0.0, 1.0))
+
+    assert compare({"a": result, "b": result}, seconds=0).rounds == 16
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_model_times_are_cleared_on_reading_and_removable(is_scripted):
+    model = torch.jit.script(torch.nn.Linear(4, 4)) if is_scripted else torch.nn.Linear(4, 4)
     timer = profile_model_time(model)
     for _ in range(3):
         model(torch.ones(4))
@@ -143,7 +160,7 @@ def test_model_times_are_cleared_on_reading_and_removable():
     assert (len(times), min(times) > 0, timer.model_times()) == (3, True, [])
     timer.remove()
     model(torch.ones(4))
-    assert (timer.model_times(), model._forward_hooks) == ([], {})
+    assert (timer.model_times(), len(model._forward_hooks)) == ([], 0)
 
 
 @pytest.mark.parametrize(

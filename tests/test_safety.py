@@ -62,10 +62,11 @@ def test_the_users_sigterm_handler_still_decides():
             assert signal.getsignal(signal.SIGTERM) is mine
         show(prof)
 
-        # One that is installed inside a window, and chains to whatever it finds there.
+        # One that is installed inside a window finds what it would have found.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with make(0, 5) as prof:
-            found = signal.signal(signal.SIGTERM, lambda *arguments: (found(*arguments), sys.exit(42)))
+            assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+            assert signal.signal(signal.SIGTERM, lambda *_: sys.exit(42)) is signal.SIG_DFL
             work()
             signal.raise_signal(signal.SIGTERM)
         """,
@@ -101,18 +102,19 @@ def test_signals_during_the_export_lose_nothing():
         """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         disable = torch.autograd.profiler._disable_profiler
-        for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        for number in (signal.SIGINT, signal.SIGALRM, signal.SIGTERM):
             torch.autograd.profiler._disable_profiler = lambda: (disable(), signal.raise_signal(number))[0]
             try:
                 with make() as prof:
                     loop(prof, 9)
                 sys.exit("the signal was swallowed")
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, ZeroDivisionError):
                 pass
         """,
         status=-signal.SIGTERM,
     )
-    assert [steps_in(trace) for trace in traces()] == [[2, 3, 4]] * 2
+    assert [steps_in(trace) for trace in traces()] == [[2, 3, 4]] * 3
 
 
 def test_a_job_that_never_reaches_its_window_says_so():
@@ -220,13 +222,15 @@ def test_a_profiler_on_another_thread_that_we_cannot_make_way_for():
         def theirs():
             with torch.profiler.profile():
                 work()
+            print("theirs ran")
         with make(2, 5, every=10) as prof:
             thread = threading.Thread(target=theirs)
             loop(prof, 3), thread.start(), thread.join(), loop(prof, 14)
         show(prof)
     """)
-    assert states(result) == ["failed", "published"]
-    assert names(traces()[0]).count("aten::linear") == 3
+    # Older releases refuse the second profiler, and leave the first alone.
+    assert states(result) == ["failed" if "theirs ran" in result.stdout else "partial", "published"]
+    assert names(traces()[-1]).count("aten::linear") == 3
 
 
 def test_a_range_may_span_captures():
@@ -503,6 +507,23 @@ def test_the_backlog_is_bounded():
     """)
     assert states(result) == ["published", "skipped", "skipped", "published"]
     assert result.stderr.count("max_backlog_mb") == 1
+
+
+def test_failed_exports_count_as_backlog_and_do_not_stop_the_publisher():
+    result = job("""
+        from profiler.capture import publisher
+        def cannot_start(*_):
+            raise OSError("no more processes")
+        review, faults = publisher.Publisher._review, [1]
+        publisher.WorkerProcess = cannot_start
+        publisher.Publisher._review = lambda *arguments: 1 / 0 if faults and faults.pop() else review(*arguments)
+        with make(1, 2, every=4, repeat=3, top={"max_backlog_mb": 0.001}) as prof:
+            for _ in range(3):
+                loop(prof, 4), prof._session._publisher.wait(60)
+        show(prof)
+    """)
+    assert states(result) == ["failed", "failed", "skipped"]
+    assert "could not be started" in shown(result)[1]["error"]
 
 
 def test_step_inside_compiled_code_counts_and_never_recompiles():

@@ -60,6 +60,13 @@ class Activity:
         return np.where((ids[match] == wanted) & (wanted >= 0), calls[match], NO_NODE)
 
     @cached_property
+    def issued(self) -> Ints:
+        """When each device event was launched. It belongs to that step, and may run during the next."""
+        rows = self.device_rows.copy()
+        rows[self.launch >= 0] = self.host.rows[self.launch[self.launch >= 0]]
+        return self.table.start[rows]
+
+    @cached_property
     def launching_operator(self) -> Ints:
         return self.host.nearest(self.launch, self.host.kind != Kind.RUNTIME)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from profiler.analysis.capture import combine_ranks
 from profiler.analysis.monitored import summarise_run
-from profiler.analysis.stored import Result, load_summary, printable, summarise_file
+from profiler.analysis.stored import Result, load_summary, summarise_file
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary, Summary, Unreadable
 from profiler.config.values import is_url
 from profiler.errors import ProfilerError, describe
@@ -16,6 +16,7 @@ from profiler.store import places
 from profiler.store.discovery import TraceFolder, discover, summary_beside
 from profiler.store.layout import rank_in_name
 from profiler.store.monitor_record import MonitorRecord, read_monitor_record
+from profiler.store.places import printable
 
 # Below this many bytes on disk, starting processes takes longer than the work.
 _PARALLEL_BYTES = 4_000_000

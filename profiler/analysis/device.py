@@ -4,6 +4,7 @@ import numpy as np
 
 from profiler.analysis.activity import Activity
 from profiler.analysis.intervals import Intervals
+from profiler.analysis.steps import StepWindows
 from profiler.analysis.summary import Device, Kernel
 from profiler.trace.table import Ints
 
@@ -25,7 +26,7 @@ def summarise_device(activity: Activity) -> Device | None:
     )
 
 
-def summarise_kernels(activity: Activity) -> list[Kernel]:
+def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
     table, rows = activity.table, activity.device_rows
     if not len(rows):
         return []
@@ -33,6 +34,7 @@ def summarise_kernels(activity: Activity) -> list[Kernel]:
     names, first, index = np.unique(name, return_index=True, return_inverse=True)
     count, total, longest = np.bincount(index), np.bincount(index, duration), np.zeros(len(names), np.int64)
     np.maximum.at(longest, index, duration)
+    each_step = np.bincount(index, duration * (activity.issued < windows.cutoff)) / windows.complete.sum()
     is_owned = activity.launching_operator >= 0
     owners = heaviest(name[is_owned], activity.host.name[activity.launching_operator[is_owned]], duration[is_owned])
     kinds = np.where(
@@ -46,6 +48,7 @@ def summarise_kernels(activity: Activity) -> list[Kernel]:
             float(total[at] / 1e3),
             float(longest[at] / 1e3),
             table.names[owners[number]] if number in owners else None,
+            float(each_step[at] / 1e3),
         )
         for at, number in enumerate(names.tolist())
     ]

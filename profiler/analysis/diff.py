@@ -37,11 +37,9 @@ def mean_times(capture: CaptureSummary) -> dict[str, dict[str, float]]:
         "step": _mean_by_name(capture, lambda rank: [("step", rank.step_us)]),
         "phases": _mean_by_name(capture, lambda rank: [(phase, rank.breakdown.of(phase)) for phase in PHASES]),
         "operators": _mean_by_name(
-            capture, lambda rank: [(item.name, item.self_host_us / rank.measured_steps) for item in rank.operators]
+            capture, lambda rank: [(item.name, item.step_self_host_us) for item in rank.operators]
         ),
-        "kernels": _mean_by_name(
-            capture, lambda rank: [(item.name, item.total_us / rank.measured_steps) for item in rank.kernels]
-        ),
+        "kernels": _mean_by_name(capture, lambda rank: [(item.name, item.step_us) for item in rank.kernels]),
     }
 
 

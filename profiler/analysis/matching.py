@@ -5,7 +5,7 @@ rest is waiting for the last rank to arrive. That needs no common clock.
 """
 
 from collections import defaultdict
-from statistics import median
+from statistics import fmean, median
 
 from profiler.analysis.summary import Collective, RankSummary
 
@@ -54,10 +54,16 @@ def _add_up_waits(rank: RankSummary) -> None:
         if collective.transfer_us is not None:
             # Only a wait that nothing hides costs time. Work hides a collective's start, and the transfer comes last.
             waits[collective.step] += max(collective.exposed_us - collective.transfer_us, 0)
+    # Where a peer's trace lacks a step, the wait in that step is unknown rather than zero.
+    unknown = {collective.step for collective in rank.collectives} - set(waits)
     for step in rank.steps:
-        step.wait_us = round(min(waits[step.step], step.duration_us), 3)
-    total = sum(step.wait_us or 0 for step in rank.steps if step.complete) if rank.steps else sum(waits.values())
-    rank.wait_us = total / rank.measured_steps
+        step.wait_us = None if step.step in unknown else round(min(waits[step.step], step.duration_us), 3)
+    known = (
+        [step.wait_us for step in rank.steps if step.complete and step.wait_us is not None]
+        if rank.steps
+        else [sum(waits.values())]
+    )
+    rank.wait_us = fmean(known) if known else None
 
 
 def _align_clocks(matches: list[Match]) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from profiler.analysis.activity import Activity
 from profiler.analysis.flops import count_flops, formula_for
+from profiler.analysis.steps import StepWindows
 from profiler.analysis.summary import Operator, OperatorShape
 from profiler.trace.table import ARGUMENTS_MARK, Ints, Kind
 
@@ -25,7 +26,9 @@ def group(keys: Ints, limit: int) -> tuple[Ints, Ints]:
     return np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.int32) - 1)[keys]
 
 
-def summarise_operators(activity: Activity, sources: dict[int, str]) -> tuple[list[Operator], list[OperatorShape]]:
+def summarise_operators(
+    activity: Activity, windows: StepWindows, sources: dict[int, str]
+) -> tuple[list[Operator], list[OperatorShape]]:
     table, host = activity.table, activity.host
     width = len(table.texts)
     keys, index = group(host.name.astype(np.int64) * width + table.dims[host.rows], len(table.names) * width)
@@ -53,6 +56,7 @@ def summarise_operators(activity: Activity, sources: dict[int, str]) -> tuple[li
     def by_name(values: Any) -> list[float]:
         return list(np.bincount(name, values, len(table.names)).tolist())
 
+    each_step = _each_step(activity, windows)
     is_range, is_operator = np.zeros((2, len(table.names)), bool)
     is_range[host.name[host.kind == Kind.ANNOTATION]] = is_operator[host.name[host.kind == Kind.OPERATOR]] = True
     columns = zip(*map(by_name, (count, self_host, total_host, device, self_device, flops)), strict=True)
@@ -67,6 +71,7 @@ def summarise_operators(activity: Activity, sources: dict[int, str]) -> tuple[li
             not is_operator[at],
             *_rate(work, on_device or total),
             sources.get(at),
+            *map(_ns, each_step[:, at]),
         )
         for at, (calls, own, total, on_device, own_device, work) in enumerate(columns)
         if is_range[at] or is_operator[at]
@@ -87,6 +92,20 @@ def summarise_operators(activity: Activity, sources: dict[int, str]) -> tuple[li
     return sorted(
         operators, key=lambda operator: (-operator.self_device_us, -operator.self_host_us, operator.name)
     ), shapes
+
+
+def _each_step(activity: Activity, windows: StepWindows) -> Any:
+    """Calls, self host time and self device time by name, as means over the complete steps."""
+    table, host, size = activity.table, activity.host, len(activity.table.names)
+    is_measured = (table.start < windows.cutoff)[host.rows]
+    is_owned = activity.launching_operator >= 0
+    owners, on_device = activity.launching_operator[is_owned], table.duration[activity.device_rows[is_owned]]
+    totals = (
+        np.bincount(host.name, is_measured, size),
+        np.bincount(host.name, activity.self_time * is_measured, size) / 1e3,
+        np.bincount(host.name[owners], on_device * is_measured[owners], size) / 1e3,
+    )
+    return np.array(totals) / windows.complete.sum()
 
 
 def _ns(microseconds: float) -> float:

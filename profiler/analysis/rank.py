@@ -22,7 +22,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     steps = split_steps(activity, windows)
     measured = [step for step in steps if step.complete]
     code = summarise_stacks(activity)
-    operators, shapes = summarise_operators(activity, code.operator_sources)
+    operators, shapes = summarise_operators(activity, windows, code.operator_sources)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
     return RankSummary(
         rank=rank,
@@ -33,6 +33,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         partial=table.meta("stepProfiler", "partial", str),
         pause_ms=table.meta("stepProfiler", "pause_ms", float),
         options=table.meta("stepProfiler", "options", dict) or {},
+        is_cut=table.is_cut,
         event_count=len(table),
         origin_ns=table.origin_ns + base_time_ns(table.metadata),
         base_ns=base_time_ns(table.metadata),
@@ -42,7 +43,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         steps=steps if windows.numbers else [],
         operators=operators,
         shapes=shapes,
-        kernels=summarise_kernels(activity),
+        kernels=summarise_kernels(activity, windows),
         device=summarise_device(activity),
         collectives=list_collectives(activity, windows),
         memory=summarise_memory(activity, windows),

@@ -7,7 +7,7 @@ import numpy as np
 from profiler.analysis.activity import Activity
 from profiler.analysis.intervals import Intervals
 from profiler.analysis.summary import Breakdown, Step
-from profiler.trace.table import Ints, Kind
+from profiler.trace.table import MAX_TIME_NS, Ints, Kind
 
 _is_optimizer = re.compile(r"Optimizer\.|(## )?optimizer( ##)?$", re.IGNORECASE).match
 _is_backward_range = re.compile(r"(## )?backward( ##)?$", re.IGNORECASE).match
@@ -42,7 +42,13 @@ class StepWindows:
                 lengths[-1] < _STUB_FRACTION * lengths[:-1].min()
                 and not (table.start[activity.host.rows[activity.top_operators]] >= self.start[-1]).any()
             )
-            self.complete[-1] = not is_stub and self.numbers[-1] != table.meta("stepProfiler", "unfinished_step", int)
+            self.complete[-1] = (
+                not is_stub
+                and not table.is_cut
+                and self.numbers[-1] != table.meta("stepProfiler", "unfinished_step", int)
+            )
+        self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
+        """What begins from here on is left out of figures for each step."""
         self.measured = Intervals.covering(self.start[self.complete], self.end[self.complete])
 
     def number_at(self, times: Ints) -> list[int | None]:
@@ -83,6 +89,12 @@ def _phases(activity: Activity) -> dict[str, Intervals]:
     backward = activity.host_time(in_autograd, _PHASE_GAP_NS) | activity.host_time(
         activity.host_named(_is_backward_range)
     )
+    if len(backward.end):
+        # With a closure, as under Lightning, forward and backward run inside the optimizer's range.
+        last = backward.end[np.maximum(np.searchsorted(backward.end, optimizer.end, "right") - 1, 0)]
+        optimizer = Intervals(
+            np.where((optimizer.start < last) & (last <= optimizer.end), last, optimizer.start), optimizer.end
+        )
     # Whatever else computes is the forward pass, the loss included.
     operators = activity.host_time(
         host.outermost((host.kind == Kind.OPERATOR) & activity.on_working_thread), _PHASE_GAP_NS

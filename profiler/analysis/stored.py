@@ -8,6 +8,7 @@ from profiler.analysis.summary import SCHEMA_VERSION, RankSummary, Unreadable
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.layout import rank_in_name
+from profiler.store.places import printable
 from profiler.trace.reader import read_trace
 from profiler.trace.source import Progress
 
@@ -30,11 +31,6 @@ def summarise_file(trace: str, progress: Progress | None = None) -> Result:
 
 def unreadable(trace: str, error: str) -> Unreadable:
     return Unreadable(rank_in_name(trace), printable(trace), printable(error))
-
-
-def printable(path: str) -> str:
-    """A path that is not UTF-8 cannot go into JSON as it is."""
-    return path.encode(errors="replace").decode()
 
 
 def save_summary(path: str, summary: RankSummary, trace_bytes: int) -> None:

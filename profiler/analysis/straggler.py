@@ -62,7 +62,7 @@ def find_stragglers(ranks: list[RankSummary]) -> list[Finding]:
 
 
 def _is_usually_late(rank: RankSummary, typical: RankSummary) -> bool:
-    theirs = {step.step: step for step in typical.steps if step.complete}
+    theirs = {step.step: step for step in typical.steps if step.complete and step.wait_us is not None}
     is_late = [
         (theirs[step.step].wait_us or 0) - (step.wait_us or 0) > MIN_SHARE / 2 * step.duration_us
         for step in rank.steps
@@ -115,7 +115,5 @@ def _largest_extra(rank: RankSummary, peers: list[RankSummary]) -> tuple[str, fl
     for one, weight in [(rank, 1.0), *((peer, -1 / len(peers)) for peer in peers)]:
         for operator in one.operators:
             if not operator.name.startswith(("gloo:", "nccl:", "c10d::", "record_param_comms")):
-                extra[operator.name] += (
-                    weight * max(operator.self_host_us, operator.self_device_us) / one.measured_steps
-                )
+                extra[operator.name] += weight * max(operator.step_self_host_us, operator.step_self_device_us)
     return max(extra.items(), key=lambda pair: pair[1], default=None)

@@ -49,6 +49,10 @@ class Operator(Struct, gc=False):
     flops: float | None = None
     flops_per_second: float | None = None
     source: str | None = None
+    step_count: float = 0.0
+    """This and the next two are means for one complete step. The figures above are for the whole trace."""
+    step_self_host_us: float = 0.0
+    step_self_device_us: float = 0.0
 
 
 class OperatorShape(Struct, gc=False):
@@ -69,6 +73,8 @@ class Kernel(Struct, gc=False):
     total_us: float
     max_us: float
     operator: str | None
+    step_us: float = 0.0
+    """The mean for one complete step."""
 
 
 class Device(Struct, gc=False):
@@ -139,6 +145,8 @@ class RankSummary(Struct, kw_only=True):
     partial: str | None = None
     pause_ms: float | None = None
     options: dict[str, Any] = {}
+    is_cut: bool = False
+    """The file ends in the middle, so events are missing."""
     event_count: int = 0
     origin_ns: int = 0
     """When the first event began, on this rank's clock. Every `start_us` counts from here."""

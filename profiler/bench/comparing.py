@@ -1,5 +1,7 @@
 """Compare implementations: first their results, then their times."""
 
+import contextlib
+import gc
 import math
 import random
 import time
@@ -84,7 +86,9 @@ def compare(
         target = device_in_use(device)
         with collector_off():
             times = _take_turns(
-                {name: until_done(_consuming(function), target) for name, function in functions.items()}, seconds, seed
+                {name: until_done(_consuming(name, function), target) for name, function in functions.items()},
+                seconds,
+                seed,
             )
         baseline = next(iter(times.values()))
         confidence = 1 - (1 - CONFIDENCE) / (len(times) - 1)  # So that it holds for all of them at once.
@@ -96,22 +100,36 @@ def require_equal_results(functions: Functions, rtol: float, atol: float, seed: 
     results = {}
     for name, function in functions.items():
         set_seed(seed)
-        try:
+        with _blaming(name):
             results[name] = snapshot(function())
-        except Exception as error:
-            raise ProfilerError(f"{name} failed with {describe(error)}. Nothing was timed.") from error
     baseline, *others = results
     for name in others:
-        if difference := find_difference(results[baseline], results[name], rtol, atol):
+        try:
+            difference = find_difference(results[baseline], results[name], rtol, atol)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise ProfilerError(
+                f"The results cannot be compared ({describe(error)}). Return tensors, numbers or plain "
+                "containers, or turn the check off."
+            ) from None
+        if difference:
             raise ProfilerError(
                 f"{name} and {baseline} are not equal: {difference}. Mend it, loosen rtol and atol, or turn the "
                 "check off."
             )
 
 
-def _consuming(function: Callable[[], Any]) -> Callable[[], object]:
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ProfilerError(f"{name} failed with {describe(error)}. Nothing was timed.") from error
+
+
+def _consuming(name: str, function: Callable[[], Any]) -> Callable[[], object]:
     """A generator does its work only when it is run. This also makes the first, cold call."""
-    return (lambda: list(function())) if isinstance(function(), Iterator) else function
+    with _blaming(name):
+        return (lambda: list(function())) if isinstance(function(), Iterator) else function
 
 
 def _take_turns(calls: dict[str, Callable[[], object]], seconds: float, seed: int) -> dict[str, list[float]]:
@@ -122,6 +140,7 @@ def _take_turns(calls: dict[str, Callable[[], object]], seconds: float, seed: in
     for done in range(_MAX_ROUNDS):
         if done >= MIN_ROUNDS and time.perf_counter() > deadline:
             break
+        gc.collect(0)  # Between the timings, so that garbage does not pile up.
         shuffler.shuffle(order)
         for name in order:
             times[name].append(max(sum(sample(calls[name], repeats[name])), 1) / repeats[name] / 1e9)

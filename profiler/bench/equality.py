@@ -2,7 +2,10 @@
 
 import dataclasses
 import numbers
+from collections import deque
 from collections.abc import Iterator, Mapping
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,16 +15,22 @@ import torch
 def snapshot(value: Any) -> Any:
     """A copy that a later call cannot change, with generators run to their end."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return value.detach().to_dense().to("cpu", copy=True)
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, SimpleNamespace) or (type(value).__eq__ is object.__eq__ and _has_fields(value)):
+        value = vars(value)
     if isinstance(value, Mapping):
         return {key: snapshot(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Iterator):
+    if isinstance(value, list | tuple | deque | Iterator):
         return [snapshot(item) for item in value]
     return value
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Enum | Iterator)
 
 
 def find_difference(expected: Any, found: Any, rtol: float, atol: float, at: str = "result") -> str | None:

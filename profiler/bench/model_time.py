@@ -19,8 +19,8 @@ class ModelTimer:
         self._entries: deque[Callable[[], float]] = deque()
         self._open: dict[int, list[Callable[[], None]]] = {}
         self._handles = [
-            model.register_forward_pre_hook(self._before),
-            model.register_forward_hook(self._after, always_call=True),
+            torch.nn.Module.register_forward_pre_hook(model, self._before),
+            torch.nn.Module.register_forward_hook(model, self._after, always_call=True),
         ]
 
     def model_times(self) -> list[float]:

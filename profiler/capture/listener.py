@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from profiler.capture.clock import StepClock
 from profiler.capture.ledger import Ledger
 from profiler.capture.output import Output
@@ -29,6 +31,7 @@ from profiler.config.values import format_ranks, parse_ranks, select_ranks
 from profiler.logs import log
 from profiler.store.control import JobChannel, Outcome, Plan, Request, Status
 from profiler.store.files import require_writable
+from profiler.store.places import printable
 
 SMALL_JOB_RANKS = 64
 STATUS_WRITES_PER_SECOND = 64
@@ -71,6 +74,7 @@ class Listener:
         self._file = RequestFile(control, config.static_param) if watches_file else None
         self._pace = Pace(clock.step, time.monotonic())
         self._plans: list[Plan] = []
+        self._granted: set[int] = set()
         self._automatic_at: list[float] = []
         self._wishes: deque[_Wish] = deque(maxlen=16)
         self._edits: deque[tuple[str, Request | str]] = deque(maxlen=16)
@@ -168,22 +172,31 @@ class Listener:
     def _read(read: Callable[[], Request | None]) -> Request | str | None:
         """The request, why it is unusable, or None if there is none."""
         try:
-            return read()
+            request = read()
+            msgspec.json.encode(request)  # What could not go into a plan must not block the queue.
+            return request
         except FileNotFoundError:
             return None
         except (ValueError, OSError, RecursionError) as error:
-            return f"it cannot be read: {str(error).rstrip('.')}"
+            return f"it cannot be read: {printable(str(error)).rstrip('.')}"
 
     def _grant(self, wish: _Wish) -> bool:
-        if any(plan.request.source == wish.source and plan.start_step >= wish.at_step for plan in self._plans):
-            return True  # Another rank asked for the same.
+        for number, plan in enumerate(self._plans):
+            is_alike = (plan.request.source, plan.request.steps) == (wish.source, wish.steps)
+            if is_alike and plan.start_step >= wish.at_step and number not in self._granted:
+                self._granted.add(number)  # Another rank asked for the same.
+                return True
         if wish.source == "monitor":
             limits, earlier = self._config.monitor, self._automatic_at
             if len(earlier) >= limits.max_captures or (
                 earlier and time.monotonic() - earlier[-1] < limits.cooldown_seconds
             ):
                 return True
-        return self._serve(f"{wish.source}-{len(self._plans)}", Request(source=wish.source, steps=wish.steps))
+        number = len(self._plans)
+        is_served = self._serve(f"{wish.source}-{number}", Request(source=wish.source, steps=wish.steps))
+        if is_served:
+            self._granted.add(number)
+        return is_served
 
     def _serve(self, request_id: str, request: Request | str | None) -> bool:
         """False means: try again at the next poll."""

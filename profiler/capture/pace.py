@@ -18,6 +18,9 @@ class Pace:
             # The time to the first step includes set-up, and says nothing about the pace.
             if self._has_stepped:
                 self._rates.append((step - self._step) / (now - self._changed_at))
+                # One slow stretch is a pause. Two in a row are the new pace.
+                while len(self._rates) > 2 and max(self._rates) > 3 * max(self._rates[-1], self._rates[-2]):
+                    self._rates.popleft()
             self._step, self._changed_at, self._has_stepped = step, now, True
 
     @property

@@ -19,6 +19,7 @@ from profiler.capture.memory import MemoryProfiling
 from profiler.capture.monitor.hooks import PhaseHooks
 from profiler.capture.ranks import Position, find_position
 from profiler.capture.session import Session, is_selected
+from profiler.capture.signals import absorb_signal
 from profiler.capture.spans import Span, TimedLoader
 from profiler.config.loading import load_config
 from profiler.config.values import format_ranks
@@ -47,6 +48,7 @@ class Profiler:
         self._hooks: list[PhaseHooks] = []
         self._early_triggers: list[int] = []
         self._is_started = False
+        self._release_signal: Callable[[], object] = bool
         self._lock, self._lock_owner = threading.RLock(), os.getpid()
         self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
 
@@ -68,6 +70,8 @@ class Profiler:
             has_work = config.enable and (config.monitor.enable or is_selected(config.ranks, position.rank))
             session = Session(config, position, clock, self._captures, snapshots) if has_work or snapshots else None
             self._clock, self._session, self._is_started = clock, session, True
+            if config.enable and not has_work:
+                self._release_signal = absorb_signal(config.dynamic_param.signal)
             if session:
                 while self._early_triggers:
                     session.trigger(self._early_triggers.pop(0))
@@ -143,7 +147,8 @@ class Profiler:
     def _stop(self, reason: str) -> None:
         with self._own_lock():
             self._is_started = False
-            session = self._session
+            session, release_signal, self._release_signal = self._session, self._release_signal, bool
+            release_signal()
             for hooks in self._hooks:
                 hooks.remove()
         if session:

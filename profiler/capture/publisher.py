@@ -1,6 +1,7 @@
 """Hands raw exports to the worker, one worker at a time, and reads back what became of them."""
 
 import contextlib
+import os
 import shlex
 import shutil
 import threading
@@ -41,6 +42,8 @@ class Publisher:
         self._exports: list[_Export] = []
         self._copies: list[tuple[str, str]] = []
         self._worker: WorkerProcess | None = None
+        self._has_worker = threading.Event()
+        self._left_behind: dict[str, int] = {}
         self._is_closed = False
         # Started now, since Python starts no thread while it is exiting.
         self._thread = threading.Thread(target=self._run, name="profiler-publisher", daemon=True)
@@ -52,7 +55,9 @@ class Publisher:
 
     @property
     def backlog_bytes(self) -> int:
-        return sum(export.size for export in list(self._exports))
+        """Exports that failed count for as long as they are there, or an outage would fill the disk."""
+        left = sum(size for path, size in list(self._left_behind.items()) if os.path.exists(path))
+        return left + sum(export.size for export in list(self._exports))
 
     def submit(self, capture: Capture, files: RankFiles, manifest: Manifest) -> None:
         raw = files.find_raw() or files.raw
@@ -79,6 +84,11 @@ class Publisher:
         with self._changed:
             return self._changed.wait_for(lambda: not self.is_busy, timeout)
 
+    def wait_for_worker(self) -> None:
+        """Once it runs, a worker finishes all that the job has exported, even if the job dies."""
+        if self.is_busy:
+            self._has_worker.wait(2)
+
     def close(self, timeout: float) -> None:
         is_done = False
         try:
@@ -102,6 +112,7 @@ class Publisher:
                 exports, copies = self._exports[:_BATCH], self._copies[:_BATCH]
             try:
                 self._worker = WorkerProcess([str(export.files.manifest) for export in exports], copies)
+                self._has_worker.set()
                 status = self._worker.wait()
                 trouble = (
                     f"the worker was killed by signal {-status}"
@@ -110,8 +121,13 @@ class Publisher:
                 )
             except OSError as error:
                 status, trouble = 1, f"the worker could not be started ({describe(error)})"
+            self._has_worker.clear()
             for export in exports:
-                self._review(export, trouble)
+                try:
+                    self._review(export, trouble)
+                except Exception as error:  # Such as a stale NFS handle. Later exports still get their chance.
+                    self._ledger.fail(export.capture, "failed", f"{trouble}, then {describe(error)}")
+                    self._drop(export)
             if copies and status:
                 self._ledger.fault(
                     f"{copies[0][0]} could not be copied to {copies[0][1]}: {trouble}. The local copy stays."
@@ -179,12 +195,17 @@ class Publisher:
             kept = files.trace if files.trace.exists() else files.find_raw()
             root = self._output.staging if manifest.destination else self._output.root
             capture.paths = [str(kept)] if kept else []
+            if kept:
+                self._left_behind[str(kept)] = kept.stat().st_size
             remedy = (
                 f". What was exported is kept; finish it with: profiler recover {shlex.quote(str(root))}"
                 if kept
                 else ""
             )
             self._ledger.fail(capture, "failed", f"{trouble}{remedy}")
+        self._drop(export)
+
+    def _drop(self, export: _Export) -> None:
         if export.held:
             export.held.close()
         with self._changed:

@@ -23,7 +23,6 @@ _LAUNCH_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
     "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
     "SLURM_JOB_ID",
     "SLURM_RESTART_COUNT",
     "SLURM_STEP_ID",
@@ -56,13 +55,13 @@ def agree_on_run(position: Position, root: Path, purpose: str) -> str:
     """`purpose` tells apart the profilers of one job that run on different ranks."""
     if position.world_size == 1 and position.size_is_known:
         return new_run_name()
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-    if name := _ask_store(_digest(purpose, restart), position.rank):
+    # On one node, the folder that torchrun makes for this attempt identifies it exactly. On several, nothing does:
+    # each node counts only its own restarts.
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(position.world_size)
+    attempt = str(Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent) if is_one_node else ""
+    if name := _ask_store(_digest(purpose, attempt), position.rank):
         return name
-    launch = [os.environ.get(name, "") for name in _LAUNCH_VARIABLES]
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(position.world_size):
-        # On one node, the folder that torchrun makes for this attempt identifies it exactly.
-        launch.append(str(Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent))
+    launch = [attempt, *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
     size = str(position.world_size) if position.size_is_known else ""
     return join_run(root, _digest(purpose, size, *launch), position.rank)
 

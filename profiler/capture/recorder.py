@@ -38,7 +38,6 @@ class _Recording:
     ending: tuple[int, str | None] | None = None
     """The step and the reason, once it is over and only waits for a collective that it began."""
     made_way: threading.Event | None = None
-    is_displaced: bool = False
     other_threads_stepped: bool = False
 
 
@@ -116,10 +115,11 @@ class Recorder:
         window, recording = self.window, self._recording
         if window is None or (recording and not self.records_this_thread):
             return
-        if recording and recording.is_displaced and self.engine.is_taken():
+        is_displaced = self.engine.was_displaced()
+        if is_displaced and self.engine.is_taken():
             return  # Stopping now would crash the other profiler.
         self._gc_timer.stop()
-        if recording and not recording.is_displaced:
+        if recording and not is_displaced:
             step, reason = recording.ending = recording.ending or (step, reason)
             if not is_last_chance and self.engine.must_linger():
                 return
@@ -127,7 +127,7 @@ class Recorder:
             try:
                 if recording is None:
                     self.engine.end()
-                elif recording.is_displaced:
+                elif is_displaced:
                     self.engine.discard_displaced()
                     self._ledger.fail(recording.capture, "failed", ANOTHER_PROFILER)
                 else:
@@ -148,15 +148,9 @@ class Recorder:
         """
         if self._recording and not self.records_this_thread:
             self._recording.made_way = self._recording.made_way or threading.Event()
-            return None if self._recording.is_displaced else self._recording.made_way
+            return None if self.engine.was_displaced() else self._recording.made_way
         self.close(step, _MAKING_WAY)
-        if self._recording:
-            self._recording.is_displaced = True
         return None
-
-    def note_displaced(self) -> None:
-        if self._recording and self._recording.made_way:
-            self._recording.is_displaced = True
 
     def leave_in_child(self) -> None:
         self._gc_timer.stop()

@@ -41,14 +41,17 @@ _KEYS = [
 class RequestFile:
     def __init__(self, control: Path, defaults: StaticParam) -> None:
         self._path = control / FILE_NAME
+        self._template = json.dumps(_template(defaults), indent=4).encode() + b"\n"
         if not self._path.exists():
-            create_once(self._path, json.dumps(_template(defaults), indent=4).encode() + b"\n")
+            create_once(self._path, self._template)
         self._handled = self._last_seen = self._fingerprint()
 
     def new_edit(self) -> str | None:
         """An id for an edit that has stood still for one poll. It is the same on every rank."""
         seen, before = self._fingerprint(), self._last_seen
         self._last_seen = seen
+        if seen is None and before is None:  # For two polls, since some editors delete a file to save it.
+            create_once(self._path, self._template)
         if seen is None or seen != before or seen == self._handled:
             return None
         self._handled = seen

@@ -23,7 +23,7 @@ from profiler.capture.output import open_output
 from profiler.capture.publisher import Publisher
 from profiler.capture.ranks import Position
 from profiler.capture.recorder import Recorder
-from profiler.capture.signals import TerminationGuard
+from profiler.capture.signals import TerminationGuard, absorb_signal
 from profiler.capture.windows import Agenda, Window
 from profiler.config.schema import ProfilerConfig
 from profiler.config.values import ALL_RANKS, is_url
@@ -221,14 +221,11 @@ class Session:
         return "armed" if self._recorder and self._agenda.pending() else "idle"
 
     def _make_way(self) -> None:
-        recorder, made_way = self._recorder, None
-        if recorder is None:
-            return
+        made_way = None
         with self._exclusively():
-            made_way = recorder.make_way(self._clock.step)
-        if made_way and not made_way.wait(MAKE_WAY_SECONDS):
-            with self._exclusively():
-                recorder.note_displaced()
+            made_way = self._recorder.make_way(self._clock.step) if self._recorder else None
+        if made_way:
+            made_way.wait(MAKE_WAY_SECONDS)
 
     def _on_thread_exit(self) -> None:
         if self._recorder and self._recorder.records_this_thread:
@@ -238,13 +235,16 @@ class Session:
                 with self._exclusively():
                     self._recorder.close(self._clock.step, "the thread that was recording ended", is_last_chance=True)
 
-    def _save_before_termination(self) -> None:
+    def _save_before_termination(self, is_fatal: bool) -> None:
         with self._exclusively() as may_act:
-            if self._recorder and (may_act or self._guard.is_fatal):
-                self._recorder.close(self._clock.step, "the job got SIGTERM", self._guard.is_fatal)
-        if self._publisher:
+            if self._recorder and (may_act or is_fatal):
+                self._recorder.close(self._clock.step, "the job got SIGTERM", is_fatal)
+        if self._publisher and is_fatal:
             self._publisher.wait(min(self._config.stop_timeout, _SIGTERM_WAIT_SECONDS))
             self._say_where_traces_are()
+        elif self._publisher:
+            # The job's own handler needs the time that is left, and may end the process without a word.
+            self._publisher.wait_for_worker()
 
     def _at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
@@ -272,6 +272,7 @@ class Session:
             self._recorder.leave_in_child()
         if self._listener:
             self._listener.release_signal()
+            absorb_signal(self._config.dynamic_param.signal)
 
     def _note_windows_not_reached(self) -> None:
         step, options = self._clock.step, self._config.static_param

@@ -1,5 +1,6 @@
 """Keep a capture when the job is told to end, and then let it end just as it would have."""
 
+import _signal
 import contextlib
 import ctypes
 import os
@@ -13,17 +14,38 @@ from profiler.logs import log
 
 # A Python handler only runs when the main thread is back in the interpreter. One stuck in a collective never is.
 STUCK_SECONDS = 10.0
+_INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class TerminationGuard:
-    """Stands in front of the SIGTERM handler, only while a window is open."""
+def absorb_signal(name: str | None) -> Callable[[], object]:
+    """The signal that asks for a capture may be sent to all of a job's processes. It must not end those that do not
+    listen. Returns what undoes this."""
+    if name is None or not on_main_thread() or signal.getsignal(signal.Signals[name]) != signal.SIG_DFL:
+        return lambda: None
+    signal.signal(signal.Signals[name], lambda *_: None)
+    return lambda: on_main_thread() and signal.signal(signal.Signals[name], signal.SIG_DFL)
 
-    def __init__(self, save: Callable[[], None]) -> None:
-        self.is_fatal = False
+
+class _LikeDefault(int):
+    """A handler that `signal.getsignal` reports as SIG_DFL, which is 0.
+
+    Code that installs its own handler inside a window then decides what to chain to just as it would have.
+    """
+
+    action: Callable[..., None]
+
+    def __call__(self, *arguments: Any) -> None:
+        self.action(*arguments)
+
+
+class TerminationGuard:
+    """Stands in front of the SIGTERM handler, only while a window is open. `save` is told if the job will die."""
+
+    def __init__(self, save: Callable[[bool], None]) -> None:
         self._save = save
         self._handler: Any = None
         self._previous: Any = None
@@ -32,29 +54,30 @@ class TerminationGuard:
         self._is_handling = threading.Event()
 
     def install(self) -> None:
-        if self._handler or not on_main_thread():
+        if self._handler is not None or not on_main_thread():
             return
         previous = signal.getsignal(signal.SIGTERM)
         is_default = previous == signal.SIG_DFL and not ctypes.pythonapi.PyOS_getsig(int(signal.SIGTERM))
         if not is_default and not callable(previous):
             return  # Ignored, or handled by native code that Python could not put back.
 
-        def handler(number: int, frame: FrameType | None) -> None:
-            # A handler installed after ours may chain to it. It would not have chained to the default.
-            is_fatal = is_default and signal.getsignal(number) is handler
+        def handle(_number: int, frame: FrameType | None) -> None:
             self._is_handling.set()
-            self._now_or_after_hold(lambda: self._terminate(previous, is_fatal, frame))
+            self._now_or_after_hold(lambda: self._terminate(previous, frame))
 
-        self._handler, self._previous = handler, previous
+        self._handler, self._previous = handle, previous
+        if is_default:
+            self._handler = _LikeDefault()
+            self._handler.action = handle
         self._is_handling.clear()
-        signal.signal(signal.SIGTERM, handler)
+        _signal.signal(signal.SIGTERM, self._handler)
         if is_default:
             self._start_watchdog()
 
     def uninstall(self) -> None:
-        if not self._handler or not on_main_thread():
+        if self._handler is None or not on_main_thread():
             return
-        if signal.getsignal(signal.SIGTERM) is self._handler:
+        if _signal.getsignal(signal.SIGTERM) is self._handler:
             signal.signal(signal.SIGTERM, self._previous)
         self._handler = None
         if self._pipe:
@@ -65,20 +88,29 @@ class TerminationGuard:
 
     @contextlib.contextmanager
     def holding(self, interrupts: bool = False) -> Iterator[None]:
-        """Put SIGTERM off until the block is over. With `interrupts` Ctrl-C too, which would drop torch's result."""
+        """Put SIGTERM off until the block is over.
+
+        With `interrupts`, the other usual signals too: a handler that raises as torch stops would drop its result.
+        """
         if not on_main_thread():
             yield
             return
         held: list[Callable[[], Any]] = []
         outer, self._held = self._held, held
-        on_interrupt = signal.getsignal(signal.SIGINT) if interrupts else None
-        if callable(on_interrupt):
-            signal.signal(signal.SIGINT, lambda *arguments: held.append(lambda: on_interrupt(*arguments)))
+        handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _INTERRUPTS if interrupts}
+        # Asyncio's do nothing, and carry a flag that installing them again would lose.
+        handlers = {
+            number: handler
+            for number, handler in handlers.items()
+            if callable(handler) and not getattr(handler, "__module__", "").startswith("asyncio.unix")
+        }
+        for number in handlers:
+            signal.signal(number, lambda number, frame: held.append(lambda: handlers[number](number, frame)))
         try:
             yield
         finally:
-            if callable(on_interrupt):
-                signal.signal(signal.SIGINT, on_interrupt)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             self._held = outer
             for action in held:
                 self._now_or_after_hold(action)
@@ -89,17 +121,16 @@ class TerminationGuard:
         else:
             self._held.append(action)
 
-    def _terminate(self, previous: Any, is_fatal: bool, frame: FrameType | None) -> None:
-        self.is_fatal = is_fatal
-        try:
-            if is_fatal or callable(previous):
-                self._save()
-        finally:
-            if is_fatal:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                os.kill(os.getpid(), signal.SIGTERM)
+    def _terminate(self, previous: Any, frame: FrameType | None) -> None:
         if callable(previous):
+            self._save(False)
             previous(signal.SIGTERM, frame)
+            return
+        try:
+            self._save(True)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _start_watchdog(self) -> None:
         read_end, write_end = self._pipe = os.pipe()
@@ -113,7 +144,7 @@ class TerminationGuard:
     def _watch(self, read_end: int, handler: Any) -> None:
         with open(read_end, "rb", buffering=0) as signals:
             while numbers := signals.read(64):
-                is_ours = signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is handler
+                is_ours = signal.SIGTERM in numbers and _signal.getsignal(signal.SIGTERM) is handler
                 if is_ours and not self._is_handling.wait(STUCK_SECONDS):
                     log.warning("SIGTERM came while the main thread is stuck in native code. The open capture is lost.")
                     ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)

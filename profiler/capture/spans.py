@@ -70,14 +70,10 @@ class TimedLoader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         wait = Span(self._sink, DATA_RANGE, "data")
+        # Now, not at the first batch: a DataLoader draws its seed here, and the order of draws must not change.
         with wait:
             batches = iter(self._loader)
-        fetch = wait(next)
-        while True:
-            try:
-                yield fetch(batches)
-            except StopIteration:
-                return
+        return _yield_timed(wait(next), batches)
 
     def __next__(self) -> T:
         self._iterator = self._iterator or iter(self)
@@ -93,3 +89,11 @@ class TimedLoader(Generic[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+
+def _yield_timed(fetch: Callable[[Iterator[T]], T], batches: Iterator[T]) -> Iterator[T]:
+    while True:
+        try:
+            yield fetch(batches)
+        except StopIteration:
+            return

@@ -62,7 +62,7 @@ def command(
 
 
 def _load_functions(targets: list[str]) -> dict[str, Callable[[], object]]:
-    load_file = functools.cache(_load_file)
+    load_file = functools.cache(functools.partial(_load_file, earlier=[]))
     names = [target.rpartition(":")[2] for target in targets]
     functions: dict[str, Callable[[], object]] = {}
     for target, name in zip(targets, names, strict=True):
@@ -86,8 +86,18 @@ def _load_functions(targets: list[str]) -> dict[str, Callable[[], object]]:
     return functions
 
 
-def _load_file(path: Path) -> ModuleType:
-    name = f"compared_{len(sys.modules)}_{path.stem}"
+def _load_file(path: Path, earlier: list[Path]) -> ModuleType:
+    """`earlier` are the folders of the files before. Two checkouts have modules of the same names."""
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        origin = str(vars(module).get("__file__")) if isinstance(module, ModuleType) else ""
+        has_own = (path.parent / top).is_dir() or (path.parent / f"{top}.py").is_file()
+        if has_own and any(
+            origin.startswith((f"{folder / top}.py", f"{folder / top}/")) for folder in earlier if folder != path.parent
+        ):
+            del sys.modules[name]
+    earlier.append(path.parent)
+    name = f"compared_{len(earlier)}_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ProfilerError(f"{path} is not a Python file. Give one that ends in .py")

@@ -24,7 +24,14 @@ def command(
     """Show what got slower or faster, for each step, operator and kernel."""
     if fail_above is not None and not fail_above >= 0:
         raise ProfilerError(f"--fail-above cannot be {fail_above}: use a percentage, 0 or more.")
-    diff = diff_captures(load_latest_capture(before), load_latest_capture(after))
+    captures = load_latest_capture(before), load_latest_capture(after)
+    if len({bool(capture.ranks[0].steps) for capture in captures}) > 1:
+        raise ProfilerError(
+            "Only one of the two has step marks, so they have no step to compare. Capture both the same way."
+        )
+    if fail_above is not None and any(rank.is_cut for capture in captures for rank in capture.ranks):
+        raise ProfilerError("A trace is cut short, so --fail-above could pass wrongly. Capture it again.")
+    diff = diff_captures(*captures)
     if as_json:
         print_json(diff)
     else:

@@ -72,6 +72,7 @@ def load_latest_capture(path: str) -> CaptureSummary:
     captures = [capture for capture in load_summary(path).captures if capture.ranks]
     if not captures:
         raise ProfilerError(f"{path} holds no trace. Give a trace file or a capture folder.")
+    captures.sort(key=lambda capture: capture.ranks[0].origin_ns)
     if len(captures) > 1:
         tell(f"{path} holds {len(captures)} captures. Using the latest, {captures[-1].name}.")
     return captures[-1]

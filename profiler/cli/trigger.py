@@ -58,14 +58,15 @@ def command(
 
 
 def _await_plan(channel: JobChannel, request: Request, deadline: float) -> tuple[int, Plan] | None:
-    number = max(channel.look()[0], default=0) + 1
+    checked = set(channel.look()[0])
     request_id = channel.submit(request)
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        while number in channel.look()[0] and (plan := channel.read_plan(number)):
-            if plan.request_id == request_id:
-                return number, plan
-            number += 1
+        for number in set(channel.look()[0]) - checked:
+            if plan := channel.read_plan(number):
+                checked.add(number)
+                if plan.request_id == request_id:
+                    return number, plan
         if not any(seen.alive for seen in channel.read_statuses().values()):
             channel.withdraw(request_id)
             raise ProfilerError("No job is listening any more: it stopped or went silent before it answered.")

@@ -83,7 +83,7 @@ class Launcher:
     def _say_if_no_step(self, pid: int) -> None:
         if pid != os.getpid() or (self._stepper and self._stepper.has_stepped):
             return
-        if self._stepper and self._stepper.seen:
+        if self._only and self._stepper and self._stepper.seen:
             remedy = f"--only {self._only} matches none of: {', '.join(self._stepper.seen)}."
         elif self._on_forward:
             remedy = "No model with parameters was called in this process."

@@ -80,10 +80,10 @@ def _device_row(rank: RankSummary) -> list[str]:
 
 
 def _operators(rank: RankSummary, console: Console) -> None:
-    steps, has_rate = rank.measured_steps, rank.options.get("aic_metrics_type") == "ArithmeticUtilization"
+    has_rate = rank.options.get("aic_metrics_type") == "ArithmeticUtilization"
     rows = [
-        [operator.name, f"{operator.count / steps:,.0f}", duration(operator.self_host_us / steps)]
-        + [duration(operator.self_device_us / steps)] * bool(rank.device)
+        [operator.name, f"{operator.step_count:,.0f}", duration(operator.step_self_host_us)]
+        + [duration(operator.step_self_device_us)] * bool(rank.device)
         + [f"{operator.flops_per_second / 1e9:,.1f}" if operator.flops_per_second else "-"] * has_rate
         for operator in [operator for operator in rank.operators if not operator.is_range][:MAX_ROWS]
     ]

@@ -14,6 +14,8 @@ from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, 
 _NAMED_AS_TRACE = re.compile(r".*\.pt\.trace\.json(\.gz)?")
 _NEVER_A_TRACE = re.compile(rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json")
 _SIGN_OF_TRACE = re.compile(rb'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]*"ph"\s*:')
+# Other tools often give each rank or node its own folder.
+_FOLDER_OF_ONE_RANK = re.compile(r"(rank|node|worker|gpu)[-_]?\d+", re.IGNORECASE)
 _SNIFF_BYTES = 256 * 1024
 # `profiler merge` writes this key first. Its output holds no rank of its own.
 MERGED_KEY = "mergedRanks"
@@ -45,10 +47,13 @@ def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
         return Found([TraceFolder(os.path.basename(path), os.path.dirname(path), [path])], [])
     by_folder: defaultdict[str, list[str]] = defaultdict(list)
     for file in files:
-        by_folder[os.path.dirname(file)].append(file)
+        parent = os.path.dirname(file)
+        is_one_ranks = parent != path and _FOLDER_OF_ONE_RANK.fullmatch(os.path.basename(parent))
+        by_folder[os.path.dirname(parent) if is_one_ranks else parent].append(file)
     folders = []
     for folder in sorted(
-        {parent.removesuffix(f"/{META_FOLDER}") if parent != path else parent for parent in by_folder}
+        {parent.removesuffix(f"/{META_FOLDER}") if parent != path else parent for parent in by_folder},
+        key=_numbers_in_order,
     ):
         meta = by_folder.get(f"{folder}/{META_FOLDER}", [])
         found = TraceFolder(
@@ -82,6 +87,10 @@ def _traces_among(files: list[str], root: str) -> list[str]:
     # A file that is named like the traces beside it is a rank, even if nothing of it can be read.
     patterns = {_without_digits(file) for file in traces}
     return [file for file in candidates if file in traces or _without_digits(file) in patterns]
+
+
+def _numbers_in_order(path: str) -> str:
+    return re.sub(r"\d+$", lambda number: number[0].zfill(20), path)
 
 
 def _without_digits(path: str) -> str:

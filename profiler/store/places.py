@@ -25,6 +25,11 @@ def without_secrets(text: str) -> str:
     return _SECRET_IN_URL.sub("***", text)
 
 
+def printable(text: str) -> str:
+    """A path that is not UTF-8 cannot go into JSON as it is."""
+    return text.encode(errors="replace").decode()
+
+
 def file_system(url: str) -> tuple[Any, str]:
     import fsspec
 

@@ -178,6 +178,7 @@ class _TableBuilder:
             allocations=self._allocations(origin),
             origin_ns=origin,
             metadata=stream.metadata,
+            is_cut=stream.damage.is_cut,
             warnings=warnings,
         )
         # Old traces call every host range an operator, and we publish the DataLoader's as one.

@@ -86,7 +86,7 @@ def _inflate(file: BinaryIO, damage: Damage) -> Iterator[bytes]:
             delivered += len(block)
             yield block
         return
-    except isal_zlib.IsalError:
+    except isal_zlib.error:  # type: ignore[misc]  # Its stub calls it an instance.
         damage.repairs["bad_compression"] += 1
     # The call that failed took its good output with it. Go over the file again, in crumbs near the fault.
     near_fault = file.tell() - (1 << 16)

@@ -74,6 +74,7 @@ class EventTable:
     origin_ns: int
     """The first event's `ts`, in nanoseconds."""
     metadata: dict[str, Any]
+    is_cut: bool = False
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

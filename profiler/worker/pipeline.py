@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from profiler.analysis.rank import summarise_rank
-from profiler.analysis.stored import printable, save_summary
+from profiler.analysis.stored import save_summary
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.files import TEMPORARY_SUFFIX
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
 from profiler.store.manifest import Manifest, encode_manifest, read_manifest, write_manifest
+from profiler.store.places import printable
 from profiler.trace.reader import read_trace
 from profiler.worker.combine import combine_if_due
 from profiler.worker.delivery import deliver, with_retries

@@ -85,7 +85,9 @@ class Subject:
             warnings.simplefilter("ignore")  # Of its move to torchao.
             quantization = torch.ao.quantization
             # A scale for each channel, as in our ONNX export, so that the engines are compared alike.
-            return quantization.quantize_dynamic(self.module, {torch.nn.Linear: quantization.per_channel_dynamic_qconfig})
+            return quantization.quantize_dynamic(
+                self.module, {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+            )
 
 
 def load_subject(options: BenchOptions) -> Subject:

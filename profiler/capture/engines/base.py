@@ -53,6 +53,10 @@ class Engine:
         """Whether another profiler is at work in this process."""
         return False
 
+    def was_displaced(self) -> bool:
+        """Whether another profiler has started since `begin`."""
+        return False
+
     def discard_displaced(self) -> None:
         """Stop a recording whose events another thread's profiler took over."""
         self.end()

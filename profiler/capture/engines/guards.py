@@ -14,6 +14,7 @@ class OtherProfilers:
     """Torch has one recorder for each process. A second user takes it from the first, which then crashes."""
 
     def __init__(self, is_ours: Callable[[Any], bool]) -> None:
+        self.starts = 0
         self._is_ours = is_ours
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._make_way: Callable[[], None] | None = None
@@ -49,10 +50,17 @@ class OtherProfilers:
 
         @functools.wraps(original)
         def wrapper(other: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._make_way and not self._is_ours(other):
-                self._seen.add(other)
-                self._make_way()
-            return original(other, *args, **kwargs)
+            if not self._make_way or self._is_ours(other):
+                return original(other, *args, **kwargs)
+            self._seen.add(other)
+            self._make_way()
+            self.starts += 1
+            try:
+                return original(other, *args, **kwargs)
+            except RuntimeError:  # Older releases refuse it, and then it has taken nothing.
+                self.starts -= 1
+                self._seen.discard(other)
+                raise
 
         self._wrapped.append((owner, name, original, wrapper))
         setattr(owner, name, wrapper)

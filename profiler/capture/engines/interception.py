@@ -89,7 +89,8 @@ def watch_models(consider: Callable[[Any], bool]) -> None:
 
 
 def after_each_forward(model: Any, action: Callable[[], None]) -> None:
-    model.register_forward_hook(EagerHook(lambda *_: action()))
+    # A ScriptModule refuses its own method, but runs hooks when Python calls it.
+    torch.nn.Module.register_forward_hook(model, EagerHook(lambda *_: action()))
 
 
 class EagerHook:

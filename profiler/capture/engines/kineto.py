@@ -57,7 +57,7 @@ class KinetoEngine(Engine):
         return self._others.at_work() or (self._profile is None and torch.autograd._profiler_enabled())
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
-        options, self._spent = window.options, None
+        options, self._spent, self._others.starts = window.options, None, 0
         self._is_exported = self._is_paused = False
         self._profile = torch.profiler.profile(
             activities=self._activities(options),
@@ -94,6 +94,9 @@ class KinetoEngine(Engine):
         with _quietly():
             self._profile.stop()
         return []
+
+    def was_displaced(self) -> bool:
+        return self._others.starts > 0
 
     def discard_displaced(self) -> None:
         # Stopping would crash on the trace that the other profiler took away, so the thread just lets go of it.

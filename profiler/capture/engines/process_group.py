@@ -10,7 +10,8 @@ def rank_and_size() -> tuple[int, int] | None:
 
 
 def first_proposal(key: str, rank: int, proposal: str) -> str:
-    """Each rank's n-th call with `key` returns what the first of them proposed."""
-    store = dist.distributed_c10d._get_default_store()
-    call = store.add(f"step_profiler/{key}/calls/{rank}", 1)
-    return store.compare_set(f"step_profiler/{key}/value/{call}", "", proposal).decode()
+    """What the first rank proposed in the latest round, unless this rank was in that round: then a new one begins."""
+    store, prefix, number = dist.distributed_c10d._get_default_store(), f"step_profiler/{key}", 0
+    while store.check([f"{prefix}/{number + 1}"]) or store.add(f"{prefix}/{number}/{rank}", 1) > 1:
+        number += 1
+    return store.compare_set(f"{prefix}/{number}", "", proposal).decode()

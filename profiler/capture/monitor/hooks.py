@@ -28,11 +28,11 @@ class PhaseHooks:
         self._inside_optimizer = 0
 
     def register(self) -> None:
-        if not isinstance(self.model, torch.jit.ScriptModule):
-            self._handles += [
-                self.model.register_forward_pre_hook(EagerHook(self._before_forward)),
-                self.model.register_forward_hook(EagerHook(self._after_forward)),
-            ]
+        # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
+        self._handles += [
+            torch.nn.Module.register_forward_pre_hook(self.model, EagerHook(self._before_forward)),
+            torch.nn.Module.register_forward_hook(self.model, EagerHook(self._after_forward)),
+        ]
         if self._optimizer is not None:
             self._handles += [
                 self._optimizer.register_step_pre_hook(EagerHook(self._before_optimizer)),

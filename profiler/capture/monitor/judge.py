@@ -1,5 +1,7 @@
 """What is a normal step, which steps are slow, and when a slowdown has come to stay. It has no clock of its own."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +22,7 @@ class Judge:
         self.threshold: float | None = None
         """Steps longer than this many nanoseconds are slow."""
         self._options = options
-        self._history: NDArray[np.float64] = np.empty(0)
+        self._history: NDArray[Any] = np.empty(0)
 
     def observe(self, durations: NDArray[np.int64]) -> tuple[float, float] | None:
         """Take the steps that count. Returns the earlier and the present step time if a lasting slowdown began."""

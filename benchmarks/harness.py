@@ -42,9 +42,10 @@ def agreement():
             return matrix @ matrix
 
         ratios = []
-        for _ in range(7):
-            theirs = Timer("product()", globals={"product": product}).blocked_autorange(min_run_time=0.3).median
-            ratios.append(measure(product, runs=int(0.3 / theirs) + 1, threads=1, memory=False).p50_ms / 1e3 / theirs)
+        for _ in range(101):  # Many short turns, since the machine's speed drifts.
+            theirs = Timer("product()", globals={"product": product}).blocked_autorange(min_run_time=0.04).median
+            ours = measure(product, warmup=2, runs=int(0.04 / theirs) + 1, threads=1, memory=False)
+            ratios.append(ours.p50_ms / 1e3 / theirs)
         score(
             f"median of a {size}-wide product: percent from torch's",
             abs(median(ratios) - 1) * 100,

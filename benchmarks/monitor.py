@@ -1,9 +1,14 @@
 """What the monitor costs a job with 10 ms steps, and its memory over a million steps."""
 
+import contextlib
+import ctypes
+import itertools
 import math
+import multiprocessing
+import os
 import tempfile
 import time
-from statistics import fmean
+from statistics import median
 
 import psutil
 import torch
@@ -13,7 +18,9 @@ from benchmarks.scoring import score, timed
 from profiler import Profiler
 from profiler.bench.stats import median_interval
 
-PAIRS, BLOCK_STEPS = 60, 60
+# Long enough to hold one of the monitor's writes.
+ROUNDS, ROUND_SECONDS = 13, 11
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def config(folder, is_on):
@@ -25,7 +32,7 @@ def config(folder, is_on):
     }
 
 
-def overhead(folder):
+def training_step_of(seconds):
     model = torch.nn.Sequential(*(layer for _ in range(8) for layer in (torch.nn.Linear(128, 128), torch.nn.GELU())))
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
 
@@ -36,28 +43,60 @@ def overhead(folder):
     rows = 512
     for _ in range(4):
         batch = torch.randn(rows, 128)
-        rows = int(rows * 0.010 / min(timed(lambda batch=batch: train(batch)) for _ in range(20)))
+        rows = int(rows * seconds / median(timed(lambda batch=batch: train(batch)) for _ in range(30)))
+    return model, optimizer, train, batch
 
-    def block(is_on):
-        """The mean step, with every hook in use. The first steps, while the monitor learns the pace, are left out."""
-        with Profiler(config(folder, is_on)) as prof:
-            prof.attach(model, optimizer)
-            for step, inputs in enumerate(prof.timed([batch] * (BLOCK_STEPS + 20))):
-                if step == 20:
-                    began = time.perf_counter()
-                train(inputs)
-                prof.step()
-            return (time.perf_counter() - began) / BLOCK_STEPS
 
-    pairs = [{is_on: block(is_on) for is_on in ((True, False) if pair % 2 else (False, True))} for pair in range(PAIRS)]
+def job(folder, work, is_on, together, mean_steps):
+    model, optimizer, train, batch = work
+    with Profiler(config(folder, is_on)) as prof:
+        prof.attach(model, optimizer)
+        # The first steps, while the monitor learns the pace, are left out.
+        for step, inputs in enumerate(prof.timed(itertools.repeat(batch)), -30):
+            if step == 0:
+                together.wait()
+                began = time.perf_counter()
+            elif step > 0 and (elapsed := time.perf_counter() - began) > ROUND_SECONDS:
+                mean_steps[is_on] = elapsed / step
+                return
+            train(inputs)
+            prof.step()
+
+
+def side_by_side(folder, work):
+    """The mean step without and with the monitor.
+
+    A machine's speed drifts by far more than 1%, so both run at once and keep swapping cores. Each has one core for
+    all of its threads.
+    """
+    fork = multiprocessing.get_context("fork")
+    together, mean_steps = fork.Barrier(2), fork.Array("d", 2)
+    jobs = [fork.Process(target=job, args=(folder, work, is_on, together, mean_steps)) for is_on in (False, True)]
+    for process in jobs:
+        process.start()
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    while any(process.is_alive() for process in jobs):
+        cores.reverse()
+        for process, core in zip(jobs, cores, strict=True):
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                for thread in psutil.Process(process.pid).threads():
+                    os.sched_setaffinity(thread.id, {core})
+        time.sleep(0.1)
+    return mean_steps[:]
+
+
+def overhead(folder):
+    # Otherwise glibc gives tensors back to the kernel, at a cost of several percent that depends on the heap's layout.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 25)
+    pairs = [side_by_side(folder, training_step_of(0.010)) for _ in range(ROUNDS)]
     low, middle, high = (
-        100 * (math.exp(bound) - 1)
-        for bound in median_interval((math.log(pair[True] / pair[False]) for pair in pairs), 0.95)
+        100 * (math.exp(bound) - 1) for bound in median_interval((math.log(on / off) for off, on in pairs), 0.95)
     )
     score(
         "slowdown with the monitor on, percent",
         middle,
-        f"95% interval {low:.2f} to {high:.2f}; steps of {fmean(pair[False] for pair in pairs) * 1e3:.1f} ms",
+        f"95% interval {low:.2f} to {high:.2f}; steps of {median(off for off, _ in pairs) * 1e3:.1f} ms",
         at_most=1,
     )
 

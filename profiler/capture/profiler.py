@@ -120,7 +120,7 @@ class Profiler:
     def attach(self, model: Any, optimizer: Any = None) -> None:
         """Time forward, backward and optimizer for the monitor. The hooks come off at stop()."""
         if self.config.enable and self.config.monitor.enable and not any(hooks.model is model for hooks in self._hooks):
-            self._hooks.append(PhaseHooks(model, optimizer, self._add_timing))
+            self._hooks.append(PhaseHooks(model, optimizer, self._add_timing, lambda: self._clock.step))
             if self._is_started:
                 self._hooks[-1].register()
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules import module as modules
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from profiler.capture.engines.runtime import call_outside_graph, is_compiling
+from profiler.capture.engines.runtime import call_outside_graph, dynamo_callback, is_compiling
 
 
 class _Depth(threading.local):
@@ -100,7 +100,11 @@ class EagerHook:
         self._action = action
 
     def __call__(self, *arguments: Any) -> None:
-        if not is_compiling() and self._action:
+        if is_compiling() or not self._action:
+            return
+        if dynamo_callback() is None:  # Switching dynamo off costs more than the hook does.
+            self._action(*arguments)
+        else:
             call_outside_graph(self._action, *arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 is_compiling = torch.compiler.is_dynamo_compiling
+# Returns None except below a compiled function.
+dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: "unknown")
 
 
 @torch._disable_dynamo

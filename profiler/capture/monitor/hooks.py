@@ -10,9 +10,14 @@ from profiler.capture.engines.interception import EagerHook
 from profiler.capture.engines.runtime import after_backward, is_compiling
 from profiler.errors import ProfilerError
 
+# Autograd's hooks cost about 0.1 ms, so of short steps only a sample has its backward timed.
+_BACKWARD_EVERY_NS = 200_000_000
+
 
 class PhaseHooks:
-    def __init__(self, model: Any, optimizer: Any, add_timing: Callable[[str, int], None]) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, add_timing: Callable[[str, int], None], current_step: Callable[[], int]
+    ) -> None:
         # Lightning and Accelerate wrap the optimizer that has the hooks.
         while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
             optimizer = optimizer.optimizer
@@ -26,6 +31,10 @@ class PhaseHooks:
         self._handles: list[Any] = []
         self._began: dict[str, int] = {}
         self._inside_optimizer = 0
+        self._current_step = current_step
+        self._step = -1
+        self._times_backward = False
+        self._next_backward_at = 0
 
     def register(self) -> None:
         # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
@@ -44,11 +53,17 @@ class PhaseHooks:
             self._handles.pop().remove()
 
     def _before_forward(self, *_: Any) -> None:
-        self._began["forward"] = perf_counter_ns()
+        now = self._began["forward"] = perf_counter_ns()
+        if (step := self._current_step()) != self._step:
+            self._step, self._times_backward = step, now >= self._next_backward_at
+            if self._times_backward:
+                self._next_backward_at = now + _BACKWARD_EVERY_NS
 
     def _after_forward(self, _module: Any, _inputs: Any, output: Any) -> None:
+        # With a closure, the optimizer's own time is only known if backward's is.
+        is_wanted = self._times_backward or "optimizer" in self._began
         self._inside_optimizer += self._end("forward")
-        if (tensor := _differentiable_tensor(output)) is not None:
+        if is_wanted and (tensor := _differentiable_tensor(output)) is not None:
             tensor.register_hook(self._on_gradient)
 
     def _on_gradient(self, _gradient: Any) -> None:

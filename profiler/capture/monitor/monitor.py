@@ -1,5 +1,6 @@
 """The monitor's thread. The training thread only appends to two queues; all the rest happens here."""
 
+import contextlib
 import itertools
 import socket
 import threading
@@ -32,10 +33,12 @@ from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
 
 MS = 1_000_000
 _QUEUE_LENGTH = 1 << 17
-_DRAIN_NS = 500 * MS
-_MIN_SAMPLE_NS = 10 * MS
+_DRAIN_NS = 1000 * MS
+# Each look takes the interpreter from the job for a moment, so looks are rare until a step is overdue.
+_LOOK_NS = 40 * MS
+_OVERDUE_LOOK_NS = 5 * MS
 # Longer steps are sampled throughout, since what made one slow may be over by the time that it is overdue.
-_SAMPLE_THROUGHOUT_NS = 20 * MS
+_SAMPLE_THROUGHOUT_NS = _LOOK_NS
 _UPLOAD_NS = 300_000 * MS
 _FLUSHES_PER_SECOND = 32
 _MAX_KEPT = 100
@@ -83,7 +86,9 @@ class Monitor:
             lambda start, end, _: self._timings.append((clock.step, "gc", max(end - start, 0)))
         )
         self._gc_timer.start()
-        self._closing = threading.Event()
+        # A held lock is much cheaper to wait on than an Event.
+        self._closing = threading.Lock()
+        self._closing.acquire()
         self._thread = threading.Thread(target=self._run, name="profiler-monitor", daemon=True)
         self._thread.start()
 
@@ -103,12 +108,13 @@ class Monitor:
     def close(self) -> None:
         self._clock.marks = self._clock.timings = None
         self._gc_timer.stop()
-        self._closing.set()
+        with contextlib.suppress(RuntimeError):
+            self._closing.release()
         self._thread.join(10)
 
     def _run(self) -> None:
-        delay = float(_MIN_SAMPLE_NS)
-        while not self._closing.wait(delay / 1e9):
+        delay = float(_OVERDUE_LOOK_NS)
+        while not self._closing.acquire(timeout=delay / 1e9):
             try:
                 delay = self._tick(perf_counter_ns())
             except Exception as error:
@@ -146,12 +152,11 @@ class Monitor:
         ):
             self._report_hang(step, elapsed)
         if normal is None or threshold is None:
-            return 2 * _MIN_SAMPLE_NS
-        sample_from = 0 if normal >= _SAMPLE_THROUGHOUT_NS else 0.75 * threshold
-        if elapsed < sample_from:
-            return sample_from - elapsed
-        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
-        return max(_MIN_SAMPLE_NS if sample_from == 0 else _MIN_SAMPLE_NS / 2, normal / 10, elapsed / 50)
+            return _LOOK_NS / 2
+        is_overdue = elapsed > max(0.5 * threshold, 1.25 * normal)
+        if is_overdue or normal >= _SAMPLE_THROUGHOUT_NS:
+            self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
+        return max(_OVERDUE_LOOK_NS if is_overdue else _LOOK_NS, normal / 10, elapsed / 50)
 
     def _drain(self) -> None:
         marks = [self._last_mark, *_take(self._marks)]

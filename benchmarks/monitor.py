@@ -18,8 +18,8 @@ from benchmarks.scoring import score, timed
 from profiler import Profiler
 from profiler.bench.stats import median_interval
 
-# Long enough to hold one of the monitor's writes.
-ROUNDS, ROUND_SECONDS = 13, 11
+# A round is long enough to hold one of the monitor's writes.
+ROUNDS, ROUND_SECONDS = 24, 10.5
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
@@ -63,7 +63,7 @@ def job(folder, work, is_on, together, mean_steps):
             prof.step()
 
 
-def side_by_side(folder, work):
+def side_by_side(folder, work, order):
     """The mean step without and with the monitor.
 
     A machine's speed drifts by far more than 1%, so both run at once and keep swapping cores. Each has one core for
@@ -71,17 +71,17 @@ def side_by_side(folder, work):
     """
     fork = multiprocessing.get_context("fork")
     together, mean_steps = fork.Barrier(2), fork.Array("d", 2)
-    jobs = [fork.Process(target=job, args=(folder, work, is_on, together, mean_steps)) for is_on in (False, True)]
+    jobs = [fork.Process(target=job, args=(folder, work, is_on, together, mean_steps)) for is_on in order]
     for process in jobs:
         process.start()
     cores = sorted(os.sched_getaffinity(0))[:2]
     while any(process.is_alive() for process in jobs):
         cores.reverse()
         for process, core in zip(jobs, cores, strict=True):
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                for thread in psutil.Process(process.pid).threads():
-                    os.sched_setaffinity(thread.id, {core})
-        time.sleep(0.1)
+            with contextlib.suppress(OSError):
+                for thread in os.listdir(f"/proc/{process.pid}/task"):
+                    os.sched_setaffinity(int(thread), {core})
+        time.sleep(0.03)
     return mean_steps[:]
 
 
@@ -89,7 +89,9 @@ def overhead(folder):
     # Otherwise glibc gives tensors back to the kernel, at a cost of several percent that depends on the heap's layout.
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 25)
-    pairs = [side_by_side(folder, training_step_of(0.010)) for _ in range(ROUNDS)]
+    Profiler(config(folder, True)).start().stop()  # Its imports, once for all rounds.
+    orders = [(False, True), (True, False)] * (ROUNDS // 2)
+    pairs = [side_by_side(folder, training_step_of(0.010), order) for order in orders]
     low, middle, high = (
         100 * (math.exp(bound) - 1) for bound in median_interval((math.log(on / off) for off, on in pairs), 0.95)
     )

@@ -3,10 +3,11 @@
 import gzip
 import json
 import random
-import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from isal import igzip
@@ -49,32 +50,37 @@ def simulate(folder, ranks, straggler, healthy, slow):
         RankFiles(folder, rank).trace.write_bytes(gzip.compress(f'{head[:-1]}, "traceEvents": '.encode()) + body)
 
 
-def summarise_on_each_node(folder, ranks):
-    for files in (RankFiles(folder, rank) for rank in range(ranks)):
-        save_summary(str(files.summary), summarise_file(str(files.trace)), files.trace.stat().st_size)
+def summarise_on_its_node(folder, rank):
+    files = RankFiles(folder, rank)
+    save_summary(str(files.summary), summarise_file(str(files.trace)), files.trace.stat().st_size)
 
 
 def main(folder):
     subprocess.run([sys.executable, "-m", "profiler", "demo", "-o", folder / "demo"], check=True, capture_output=True)
     healthy, slow = (list(variants(trace)) for trace in sorted(folder.rglob("*.pt.trace.json.gz")))
-    figures = {}
-    for ranks in (128, 1024):
-        capture, straggler = folder / str(ranks), ranks * 7 // 10
-        simulate(capture, ranks, straggler, healthy, slow)
-        reading = timed(lambda capture=capture, ranks=ranks: summarise_on_each_node(capture, ranks))
-        figures[ranks] = (reading, *min(whole_process("-m", "profiler", "analyse", capture) for _ in range(3)))
+    stragglers = {128: 89, 1024: 716}
+    for ranks, straggler in stragglers.items():
+        simulate(folder / str(ranks), ranks, straggler, healthy, slow)
+
+    # The two jobs take turns, since the machine's speed drifts.
+    reading = Counter()
+    turns = sorted((rank / ranks, ranks, rank) for ranks in stragglers for rank in range(ranks))
+    for _, ranks, rank in turns:
+        reading[ranks] += timed(partial(summarise_on_its_node, folder / str(ranks), rank))
+    combining, peaks = {}, {}
+    for ranks, straggler in stragglers.items():
+        capture = folder / str(ranks)
+        combining[ranks], peaks[ranks] = min(whole_process("-m", "profiler", "analyse", capture) for _ in range(3))
         (found,) = [finding for finding in analyse(capture).captures[0].findings if finding.id == "straggler"]
         score(f"{ranks} ranks: the planted straggler is named", found.ranks == [straggler], found.message, at_least=1)
-        shutil.rmtree(capture)
-    for at, stage in enumerate(("reading every trace in one process", "combining the summaries")):
-        small, large = figures[128][at], figures[1024][at]
+    for stage, seconds in (("reading every trace", reading), ("combining the summaries", combining)):
         score(
             f"{stage}: time for each rank, of 128's",
-            large / small / 8,
-            f"{large:.1f} s against {small:.1f} s",
+            seconds[1024] / seconds[128] / 8,
+            f"{seconds[1024]:.1f} s against {seconds[128]:.1f} s",
             at_most=1.2,
         )
-    score("combining 1,024 summaries, GB", figures[1024][2] / 1e9, at_most=1)
+    score("combining 1,024 summaries, GB", peaks[1024] / 1e9, at_most=1)
 
 
 if __name__ == "__main__":

@@ -113,9 +113,9 @@ def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
     summary = analyse("out")
     (rank,) = summary.runs[0].ranks
     assert summary.captures == []
-    counts = {timer.name: timer.count for timer in rank.timers}
-    assert counts.pop("backward") >= 2
-    assert counts == dict.fromkeys(["step", "data", "forward", "optimizer", "gc", "span/训练"], 30)
+    assert {timer.name: timer.count for timer in rank.timers} == dict.fromkeys(
+        ["step", "data", "forward", "backward", "optimizer", "gc", "span/训练"], 30
+    )
     assert rank.samples_per_second == 4 * rank.steps_per_second
     assert [finding.id for finding in summary.runs[0].findings] == ["data_loading"]
     assert min(slow.step for slow in summary.slow_steps) >= 10
@@ -123,6 +123,22 @@ def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
     scalars = EventAccumulator(str(next(Path("out").rglob("events.*")).parent)).Reload()
     assert scalars.Scalars("data_ms/p50")[-1].value >= 19.5
     assert {"step_ms/p99", "throughput/samples_per_second", "memory/host_mb"} <= set(scalars.Tags()["scalars"])
+
+
+def test_phases_of_short_steps_are_sampled_in_whole_steps():
+    result = job("""
+        optimizer, batch, began = torch.optim.SGD(model.parameters(), 0.1), torch.ones(4, 8), time.monotonic()
+        with make(10**8, 10**8 + 1, top={"monitor": {"enable": True, "ignore_steps": 0, "max_captures": 0}}) as prof:
+            prof.attach(model, optimizer)
+            for _ in range(3):
+                for _ in range(300):
+                    model(batch).sum().backward(), model(batch).sum().backward(), optimizer.step(), prof.step()
+                time.sleep(0.25)
+        print(time.monotonic() - began)
+    """)
+    counts = {timer.name: timer.count for timer in analyse("out").runs[0].ranks[0].timers}
+    assert counts["step"] == 900
+    assert 102 <= counts["forward"] == counts["backward"] == counts["optimizer"] <= 100 + 5 * float(result.stdout)
 
 
 def test_the_profilers_own_pause_is_not_a_slow_step():

@@ -65,7 +65,7 @@ class Listener:
         self._rank, self._world_size = output.position.rank, output.position.world_size
         everyone = list(range(self._world_size))
         self._listening = everyone if config.monitor.enable else select_ranks(config.ranks, self._world_size)
-        self._poll_seconds = 0.2 if len(self._listening) <= SMALL_JOB_RANKS else 0.5
+        self._poll_seconds = 0.25 if len(self._listening) <= SMALL_JOB_RANKS else 0.5
         self._status_seconds = max(1.0, len(self._listening) / STATUS_WRITES_PER_SECOND)
         control = Path(config.dynamic_param.config_path).absolute()
         self._channel = JobChannel(control, output.run)

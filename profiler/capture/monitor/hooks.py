@@ -10,8 +10,9 @@ from profiler.capture.engines.interception import EagerHook
 from profiler.capture.engines.runtime import after_backward, is_compiling
 from profiler.errors import ProfilerError
 
-# Autograd's hooks cost about 0.1 ms, so of short steps only a sample has its backward timed.
-_BACKWARD_EVERY_NS = 200_000_000
+# Timing a step's phases costs about 0.1 ms, so after a job's first steps only a sample of short ones is timed.
+_ALWAYS_TIMED_STEPS = 100
+_TIME_EVERY_NS = 200_000_000
 
 
 class PhaseHooks:
@@ -33,8 +34,8 @@ class PhaseHooks:
         self._inside_optimizer = 0
         self._current_step = current_step
         self._step = -1
-        self._times_backward = False
-        self._next_backward_at = 0
+        self._is_timed = False
+        self._next_timed_at = self._timed_steps = 0
 
     def register(self) -> None:
         # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
@@ -52,18 +53,24 @@ class PhaseHooks:
         while self._handles:
             self._handles.pop().remove()
 
-    def _before_forward(self, *_: Any) -> None:
-        now = self._began["forward"] = perf_counter_ns()
+    def _begin(self, phase: str) -> None:
         if (step := self._current_step()) != self._step:
-            self._step, self._times_backward = step, now >= self._next_backward_at
-            if self._times_backward:
-                self._next_backward_at = now + _BACKWARD_EVERY_NS
+            now = perf_counter_ns()
+            self._step, self._is_timed = step, now >= self._next_timed_at
+            self._timed_steps += self._is_timed
+            if self._is_timed and self._timed_steps >= _ALWAYS_TIMED_STEPS:
+                self._next_timed_at = now + _TIME_EVERY_NS
+        if self._is_timed:
+            self._began[phase] = perf_counter_ns()
+
+    def _before_forward(self, *_: Any) -> None:
+        self._begin("forward")
 
     def _after_forward(self, _module: Any, _inputs: Any, output: Any) -> None:
-        # With a closure, the optimizer's own time is only known if backward's is.
-        is_wanted = self._times_backward or "optimizer" in self._began
+        if not self._is_timed:
+            return
         self._inside_optimizer += self._end("forward")
-        if is_wanted and (tensor := _differentiable_tensor(output)) is not None:
+        if (tensor := _differentiable_tensor(output)) is not None:
             tensor.register_hook(self._on_gradient)
 
     def _on_gradient(self, _gradient: Any) -> None:
@@ -76,11 +83,12 @@ class PhaseHooks:
 
     def _before_optimizer(self, *_: Any) -> None:
         self._inside_optimizer = 0
-        self._began["optimizer"] = perf_counter_ns()
+        self._begin("optimizer")
 
     def _after_optimizer(self, *_: Any) -> None:
         # With a closure, forward and backward run inside the optimizer's step.
-        self._end("optimizer", less=self._inside_optimizer)
+        if self._is_timed:
+            self._end("optimizer", less=self._inside_optimizer)
 
     def _end(self, phase: str, less: int = 0) -> int:
         began = self._began.pop(phase, None)

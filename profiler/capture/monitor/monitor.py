@@ -20,7 +20,7 @@ from profiler.capture.gc_timer import CollectionTimer
 from profiler.capture.ledger import Ledger
 from profiler.capture.monitor.excuses import Excuses
 from profiler.capture.monitor.judge import Judge
-from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks
+from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks, place_of
 from profiler.capture.monitor.tally import Tally
 from profiler.capture.output import Output
 from profiler.capture.publisher import Publisher
@@ -33,12 +33,11 @@ from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
 
 MS = 1_000_000
 _QUEUE_LENGTH = 1 << 17
-_DRAIN_NS = 1000 * MS
+# How soon finished steps are counted: after an overdue one, and when all is calm.
+_DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 2000 * MS
 # Each look takes the interpreter from the job for a moment, so looks are rare until a step is overdue.
-_LOOK_NS = 40 * MS
+_LOOK_NS = 50 * MS
 _OVERDUE_LOOK_NS = 5 * MS
-# Longer steps are sampled throughout, since what made one slow may be over by the time that it is overdue.
-_SAMPLE_THROUGHOUT_NS = _LOOK_NS
 _UPLOAD_NS = 300_000 * MS
 _FLUSHES_PER_SECOND = 32
 _MAX_KEPT = 100
@@ -77,7 +76,7 @@ class Monitor:
         self._unfinished: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
         self._places_logged: set[str] = set()
         self._hung_step = self._resting_step = -1
-        now = self._sampled_at = self._drained_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
+        now = self._sampled_at = self._drain_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
         self._last_mark = (clock.step, now)
         self._marks = clock.marks = deque(maxlen=_QUEUE_LENGTH)
         self._timings = clock.timings = deque(maxlen=_QUEUE_LENGTH)
@@ -132,10 +131,11 @@ class Monitor:
         step, began = self._marks[-1] if self._marks else self._last_mark
         delay = self._watch(step, now - began, now)
         is_filling = len(self._marks) + len(self._timings) > _QUEUE_LENGTH // 16
-        if now - self._drained_at >= _DRAIN_NS or is_filling or (self._judge.threshold is None and self._marks):
-            self._drained_at = now
+        is_flushing = now - self._flushed_at >= self._flush_ns
+        if now >= self._drain_at or is_filling or is_flushing or (self._judge.threshold is None and self._marks):
+            self._drain_at = now + _CALM_DRAIN_NS
             self._drain()
-        if now - self._flushed_at >= self._flush_ns:
+        if is_flushing:
             self._flushed_at = now
             self._flush()
         if now - self._uploaded_at >= _UPLOAD_NS:
@@ -153,9 +153,11 @@ class Monitor:
             self._report_hang(step, elapsed)
         if normal is None or threshold is None:
             return _LOOK_NS / 2
+        # Every step is sampled, since what made one slow may be over by the time that it is overdue.
+        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
         is_overdue = elapsed > max(0.5 * threshold, 1.25 * normal)
-        if is_overdue or normal >= _SAMPLE_THROUGHOUT_NS:
-            self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
+        if is_overdue:
+            self._drain_at = min(self._drain_at, now + _DRAIN_NS)
         return max(_OVERDUE_LOOK_NS if is_overdue else _LOOK_NS, normal / 10, elapsed / 50)
 
     def _drain(self) -> None:
@@ -235,7 +237,7 @@ class Monitor:
         hangs = self._tally.record.hangs
         if len(hangs) < _MAX_KEPT:
             path = self._folder / f"hang-step{step}.txt"
-            where = self._sampler.sample(self._clock.thread, step, 0) or "a thread that has ended"
+            where = place_of(self._clock.thread) or "a thread that has ended"
             self._ledger.warn(
                 f"Step {step} has run for {elapsed / 1e9:.0f} s, at {where}. The job is left running. All stacks: "
                 f"{path}"

@@ -1,13 +1,12 @@
 """Where in the user's code the training thread is, and which place a slow step spent its extra time in."""
 
+import functools
 import os
 import sys
 import sysconfig
 import threading
 import traceback
-from collections import Counter
-from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 
 import profiler
 
@@ -18,47 +17,49 @@ _MAX_PLACES = 200
 _USUAL_WEIGHT = 0.1
 
 
-@dataclass
-class _StepSamples:
-    nanoseconds: Counter[str] = field(default_factory=Counter)
-    stacks: dict[str, list[str]] = field(default_factory=dict)
+# Looks are frequent and blame is rare, so nothing is put into words until then.
+_Line = tuple[CodeType, int]
+_Place = tuple[str, int, str]
+_StepSamples = dict[_Place, tuple[int, list[_Line]]]
 
 
 class Sampler:
     def __init__(self) -> None:
         self._steps: dict[int, _StepSamples] = {}
-        self._usual: dict[str, float] = {}
+        self._usual: dict[_Place, float] = {}
 
-    def sample(self, thread: int, step: int, nanoseconds: int) -> str | None:
+    def sample(self, thread: int, step: int, nanoseconds: int) -> None:
         """Charge `nanoseconds` of a running step to the place where `thread` is now."""
-        frame = sys._current_frames().get(thread)
-        if frame is None:
-            return None
-        samples = self._steps.setdefault(step, _StepSamples())
-        place = _describe(_user_frame(frame))
-        if place not in samples.stacks and len(samples.stacks) < _MAX_PLACES:
-            samples.stacks[place] = [_describe(outer) for outer, _ in traceback.walk_stack(frame)][:_MAX_FRAMES][::-1]
-        if place in samples.stacks:
-            samples.nanoseconds[place] += nanoseconds
-        return place
+        if found := _look_at(thread):
+            place, stack = found
+            samples = self._steps.setdefault(step, {})
+            if place in samples or len(samples) < _MAX_PLACES:
+                before, stack = samples.get(place, (0, stack))
+                samples[place] = (before + nanoseconds, stack)
 
     def blame(self, step: int) -> tuple[str, list[str]]:
         """The place that took the most time beyond what it takes in a normal step."""
         samples = self._steps.pop(step, None)
         if not samples:
             return NOT_SAMPLED, []
-        place = max(samples.nanoseconds, key=lambda place: samples.nanoseconds[place] - self._usual.get(place, 0))
-        return place, samples.stacks[place]
+        place = max(samples, key=lambda place: samples[place][0] - self._usual.get(place, 0))
+        stack = reversed(samples[place][1])
+        return _describe(*place), [_describe(code.co_filename, line, code.co_name) for code, line in stack]
 
     def learn_from_steps_before(self, step: int) -> None:
         """Finished steps that were not blamed were normal."""
-        for number in [number for number in self._steps if number < step]:
-            taken = self._steps.pop(number).nanoseconds
-            usual = {
-                place: self._usual.get(place, 0) * (1 - _USUAL_WEIGHT) + taken[place] * _USUAL_WEIGHT
-                for place in {*self._usual, *taken}
-            }
-            self._usual = dict(Counter(usual).most_common(_MAX_PLACES))
+        finished = [self._steps.pop(number) for number in list(self._steps) if number < step]
+        kept = (1 - _USUAL_WEIGHT) ** len(finished)
+        usual = {place: nanoseconds * kept for place, nanoseconds in self._usual.items()}
+        for samples in finished:
+            for place, (nanoseconds, _) in samples.items():
+                usual[place] = usual.get(place, 0) + nanoseconds * (1 - kept) / len(finished)
+        self._usual = dict(sorted(usual.items(), key=lambda item: -item[1])[:_MAX_PLACES])
+
+
+def place_of(thread: int) -> str | None:
+    found = _look_at(thread)
+    return _describe(*found[0]) if found else None
 
 
 def all_stacks() -> str:
@@ -70,13 +71,26 @@ def all_stacks() -> str:
     )
 
 
-def _user_frame(innermost: FrameType) -> FrameType:
-    for frame, _ in traceback.walk_stack(innermost):
-        path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARY_FOLDERS) and "-packages" + os.sep not in path:
-            return frame
-    return innermost
+def _look_at(thread: int) -> tuple[_Place, list[_Line]] | None:
+    """The innermost line of the user's code, and the stack from the inside out."""
+    frame: FrameType | None = sys._current_frames().get(thread)
+    stack: list[_Line] = []
+    own = None
+    while frame and (own is None or len(stack) < _MAX_FRAMES):
+        stack.append((frame.f_code, frame.f_lineno))
+        if own is None and not _is_library(frame.f_code.co_filename):
+            own = stack[-1]
+        frame = frame.f_back
+    if not stack:
+        return None
+    code, line = own or stack[0]
+    return (code.co_filename, line, code.co_name), stack[:_MAX_FRAMES]
 
 
-def _describe(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
+@functools.lru_cache(maxsize=1024)
+def _is_library(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS) or "-packages" + os.sep in path
+
+
+def _describe(path: str, line: int, function: str) -> str:
+    return f"{os.path.basename(path)}:{line} in {function}"

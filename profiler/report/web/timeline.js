@@ -103,7 +103,7 @@ function describeView(lanes, view, hasFullDetail) {
   const parts = [`Showing ${duration(view.to - view.from)} from ${duration(view.from)}.`];
   if (lanes[0].matching) {
     const matches = sum(lanes.map(({ events, matching }) => Math.max(events.matches, events.name.filter((name) => matching[name]).length)));
-    parts.push(`${count(matches)} events match.`);
+    parts.push(`${counted(matches, "event")} ${matches === 1 ? "matches" : "match"}.`);
   }
   const cut = largest(lanes.map((lane) => lane.events.thinned_below_ns));
   const remedy = hasFullDetail ? "Zoom in to see them." : "The TensorBoard tab and the trace itself have them all.";

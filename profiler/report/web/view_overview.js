@@ -58,14 +58,14 @@ function deviceCard({ rank, device }) {
     ["data", "Exposed copies", Math.max(device.span_us - device.idle_us - device.compute_us - device.exposed_communication_us, 0)],
     ["other", "Idle", device.idle_us],
   ];
-  return card(`The device of rank ${rank}`, stackedChart([{ label: `${count(device.kernel_count)} kernels`, parts }]));
+  return card(`The device of rank ${rank}`, stackedChart([{ label: counted(device.kernel_count, "kernel"), parts }]));
 }
 
 function overviewView(app) {
   const { capture, rank } = app;
   const findings = findingList(capture.findings, (finding) => app.go(evidenceFor(capture, finding)));
   const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
-  const facts = [rank.host && `Host ${rank.host}`, `${count(rank.event_count)} events`, rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
+  const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
   return [
     card("Findings", findings.length ? findings : note("Nothing stands out: no straggler, and no large share of the step in data, communication or overhead.")),
     card(rank.steps.length ? "Where the mean step went" : "Where the time went", stackedChart(rankRows(app))),

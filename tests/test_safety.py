@@ -344,20 +344,37 @@ def test_whatever_torch_writes_is_published_as_json():
         import importlib
         weird = importlib.import_module('we"ird')
         with make(0, 1, level="level2", save_path='out/a "b" \\ 轨迹') as prof:
-            for name in ('Za"b', 'f({"a": "b", "c": "d"})', 'ends"'):
-                with torch.profiler.record_function(name):
+            for name in ('Za"b', 'f({"a": "b", "c": "d"})', 'ends"', "训练\\"):
+                with torch.profiler.record_function(name) as opened:
+                    assert opened.name == name
                     weird.call()
             with torch._C._profiler._RecordFunctionFast("keywords", [], {"k": float("inf")}):
                 torch.autograd._add_metadata_json("note", '"un"balanced"')
             prof.step()
     """)
     (trace,) = traces()
-    assert {'Za"b', 'f({"a": "b", "c": "d"})', 'ends"', "keywords"} <= set(names(trace))
-    assert any('we"ird.py' in name for name in names(trace))
+    assert {'Za"b', 'f({"a": "b", "c": "d"})', 'ends"', "训练\\", "keywords"} <= set(names(trace))
+    # Newer releases write an apostrophe for a quote in a source path.
+    assert any('we"ird.py' in name or "we'ird.py" in name for name in names(trace))
     assert load(trace)["note"] == 'un"balanced'
     repairs = manifests()[0]["repairs"]
-    assert repairs.get("quotes", 0) >= 1
+    assert repairs["names"] == 4
+    assert repairs["quotes"] >= 1
     assert "dropped_events" not in repairs
+
+
+def test_a_range_can_be_scripted_and_compiled_inside_a_window():
+    job("""
+        def ranged(x):
+            with torch.autograd.profiler.record_function("训练"):
+                return x.sin()
+        compiled = torch.compile(ranged, backend="eager", fullgraph=True)
+        with make(0, 1) as prof, torch._dynamo.config.patch(error_on_recompile=True):
+            ranged(torch.ones(2)), torch.jit.script(ranged)(torch.ones(2)), compiled(torch.ones(2))
+            prof.step()
+            compiled(torch.ones(2))
+    """)
+    assert "训练" in names(traces()[0])
 
 
 def test_a_vanished_folder_loses_nothing():

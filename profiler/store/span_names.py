@@ -1,4 +1,4 @@
-"""Torch turns a non-ASCII name into `unknown` and mangles quotes, so such span names travel as hex."""
+"""Torch turns a non-ASCII name into `unknown` and mangles quotes, so such names travel as hex."""
 
 import json
 import re
@@ -14,10 +14,10 @@ def encode_name(name: str) -> str:
     return PREFIX + name.encode(errors="replace").hex()
 
 
-def decode_names(text: bytes) -> bytes:
-    """Restore every encoded name in a piece of JSON."""
+def decode_names(text: bytes) -> tuple[bytes, int]:
+    """Restore every encoded name in a piece of JSON, and count them."""
 
     def restore(found: re.Match[bytes]) -> bytes:
         return json.dumps(bytes.fromhex(found[1].decode()).decode(errors="replace"), ensure_ascii=False).encode()
 
-    return _ENCODED.sub(restore, text)
+    return _ENCODED.subn(restore, text)

@@ -84,7 +84,9 @@ def _events(stream: EventStream, manifest: Manifest) -> Iterator[bytes]:
             timed = [event for event in events if not _ZERO_TIME.search(bytes(event))]
             stream.damage.repairs["zero_time_events"] += len(events) - len(timed)
             batch = msgspec.json.encode(timed)
-        yield decode_names(batch.replace(_LOADER_AS_ANNOTATION, _LOADER_AS_OPERATOR))
+        batch, restored = decode_names(batch.replace(_LOADER_AS_ANNOTATION, _LOADER_AS_OPERATOR))
+        stream.damage.repairs["names"] += restored
+        yield batch
     base = base_time_ns(stream.metadata)
     collections = [
         {

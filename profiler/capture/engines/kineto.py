@@ -18,6 +18,7 @@ from torch.profiler import ProfilerActivity
 from profiler.capture.engines.base import Engine
 from profiler.capture.engines.guards import OpenRanges, OtherProfilers
 from profiler.capture.engines.in_flight import InFlight
+from profiler.capture.engines.range_names import RangeNames
 from profiler.capture.engines.scheduled import start_at, step_to, window_schedule
 from profiler.capture.engines.stranded import stop_recording_in_child, take_profiler_from_thread
 from profiler.capture.windows import Window
@@ -25,7 +26,6 @@ from profiler.config.schema import StaticParam
 from profiler.errors import ProfilerError
 from profiler.logs import log
 from profiler.store.layout import RankFiles
-from profiler.store.span_names import encode_name
 
 _PATH_TORCH_MANGLES = re.compile(r"[^ !#-\[\]-~]")
 _DEVICE_MODULES = {"CUDA": "cuda", "XPU": "xpu", "MTIA": "mtia", "HPU": "hpu"}
@@ -39,7 +39,7 @@ class KinetoEngine(Engine):
         self._spent: Any = None
         self._is_exported = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: inner is getattr(self._profile, "profiler", None))
-        self._ranges = OpenRanges()
+        self._ranges, self._names = OpenRanges(), RangeNames()
         self._in_flight = InFlight()
         self._said_cpu_is_all = False
 
@@ -68,6 +68,7 @@ class KinetoEngine(Engine):
             experimental_config=_experimental_config(options),
         )
         self._ranges.watch()
+        self._names.watch()
         self._in_flight.watch()
         with _quietly():
             start_at(self._profile, step)
@@ -120,6 +121,7 @@ class KinetoEngine(Engine):
         return _looks_whole(path)
 
     def release(self) -> None:
+        self._names.unwatch()
         self._in_flight.forget()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
@@ -135,10 +137,11 @@ class KinetoEngine(Engine):
         self._spent, profile.profiler = inner, None
 
     def annotate(self, name: str) -> AbstractContextManager[Any]:
-        return torch.profiler.record_function(encode_name(name))
+        return torch.profiler.record_function(name)
 
     def leave_in_child(self) -> None:
         self._ranges.forget()
+        self._names.unwatch()
         self._in_flight.forget()
         self._others.unwatch()
         if self._profile is not None:

@@ -36,7 +36,8 @@ for is_planted in (True, False):
 
     rows = list(torch.ones(20_000, 4))
     block = torch.stack(rows)
-    train("small_ops" + suffix, (lambda: sum(rows + rows)) if is_planted else block.neg, level="level0")
+    # Enough calls to fill most of a step even when a busy machine slows the matrix products.
+    train("small_ops" + suffix, (lambda: sum(rows * 8)) if is_planted else block.neg, level="level0")
     del rows
 
     big = torch.ones(4000, 4000)

@@ -52,6 +52,10 @@ class Orders(RuleBasedStateMachine):
         self.on(thread, self.prof.stop)
 
     @rule(thread=threads)
+    def restart(self, thread):
+        self.stop(thread), self.start(thread, 0)
+
+    @rule(thread=threads)
     def trigger(self, thread):
         self.on(thread, self.prof.trigger)
 

@@ -309,6 +309,24 @@ def test_other_threads():
     assert "could not stop the recording from this thread" in result.stderr
 
 
+def test_a_restart_from_another_thread_does_not_orphan_the_open_capture():
+    result = job("""
+        def restart():
+            thread = threading.Thread(target=lambda: (prof.stop(), prof.start()))
+            thread.start(), thread.join()
+
+        prof = make().start()
+        loop(prof, 3), restart(), loop(prof, 1)     # the next step ends it, and the new window works
+        assert not torch.autograd._profiler_enabled()
+        loop(prof, 5), prof.stop(), prof.start()
+        loop(prof, 3), restart(), restart(), prof.stop()    # so does stop(), however many restarts later
+        assert not torch.autograd._profiler_enabled()
+        show(prof)
+    """)
+    assert [state for state in states(result) if state != "missed"] == ["partial", "published", "partial"]
+    assert len(traces()) == 3
+
+
 def test_forks_and_loader_workers_born_inside_a_window():
     result = job("""
         import psutil

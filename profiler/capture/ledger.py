@@ -30,9 +30,10 @@ class Capture:
 class Ledger:
     def __init__(self, captures: list[Capture], clock: StepClock, rank: int, strict: bool) -> None:
         self.captures = captures
+        self.own_captures: list[Capture] = []
+        """Those of this session, out of all the profiler's."""
         self.by_plan: dict[int, Capture] = {}
         self.last_error: str | None = None
-        self._first = len(captures)
         self._clock = clock
         self._rank = rank
         self._strict = strict
@@ -40,16 +41,12 @@ class Ledger:
         self._unraised: list[str] = []
 
     @property
-    def own_captures(self) -> list[Capture]:
-        """Those since the latest start()."""
-        return self.captures[self._first :]
-
-    @property
     def must_raise(self) -> bool:
         return bool(self._unraised)
 
     def add(self, capture: Capture, plan: int | None) -> Capture:
         self.captures.append(capture)
+        self.own_captures.append(capture)
         if plan is not None:
             self.by_plan[plan] = capture
         return capture

@@ -68,7 +68,9 @@ class Profiler:
             clock = StepClock(step)
             snapshots = self._memory.take(position.rank)
             has_work = config.enable and (config.monitor.enable or is_selected(config.ranks, position.rank))
-            session = Session(config, position, clock, self._captures, snapshots) if has_work or snapshots else None
+            earlier = self._session.unfinished() if self._session else []
+            needs_session = has_work or snapshots or earlier
+            session = Session(config, position, clock, self._captures, snapshots, earlier) if needs_session else None
             self._clock, self._session, self._is_started = clock, session, True
             if config.enable and not has_work:
                 self._release_signal = absorb_signal(config.dynamic_param.signal)
@@ -152,8 +154,11 @@ class Profiler:
             for hooks in self._hooks:
                 hooks.remove()
         if session:
-            session.stop(reason)
-            session.ledger.raise_if_strict()
+            unfinished = session.unfinished()
+            for stopping in unfinished:
+                stopping.stop(reason)
+            for stopped in (*unfinished, session):
+                stopped.ledger.raise_if_strict()
 
     def _own_lock(self) -> AbstractContextManager[Any]:
         if self._lock_owner != os.getpid():  # A fork may have copied it while another thread held it.

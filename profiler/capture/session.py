@@ -48,7 +48,9 @@ class Session:
         clock: StepClock,
         captures: list[Capture],
         snapshots: AllocatorSnapshots | None,
+        earlier: list["Session"],
     ) -> None:
+        """`earlier` were stopped with a capture still open. This session's steps give them the chance to end it."""
         self.is_stopped = False
         self.ledger = Ledger(captures, clock, position.rank, config.strict)
         self.monitor: Monitor | None = None
@@ -56,6 +58,7 @@ class Session:
         self._clock = clock
         self._first_step = clock.step
         self._snapshots = snapshots
+        self._earlier = earlier
         self._lock = threading.RLock()
         self._is_busy = self._is_finished = False
         self._guard = TerminationGuard(self._save_before_termination)
@@ -92,8 +95,14 @@ class Session:
                     self.monitor = Monitor(config, output, clock, self.ledger, publisher, self._listener.ask)
             self._listener.start()
 
+    def unfinished(self) -> list["Session"]:
+        """This session and those before it, oldest first, as far as they have not ended."""
+        return [session for session in (*self._earlier, self) if not session._is_finished]
+
     def advance(self, step: int) -> None:
         """The slow half of step()."""
+        for earlier in self._earlier:
+            earlier.advance(step)
         with self._exclusively() as may_act:
             if may_act and not self.is_stopped:
                 if self._recorder:
@@ -199,7 +208,8 @@ class Session:
         with self._agenda.lock:
             parts = [] if self._is_finished else [part.wake for part in (self._recorder, self._snapshots) if part]
             self._clock.wake = min(parts, default=NEVER)
-        if self.ledger.must_raise:
+        self._earlier = [earlier for earlier in self._earlier if not earlier._is_finished]
+        if self.ledger.must_raise or self._earlier:
             self._clock.wake = 0
 
     def _expect(self, window: Window, captures_here: bool) -> None:

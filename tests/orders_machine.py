@@ -15,6 +15,9 @@ from profiler.capture import session
 # Calls come one at a time here, so the recording thread would never get to make way.
 session.MAKE_WAY_SECONDS = 0
 
+# Torch 2.6 can lose track of Python stacks when several threads run.
+KNOWN_CAUSES = ["another profiler", *(["Python replay stack is empty"] if torch.__version__ < "2.7" else [])]
+
 threads = st.integers(0, 2)
 delivered = 0
 
@@ -91,9 +94,8 @@ class Orders(RuleBasedStateMachine):
         assert not torch.autograd._profiler_enabled()
         captures = self.prof.captures
         assert all(capture.state not in ("recording", "exported") for capture in captures), captures
-        assert all(
-            "another profiler" in capture.error for capture in captures if capture.state in ("failed", "skipped")
-        ), captures
+        errors = [capture.error for capture in captures if capture.state in ("failed", "skipped")]
+        assert all(any(cause in error for cause in KNOWN_CAUSES) for error in errors), errors
         kept = [capture for capture in captures if capture.state in ("published", "partial")]
         assert sorted(capture.paths[0] for capture in kept) == sorted(map(str, traces(self.folder)))
         assert all(set(capture.steps) <= set(steps_in(capture.paths[0])) for capture in kept)

@@ -15,7 +15,7 @@ from profiler.capture import session
 # Calls come one at a time here, so the recording thread would never get to make way.
 session.MAKE_WAY_SECONDS = 0
 
-# Torch 2.6 can lose track of Python stacks when several threads run.
+# Torch 2.6 loses track of Python stacks when a thread's blocking call spans two captures.
 KNOWN_CAUSES = ["another profiler", *(["Python replay stack is empty"] if torch.__version__ < "2.7" else [])]
 
 threads = st.integers(0, 2)

@@ -152,6 +152,8 @@ def test_objects_are_compared_by_their_fields():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("is_scripted", [False, True])
 def test_model_times_are_cleared_on_reading_and_removable(is_scripted):
+    if is_scripted and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     model = torch.jit.script(torch.nn.Linear(4, 4)) if is_scripted else torch.nn.Linear(4, 4)
     timer = profile_model_time(model)
     for _ in range(3):

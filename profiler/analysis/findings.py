@@ -107,13 +107,12 @@ def _symptom(rank: RankSummary, name: str) -> Symptom:
         culprit += f" of {size(longest.bytes)} at {size(longest.bytes_per_second)}/s"
     if rank.wait_us is None:
         culprit += ". Without other ranks' traces, this includes waiting for them"
-    transfer = max(rank.breakdown.communication_us - (rank.wait_us or 0), 0)
-    if known := [
+    known = [
         max(step.breakdown.communication_us - step.wait_us, 0)
         for step in rank.steps
         if step.complete and step.wait_us is not None
-    ]:
-        transfer = sum(known) / len(known)
+    ]
+    transfer = sum(known) / len(known) if known else max(rank.breakdown.communication_us - (rank.wait_us or 0), 0)
     return Symptom(transfer * rank.measured_steps, len(rank.collectives), culprit)
 
 

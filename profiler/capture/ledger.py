@@ -29,11 +29,11 @@ class Capture:
 
 class Ledger:
     def __init__(self, captures: list[Capture], clock: StepClock, rank: int, strict: bool) -> None:
-        self.captures = captures
         self.own_captures: list[Capture] = []
         """Those of this session, out of all the profiler's."""
         self.by_plan: dict[int, Capture] = {}
         self.last_error: str | None = None
+        self._all_captures = captures
         self._clock = clock
         self._rank = rank
         self._strict = strict
@@ -45,7 +45,7 @@ class Ledger:
         return bool(self._unraised)
 
     def add(self, capture: Capture, plan: int | None) -> Capture:
-        self.captures.append(capture)
+        self._all_captures.append(capture)
         self.own_captures.append(capture)
         if plan is not None:
             self.by_plan[plan] = capture

@@ -48,7 +48,7 @@ class Profiler:
         self._hooks: list[PhaseHooks] = []
         self._early_triggers: list[int] = []
         self._is_started = False
-        self._release_signal: Callable[[], object] = bool
+        self._undo_at_stop = contextlib.ExitStack()
         self._lock, self._lock_owner = threading.RLock(), os.getpid()
         self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
 
@@ -73,7 +73,7 @@ class Profiler:
             session = Session(config, position, clock, self._captures, snapshots, earlier) if needs_session else None
             self._clock, self._session, self._is_started = clock, session, True
             if config.enable and not has_work:
-                self._release_signal = absorb_signal(config.dynamic_param.signal)
+                self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
             if session:
                 while self._early_triggers:
                     session.trigger(self._early_triggers.pop(0))
@@ -149,8 +149,8 @@ class Profiler:
     def _stop(self, reason: str) -> None:
         with self._own_lock():
             self._is_started = False
-            session, release_signal, self._release_signal = self._session, self._release_signal, bool
-            release_signal()
+            session = self._session
+            self._undo_at_stop.close()
             for hooks in self._hooks:
                 hooks.remove()
         if session:

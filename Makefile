@@ -9,7 +9,8 @@ demo: .venv/base
 	$(BIN)/profiler demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not real_models and not alone'
+	$(BIN)/pytest -m alone
 
 lint: .venv/dev
 	$(BIN)/ruff check .

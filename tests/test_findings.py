@@ -36,12 +36,11 @@ for is_planted in (True, False):
 
     rows = list(torch.ones(20_000, 4))
     block = torch.stack(rows)
-    # Enough calls to fill most of a step even when a busy machine slows the matrix products.
     train("small_ops" + suffix, (lambda: sum(rows * 8)) if is_planted else block.neg, level="level0")
     del rows
 
     big = torch.ones(4000, 4000)
-    train("copies" + suffix, (lambda: [big.t().contiguous() for _ in range(2)]) if is_planted else big.t)
+    train("copies" + suffix, (lambda: [big.t().contiguous() for _ in range(8)]) if is_planted else big.t)
 
     garbage = [[] for _ in range(1_000_000)]
     train("gc_pause" + suffix, gc.collect if is_planted else lambda: None)
@@ -74,6 +73,7 @@ def findings(path):
     return {finding.id: finding for finding in analyse(path).captures[0].findings}
 
 
+@pytest.mark.alone
 def test_faults_of_one_rank():
     python(script(WORKLOAD + ONE_RANK))
     for fault in ("data_loading", "small_ops", "copies", "gc_pause", "recompile", "memory_growth"):
@@ -84,6 +84,7 @@ def test_faults_of_one_rank():
         assert findings(f"{fault}-removed") == {}
 
 
+@pytest.mark.alone
 def test_faults_across_ranks():
     python(*torchrun(2), script(WORKLOAD + TWO_RANKS))
     for folder, rank, cause in (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "other")):

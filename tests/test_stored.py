@@ -1,12 +1,13 @@
-"""Files that earlier releases wrote still open. Each folder in tests/stored is one format version."""
+"""What users wrote or stored with earlier releases still works. Each folder in tests/stored is one format version."""
 
 import json
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli
+import torch
+from support import ROOT, cli, python
 
-from profiler import ProfilerError, analyse, load_config
+from profiler import Profiler, ProfilerError, analyse, load_config
 from profiler.analysis.stored import load_summary
 from profiler.bench.models.results import read_rows
 from profiler.store.manifest import read_manifest
@@ -25,6 +26,26 @@ def test_every_version_opens(folder):
     assert read_rows(folder / "bench")[0].measurement.runs == 3
     assert load_config(folder / "config.json").ranks == (0,)
     assert json.loads(cli("status", folder / "saved", "--json").stdout)["ranks"][0]["state"] == "stopped"
+
+
+def test_a_checkpoint_of_the_first_release_opens_and_its_objects_work():
+    checkpoint = torch.load(STORED / "1" / "checkpoint.pt", weights_only=False)
+    model, config = checkpoint["model"], checkpoint["config"]
+    window = {"save_path": "out", "start_step": 1, "end_step": 2, "analyse_flag": False}
+    assert config == load_config({"ranks": [0], "monitor": {"enable": True}, "static_param": window})
+    assert isinstance(checkpoint["trainer_profiler"], Profiler) and model.profiler.config == config
+    assert [capture.steps for capture in checkpoint["captures"]] == [[1]]
+    with model.profiler as prof:
+        for _ in checkpoint["loader"]:
+            with checkpoint["span"]:
+                model(torch.ones(2)).sum().backward()
+            checkpoint["optimizer"].step()
+            prof.step()
+    assert {"augment", "aten::addmm"} <= {operator.name for operator in analyse("out").captures[0].ranks[0].operators}
+
+
+def test_a_program_written_against_the_first_release_runs():
+    python(STORED / "1" / "programs" / "use_everything.py")
 
 
 def test_a_newer_format_asks_for_an_upgrade():

@@ -1,16 +1,24 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
+PYTEST = $(BIN)/pytest
 CAPTURE_TESTS := tests/test_capture.py tests/test_safety.py tests/test_orders.py
 
-.PHONY: demo test lint bench test-models test-torch
+.PHONY: demo test coverage lint bench test-models test-torch
 
 demo: .venv/base
 	$(BIN)/profiler demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not real_models and not alone'
+	$(PYTEST) -n 2 --dist worksteal -m 'not real_models and not alone'
 	$(BIN)/pytest -m alone
+
+# The same tests, then the share of each file's lines that they ran. Tests that read real step times run unmeasured.
+coverage: .venv/dev
+	$(BIN)/coverage erase
+	$(MAKE) test PYTEST='COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage run -m pytest'
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,10 +1,11 @@
 """`profiler analyse` beside torch-tb-profiler's and HolisticTraceAnalysis's loading, as whole processes."""
 
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.big_traces import repeat_trace
-from benchmarks.scoring import score, whole_process
+from benchmarks.scoring import exit_status, score, whole_process
 from benchmarks.workload import write_trace
 
 # What each does before it can show anything. torch-tb-profiler's is the body of its loader process.
@@ -90,3 +91,4 @@ def main(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+    sys.exit(exit_status())

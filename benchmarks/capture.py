@@ -1,13 +1,14 @@
 """What capturing costs the job, beside stock torch.profiler."""
 
 import gc
+import sys
 import tempfile
 import timeit
 from statistics import median
 
 import torch
 
-from benchmarks.scoring import score, timed
+from benchmarks.scoring import exit_status, score, timed
 from benchmarks.workload import idle_stock_profiler, training_step
 from profiler import Profiler
 
@@ -92,3 +93,4 @@ if __name__ == "__main__":
         idle_step(scratch)
         for level_name in ("level0", "level1"):
             pause(scratch, training_step(), level_name)
+    sys.exit(exit_status())

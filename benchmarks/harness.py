@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch.utils.benchmark import Timer
 
-from benchmarks.scoring import score
+from benchmarks.scoring import exit_status, score
 from profiler.bench import compare, measure
 
 TRIALS = 60
@@ -86,3 +86,4 @@ if __name__ == "__main__":
     overhead()
     agreement()
     verdicts()
+    sys.exit(exit_status())

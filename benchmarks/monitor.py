@@ -6,6 +6,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from statistics import median
@@ -14,7 +15,7 @@ import psutil
 import torch
 
 from benchmarks import workload  # noqa: F401 (one thread, and quiet)
-from benchmarks.scoring import score, timed
+from benchmarks.scoring import exit_status, score, timed
 from profiler import Profiler
 from profiler.bench.stats import median_interval
 
@@ -125,3 +126,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         overhead(scratch)
         memory(scratch)
+    sys.exit(exit_status())

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from isal import igzip
 
-from benchmarks.scoring import score, timed, whole_process
+from benchmarks.scoring import exit_status, score, timed, whole_process
 from profiler import analyse
-from profiler.analysis.stored import save_summary, summarise_file
+from profiler.analysis.loading.stored import save_summary, summarise_file
 from profiler.store.layout import RankFiles
 
 VARIANTS = 16
@@ -86,3 +86,4 @@ def main(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+    sys.exit(exit_status())

@@ -13,6 +13,7 @@ began = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
+_missed = []
 
 
 def score(label, value, detail="", at_least=None, at_most=None):
@@ -21,7 +22,14 @@ def score(label, value, detail="", at_least=None, at_most=None):
         verdict = f"target >= {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
     if at_most is not None:
         verdict = f"target <= {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
+    if verdict.endswith("MISSED"):
+        _missed.append(label)
     print(f"{label:<62}{value:>9.3f}  {verdict:<24}{detail}", flush=True)
+
+
+def exit_status():
+    """1 if any target has been missed so far."""
+    return int(bool(_missed))
 
 
 def timed(action):

@@ -16,7 +16,7 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks.big_traces import repeat_trace
-from benchmarks.scoring import score, whole_process
+from benchmarks.scoring import exit_status, score, whole_process
 from benchmarks.workload import write_trace
 
 # TensorBoard with one plugin, so that neither's work delays the other.
@@ -115,3 +115,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
         main(Path(scratch), browser.new_page(viewport={"width": 1400, "height": 900}))
+    sys.exit(exit_status())

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from profiler.analysis.collect import analyse
+    from profiler.analysis.loading.collect import analyse
     from profiler.bench.model_time import profile_model_time
     from profiler.capture.profiler import Profiler
     from profiler.config.loading import load_config
@@ -19,7 +19,7 @@ _MODULES = {
     "Profiler": "capture.profiler",
     "ProfilerConfig": "config.schema",
     "ProfilerError": "errors",
-    "analyse": "analysis.collect",
+    "analyse": "analysis.loading.collect",
     "load_config": "config.loading",
     "profile_model_time": "bench.model_time",
 }

@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from profiler.capture.ranks import Position, agree_on_run, find_position
 from support import ROOT, job, load, manifests, names, python, script, steps_in, torchrun, traces
 
 from profiler import ConfigError, Profiler
-from profiler.capture.ranks import Position, agree_on_run, find_position
 
 
 def run(config, steps, first=0, body=lambda prof: None):

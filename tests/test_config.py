@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ from omegaconf import OmegaConf
 from support import ROOT, cli, python
 
 from profiler import ConfigError, ProfilerConfig, load_config
-from profiler.config.schema import StaticParam
+from profiler.config.schema import DynamicParam, StaticParam
 
 CLEAN = (
     "profile:\n  ranks: [0, 2]\n  static_param:\n    level: level2\n    with_cpu: true\n    start_step: 10\n    "
@@ -86,6 +87,43 @@ def test_environment_overrides_and_paths(monkeypatch):
     assert (config.ranks, config.static_param.end_step) == ((0, 1, 2, 8), 20)
     monkeypatch.setenv("PROFILER_CONFIG", "config.yaml")
     assert load_config().static_param.save_path == config.static_param.save_path
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("${oc.env:${name},fallback}", "chosen"),
+        ("${oc.env:NO_${name},fallback}", "fallback"),
+        ("${oc.env:NO_SUCH,größe (1.10),b}/x", "größe (1.10),b/x"),
+        ("${oc.env:NO_SUCH,a/${name}}", "a/WHERE"),
+        ("${oc.env:WHERE,${oc.env:NO_SUCH}}", "chosen"),
+        ("${places.${name}}", "nested"),
+        ("${..name}/${list[1]}/\\${name}", "WHERE/b/${name}"),
+    ],
+)
+def test_interpolation(monkeypatch, text, expected):
+    monkeypatch.setenv("WHERE", "chosen")
+    document = {"name": "WHERE", "places": {"WHERE": "nested"}, "list": ["a", "b"], "static_param": {"save_path": text}}
+    assert load_text(json.dumps(document)).static_param.save_path == expected
+
+
+@pytest.mark.parametrize("text", ["${mark:1}", "${${name}:1}", "${oc.env:NO_SUCH,${mark:1}}", "${other}"])
+def test_a_file_cannot_call_a_resolver_that_the_program_registered(text):
+    calls = []
+    OmegaConf.register_new_resolver("mark", calls.append, replace=True)
+    with pytest.raises(ConfigError, match="never runs code"):
+        load_text(json.dumps({"name": "mark", "other": "${mark:2}", "static_param": {"save_path": text}}))
+    assert not calls
+
+
+def test_the_control_folder_follows_save_path_however_the_config_is_made():
+    built = ProfilerConfig(static_param=StaticParam(save_path="/shared/x"), dynamic_param=DynamicParam(max_steps=100))
+    assert built == load_config(built) == load_config({"static_param": {"save_path": "/shared/x"}})
+    assert built.dynamic_param.config_path == "/shared/x/control"
+    moved = dataclasses.replace(built, static_param=StaticParam(save_path="y"))
+    assert moved == load_config(built, ["static_param.save_path=y"]) and moved.dynamic_param.config_path == "y/control"
+    chosen = dataclasses.replace(built, dynamic_param=DynamicParam("./profiling/control"))
+    assert load_config(chosen).dynamic_param.config_path == "./profiling/control"
 
 
 def test_levels_decide_unless_told():

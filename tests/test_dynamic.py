@@ -5,13 +5,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import cli, load, manifests, python, script, serving, steps_in, torchrun, traces, wait_for
-
-from profiler import load_config
 from profiler.capture.pace import Pace
 from profiler.capture.planning import make_plan
 from profiler.capture.request_file import RequestFile
 from profiler.capture.windows import Agenda
+from support import cli, load, manifests, python, script, serving, steps_in, torchrun, traces, wait_for
+
+from profiler import load_config
 from profiler.store.control import Request, find_jobs
 
 LIVE_JOB = """

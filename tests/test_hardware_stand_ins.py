@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from profiler.capture.engines import runtime
 
 from profiler import ConfigError, Profiler
-from profiler.capture.engines import runtime
 
 needs_no_accelerator = pytest.mark.skipif(
     runtime.accelerator() is not None, reason="needs a machine without an accelerator"

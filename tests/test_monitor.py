@@ -3,11 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from profiler.capture.monitor.judge import Judge
 from support import cli, job, manifests, python, script, steps_in, torchrun, traces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from profiler import analyse
-from profiler.capture.monitor.judge import Judge
 from profiler.capture.monitor.tally import MAX_STRETCHES, Tally
 from profiler.config.schema import MonitorParam
 from profiler.store.monitor_record import MonitorRecord

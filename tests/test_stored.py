@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from profiler.analysis.stored import read_stored_summary
 from support import ROOT, cli, python
 
 from profiler import Profiler, ProfilerError, analyse, load_config
-from profiler.analysis.stored import load_summary
 from profiler.bench.models.results import read_rows
 from profiler.store.manifest import read_manifest
 
@@ -18,7 +18,7 @@ STORED = ROOT / "tests" / "stored"
 @pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda folder: folder.name)
 def test_every_version_opens(folder):
     summary = analyse(folder / "saved")
-    for rank in (summary.captures[0].ranks[0], load_summary(str(next(folder.rglob("*.summary.json"))))):
+    for rank in (summary.captures[0].ranks[0], read_stored_summary(str(next(folder.rglob("*.summary.json"))))):
         assert (rank.host, [step.step for step in rank.steps]) == ("node0", [2])
         assert {operator.name: operator.flops for operator in rank.operators}["aten::mm"] == 16
     assert summary.runs[0].ranks[0].captures == [(2, 3)]

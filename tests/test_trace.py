@@ -8,6 +8,8 @@ import pytest
 from built_traces import event, step, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from profiler.trace.reader import read_trace
+from profiler.trace.stream import EventStream
 from support import cli, load, strict_json
 
 from profiler import ProfilerError, analyse
@@ -15,8 +17,6 @@ from profiler.report import html
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
 from profiler.trace import stream as stream_module
-from profiler.trace.reader import read_trace
-from profiler.trace.stream import EventStream
 from profiler.worker.publish import publish_trace
 
 EVENTS = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from profiler.config.values import format_ranks
+from profiler.ranks import format_ranks
 
 
 def duration(microseconds: float) -> str:

@@ -14,9 +14,8 @@ import psutil
 import torch
 
 from profiler import __version__
+from profiler.accelerators import available_accelerators
 from profiler.errors import ProfilerError
-
-_ACCELERATORS = ("cuda", "npu", "xpu", "mps")
 
 
 def require_device(name: str) -> Any:
@@ -39,9 +38,8 @@ def device_in_use(name: str | None) -> Any:
     """The named device, else the accelerator that this process has already used, else the CPU."""
     if name is not None:
         return require_device(str(name))
-    for kind in _ACCELERATORS:
-        module = getattr(torch, kind, None)
-        if module and module.is_available() and getattr(module, "is_initialized", lambda: True)():
+    for kind, module in available_accelerators(torch):
+        if getattr(module, "is_initialized", lambda: True)():
             return torch.device(kind)
     return torch.device("cpu")
 

@@ -1,14 +1,12 @@
 """Look inside one function: with cProfile, with line_profiler, or with our Profiler."""
 
-import builtins
-import contextlib
 import cProfile
 import functools
 import inspect
 import io
 import pstats
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +16,6 @@ from profiler.errors import import_extra
 _SECONDS = 0.2
 _ROWS = 15
 _TRACED_CALLS = 3
-
-
-@contextlib.contextmanager
-def tolerating_profile_decorator() -> Iterator[None]:
-    """Files written for kernprof use `@profile` without importing it."""
-    is_ours = not hasattr(builtins, "profile")
-    if is_ours:
-        vars(builtins)["profile"] = lambda function: function
-    try:
-        yield
-    finally:
-        if is_ours:
-            del vars(builtins)["profile"]
 
 
 def call_profile(function: Callable[[], object]) -> str:

@@ -7,12 +7,14 @@ NEVER = sys.maxsize
 
 
 class StepClock:
-    __slots__ = ("marks", "step", "thread", "timings", "wake")
+    __slots__ = ("is_recording", "marks", "step", "thread", "timings", "wake")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
-        # step() does nothing but count until it gets here. Background threads may lower it.
+        # The next step at which step() calls the session. Until then it only counts. Any thread may lower it.
         self.wake = NEVER
+        # Whether a window is being recorded, so that spans must open a range.
+        self.is_recording = False
         # With the monitor on: (step, when it began), (step, name, nanoseconds), and the thread that steps.
         self.marks: deque[tuple[int, int]] | None = None
         self.timings: deque[tuple[int, str, int]] | None = None

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
 from typing import Any, Generic, Protocol, TypeVar
 
-from profiler.capture.engines.runtime import call_outside_graph, is_compiling
+from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
+from profiler.trace.classify import TIMED_LOADER
 
-DATA_RANGE = "Profiler.timed"
 T = TypeVar("T")
 
 
@@ -69,7 +69,7 @@ class TimedLoader(Generic[T]):
         self._iterator: Iterator[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
-        wait = Span(self._sink, DATA_RANGE, "data")
+        wait = Span(self._sink, TIMED_LOADER, "data")
         # Now, not at the first batch: a DataLoader draws its seed here, and the order of draws must not change.
         with wait:
             batches = iter(self._loader)

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.summary import Summary
-from profiler.cli.shared import Json, load_summary, print_json, tell
-from profiler.config.values import is_url
+from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
 from profiler.errors import ProfilerError
+from profiler.urls import is_url
 
 
 class ExportType(str, enum.Enum):
@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Say why the step is slow, and which rank is to blame."""
     path = _choose_path(path, profiler_path, mm_tool)
-    summary = load_summary(path, max_process_number, scheduler)
+    summary = analyse_and_warn(path, max_process_number, scheduler)
     if as_json:
         print_json(summary)
     else:

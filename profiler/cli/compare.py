@@ -12,9 +12,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from profiler.capture.process.builtin_profile import tolerating_profile_decorator
 from profiler.cli.shared import Json, print_json, tell
 from profiler.errors import ProfilerError, describe
-from profiler.report.console import harmless
+from profiler.report.console import strip_control_codes
 
 
 def command(
@@ -43,9 +44,9 @@ def command(
 
     if len(targets) < 2:
         raise ProfilerError("Give two or more functions: profiler compare FILE.py:old FILE.py:new")
-    with inspecting.tolerating_profile_decorator():
+    with tolerating_profile_decorator():
         functions = _load_functions(targets)
-    show = tell if as_json else lambda line: print(harmless(line))
+    show = tell if as_json else lambda line: print(strip_control_codes(line))
     with conditions.controlled(seed, threads):
         if check:
             comparing.require_equal_results(functions, rtol, atol, seed)

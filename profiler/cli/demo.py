@@ -23,7 +23,7 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the traces.")] = Path("profiling-demo"),
 ) -> None:
     """Train a small transformer on two ranks, one with a slow data loader, and find that rank."""
-    from profiler.analysis.collect import analyse
+    from profiler.analysis.loading.collect import analyse
     from profiler.report import console, terminal
 
     require_writable(output, "--output")

@@ -1,10 +1,7 @@
 """Builds the command line, and turns every user's error into one message and exit status 2."""
 
-import contextlib
-import gc
 import importlib
 import io
-import os
 import sys
 from collections.abc import Callable
 
@@ -12,7 +9,7 @@ import typer
 
 from profiler import __version__
 from profiler.errors import ProfilerError
-from profiler.store.places import without_secrets
+from profiler.urls import without_secrets
 
 COMMANDS = (
     "demo",
@@ -60,9 +57,9 @@ def main() -> None:
     try:
         _dispatch(arguments[0] if arguments else "", arguments, afterwards)
     except (ProfilerError, OSError) as error:
-        from profiler.report.console import harmless
+        from profiler.report.console import strip_control_codes
 
-        print(f"error: {harmless(without_secrets(str(error)))}", file=sys.stderr)
+        print(f"error: {strip_control_codes(without_secrets(str(error)))}", file=sys.stderr)
         sys.exit(2)
     except SystemExit as ending:
         if ending.code or not afterwards:
@@ -80,14 +77,4 @@ def _dispatch(name: str, arguments: list[str], afterwards: list[Callable[[], Non
         from profiler.cli.bench import repeat_flags
 
         arguments = repeat_flags(arguments)
-    if ALIASES.get(name, name) == "analyse":
-        # Start-up is a third of a typical analysis. It needs no BLAS threads, and its plain form no parser.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        gc.set_threshold(100_000)
-        if arguments[1:2] and not arguments[1].startswith("-") and arguments[2:] in ([], ["--json"]):
-            from profiler.cli.analyse import command
-
-            with contextlib.suppress(BrokenPipeError):
-                command(arguments[1], as_json=bool(arguments[2:]))
-            return
     build_app(name)(args=arguments, prog_name="profiler", obj=afterwards)

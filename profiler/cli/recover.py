@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.layout import default_staging
 from profiler.store.manifest import read_manifest
+from profiler.urls import is_url
 
 
 def command(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.shared import TracePath, load_summary
+from profiler.cli.shared import TracePath, analyse_and_warn
 from profiler.errors import ProfilerError
 from profiler.store import places
 
@@ -18,7 +18,7 @@ def command(
 
     if output.endswith((".json", ".gz")):
         raise ProfilerError(f"{output} is named like a trace, and a report is HTML. Choose a name that ends in .html.")
-    page = html.render(load_summary(path))
+    page = html.render(analyse_and_warn(path))
     try:
         places.write_bytes(places.absolute(output), page.encode())
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -20,7 +19,6 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as static_param.level=level2. Repeatable."),
 ]
-_QUIET_SECONDS = 1.0
 
 
 def print_json(value: object) -> None:
@@ -31,34 +29,30 @@ def print_json(value: object) -> None:
 
 def tell(message: str) -> None:
     """Progress and warnings go to standard error."""
-    from profiler.report.console import harmless
+    from profiler.report.console import strip_control_codes
 
-    print(harmless(message), file=sys.stderr, flush=True)
+    print(strip_control_codes(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def progress_line(activity: str) -> Iterator[Callable[[float], None]]:
-    """Silent for short work. On a terminal one line is rewritten; in a log there is one every few seconds."""
-    is_terminal = sys.stderr.isatty()
-    next_at, was_shown = time.monotonic() + _QUIET_SECONDS, False
+def progress_bar(activity: str) -> Iterator[Callable[[float], None] | None]:
+    """On a terminal, yields what takes the fraction that is done."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.progress import Progress
 
-    def show(fraction: float) -> None:
-        nonlocal next_at, was_shown
-        if time.monotonic() >= next_at:
-            next_at, was_shown = time.monotonic() + (0.1 if is_terminal else 5), True
-            print(f"{activity}: {fraction:.0%}", end="\r" if is_terminal else "\n", file=sys.stderr, flush=True)
+    from profiler.report.console import new_console
 
-    try:
-        yield show
-    finally:
-        if was_shown and is_terminal:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+    with Progress(console=new_console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(activity, total=1)
+        yield lambda fraction: bar.update(task, completed=fraction)
 
 
-def load_summary(path: str, processes: int | None = None, scheduler: str | None = None) -> Summary:
-    from profiler.analysis.collect import collect_summary
+def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | None = None) -> Summary:
+    from profiler.analysis.loading.collect import collect_summary
 
-    with progress_line("Reading traces") as progress:
+    with progress_bar("Reading traces") as progress:
         summary = collect_summary(path, processes, scheduler, progress)
     for text in summary.warnings:
         tell(f"warning: {text}")
@@ -69,7 +63,7 @@ def load_summary(path: str, processes: int | None = None, scheduler: str | None 
 
 
 def load_latest_capture(path: str) -> CaptureSummary:
-    captures = [capture for capture in load_summary(path).captures if capture.ranks]
+    captures = [capture for capture in analyse_and_warn(path).captures if capture.ranks]
     if not captures:
         raise ProfilerError(f"{path} holds no trace. Give a trace file or a capture folder.")
     captures.sort(key=lambda capture: capture.ranks[0].origin_ns)

@@ -6,7 +6,7 @@ import msgspec
 
 from profiler.cli.jobs import ControlFolder, JobName, choose_job
 from profiler.cli.shared import Json, print_json
-from profiler.config.values import parse_ranks
+from profiler.ranks import parse_ranks
 from profiler.report.console import new_console, new_table, say
 from profiler.store.control import SeenStatus
 

@@ -10,8 +10,9 @@ from profiler.analysis.wording import ranks_label
 from profiler.cli.jobs import ControlFolder, JobName, choose_job
 from profiler.cli.shared import tell
 from profiler.config.schema import Level
-from profiler.config.values import Ranks, convert, format_ranks, parse_ranks
+from profiler.config.values import Ranks, convert
 from profiler.errors import ProfilerError
+from profiler.ranks import format_ranks, parse_ranks
 from profiler.store.control import JobChannel, OptionChanges, Outcome, Plan, Request, SeenStatus
 
 _POLL_SECONDS = 0.2
@@ -101,7 +102,7 @@ def _outcome(seen: SeenStatus | None, number: int) -> Outcome:
 
 
 def _show_result(outcomes: dict[int, Outcome]) -> None:
-    from profiler.analysis.collect import analyse
+    from profiler.analysis.loading.collect import analyse
     from profiler.report import console, terminal
 
     delivered = {rank: outcome for rank, outcome in outcomes.items() if outcome.state in ("published", "partial")}

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError
 from profiler.store import places
+from profiler.urls import is_url
 
 LOOPBACK = "127.0.0.1"
 

@@ -4,7 +4,6 @@ YAML is built from parser events. That accepts repeated anchors and unknown tags
 expands an alias. Scalars stay text, so the type of their field decides what `1e3` or `010` means.
 """
 
-import codecs
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -51,7 +50,11 @@ def read_document(path: Path) -> Any:
         raise ConfigError(
             f"The config is larger than the limit of {MAX_BYTES:,} bytes. Move the block to its own file."
         )
-    text = decode_text(data)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"Line {line} is neither UTF-8 nor UTF-16 text. Save the file as UTF-8.") from None
     if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
         try:
             return parse_json(text)
@@ -64,23 +67,7 @@ def read_document(path: Path) -> Any:
     return parse_yaml(text)
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"Line {line} is neither UTF-8 nor UTF-16 text. Save the file as UTF-8.") from None
-
-
-def parse_json(text: str) -> Any:
+def parse_json(text: str | bytes) -> Any:
     try:
         document = json.loads(text, object_pairs_hook=Block, parse_int=lambda n: int(n) if len(n) < 30 else n)
     except RecursionError:

@@ -1,7 +1,8 @@
 """`${oc.env:NAME,default}` and `${other.key}`, resolved only where the profiler reads a value.
 
-OmegaConf's own resolution would call any resolver that the program has registered, `eval` included, and has no
-limit on expansion. Nodes that a program hands over are still resolved by OmegaConf.
+OmegaConf parses and evaluates each expression, and asks us for the keys and resolvers in it. Left to itself it would
+call any resolver that the program has registered, `eval` included, with no limit on expansion, and would refuse a
+file for a fault in the user's own part of it.
 """
 
 import os
@@ -15,6 +16,7 @@ MAX_LOOKUPS = 1000
 MAX_CHAIN = 32
 MAX_TEXT = 64 * 1024
 KeyPath = tuple[str, ...]
+_UNQUOTED_DEFAULT = re.compile(r"""(?<!\\)(\$\{oc\.env:\w+,)((?:[^{}'"]|\$\{[^{}'"]*\})*)\}""")
 
 
 class Interpolator:
@@ -33,30 +35,44 @@ class Interpolator:
         self._lookups += value.count("${")
         if self._lookups > MAX_LOOKUPS or depth > MAX_CHAIN:
             raise _refusal(at, value, f"it refers to itself, or needs more than {MAX_LOOKUPS} look-ups")
-        parts = [
-            self._evaluate(text, at, depth + 1) if is_expression else text for text, is_expression in _split(value, at)
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        if any(isinstance(part, Mapping | list) for part in parts) or sum(len(str(part)) for part in parts) > MAX_TEXT:
-            raise _refusal(at, value, f"it puts a block, a list or more than {MAX_TEXT} characters into text")
-        return "".join(map(str, parts))
+        result = self._evaluate(value, at, depth + 1) if len(value) <= MAX_TEXT else value
+        if isinstance(result, str) and len(result) > MAX_TEXT:
+            raise _refusal(at, value, f"it comes to more than {MAX_TEXT} characters")
+        return result
 
-    def _evaluate(self, expression: str, at: KeyPath, depth: int) -> Any:
-        resolver, colon, arguments = expression.strip().partition(":")
-        if not colon:
-            return self._follow(expression.strip(), at, depth)
-        if resolver.strip() != "oc.env":
-            raise _refusal(at, f"${{{expression}}}", "the only resolver is oc.env, since a config never runs code")
-        name, has_default, default = (part.strip() for part in arguments.partition(","))
-        if (name := name.strip("'\"")) in os.environ:
+    def _evaluate(self, text: str, at: KeyPath, depth: int) -> Any:
+        from omegaconf.errors import OmegaConfBaseException
+        from omegaconf.grammar_parser import parse
+        from omegaconf.grammar_visitor import GrammarVisitor
+
+        def look_up(reference: str, _memo: object) -> Any:
+            found = self._follow(reference, at, depth)
+            if isinstance(found, Mapping | list) and not (text.startswith("${") and text.find("}") == len(text) - 1):
+                raise _refusal(at, text, "it puts a block or a list into text")
+            return found
+
+        def call_resolver(name: str, args: tuple[Any, ...], args_str: object) -> Any:
+            if name != "oc.env":
+                raise _refusal(at, text, "the only resolver is oc.env, since a config never runs code")
+            if len(args) not in (1, 2):
+                raise _refusal(at, text, "oc.env takes the name of a variable, and at most one default")
+            return self._environment(args, at, depth)
+
+        try:
+            return GrammarVisitor(look_up, call_resolver, None).visit(parse(_UNQUOTED_DEFAULT.sub(_quoted, text)))
+        except (OmegaConfBaseException, RecursionError) as error:
+            raise _refusal(at, text, f"OmegaConf cannot read it ({str(error)[:100]})") from None
+
+    def _environment(self, arguments: tuple[Any, ...], at: KeyPath, depth: int) -> Any:
+        name = str(arguments[0])
+        if name in os.environ:
             return os.environ[name]
-        if not has_default:
+        if len(arguments) == 1:
             raise ConfigError(
                 f"{'.'.join(at)} needs the environment variable {name}, which is not set. "
                 f"Set it, or give a default: ${{oc.env:{name},VALUE}}."
             )
-        return None if default == "null" else self.resolve(default.strip("'\""), at, depth)
+        return None if arguments[1] in (None, "null") else self.resolve(str(arguments[1]), at, depth)
 
     def _follow(self, reference: str, at: KeyPath, depth: int) -> Any:
         dots = len(reference) - len(reference.lstrip("."))
@@ -74,28 +90,10 @@ class Interpolator:
         return node
 
 
-def _split(text: str, at: KeyPath) -> list[tuple[str, bool]]:
-    """The literal parts and the outermost expressions of `text`."""
-    parts, start, depth = [], 0, 0
-    for mark in re.finditer(r"(?<!\\)\$\{|\}", text):
-        if mark[0] != "}":
-            if depth == 0:
-                parts.append((text[start : mark.start()], False))
-                start = mark.end()
-            depth += 1
-        elif depth:
-            depth -= 1
-            if depth == 0:
-                parts.append((text[start : mark.start()], True))
-                start = mark.end()
-    if depth:
-        raise _refusal(at, text, "a closing brace is missing")
-    parts.append((text[start:], False))
-    return [
-        (part if is_expression else part.replace("\\${", "${"), is_expression)
-        for part, is_expression in parts
-        if part or is_expression
-    ]
+def _quoted(found: re.Match[str]) -> str:
+    """A default is plain text, and is resolved only if it is used. Unquoted, OmegaConf would refuse `~/runs`."""
+    default = found[2].strip().replace("${", "\\${")
+    return f"{found[1]}'{default}'}}"
 
 
 def _refusal(at: KeyPath, value: str, cause: str) -> ConfigError:

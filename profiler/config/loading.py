@@ -8,9 +8,9 @@ from typing import Any
 from profiler.config.building import child, closest, field_names, instantiate, keys_of, read_values, unknown_key
 from profiler.config.documents import Unusable, parse_yaml, read_document
 from profiler.config.interpolation import Interpolator, KeyPath
-from profiler.config.schema import DynamicParam, MemoryProfile, ProfilerConfig, StaticParam
-from profiler.config.values import is_url
+from profiler.config.schema import MemoryProfile, ProfilerConfig, StaticParam
 from profiler.errors import ConfigError
+from profiler.urls import is_url
 
 CONFIG_VARIABLE = "PROFILER_CONFIG"
 _KEYS = field_names(ProfilerConfig)
@@ -41,7 +41,6 @@ def _load(document: Any, overrides: Iterable[str]) -> ProfilerConfig:
     for override in [overrides] if isinstance(overrides, str) else overrides:
         for key, value in read_values(ProfilerConfig, _parse_override(override), (), interpolator).items():
             values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
-    _place_control_folder(values)
     config = instantiate(ProfilerConfig, values)
     _check(config)
     return config
@@ -106,13 +105,6 @@ def _parse_override(override: str) -> dict[str, Any]:
     for key in reversed(dotted.strip().removeprefix("tools.").removeprefix("profile.").split(".")):
         value = {key: value}
     return value
-
-
-def _place_control_folder(values: dict[str, Any]) -> None:
-    save_path = values.get("static_param", {}).get("save_path")
-    dynamic = values.setdefault("dynamic_param", {})
-    if save_path and not is_url(save_path) and "config_path" not in dynamic:
-        dynamic["config_path"] = os.path.join(save_path, os.path.basename(DynamicParam.config_path))
 
 
 def _check(config: ProfilerConfig) -> None:

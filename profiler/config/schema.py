@@ -1,9 +1,13 @@
 """The config keys, their defaults and their ranges."""
 
+import copy
+import os
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from profiler.config.values import ALL_RANKS, Above, AtLeast, Location, Ranks
+from profiler.config.values import Above, AtLeast, Location, Ranks
+from profiler.ranks import ALL_RANKS
+from profiler.urls import is_url
 
 Level = Literal["level0", "level1", "level2"]
 AicMetrics = Literal[
@@ -17,6 +21,7 @@ AicMetrics = Literal[
     "MemoryAccess",
     "AiCoreNone",
 ]
+_DEFAULT_CONTROL = "./profiling/control"
 Count = Annotated[int, AtLeast(0)]
 PositiveCount = Annotated[int, AtLeast(1)]
 PositiveNumber = Annotated[float, Above(0)]
@@ -74,12 +79,22 @@ class StaticParam:
 class DynamicParam:
     """How a running job takes requests."""
 
-    config_path: Location = "./profiling/control"
-    """The control folder, shared by all ranks. A config that leaves it out gets `control` below save_path."""
+    config_path: Location = ""
+    """The control folder, shared by all ranks. A config that leaves it out gets `control` below a local save_path."""
     signal: Literal["SIGUSR1", "SIGUSR2"] | None = None
     """A signal that asks for a capture."""
     max_steps: PositiveCount = 100
     """Requests for more steps are refused."""
+
+    def __post_init__(self) -> None:
+        if not self.config_path:
+            # The mark is no field, so configs that name the same folder are equal.
+            vars(self).update(config_path=_DEFAULT_CONTROL, _follows_save_path=True)
+
+
+def follows_save_path(block: object) -> bool:
+    """Whether this is a `dynamic_param` block whose control folder nobody chose."""
+    return isinstance(block, DynamicParam) and "_follows_save_path" in vars(block)
 
 
 @dataclass(frozen=True)
@@ -157,3 +172,12 @@ class ProfilerConfig:
     """The local folder for output that has yet to reach save_path. None is one in the temporary folder."""
     memory_profile: MemoryProfile = field(default_factory=MemoryProfile)
     """In a file this block stands beside `profile`."""
+
+    def __post_init__(self) -> None:
+        save_path = getattr(self.static_param, "save_path", None)
+        if isinstance(save_path, str | os.PathLike) and follows_save_path(self.dynamic_param):
+            dynamic = copy.copy(self.dynamic_param)
+            vars(dynamic)["config_path"] = (
+                _DEFAULT_CONTROL if is_url(str(save_path)) else os.path.join(save_path, "control")
+            )
+            vars(self)["dynamic_param"] = dynamic

@@ -5,21 +5,18 @@ import numbers
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from profiler.errors import ConfigError
+from profiler.ranks import parse_ranks
+from profiler.urls import has_credentials
 
-ALL_RANKS = (-1,)
-MAX_RANK = 1_000_000
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULLS = {"", "null", "none", "~"}
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_RANK_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7}))?")
-_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_URL_SECRET = re.compile(r"://[^/@]*:[^@]*@|\?.*=")
 
 
 @dataclass(frozen=True)
@@ -42,42 +39,6 @@ class Above:
         return value
 
 
-def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
-
-
-def parse_ranks(value: object) -> tuple[int, ...]:
-    remedy = 'use all, a global rank such as 0, a list such as [0, 8], or ranges such as "0-3,8"'
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
-    if any(isinstance(item, bool) or not isinstance(item, str | numbers.Real) for item in items):
-        raise ValueError(remedy)
-    text = re.sub(r"(?<=\d)\s*-\s*(?=\d)", "-", ",".join(map(str, items)).lower())
-    words = {word.removesuffix(".0") for word in re.split(r"[\s,;\[\]]+", text) if word}
-    if words and words <= {"all", "-1"}:
-        return ALL_RANKS
-    ranges = [(int(found[1]), int(found[2] or found[1])) for found in map(_RANK_RANGE.fullmatch, words) if found]
-    if not words or len(ranges) < len(words) or any(low > high for low, high in ranges):
-        raise ValueError(remedy)
-    if sum(high - low for low, high in ranges) > MAX_RANK:
-        raise ValueError(f"list at most {MAX_RANK:,} ranks, or use all")
-    return tuple(sorted({rank for low, high in ranges for rank in range(low, high + 1)}))
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    """The short form that `parse_ranks` reads: 0-3,8."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-
-
-def select_ranks(ranks: tuple[int, ...], world_size: int) -> list[int]:
-    return list(range(world_size)) if ranks == ALL_RANKS else [rank for rank in ranks if rank < world_size]
-
-
 def _location(text: str) -> str:
     if not text.strip() or re.search(r"[\x00-\x1f]", text):
         raise ValueError("give a folder, with no control characters (in double quotes, write \\ as \\\\)")
@@ -90,7 +51,7 @@ Location = Annotated[str, _location]
 
 def convert(value: object, annotation: Any, key: str) -> Any:
     """`value` as `annotation`, or a ConfigError that names the key, the value and the remedy."""
-    if isinstance(value, str) and is_url(value) and _URL_SECRET.search(value):
+    if isinstance(value, str) and has_credentials(value):
         raise ConfigError(
             f"{key} is a URL with credentials in it, which would end up in logs and manifests. "
             "Remove them, and give them through the storage client's environment variables."

@@ -1,24 +1,17 @@
 """Run a script as Python would, with steps counted from its optimizer or its model."""
 
 import atexit
-import builtins
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import os
-import runpy
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, TracebackType
 from typing import Any
 
-import profiler
+from profiler.capture.process.import_hook import after_import
+from profiler.capture.process.main_script import run_as_main
 from profiler.config.schema import ProfilerConfig
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError
 from profiler.logs import log
 from profiler.store.files import require_writable
+from profiler.urls import is_url
 
 
 class Launcher:
@@ -48,39 +41,18 @@ class Launcher:
     def run(self) -> None:
         if self._config.enable or self._config.memory_profile.enable:
             # Not now: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it imports torch.
-            _after_import("torch", self._install)
-            atexit.register(self._say_if_no_step, os.getpid())
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main)["__builtins__"] = builtins
-        sys.argv = list(self._program)
-        try:
-            self._execute(main)
-        except BaseException as error:
-            if not isinstance(error, SystemExit):
-                _hide_our_frames()
-            raise
-
-    def _execute(self, main: ModuleType) -> None:
-        target = self._program[0]
-        run_as_main = vars(runpy)["_run_module_as_main"]  # What `python -m` itself calls.
-        if self._is_module:
-            _set_first_path(os.getcwd())
-            run_as_main(target)
-        elif os.path.isdir(target) or target.endswith((".zip", ".pyz")):
-            _set_first_path(os.path.abspath(target))
-            run_as_main("__main__", alter_argv=False)
-        else:
-            _set_first_path(os.path.dirname(os.path.realpath(target)))
-            main.__file__ = path = os.path.abspath(target)
-            main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            after_import("torch", self._install)
+            atexit.register(self._at_exit, os.getpid())
+        run_as_main(self._program, self._is_module)
 
     def _install(self) -> None:
         from profiler.integrations.stepper import Stepper
 
         self._stepper = Stepper(self._config, self._on_forward, self._only)
 
-    def _say_if_no_step(self, pid: int) -> None:
+    def _at_exit(self, pid: int) -> None:
+        if self._stepper:
+            self._stepper.unwatch()
         if pid != os.getpid() or (self._stepper and self._stepper.has_stepped):
             return
         if self._only and self._stepper and self._stepper.seen:
@@ -90,45 +62,3 @@ class Launcher:
         else:
             remedy = "No optimizer stepped in this process. For inference, use --step-on forward."
         log.warning("No step was ever seen. %s", remedy)
-
-
-def _set_first_path(folder: str) -> None:
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = folder
-
-
-def _hide_our_frames() -> None:
-    show = sys.excepthook
-    ours = os.path.dirname(profiler.__file__) + os.sep
-
-    def from_the_script_on(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        while traceback and traceback.tb_frame.f_code is not Launcher._execute.__code__:
-            traceback = traceback.tb_next
-        while traceback and traceback.tb_frame.f_code.co_filename.startswith(ours):
-            traceback = traceback.tb_next
-        show(kind, error.with_traceback(traceback), traceback)
-
-    sys.excepthook = from_the_script_on
-
-
-def _after_import(name: str, action: Callable[[], None]) -> None:
-    class Finder(importlib.abc.MetaPathFinder):
-        is_finding = False
-
-        def find_spec(self, fullname: str, *_: Any) -> Any:
-            if fullname != name or self.is_finding:
-                return None
-            self.is_finding = True
-            try:
-                spec: Any = importlib.util.find_spec(name)
-            finally:
-                self.is_finding = False
-            if spec and spec.loader:
-                load = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (load(module), sys.meta_path.remove(self), action())  # type: ignore[func-returns-value]
-            return spec
-
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, Finder())

@@ -52,7 +52,7 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
         self.profiler.end_interlude()
 
     def on_save_checkpoint(self, *_: Any) -> None:
-        self.profiler.excuse_step()
+        self.profiler.ignore_step()
 
     def on_train_end(self, *_: Any) -> None:
         self.profiler.end()

@@ -1,10 +1,14 @@
 """Count the steps of a script that knows nothing of the profiler."""
 
+import contextlib
 import os
 import weakref
 from typing import Any
 
-from profiler.capture.engines import interception
+from profiler.capture.torch_compat.compiling import uncompiled
+from profiler.capture.torch_compat.loader_fetches import watch_loaders
+from profiler.capture.torch_compat.module_calls import after_each_forward, watch_models
+from profiler.capture.torch_compat.optimizer_steps import watch_optimizers
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
 from profiler.integrations.trainer import TrainerProfiler
@@ -22,10 +26,14 @@ class Stepper:
         self._is_started = False
         self._pid = os.getpid()
         self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        interception.watch_loaders(self._start, lambda nanoseconds: self._profiler.add_time("data", nanoseconds))
-        interception.watch_optimizers(self._start, self._after_optimizer)
+        self._patches = contextlib.ExitStack()
+        self._patches.callback(watch_loaders(self._start, lambda waited: self._profiler.add_time("data", waited)))
+        self._patches.callback(watch_optimizers(self._start, self._after_optimizer))
         if on_forward or config.monitor.enable:
-            interception.watch_models(self._consider_model)
+            self._patches.callback(watch_models(self._consider_model))
+
+    def unwatch(self) -> None:
+        self._patches.close()
 
     def _start(self) -> None:
         if not self._is_started and os.getpid() == self._pid:
@@ -49,12 +57,12 @@ class Stepper:
         self._start()
         self._profiler.attach(model)
         if self._on_forward:
-            interception.after_each_forward(model, self._step)
+            self._patches.callback(after_each_forward(model, self._step))
         return True
 
     def _is_counted(self, source: Any) -> bool:
         if source not in self._counts:
-            name = type(getattr(source, "_orig_mod", source)).__name__
+            name = type(uncompiled(source)).__name__
             self._counts[source] = self._only in (None, name, str(len(self.seen)))
             self.seen.append(f"{len(self.seen)} ({name})")
         return self._counts[source]

@@ -3,13 +3,13 @@
 import contextlib
 from time import perf_counter_ns
 
-from profiler.capture.profiler import Profiler
-from profiler.errors import ProfilerError
+from profiler.capture.profiler import Profiler, lifecycle_of
 
 
 class TrainerProfiler(Profiler):
     def __init__(self, config: object = None) -> None:
         super().__init__(config)
+        self._job = lifecycle_of(self)
         self._phase: tuple[str | None, int] = (None, 0)
         self._interlude: contextlib.ExitStack | None = None
 
@@ -20,39 +20,35 @@ class TrainerProfiler(Profiler):
 
     def follow(self, global_step: int) -> None:
         """Under gradient accumulation, most batches leave the trainer's step where it was."""
-        while self._is_started and self._clock.step < global_step:
+        while self._job.is_started and self._job.clock.step < global_step:
             self.step()
 
     def end(self, error: BaseException | None = None) -> None:
         self.end_interlude()
-        if error is None:
-            self.stop()
-        else:
-            with contextlib.suppress(ProfilerError):
-                self._stop(f"the job ended with {type(error).__name__}")
+        self._job.stop(type(error) if error else None)
 
     def add_time(self, timer: str, nanoseconds: int) -> None:
-        self._add_timing(timer, nanoseconds)
+        self._job.add_timing(timer, nanoseconds)
 
     def enter_phase(self, timer: str | None) -> None:
         """The time until the next call goes to the monitor's `timer`."""
         (previous, began), now = self._phase, perf_counter_ns()
         self._phase = (timer, now)
         if previous:
-            self._add_timing(previous, now - began)
+            self._job.add_timing(previous, now - began)
 
-    def excuse_step(self) -> None:
-        if self._session and self._session.monitor:
-            self._session.monitor.excuse_step()
+    def ignore_step(self) -> None:
+        if self._job.session and self._job.session.monitor:
+            self._job.session.monitor.ignore_step()
 
     def begin_interlude(self, name: str) -> None:
         """Work that is no part of a step, such as validation. A trace shows it as one empty range."""
-        if self._session and self._is_started and self._interlude is None:
-            self.excuse_step()
+        if self._job.session and self._job.is_started and self._interlude is None:
+            self.ignore_step()
             self._interlude = contextlib.ExitStack()
             self._interlude.enter_context(self.span(name))
-            self._session.set_paused(True)
-            self._interlude.callback(self._session.set_paused, False)
+            self._job.session.coordinator.set_paused(True)
+            self._interlude.callback(self._job.session.coordinator.set_paused, False)
 
     def end_interlude(self) -> None:
         interlude, self._interlude = self._interlude, None

@@ -30,10 +30,10 @@ class ProfilerCallback(import_extra("transformers", "transformers").TrainerCallb
         self.profiler.follow(state.global_step)
         # The Trainer fetches all of a step's batches before the step begins.
         self.profiler.enter_phase("data")
-        self._before_chores(control)
+        self._before_saving_or_evaluating(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._before_chores(control)
+        self._before_saving_or_evaluating(control)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self.profiler.end_interlude()
@@ -41,8 +41,8 @@ class ProfilerCallback(import_extra("transformers", "transformers").TrainerCallb
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.profiler.end()
 
-    def _before_chores(self, control: Any) -> None:
+    def _before_saving_or_evaluating(self, control: Any) -> None:
         if control.should_save:
-            self.profiler.excuse_step()
+            self.profiler.ignore_step()
         if control.should_evaluate:
             self.profiler.begin_interlude("validation")

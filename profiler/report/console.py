@@ -13,12 +13,12 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 _PIPE_WIDTH = 150
 
 
-def harmless(text: str) -> str:
+def strip_control_codes(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(harmless(text), style)
+    return Text(strip_control_codes(text), style)
 
 
 def new_console(stderr: bool = False) -> Console:

@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 import msgspec
 
+from profiler.analysis.rank.timeline import lay_out
 from profiler.analysis.summary import RankSummary, Summary
-from profiler.analysis.timeline import lay_out
 from profiler.errors import ProfilerError
-from profiler.report.page_data import capture_overview, most_telling, rank_details, script_for, trimmed_run, web_file
+from profiler.report.page_data import blamed_first, capture_overview, rank_details, script_for, trimmed_run, web_file
 from profiler.store import places
-from profiler.trace.reader import read_trace
+from profiler.trace.formats import read_trace
 from profiler.trace.table import MAX_TIME_NS
 
 MAX_EVENTS = 500_000
@@ -24,8 +24,8 @@ MAX_EMBEDDED_TRACE_BYTES = 4_000_000
 
 
 def render(summary: Summary) -> str:
-    ordered = [most_telling(capture) for capture in summary.captures]
-    # Every capture's most telling ranks come before any capture's others, and later captures before earlier ones.
+    ordered = [blamed_first(capture) for capture in summary.captures]
+    # The first two ranks of every capture come before all other ranks, and later captures before earlier ones.
     wanted = sorted(
         ((position // 2, -index, position) for index, ranks in enumerate(ordered) for position in range(len(ranks)))
     )

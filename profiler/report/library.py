@@ -7,15 +7,15 @@ import threading
 import time
 from typing import Any
 
-from profiler.analysis.collect import captures_in, monitored_runs, summarise_traces
+from profiler.analysis.loading.collect import captures_in, monitored_runs, summarise_traces
+from profiler.analysis.rank.timeline import Timeline, lay_out
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary
-from profiler.analysis.timeline import Timeline, lay_out
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.discovery import Found, TraceFolder, discover
 from profiler.store.places import printable
-from profiler.trace.reader import read_trace
+from profiler.trace.formats import read_trace
+from profiler.urls import is_url
 
 _RESCAN_SECONDS = 1.0
 _FOLDERS_KEPT = 8

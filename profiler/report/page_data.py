@@ -37,7 +37,7 @@ def script_for(source: str) -> str:
     return "\n".join(web_file(f"{name}.js") for name in (*_SCRIPTS, source))
 
 
-def most_telling(capture: CaptureSummary) -> list[RankSummary]:
+def blamed_first(capture: CaptureSummary) -> list[RankSummary]:
     """The blamed rank, one to compare it with, and then the rest."""
     blamed = {rank for finding in capture.findings[:1] for rank in finding.ranks}
     first = [rank for rank in capture.ranks if rank.number in blamed][:1] + [
@@ -56,7 +56,7 @@ def capture_overview(capture: CaptureSummary) -> dict[str, Any]:
         | {"rank": rank.number, "aligned_start_us": start}
         for rank, start in zip(capture.ranks, aligned_starts_us(capture), strict=True)
     ]
-    telling = [rank.number for rank in most_telling(capture)[:4]]
+    telling = [rank.number for rank in blamed_first(capture)[:4]]
     return msgspec.structs.asdict(capture) | {"ranks": ranks, "telling": telling, "means": mean_times(capture)}
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from profiler.analysis.activity import Activity
-from profiler.analysis.memory import OUTSIDE_OPERATORS, allocating_operators
-from profiler.analysis.operators import shape_text
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.memory import OUTSIDE_OPERATORS, allocating_operators
+from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.summary import PHASES, CaptureSummary, MonitoredRun, RankSummary, Summary
-from profiler.trace.reader import read_trace
-from profiler.trace.table import Ints, Kind
+from profiler.trace.classify import Kind
+from profiler.trace.formats import read_trace
+from profiler.trace.table import Ints
 
-Row = tuple[Any, ...]
+Cells = tuple[Any, ...]
 _SLICE = 1 << 16
 _KEY = "capture rank "
 COLUMNS = {
@@ -36,7 +37,7 @@ COLUMNS = {
 }
 
 
-def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Row]]]:
+def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Cells]]]:
     """Each table's rows, in pieces. Traces are read again, one at a time, for the rows of single events."""
     yield "slow_steps", _fields(summary.slow_steps, COLUMNS["slow_steps"])
     sources: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
@@ -54,11 +55,11 @@ def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Row]]]:
                 yield table, ((capture.name, rank.number, *row) for row in rows)
 
 
-def _fields(items: Iterable[object], names: list[str]) -> list[Row]:
+def _fields(items: Iterable[object], names: list[str]) -> list[Cells]:
     return [tuple(getattr(item, name) for name in names) for item in items]
 
 
-def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Row]]]:
+def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Cells]]]:
     for table, items in {
         "op_statistic": rank.operators,
         "operator_shapes": rank.shapes,
@@ -112,6 +113,6 @@ def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Row]]]:
     )
 
 
-def _zip(*columns: Any) -> Iterator[Row]:
+def _zip(*columns: Any) -> Iterator[Cells]:
     for start in range(0, len(columns[0]), _SLICE):
         yield from zip(*(column[start : start + _SLICE].tolist() for column in columns), strict=True)

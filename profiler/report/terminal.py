@@ -4,7 +4,7 @@ from rich.console import Console
 
 from profiler.analysis.summary import PHASES, CaptureSummary, Finding, MonitoredRun, RankSummary, Summary
 from profiler.analysis.wording import duration, size
-from profiler.config.values import format_ranks
+from profiler.ranks import format_ranks
 from profiler.report.console import new_table, say
 
 MAX_CAPTURES = 3

@@ -1,5 +1,6 @@
 """Find the traces and monitor records at a path, ours and other tools'."""
 
+import json
 import os
 import re
 import zlib
@@ -13,7 +14,7 @@ from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, 
 
 _NAMED_AS_TRACE = re.compile(r".*\.pt\.trace\.json(\.gz)?")
 _NEVER_A_TRACE = re.compile(rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json")
-_SIGN_OF_TRACE = re.compile(rb'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]*"ph"\s*:')
+_SIGN_OF_TRACE = re.compile(r'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]*"ph"\s*:')
 # Other tools often give each rank or node its own folder.
 _FOLDER_OF_ONE_RANK = re.compile(r"(rank|node|worker|gpu)[-_]?\d+", re.IGNORECASE)
 _SNIFF_BYTES = 256 * 1024
@@ -82,7 +83,7 @@ def _traces_among(files: list[str], root: str) -> list[str]:
         and not _NEVER_A_TRACE.fullmatch(file[len(root) :])
     ]
     heads = {file: _head(file) for file in candidates if not _NAMED_AS_TRACE.fullmatch(file)}
-    candidates = [file for file in candidates if MERGED_KEY.encode() not in heads.get(file, b"")[:40]]
+    candidates = [file for file in candidates if MERGED_KEY not in heads.get(file, "")[:40]]
     traces = {file for file in candidates if file not in heads or _SIGN_OF_TRACE.search(heads[file])}
     # A file that is named like the traces beside it is a rank, even if nothing of it can be read.
     patterns = {_without_digits(file) for file in traces}
@@ -97,12 +98,12 @@ def _without_digits(path: str) -> str:
     return re.sub(r"\d+", "", os.path.basename(path))
 
 
-def _head(path: str) -> bytes:
+def _head(path: str) -> str:
     try:
         with places.open_bytes(path) as file:
             head = file.read(_SNIFF_BYTES)
     except OSError:
-        return b""
+        return ""
     if head.startswith(b"\x1f\x8b"):
         inflater, parts = zlib.decompressobj(31), []
         try:
@@ -111,4 +112,4 @@ def _head(path: str) -> bytes:
         except zlib.error:
             pass
         head = b"".join(parts)
-    return head.replace(b"\0", b"")  # Enough to recognise UTF-16.
+    return head.decode(json.detect_encoding(head), "replace")

@@ -2,27 +2,16 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError, describe, import_extra
 from profiler.store.files import atomic_file
+from profiler.urls import is_url, without_secrets
 
-_SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNECTION_STRING|_KEY$")
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]*:[^\s@]*(?=@)|(?<=\?)\S*=\S*")
 # Our own retries are the bounded ones: the client's would multiply them.
 _S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
-
-
-def without_secrets(text: str) -> str:
-    """Storage clients quote keys and signed URLs in their errors."""
-    for name, value in os.environ.items():
-        if len(value) >= 6 and _SECRET_VARIABLE.search(name.upper()):
-            text = text.replace(value, "***")
-    return _SECRET_IN_URL.sub("***", text)
 
 
 def printable(text: str) -> str:
@@ -34,9 +23,11 @@ def file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
     options: dict[str, Any] = {"use_listings_cache": False}
-    if url.startswith("s3://"):
+    if "s3://" in url:
         import_extra("s3fs", "s3")
-        options |= {key: value for key, value in _S3_OPTIONS.items() if key not in fsspec.config.conf.get("s3", {})}
+        ours = {key: value for key, value in _S3_OPTIONS.items() if key not in fsspec.config.conf.get("s3", {})}
+        # In a chain such as simplecache::s3://, each layer's options stand under its protocol.
+        options |= ours if url.startswith("s3://") else {"s3": options | ours}
     try:
         return fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:

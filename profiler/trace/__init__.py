@@ -1,1 +1,1 @@
-"""Reading, repairing and writing Chrome traces."""
+"""Recordings as one table of events, whatever their format, and what each event is."""

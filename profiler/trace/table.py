@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from profiler.trace.classify import Kind
 
 Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -15,19 +16,6 @@ MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14
 # Joins a convolution's input sizes and its other arguments in `EventTable.texts`.
 ARGUMENTS_MARK = b"\x01"
-
-
-class Kind(IntEnum):
-    IGNORED = 0
-    OPERATOR = 1
-    ANNOTATION = 2
-    STEP = 3
-    RUNTIME = 4
-    KERNEL = 5
-    COPY = 6
-    PYTHON = 7
-    GC = 8
-    DEVICE_NOTE = 9
 
 
 @dataclass(frozen=True)

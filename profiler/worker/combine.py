@@ -4,10 +4,10 @@ import os
 
 import msgspec
 
-from profiler.analysis.capture import combine_ranks
-from profiler.analysis.stored import load_summary
+from profiler.analysis.combine import combine_ranks
+from profiler.analysis.loading.stored import read_stored_summary
 from profiler.analysis.summary import Summary
-from profiler.config.values import parse_ranks
+from profiler.ranks import parse_ranks
 from profiler.report import html
 from profiler.store import places
 from profiler.store.layout import CAPTURE_REPORT, CAPTURE_SUMMARY, META_FOLDER, RANK_SUMMARY_SUFFIX, rank_in_name
@@ -22,7 +22,7 @@ def combine_if_due(folder: str, manifest: Manifest) -> None:
     if not names or not (is_complete or rank_in_name(names[0]) == manifest.rank):
         return
     while True:
-        ranks = [rank for name in names if (rank := load_summary(f"{meta}/{name}"))]
+        ranks = [rank for name in names if (rank := read_stored_summary(f"{meta}/{name}"))]
         summary = Summary(captures=[combine_ranks(os.path.basename(folder), ranks)])
         places.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
         places.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())

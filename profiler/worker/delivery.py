@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from profiler.config.values import is_url
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
+from profiler.urls import is_url, without_secrets
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15)
 _CHUNK_BYTES = 8 << 20
@@ -23,9 +23,7 @@ def with_retries(destination: str, action: Callable[[], T]) -> T:
         except OSError as error:
             delay = next(delays, None)
             if delay is None:
-                raise ProfilerError(
-                    places.without_secrets(f"{destination} could not be written: {describe(error)}")
-                ) from None
+                raise ProfilerError(without_secrets(f"{destination} could not be written: {describe(error)}")) from None
             time.sleep(delay)
 
 

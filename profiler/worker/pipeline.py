@@ -6,15 +6,16 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from profiler.analysis.rank import summarise_rank
-from profiler.analysis.stored import save_summary
+from profiler.analysis.loading.stored import save_summary
+from profiler.analysis.rank.summarise import summarise_rank
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.files import TEMPORARY_SUFFIX
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
 from profiler.store.manifest import Manifest, encode_manifest, read_manifest, write_manifest
 from profiler.store.places import printable
-from profiler.trace.reader import read_trace
+from profiler.trace.formats import read_trace
+from profiler.urls import without_secrets
 from profiler.worker.combine import combine_if_due
 from profiler.worker.delivery import deliver, with_retries
 from profiler.worker.publish import publish_trace
@@ -59,7 +60,7 @@ def _attempt(stage: Callable[[RankFiles, Manifest], None], files: RankFiles) -> 
             stage(files, manifest)
             return manifest.error
     except Exception as error:
-        cause = places.without_secrets(describe(error)).rstrip(".")
+        cause = without_secrets(describe(error)).rstrip(".")
         if manifest and files.manifest.exists():
             manifest.error, manifest.finished = cause, False
             with contextlib.suppress(OSError):
@@ -123,9 +124,9 @@ def _try_analysis(manifest: Manifest, analysis: Callable[[], None]) -> bool:
     try:
         analysis()
     except Exception as error:
-        manifest.error = places.without_secrets(
-            f"its trace is published, but its analysis failed: {describe(error)}"
-        ).rstrip(".")
+        manifest.error = without_secrets(f"its trace is published, but its analysis failed: {describe(error)}").rstrip(
+            "."
+        )
         return False
     return True
 

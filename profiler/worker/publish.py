@@ -13,13 +13,14 @@ from profiler.store.files import temporary_beside
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
 from profiler.store.span_names import decode_names
-from profiler.trace.reader import open_trace
-from profiler.trace.stream import EventStream, base_time_ns
-from profiler.trace.writer import verify_trace, write_trace
+from profiler.trace.classify import GC_CATEGORY, LOADER_PREFIX
+from profiler.trace.formats.chrome.reader import open_trace
+from profiler.trace.formats.chrome.stream import EventStream, base_time_ns
+from profiler.trace.formats.chrome.writer import verify_trace, write_trace
 
 # torch-tb-profiler drops user annotations, and would show no time in the DataLoader.
-_LOADER_AS_ANNOTATION = b'"cat":"user_annotation","name":"enumerate(DataLoader)'
-_LOADER_AS_OPERATOR = b'"cat":"cpu_op","name":"enumerate(DataLoader)'
+_LOADER_AS_ANNOTATION = b'"cat":"user_annotation","name":"' + LOADER_PREFIX.encode()
+_LOADER_AS_OPERATOR = b'"cat":"cpu_op","name":"' + LOADER_PREFIX.encode()
 _ZERO_TIME = re.compile(rb'"ts":0(\.0+)?,"dur":0(\.0+)?[,}]')
 _CARRIED = (
     "format_version",
@@ -91,7 +92,7 @@ def _events(stream: EventStream, manifest: Manifest) -> Iterator[bytes]:
     collections = [
         {
             "ph": "X",
-            "cat": "python_gc",
+            "cat": GC_CATEGORY,
             "name": f"Garbage collection (generation {generation})",
             "pid": manifest.process,
             "tid": thread,

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from profiler.capture.engines.interception import EagerHook
-from profiler.capture.engines.runtime import after_backward, is_compiling
+from profiler.capture.torch_compat.backward import after_backward
+from profiler.capture.torch_compat.compiling import is_compiling
+from profiler.capture.torch_compat.eager_hook import EagerHook
 from profiler.errors import ProfilerError
 
 # Timing a step's phases costs about 0.1 ms, so after a job's first steps only a sample of short ones is timed.

@@ -14,17 +14,17 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from profiler.capture import devices
 from profiler.capture.clock import StepClock
-from profiler.capture.engines.runtime import device_memory_reader
-from profiler.capture.gc_timer import CollectionTimer
-from profiler.capture.ledger import Ledger
-from profiler.capture.monitor.excuses import Excuses
-from profiler.capture.monitor.judge import Judge
+from profiler.capture.monitor.ignored_steps import IgnoredSteps
 from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks, place_of
+from profiler.capture.monitor.slow_steps import SlowStepDetector
 from profiler.capture.monitor.tally import Tally
-from profiler.capture.output import Output
-from profiler.capture.publisher import Publisher
-from profiler.capture.windows import Window
+from profiler.capture.process.gc_timer import CollectionTimer
+from profiler.capture.publishing.ledger import Ledger
+from profiler.capture.publishing.output import Output
+from profiler.capture.publishing.publisher import Publisher
+from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
 from profiler.logs import log
 from profiler.store.files import write_atomic
@@ -33,11 +33,11 @@ from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
 
 MS = 1_000_000
 _QUEUE_LENGTH = 1 << 17
-# How soon finished steps are counted: after an overdue one, and when all is calm.
+# How soon finished steps are counted: after an overdue one, and otherwise.
 _DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 2000 * MS
-# Each look takes the interpreter from the job for a moment, so looks are rare until a step is overdue.
-_LOOK_NS = 50 * MS
-_OVERDUE_LOOK_NS = 5 * MS
+# Each sample of the stack takes the interpreter from the job for a moment, so they are rare until a step is overdue.
+_SAMPLE_NS = 50 * MS
+_OVERDUE_SAMPLE_NS = 5 * MS
 _UPLOAD_NS = 300_000 * MS
 _FLUSHES_PER_SECOND = 32
 _MAX_KEPT = 100
@@ -62,20 +62,20 @@ class Monitor:
         self._folder = monitor_folder(output.root, output.run, self._rank)
         self._scalars = ScalarFile(self._folder)
         self._flush_ns = max(options.flush_seconds, output.position.world_size / _FLUSHES_PER_SECOND) * 1e9
-        self._excuses = Excuses(
+        self._ignored = IgnoredSteps(
             clock.step + options.ignore_steps, config.static_param if config.profile_type == "static" else None
         )
-        self._judge, self._sampler = Judge(options), Sampler()
+        self._detector, self._sampler = SlowStepDetector(options), Sampler()
         self._tally = Tally(
             MonitorRecord(
                 run=output.run, rank=self._rank, host=socket.gethostname(), samples_per_step=options.samples_per_step
             )
         )
-        self._process, self._read_device_memory = psutil.Process(), device_memory_reader()
+        self._process, self._device = psutil.Process(), devices.accelerator()
         self._memory: dict[str, int | None] = {}
         self._unfinished: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
         self._places_logged: set[str] = set()
-        self._hung_step = self._resting_step = -1
+        self._hung_step = self._ignored_step = -1
         now = self._sampled_at = self._drain_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
         self._last_mark = (clock.step, now)
         self._marks = clock.marks = deque(maxlen=_QUEUE_LENGTH)
@@ -95,14 +95,14 @@ class Monitor:
     def is_hanging(self) -> bool:
         return self._hung_step == self._clock.step
 
-    def excuse_window(self, window: Window) -> None:
-        self._excuses.add_window(window)
+    def ignore_window(self, window: Window) -> None:
+        self._ignored.add_window(window)
         self._mark_capture(window)
 
-    def excuse_step(self) -> None:
+    def ignore_step(self) -> None:
         """The current step holds work such as validation: it is neither slow nor a hang."""
-        self._resting_step = self._clock.step
-        self._excuses.add_step(self._clock.step)
+        self._ignored_step = self._clock.step
+        self._ignored.add_step(self._clock.step)
 
     def close(self) -> None:
         self._clock.marks = self._clock.timings = None
@@ -112,7 +112,7 @@ class Monitor:
         self._thread.join(10)
 
     def _run(self) -> None:
-        delay = float(_OVERDUE_LOOK_NS)
+        delay = float(_OVERDUE_SAMPLE_NS)
         while not self._closing.acquire(timeout=delay / 1e9):
             try:
                 delay = self._tick(perf_counter_ns())
@@ -132,7 +132,7 @@ class Monitor:
         delay = self._watch(step, now - began, now)
         is_filling = len(self._marks) + len(self._timings) > _QUEUE_LENGTH // 16
         is_flushing = now - self._flushed_at >= self._flush_ns
-        if now >= self._drain_at or is_filling or is_flushing or (self._judge.threshold is None and self._marks):
+        if now >= self._drain_at or is_filling or is_flushing or (self._detector.threshold is None and self._marks):
             self._drain_at = now + _CALM_DRAIN_NS
             self._drain()
         if is_flushing:
@@ -145,20 +145,20 @@ class Monitor:
 
     def _watch(self, step: int, elapsed: int, now: int) -> float:
         since_sample, self._sampled_at = now - self._sampled_at, now
-        normal, threshold = self._judge.normal, self._judge.threshold
+        normal, threshold = self._detector.normal, self._detector.threshold
         if elapsed > max(self._options.hang_seconds * 1e9, threshold or 0) and step not in (
             self._hung_step,
-            self._resting_step,
+            self._ignored_step,
         ):
             self._report_hang(step, elapsed)
         if normal is None or threshold is None:
-            return _LOOK_NS / 2
+            return _SAMPLE_NS / 2
         # Every step is sampled, since what made one slow may be over by the time that it is overdue.
         self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
         is_overdue = elapsed > max(0.5 * threshold, 1.25 * normal)
         if is_overdue:
             self._drain_at = min(self._drain_at, now + _DRAIN_NS)
-        return max(_OVERDUE_LOOK_NS if is_overdue else _LOOK_NS, normal / 10, elapsed / 50)
+        return max(_OVERDUE_SAMPLE_NS if is_overdue else _SAMPLE_NS, normal / 10, elapsed / 50)
 
     def _drain(self) -> None:
         marks = [self._last_mark, *_take(self._marks)]
@@ -168,7 +168,7 @@ class Monitor:
             return
         self._last_mark = marks[-1]
         table = np.fromiter(itertools.chain.from_iterable(marks), np.int64, 2 * len(marks)).reshape(-1, 2)
-        # A full queue drops marks, and racing threads swap them. Neither makes a step.
+        # A full queue drops marks, and racing threads can swap them. Only two marks in order make a step.
         is_step = (np.diff(table[:, 0]) == 1) & (np.diff(table[:, 1]) >= 0)
         steps, durations = table[:-1, 0][is_step], np.diff(table[:, 1])[is_step]
         if len(steps):
@@ -176,14 +176,14 @@ class Monitor:
         self._sampler.learn_from_steps_before(self._last_mark[0])
 
     def _account(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
-        counted = self._excuses.counts(steps)
-        self._memory = {"host": self._process.memory_info().rss, "device": self._read_device_memory()}
+        counted = self._ignored.counts(steps)
+        self._memory = {"host": self._process.memory_info().rss, "device": devices.allocated_bytes(self._device)}
         self._tally.add_to_chart(steps, durations / 1e3, self._memory["host"] or 0, self._memory["device"])
-        for window in self._excuses.scheduled_between(int(steps[0]), int(steps[-1])):
+        for window in self._ignored.scheduled_between(int(steps[0]), int(steps[-1])):
             self._mark_capture(window)
         steps, durations = steps[counted], durations[counted]
         self._tally.add_durations("step", durations / 1e3)
-        self._judge_steps(steps, durations)
+        self._find_slow_steps(steps, durations)
         running = self._last_mark[0]
         for timer, by_step in list(self._unfinished.items()):
             numbers = np.fromiter(by_step, np.int64, len(by_step))
@@ -195,15 +195,15 @@ class Monitor:
             for step in numbers[numbers >= running].tolist():
                 self._unfinished[timer][step] = by_step[step]
 
-    def _judge_steps(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
-        normal, threshold = self._judge.normal, self._judge.threshold
+    def _find_slow_steps(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
+        normal, threshold = self._detector.normal, self._detector.threshold
         if normal is not None and threshold is not None:
             for index in np.flatnonzero(durations > threshold).tolist():
                 self._report_slow_step(int(steps[index]), int(durations[index]), normal)
         # The worker competes for the processor. A slowdown that it causes must not ask for more captures.
         if self._publisher.is_busy and normal is not None:
             return
-        if slowdown := self._judge.observe(durations):
+        if slowdown := self._detector.observe(durations):
             log.warning(
                 "Rank %d: steps have slowed from %.1f ms to %.1f ms, as of step %d.",
                 self._rank,

@@ -1,23 +1,20 @@
 """Where in the user's code the training thread is, and which place a slow step spent its extra time in."""
 
-import functools
 import os
-import sys
-import sysconfig
 import threading
 import traceback
 from types import CodeType, FrameType
 
-import profiler
+from profiler.capture.process.frames import current_frames
+from profiler.user_code import is_user_code
 
 NOT_SAMPLED = "not sampled: the step was too short, or native code held the interpreter"
-_LIBRARY_FOLDERS = (os.path.dirname(profiler.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _MAX_FRAMES = 40
 _MAX_PLACES = 200
 _USUAL_WEIGHT = 0.1
 
 
-# Looks are frequent and blame is rare, so nothing is put into words until then.
+# Samples are frequent and slow steps are rare, so a sample keeps code objects, and text is only made on demand.
 _Line = tuple[CodeType, int]
 _Place = tuple[str, int, str]
 _StepSamples = dict[_Place, tuple[int, list[_Line]]]
@@ -64,7 +61,7 @@ def place_of(thread: int) -> str | None:
 
 def all_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sys._current_frames()
+    frames = current_frames()
     return "\n".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
         for ident, frame in frames.items()
@@ -73,23 +70,18 @@ def all_stacks() -> str:
 
 def _look_at(thread: int) -> tuple[_Place, list[_Line]] | None:
     """The innermost line of the user's code, and the stack from the inside out."""
-    frame: FrameType | None = sys._current_frames().get(thread)
+    frame: FrameType | None = current_frames().get(thread)
     stack: list[_Line] = []
     own = None
     while frame and (own is None or len(stack) < _MAX_FRAMES):
         stack.append((frame.f_code, frame.f_lineno))
-        if own is None and not _is_library(frame.f_code.co_filename):
+        if own is None and is_user_code(frame.f_code.co_filename):
             own = stack[-1]
         frame = frame.f_back
     if not stack:
         return None
     code, line = own or stack[0]
     return (code.co_filename, line, code.co_name), stack[:_MAX_FRAMES]
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_library(path: str) -> bool:
-    return path.startswith(_LIBRARY_FOLDERS) or "-packages" + os.sep in path
 
 
 def _describe(path: str, line: int, function: str) -> str:

@@ -1,0 +1,1 @@
+"""What the ranks' summaries show together. Nothing here opens a trace."""

@@ -1,0 +1,1 @@
+"""What is worth telling the user, and what to do about it."""

@@ -1,0 +1,1 @@
+"""From a path to summaries: find the traces, reuse stored summaries, and read the rest in parallel."""

@@ -1,0 +1,145 @@
+"""From a path to its Summary: find the files, summarise each rank, and combine them."""
+
+import contextlib
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from profiler.analysis.combine import combine_ranks
+from profiler.analysis.findings.monitored import summarise_run
+from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary, Summary, Unreadable
+from profiler.errors import ProfilerError, describe
+from profiler.store import places
+from profiler.store.discovery import TraceFolder, discover, summary_beside
+from profiler.store.layout import rank_in_name
+from profiler.store.monitor_record import MonitorRecord, read_monitor_record
+from profiler.store.places import printable
+from profiler.urls import is_url
+
+# Below this many bytes on disk, starting processes takes longer than the work.
+_PARALLEL_BYTES = 4_000_000
+OnFractionDone = Callable[[float], None]
+
+
+def analyse(path: str | os.PathLike[str], *, processes: int | None = None, scheduler: str | None = None) -> Summary:
+    """Summarise a trace file, a capture folder or a whole save_path, local or an fsspec URL.
+
+    Traces are read by up to `processes` local processes, or on the Dask cluster at `scheduler`.
+    """
+    return collect_summary(path, processes, scheduler)
+
+
+def collect_summary(
+    path: str | os.PathLike[str],
+    processes: int | None = None,
+    scheduler: str | None = None,
+    progress: OnFractionDone | None = None,
+) -> Summary:
+    place = places.absolute(path)
+    if not is_url(place) and not os.path.exists(place):
+        raise ProfilerError(f"{place} does not exist. Give a trace file, a capture folder or a save_path.")
+    found = discover(place)
+    results = summarise_traces(found.folders, processes, scheduler, progress)
+    captures = [capture for folder in found.folders for capture in captures_in(folder, results)]
+    warnings: list[str] = []
+    runs = monitored_runs(found.monitor_records, warnings)
+    if not runs and not any(capture.ranks for capture in captures):
+        errors = [bad.error for capture in captures for bad in capture.unreadable] + warnings
+        raise ProfilerError(
+            " ".join(errors[:3])
+            or f"No traces or monitor records in {place}. "
+            "Give the job's save_path, and check that the job reached its window."
+        )
+    if [folder.traces for folder in found.folders] == [[place]]:
+        # One file was asked for, so the other ranks are not missing.
+        captures[0].warnings = captures[0].warnings[bool(captures[0].missing_ranks) :]
+        captures[0].missing_ranks = []
+    slow_steps = [
+        slow
+        for run in runs
+        for slow in sorted(
+            (slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: (slow.step, slow.rank)
+        )
+    ]
+    return Summary(captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings)
+
+
+def summarise_traces(
+    folders: list[TraceFolder],
+    processes: int | None = None,
+    scheduler: str | None = None,
+    progress: OnFractionDone | None = None,
+) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    sizes = {}
+    for folder in folders:
+        stored = set(folder.summaries)
+        for trace in folder.traces:
+            if summary_beside(trace) in stored and (summary := read_stored_summary(summary_beside(trace), trace)):
+                results[trace] = summary
+            else:
+                sizes[trace] = 1
+                with contextlib.suppress(OSError):
+                    sizes[trace] += places.file_size(trace)
+    total, finished = sum(sizes.values()), 0
+
+    def report(within_file: int = 0) -> None:
+        if progress:
+            progress((finished + within_file) / total)
+
+    def done(trace: str, result: Result) -> None:
+        nonlocal finished
+        results[trace] = result
+        finished += sizes[trace]
+        report()
+
+    if sizes and (scheduler or (len(sizes) > 1 and processes != 1 and (processes or total > _PARALLEL_BYTES))):
+        from profiler.analysis.loading import parallel
+
+        largest_first = sorted(sizes, key=lambda trace: -sizes[trace])
+        if scheduler:
+            parallel.on_dask(largest_first, scheduler, done)
+        else:
+            parallel.on_processes(largest_first, processes, done)
+    else:
+        for trace in sizes:
+            done(trace, summarise_file(trace, report))
+    return results
+
+
+def captures_in(folder: TraceFolder, results: dict[str, Result]) -> Iterator[CaptureSummary]:
+    """Other tools put several windows in one folder: a rank's n-th trace belongs to the n-th capture."""
+    own = [results[trace] for trace in folder.traces]
+    rounds: list[dict[int, RankSummary]] = [{}]
+    for rank in sorted((result for result in own if isinstance(result, RankSummary)), key=lambda rank: rank.origin_ns):
+        if rank.rank is None and len(own) > 1:
+            rank.rank = rank_in_name(rank.trace)
+        if all(rank.number in taken for taken in rounds):
+            rounds.append({})
+        next(taken for taken in rounds if rank.number not in taken)[rank.number] = rank
+    unreadable = [result for result in own if isinstance(result, Unreadable)]
+    published = {rank_in_name(trace) for trace in folder.traces}
+    advice = (
+        f"Its trace is not published. If the job has ended, run: profiler recover {shlex.quote(printable(folder.path))}"
+    )
+    unreadable += [
+        Unreadable(rank_in_name(manifest), printable(manifest), advice)
+        for manifest in folder.manifests
+        if rank_in_name(manifest) not in published
+    ]
+    for index, taken in enumerate(rounds):
+        name = printable(folder.name) + (f" #{index + 1}" if len(rounds) > 1 else "")
+        yield combine_ranks(name, list(taken.values()), unreadable if index == 0 else ())
+
+
+def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
+    records: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
+    for path in paths:
+        try:
+            record = read_monitor_record(path)
+            records[record.run].append(record)
+        except (ProfilerError, OSError) as error:
+            warnings.append(printable(describe(error)))
+    return [summarise_run(name, records[name]) for name in sorted(records)]

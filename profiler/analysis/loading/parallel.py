@@ -1,0 +1,61 @@
+"""Summarise many traces at once, on local processes or on a Dask cluster. Each process holds one trace at a time."""
+
+import contextlib
+from collections.abc import Callable
+
+import loky
+
+from profiler.analysis.loading.stored import Result, summarise_file, unreadable
+from profiler.errors import ProfilerError, describe, import_extra
+
+_MAX_DEFAULT_PROCESSES = 8
+_CONNECT_SECONDS = 15
+Done = Callable[[str, Result], None]
+
+
+def on_processes(traces: list[str], processes: int | None, done: Done) -> None:
+    count = min(processes or min(loky.cpu_count(), _MAX_DEFAULT_PROCESSES), len(traces))
+    # One process that dies takes the pool with it. Reading the rest one by one shows which trace is to blame.
+    for trace in _in_pool(traces, count, done):
+        if _in_pool([trace], 1, done):
+            cause = f"The process that read {trace} died. If memory ran out, lower --max-process-number."
+            done(trace, unreadable(trace, cause))
+
+
+def _in_pool(traces: list[str], processes: int, done: Done) -> list[str]:
+    """Returns the traces that were not read because a process died."""
+    # Unlike multiprocessing, loky neither imports the caller's script again nor forks a process that has threads.
+    pool = loky.ProcessPoolExecutor(processes, env={"OPENBLAS_NUM_THREADS": "1"})
+    left = dict.fromkeys(traces)
+    try:
+        with contextlib.suppress(loky.BrokenProcessPool):
+            futures = {pool.submit(summarise_file, trace): trace for trace in traces}
+            for future in loky.as_completed(futures):
+                done(futures[future], future.result())
+                del left[futures[future]]
+    finally:
+        pool.shutdown(kill_workers=bool(left))
+    return list(left)
+
+
+def on_dask(traces: list[str], scheduler: str, done: Done) -> None:
+    """Workers need this package, and must see the traces at the same paths. Dask reruns what a dead worker held."""
+    distributed = import_extra("distributed", "dask")
+    try:
+        client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ProfilerError(f"Cannot reach the Dask scheduler at {scheduler} ({error}). Check the address.") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=4 * _CONNECT_SECONDS)
+        except TimeoutError:
+            raise ProfilerError(
+                f"The Dask cluster at {scheduler} has no workers. Start some with `dask worker`."
+            ) from None
+        futures = dict(zip(client.map(summarise_file, traces, pure=False), traces, strict=True))
+        for future in distributed.as_completed(list(futures), loop=client.loop):
+            try:
+                result = future.result()
+            except Exception as error:
+                result = unreadable(futures[future], f"The Dask cluster failed on {futures[future]}: {describe(error)}")
+            done(futures.pop(future), result)

@@ -1,0 +1,53 @@
+"""A rank's summary on disk: written once on the rank's own node, and read in place of its trace."""
+
+import msgspec
+
+from profiler import __version__
+from profiler.analysis.rank.summarise import summarise_rank
+from profiler.analysis.summary import SCHEMA_VERSION, RankSummary, Unreadable
+from profiler.errors import ProfilerError, describe
+from profiler.store import places
+from profiler.store.layout import rank_in_name
+from profiler.store.places import printable
+from profiler.trace.formats import read_trace
+from profiler.trace.formats.chrome.source import OnBytesRead
+
+Result = RankSummary | Unreadable
+
+
+class StoredSummary(msgspec.Struct, kw_only=True):
+    format_version: int = SCHEMA_VERSION
+    written_by: str = __version__
+    trace_bytes: int
+    summary: RankSummary
+
+
+def summarise_file(trace: str, progress: OnBytesRead | None = None) -> Result:
+    try:
+        return summarise_rank(read_trace(trace, progress), printable(trace))
+    except (ProfilerError, OSError, MemoryError) as error:
+        return unreadable(trace, describe(error))
+
+
+def unreadable(trace: str, error: str) -> Unreadable:
+    return Unreadable(rank_in_name(trace), printable(trace), printable(error))
+
+
+def save_summary(path: str, summary: RankSummary, trace_bytes: int) -> None:
+    places.write_bytes(path, msgspec.json.encode(StoredSummary(trace_bytes=trace_bytes, summary=summary)))
+
+
+def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | None:
+    """None if it is damaged, or if `trace` has changed or this release would analyse it differently."""
+    try:
+        stored = msgspec.json.decode(places.read_bytes(path), type=StoredSummary)
+        if stored.format_version > SCHEMA_VERSION:
+            return None
+        if trace is None:
+            return stored.summary
+        if stored.written_by == __version__ and stored.trace_bytes == places.file_size(trace):
+            stored.summary.trace = printable(trace)
+            return stored.summary
+    except (OSError, msgspec.DecodeError):
+        pass
+    return None

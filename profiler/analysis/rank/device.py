@@ -1,0 +1,62 @@
+"""Kernels, and how the device's time was spent."""
+
+import numpy as np
+
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.summary import Device, Kernel
+from profiler.trace.table import Ints
+
+
+def summarise_device(activity: Activity) -> Device | None:
+    if not activity.has_device:
+        return None
+    table, rows, busy = activity.table, activity.device_rows, activity.device_busy
+    communication = Intervals.of(table, rows[activity.is_device_communication])
+    span = int(busy.end[-1] - busy.start[0])
+    return Device(
+        kernel_count=int((~activity.is_device_copy).sum()),
+        span_us=span / 1e3,
+        idle_us=(span - busy.total) / 1e3,
+        compute_us=activity.device_compute.total / 1e3,
+        communication_us=communication.total / 1e3,
+        exposed_communication_us=(communication - activity.device_compute).total / 1e3,
+        copy_us=Intervals.of(table, rows[activity.is_device_copy]).total / 1e3,
+    )
+
+
+def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
+    table, rows = activity.table, activity.device_rows
+    if not len(rows):
+        return []
+    name, duration = table.name[rows], table.duration[rows]
+    names, first, index = np.unique(name, return_index=True, return_inverse=True)
+    count, total, longest = np.bincount(index), np.bincount(index, duration), np.zeros(len(names), np.int64)
+    np.maximum.at(longest, index, duration)
+    each_step = np.bincount(index, duration * (activity.issued < windows.cutoff)) / windows.complete.sum()
+    is_owned = activity.launching_operator >= 0
+    owners = heaviest(name[is_owned], activity.host.name[activity.launching_operator[is_owned]], duration[is_owned])
+    kinds = np.where(
+        activity.is_device_copy, "copy", np.where(activity.is_device_communication, "communication", "compute")
+    )[first]
+    kernels = [
+        Kernel(
+            table.names[number],
+            str(kinds[at]),
+            int(count[at]),
+            float(total[at] / 1e3),
+            float(longest[at] / 1e3),
+            table.names[owners[number]] if number in owners else None,
+            float(each_step[at] / 1e3),
+        )
+        for at, number in enumerate(names.tolist())
+    ]
+    return sorted(kernels, key=lambda kernel: -kernel.total_us)
+
+
+def heaviest(keys: Ints, values: Ints, weights: Ints) -> dict[int, int]:
+    """For each key, the value that has the most weight with it."""
+    pairs, index = np.unique((keys.astype(np.int64) << 32) + values, return_inverse=True)
+    ascending = pairs[np.argsort(np.bincount(index, weights, len(pairs)), kind="stable")]
+    return dict(zip((ascending >> 32).tolist(), (ascending & 0xFFFFFFFF).tolist(), strict=True))

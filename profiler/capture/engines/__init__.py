@@ -1,1 +1,0 @@
-"""The recorders. Every private torch call lives in this package."""

@@ -1,0 +1,1 @@
+"""What records a window: torch.profiler, torch_npu, Nsight Systems and the allocator's history."""

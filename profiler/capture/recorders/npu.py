@@ -1,0 +1,71 @@
+"""Recording on Ascend with torch_npu.profiler. Not run on hardware."""
+
+import importlib
+import importlib.util
+import sys
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler.capture.recorders.base import Recorder
+from profiler.capture.schedule import Window
+from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
+from profiler.capture.torch_compat.profile_internals import npu_experimental_config
+from profiler.errors import ConfigError
+from profiler.store.layout import RankFiles
+
+
+def npu_is_present() -> bool:
+    if "torch_npu" in sys.modules:
+        return True
+    try:
+        return importlib.util.find_spec("torch_npu") is not None and bool(importlib.import_module("torch_npu"))
+    except (ImportError, OSError):  # Installed, but without CANN.
+        return False
+
+
+class NpuRecorder(Recorder):
+    def __init__(self) -> None:
+        try:
+            self._npu = importlib.import_module("torch_npu").profiler
+        except (ImportError, OSError) as error:
+            raise ConfigError(
+                f"engine is 'npu', but torch_npu cannot be imported ({error}). Install it and CANN, or set "
+                "engine: torch."
+            ) from None
+        self._profile: Any = None
+        self._files = RankFiles(Path(), 0)
+
+    def begin(self, window: Window, step: int, files: RankFiles) -> None:
+        npu, options = self._npu, window.options
+        self._files = files
+        self._profile = npu.profile(
+            activities=[*([npu.ProfilerActivity.CPU] if options.with_cpu else []), npu.ProfilerActivity.NPU],
+            schedule=window_schedule(npu.schedule, window, step),
+            on_trace_ready=npu.tensorboard_trace_handler(
+                str(files.folder), worker_name=files.stem, analyse_flag=options.analyse_flag
+            ),
+            record_shapes=options.shapes,
+            profile_memory=options.memory,
+            with_stack=options.stacks,
+            experimental_config=npu_experimental_config(
+                npu,
+                profiler_level=getattr(npu.ProfilerLevel, options.level.capitalize()),
+                aic_metrics=getattr(npu.AiCMetrics, options.aic_metrics_type),
+                data_simplification=options.data_simplification,
+            ),
+        )
+        start_at(self._profile, step)
+
+    def step(self, step: int) -> None:
+        step_to(self._profile, step)
+
+    def end(self) -> list[Path]:
+        profile, self._profile = self._profile, None
+        profile.stop()
+        return sorted(self._files.folder.glob(f"{self._files.stem}_*"))
+
+    def annotate(self, name: str) -> AbstractContextManager[Any]:
+        return torch.profiler.record_function(name)

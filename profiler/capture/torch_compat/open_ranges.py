@@ -1,0 +1,40 @@
+"""Close the `record_function` ranges that are open when a capture ends.
+
+If such a range closes during a later capture, torch writes to memory that the first one freed, and crashes. Closing
+twice is harmless. Every supported release needs this.
+
+While a window is open, an `OpenRanges` stands on the class as a descriptor, and so sees each `self.record = ...`.
+Wrapping `__enter__` instead would break TorchScript, which compiles that method from its source.
+"""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+
+from profiler.capture.torch_compat.patch import patch
+
+
+class OpenRanges:
+    def __init__(self) -> None:
+        self._ranges: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._patches = contextlib.ExitStack()
+
+    def __set__(self, owner: Any, record: Any) -> None:
+        owner.__dict__["record"] = record
+        if record is not None:
+            self._ranges.add(owner)
+
+    def watch(self) -> None:
+        self._patches.callback(patch(record_function, "record", self))
+
+    def close_all(self) -> None:
+        for open_range in self.forget():
+            torch.ops.profiler._record_function_exit._RecordFunction(open_range.record)
+
+    def forget(self) -> list[Any]:
+        self._patches.close()
+        ranges, self._ranges = list(self._ranges), weakref.WeakSet()
+        return ranges

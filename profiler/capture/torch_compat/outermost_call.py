@@ -1,0 +1,42 @@
+"""Wrap a method so that only its outermost call counts, since one optimizer or loader may call another."""
+
+import functools
+import threading
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+from profiler.capture.torch_compat.compiling import call_outside_graph
+
+
+class Depth(threading.local):
+    value = 0
+
+
+def around_outermost(
+    function: Callable[..., Any], depth: Depth, before: Callable[[], None], after: Callable[[Any, int], None]
+) -> Callable[..., Any]:
+    """`after` is given the method's owner and the nanoseconds that the call took."""
+
+    def enter() -> int:
+        if depth.value == 0:
+            before()
+        depth.value += 1
+        return perf_counter_ns()
+
+    def leave(owner: Any, began: int, has_finished: bool) -> None:
+        depth.value -= 1
+        if depth.value == 0 and has_finished:
+            after(owner, perf_counter_ns() - began)
+
+    @functools.wraps(function)
+    def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        began, has_finished = call_outside_graph(enter), False
+        try:
+            result = function(owner, *args, **kwargs)
+            has_finished = True
+            return result
+        finally:
+            call_outside_graph(leave, owner, began, has_finished)
+
+    return wrapper

@@ -1,0 +1,53 @@
+"""What we need of `torch.profiler.profile` beyond its public interface. Each function has its reason."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch
+
+
+def is_profiling_this_thread() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def import_ahead() -> None:
+    """Torch would import these hundreds of modules at the first window, in the middle of the job."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._inductor.config")
+
+
+def experimental_config(**wanted: bool) -> Any:
+    """Turns on those of the wanted options that this release has. The class is private, though `profile` takes one."""
+    config = torch._C._profiler._ExperimentalConfig
+    signature = config.__init__.__doc__ or ""
+    return config(**{name: True for name, is_wanted in wanted.items() if is_wanted and name in signature})
+
+
+def npu_experimental_config(npu_profiler: Any, **options: Any) -> Any:
+    """torch_npu documents this class, though its name is private."""
+    return npu_profiler._ExperimentalConfig(**options)
+
+
+def device_type_of(activity: Any) -> str:
+    """Other vendors' devices share one activity, whose name says nothing."""
+    return torch._C._get_privateuse1_backend_name() if activity.name == "PrivateUse1" else activity.name.lower()
+
+
+def is_inner_profiler(profile: Any, inner: Any) -> bool:
+    return inner is getattr(profile, "profiler", None)
+
+
+def was_taken_over(profile: Any) -> bool:
+    """Whether another profiler took the result. Exporting it would crash."""
+    return profile.profiler.kineto_results.trace_start_ns() == 0
+
+
+def take_events(profile: Any) -> Any:
+    """Returns what holds the recorded events. `profile` is in a reference cycle, so there they would pile up."""
+    inner, profile.profiler = profile.profiler, None
+    if inner is not None and inner.kineto_results is None and is_profiling_this_thread():
+        # A fault left it running, and torch crashes at exit if it stays so.
+        torch.autograd._disable_profiler()
+        torch.autograd.profiler._run_on_profiler_stop()
+    return inner

@@ -1,0 +1,1 @@
+"""Chrome traces, as torch.profiler writes them: reading, repairing and writing."""

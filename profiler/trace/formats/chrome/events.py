@@ -1,0 +1,50 @@
+"""The fields of an event that analysis reads. The decoder skips all others without building them."""
+
+from decimal import Decimal
+from math import nan
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+_NOTHING = Raw(b"")
+
+
+class Arguments(Struct, gc=False, frozen=True):
+    # In the order in which torch writes them, which is the order in which the decoder tries them.
+    concrete: Raw = field(name="Concrete Inputs", default=_NOTHING)
+    types: Raw = field(name="Input type", default=_NOTHING)
+    dims: Raw = field(name="Input Dims", default=_NOTHING)
+    correlation: int = -1
+    reserved: int = field(name="Total Reserved", default=0)
+    allocated: int = field(name="Total Allocated", default=0)
+    change: int = field(name="Bytes", default=0)
+    device_id: int = field(name="Device Id", default=-1)
+    device_type: int = field(name="Device Type", default=0)
+    address: int = field(name="Addr", default=0)
+    collective: Raw = field(name="Collective name", default=_NOTHING)
+    elements_in: Raw = field(name="In msg nelems", default=_NOTHING)
+    elements_out: Raw = field(name="Out msg nelems", default=_NOTHING)
+    dtype: Raw = _NOTHING
+    group: Raw = field(name="Process Group Name", default=_NOTHING)
+    name: Raw = _NOTHING
+
+
+NO_ARGUMENTS = Arguments()
+
+
+class Event(Struct, gc=False):
+    cat: str | None = ""
+    name: str = ""
+    pid: int | str | None = 0
+    tid: int | str | None = 0
+    ts: float = nan
+    dur: float = nan
+    args: Arguments | None = NO_ARGUMENTS
+
+
+class ExactTime(Struct, gc=False):
+    ts: Decimal = Decimal(0)
+
+
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_exact_times = msgspec.json.Decoder(list[ExactTime], strict=False).decode

@@ -1,0 +1,244 @@
+"""Read any PyTorch Chrome trace into an EventTable."""
+
+import contextlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from msgspec import Raw
+
+from profiler.accelerators import ACCELERATORS
+from profiler.errors import ProfilerError
+from profiler.store.places import open_bytes
+from profiler.trace import classify
+from profiler.trace.classify import Kind
+from profiler.trace.formats.chrome.events import NO_ARGUMENTS, Arguments, Event, decode_events, decode_exact_times
+from profiler.trace.formats.chrome.source import OnBytesRead
+from profiler.trace.formats.chrome.stream import EventStream
+from profiler.trace.table import ARGUMENTS_MARK, MAX_LANES, MAX_TIME_NS, Allocations, EventTable, Ints, Transfer
+
+# Below this many microseconds a float holds every nanosecond. Torch keeps its timestamps there.
+_EXACT_FLOAT_US = 2.0**43
+_LARGEST_US = 4e15
+_FRACTION = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d*[1-9]')
+_DEVICE_TYPES = {0: "cpu", **{number: name for name, number in ACCELERATORS.items()}}
+_PLAIN, _MEMORY, _LANE_NAME, _CONVOLUTION, _TRANSFER = range(5)
+_COLUMNS = {
+    "kind": "u1",
+    "name": "i4",
+    "lane": "i4",
+    "start": "i8",
+    "duration": "i8",
+    "correlation": "i8",
+    "dims": "i4",
+}
+_MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
+
+
+@contextlib.contextmanager
+def open_trace(path: str, progress: OnBytesRead | None = None) -> Iterator[EventStream]:
+    try:
+        with open_bytes(path) as file:
+            yield EventStream(file, progress)
+    except ProfilerError as error:
+        raise ProfilerError(f"{path}: {error}") from None
+
+
+def read_trace(path: str, progress: OnBytesRead | None = None) -> EventTable:
+    builder = _TableBuilder()
+    with open_trace(path, progress) as stream:
+        for text, events in stream.batches(lambda text: (text, decode_events(text))):
+            builder.add(text, events)
+        return builder.finish(stream)
+
+
+class _Numbering(dict[Any, int]):
+    """Numbers its keys in order of first use. A look-up of a known key never leaves C."""
+
+    def __init__(self, on_new: Callable[[Any], None] | None = None) -> None:
+        self._on_new = on_new
+
+    def __missing__(self, key: Any) -> int:
+        number = self[key] = len(self)
+        if self._on_new:
+            self._on_new(key)
+        return number
+
+    def numbers(self, keys: Iterable[Any], count: int) -> Ints:
+        return np.fromiter(map(self.__getitem__, keys), np.int32, count)
+
+
+class _TableBuilder:
+    def __init__(self) -> None:
+        self._roles, self._kinds = bytearray(), bytearray()
+        self._names = _Numbering(lambda name: self._roles.append(_role_of(name)))
+        self._categories = _Numbering(lambda category: self._kinds.append(classify.kind_of_category(category)))
+        self._lanes, self._texts, self._devices = _Numbering(), _Numbering(), _Numbering()
+        self._texts[b""] = 0
+        # Byte arrays grow in place, where a list of pieces would need twice the memory to be joined.
+        self._columns: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._memory: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._lane_names: dict[tuple[Any, Any], str] = {}
+        self._transfers: dict[int, Transfer] = {}
+        self._rows = self._events = 0
+
+    def add(self, text: bytes, events: list[Event]) -> None:
+        count = len(events)
+        self._events += count
+        arguments = [event.args or NO_ARGUMENTS for event in events]
+        name = self._names.numbers([event.name for event in events], count)
+        category = self._categories.numbers([event.cat for event in events], count)
+        lane = self._lanes.numbers([(event.pid, event.tid) for event in events], count)
+        ts = np.fromiter([event.ts for event in events], float, count)
+        dur = np.fromiter([event.dur for event in events], float, count)
+        kind, role = np.frombuffer(self._kinds, np.uint8)[category], np.frombuffer(self._roles, np.uint8)[name]
+        is_timed = np.abs(ts) < _LARGEST_US
+        start = _nanoseconds(np.where(is_timed, ts, 0), text)
+        keep = (
+            is_timed
+            & (dur >= 0)
+            & (dur < MAX_TIME_NS / 4e3)
+            & (kind != Kind.IGNORED)
+            & (role != _MEMORY)
+            & ((ts != 0) | (dur != 0))
+        )
+        columns = {
+            "kind": kind,
+            "name": name,
+            "lane": lane,
+            "start": start,
+            "duration": np.rint(np.where(keep, dur, 0) * 1e3),
+        }
+        columns["dims"] = self._shapes(arguments, np.flatnonzero(role == _CONVOLUTION))
+        is_linked = (kind >= Kind.RUNTIME) & (kind <= Kind.COPY)
+        columns["correlation"] = (
+            _integers([item.correlation for item in arguments]) if is_linked.any() else np.full(count, -1)
+        )
+        for column, dtype in _COLUMNS.items():
+            self._columns[column] += columns[column][keep].astype(dtype, copy=False).tobytes()
+        rows = self._rows + np.cumsum(keep) - 1
+        self._rows += int(keep.sum())
+        for index in np.flatnonzero(keep & (role == _TRANSFER)).tolist():
+            self._transfers[int(rows[index])] = _transfer(arguments[index])
+        for index in np.flatnonzero(role == _LANE_NAME).tolist():
+            self._lane_names[events[index].pid, events[index].tid] = _text(arguments[index].name)
+        if len(memory := np.flatnonzero((role == _MEMORY) & is_timed)):
+            self._add_allocations([arguments[index] for index in memory.tolist()], start[memory], lane[memory])
+
+    def _shapes(self, arguments: list[Arguments], convolutions: Ints) -> Ints:
+        # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
+        dims = b"\0".join([item.dims for item in arguments]).split(b"\0")
+        for index in convolutions.tolist():
+            if dims[index]:
+                dims[index] += ARGUMENTS_MARK + bytes(arguments[index].concrete)
+        return self._texts.numbers(dims, len(arguments))
+
+    def _add_allocations(self, items: list[Arguments], time: Ints, lane: Ints) -> None:
+        figures = _integers(
+            [(item.change, item.allocated, item.reserved, item.address & (2**63 - 1)) for item in items]
+        )
+        device = self._devices.numbers([(item.device_type, item.device_id) for item in items], len(items))
+        for column, values in zip(_MEMORY_COLUMNS, (time, lane, *figures.T, device), strict=True):
+            self._memory[column] += values.astype(np.int64).tobytes()
+
+    def finish(self, stream: EventStream) -> EventTable:
+        warnings = stream.damage.describe(self._events)
+        if not self._rows:
+            raise ProfilerError(
+                " ".join(["The trace holds no timed events. Check that work was done inside the window.", *warnings])
+            )
+        columns = {column: np.frombuffer(self._columns[column], dtype) for column, dtype in _COLUMNS.items()}
+        start = columns["start"]
+        sample = np.sort(start[:: len(start) // 1000 + 1])
+        middle = int(sample[len(sample) // 2])
+        is_wild = (
+            (start < middle - MAX_TIME_NS // 4) | (start > middle + MAX_TIME_NS // 4) | (columns["lane"] >= MAX_LANES)
+        )
+        if is_wild.all():
+            raise ProfilerError(f"The trace has more than the limit of {MAX_LANES:,} threads and streams.")
+        if is_wild.any():
+            warnings.append(
+                f"{int(is_wild.sum()):,} events were left out: their times are days from the rest, or they are on "
+                "too many threads."
+            )
+            columns["kind"][is_wild], columns["lane"][is_wild], start[is_wild] = Kind.IGNORED, 0, middle
+        origin = int(start.min())
+        start -= origin
+        table = EventTable(
+            **columns,
+            names=list(self._names),
+            texts=list(self._texts),
+            lanes=list(self._lanes),
+            lane_names=self._lane_names,
+            transfers=self._transfers,
+            allocations=self._allocations(origin),
+            origin_ns=origin,
+            metadata=stream.metadata,
+            is_cut=stream.damage.is_cut,
+            warnings=warnings,
+        )
+        table.kind[table.of_kind(Kind.OPERATOR) & table.named(classify.is_range)] = Kind.ANNOTATION
+        table.kind[table.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & table.named(classify.is_step_mark)] = Kind.STEP
+        return table
+
+    def _allocations(self, origin: int) -> Allocations:
+        columns = {column: np.frombuffer(self._memory[column], np.int64) for column in _MEMORY_COLUMNS}
+        columns["time"] = np.clip(columns["time"] - origin, 0, MAX_TIME_NS - 1)
+        columns["lane"] = np.minimum(columns["lane"], MAX_LANES - 1)
+        order = np.argsort(columns["time"], kind="stable")
+        devices = [
+            _DEVICE_TYPES.get(kind, f"device{kind}") + (f":{index}" if index >= 0 else "")
+            for kind, index in self._devices
+        ]
+        return Allocations(**{column: values[order] for column, values in columns.items()}, devices=devices)
+
+
+def _role_of(name: str) -> int:
+    """Which of an event's arguments are worth keeping."""
+    if name == "[memory]":
+        return _MEMORY
+    if name == "thread_name":
+        return _LANE_NAME
+    if classify.is_convolution(name):
+        return _CONVOLUTION
+    return _TRANSFER if classify.is_communication(name) else _PLAIN
+
+
+def _nanoseconds(microseconds: Any, text: bytes) -> Ints:
+    whole = np.floor(microseconds)
+    nanoseconds = whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1e3).astype(np.int64)
+    if len(whole) and whole.max() >= _EXACT_FLOAT_US and _FRACTION.search(text):
+        with contextlib.suppress(ValueError):
+            exact = decode_exact_times(text)
+            return np.array(
+                [round(event.ts * 1000) if rough else 0 for event, rough in zip(exact, microseconds, strict=True)],
+                np.int64,
+            )
+    return nanoseconds
+
+
+def _integers(values: list[Any]) -> Ints:
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        return (np.array(values, object) % 2**62).astype(np.int64)
+
+
+def _text(raw: Raw) -> str:
+    try:
+        return str(json.loads(bytes(raw))).encode(errors="replace").decode() if raw else ""
+    except (ValueError, RecursionError):
+        return ""
+
+
+def _count(raw: Raw) -> int:
+    digits = bytes(raw).strip(b'"')
+    return int(digits) if digits.isdigit() and len(digits) < 16 else 0
+
+
+def _transfer(item: Arguments) -> Transfer:
+    elements = max(_count(item.elements_in), _count(item.elements_out))
+    return Transfer(_text(item.collective), _text(item.group), elements, _text(item.dtype), bytes(item.types))

@@ -1,0 +1,135 @@
+"""A trace file as blocks of valid UTF-8, whatever its compression, encoding or damage."""
+
+import codecs
+import itertools
+import json
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from isal import isal_zlib
+
+from profiler.errors import ProfilerError
+
+BLOCK_BYTES = 1 << 19
+MAX_EXPANDED_BYTES = 64 << 30
+# Real traces compress 10 to 40 times. Files that expand to less than the floor are never refused.
+MAX_EXPANSION_RATIO = 300
+_RATIO_FLOOR_BYTES = 256 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WINDOW = 31
+OnBytesRead = Callable[[int], None]
+
+
+@dataclass
+class Damage:
+    """What was wrong with a trace."""
+
+    repairs: Counter[str] = field(default_factory=Counter)
+    is_cut: bool = False
+    bytes_read: int = 0
+    bytes_skipped: int = 0
+
+    def describe(self, events: int) -> list[str]:
+        notes = []
+        if self.is_cut:
+            notes.append(
+                f"The trace is cut short. {events:,} events ({self.bytes_read / 1e6:,.2f} MB) were read before the cut."
+            )
+        if dropped := self.repairs["dropped_events"]:
+            share = self.bytes_skipped / max(self.bytes_read, 1)
+            notes.append(
+                f"The trace is damaged: {dropped:,} stretches ({share:.2%} of its bytes) were skipped, and "
+                f"{events:,} events read."
+            )
+        if self.repairs["bad_compression"]:
+            notes.append(
+                f"The trace's gzip data is damaged after {self.bytes_read / 1e6:,.2f} MB. What came before may be "
+                "wrong too."
+            )
+        if mended := {
+            kind: n for kind, n in self.repairs.items() if n and kind not in ("dropped_events", "bad_compression")
+        }:
+            notes.append(
+                "Repaired while reading: "
+                + ", ".join(f"{kind.replace('_', ' ')} ({n:,})" for kind, n in mended.items())
+                + "."
+            )
+        return notes
+
+
+def text_blocks(file: BinaryIO, damage: Damage, progress: OnBytesRead | None = None) -> Iterator[bytes]:
+    is_gzip = file.read(2) == _GZIP_MAGIC
+    file.seek(0)
+    blocks = _inflate(file, damage) if is_gzip else iter(lambda: file.read(BLOCK_BYTES), b"")
+    for block in _as_utf8(blocks, damage):
+        damage.bytes_read += len(block)
+        position = file.tell()
+        if damage.bytes_read > min(MAX_EXPANDED_BYTES, max(_RATIO_FLOOR_BYTES, position * MAX_EXPANSION_RATIO)):
+            raise ProfilerError(
+                f"It expands past the limit of {MAX_EXPANDED_BYTES >> 30} GiB, or of {MAX_EXPANSION_RATIO} times "
+                "its size. "
+                "Capture fewer steps, or unpack it first if it really is a trace."
+            )
+        if progress:
+            progress(position)
+        yield block
+
+
+def _inflate(file: BinaryIO, damage: Damage) -> Iterator[bytes]:
+    delivered = 0
+    try:
+        for block in _members(
+            lambda: isal_zlib.decompressobj(_GZIP_WINDOW), iter(lambda: file.read(1 << 16), b""), damage
+        ):
+            delivered += len(block)
+            yield block
+        return
+    except isal_zlib.error:  # type: ignore[misc]  # Its stub calls it an instance.
+        damage.repairs["bad_compression"] += 1
+    # The call that failed took its good output with it. Go over the file again, a few bytes at a time near the fault.
+    near_fault = file.tell() - (1 << 16)
+    file.seek(0)
+    small_reads = iter(lambda: file.read(min(max(near_fault - file.tell(), 8), 1 << 16)), b"")
+    try:
+        for block in _members(lambda: zlib.decompressobj(_GZIP_WINDOW), small_reads, damage):
+            if len(block) > delivered:
+                yield block[delivered:]
+            delivered = max(delivered - len(block), 0)
+    except zlib.error:
+        return
+
+
+def _members(
+    new_inflater: Callable[[], "zlib._Decompress | isal_zlib.Decompress"], pieces: Iterator[bytes], damage: Damage
+) -> Iterator[bytes]:
+    inflater = new_inflater()
+    for data in pieces:
+        while True:
+            if inflater.eof:
+                if not data.strip(b"\0"):
+                    break
+                inflater = new_inflater()
+            if block := inflater.decompress(data, BLOCK_BYTES):
+                yield block
+            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if not data and len(block) < BLOCK_BYTES:
+                break
+    damage.is_cut |= not inflater.eof
+
+
+def _as_utf8(blocks: Iterator[bytes], damage: Damage) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    encoding = json.detect_encoding(first)
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    for block in itertools.chain([first], blocks):
+        # Nearly every block is plain ASCII, which needs no decoding.
+        if encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]:
+            yield block
+            continue
+        text = decoder.decode(block)
+        if (replaced := text.count("\ufffd") - block.count("\ufffd".encode())) > 0:
+            damage.repairs["invalid_utf8"] += replaced
+        yield text.encode()

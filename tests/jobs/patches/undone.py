@@ -1,0 +1,96 @@
+"""Prints what differs in torch and in the process from before start(): inside a window, and after stop()."""
+
+import atexit
+import builtins
+import gc
+import json
+import signal
+import sys
+import threading
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler as autograd_profiler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from profiler import Profiler, load_config
+from profiler.capture.process.builtin_profile import tolerating_profile_decorator
+from profiler.capture.process.import_hook import after_import
+from profiler.integrations.stepper import Stepper
+
+CLASSES = {
+    "profile": autograd_profiler.profile,
+    "emit_nvtx": autograd_profiler.emit_nvtx,
+    "emit_itt": autograd_profiler.emit_itt,
+    "record_function": autograd_profiler.record_function,
+    "ProcessGroup": dist.ProcessGroup,
+    "Optimizer": torch.optim.Optimizer,
+    "loader": _BaseDataLoaderIter,
+    "Module": torch.nn.Module,
+}
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+
+def state():
+    wakeup = signal.set_wakeup_fd(-1)
+    signal.set_wakeup_fd(wakeup)
+    modules = torch.nn.modules.module
+    return {
+        **{name: dict(vars(kind)) for name, kind in CLASSES.items()},
+        "signals": [id(signal._signal.getsignal(number)) for number in (signal.SIGUSR1, signal.SIGINT)],
+        "sigterm": type(signal._signal.getsignal(signal.SIGTERM)),
+        "wakeup": wakeup,
+        "gc": list(gc.callbacks),
+        "hooks": [
+            dict(model._forward_hooks),
+            dict(model._forward_pre_hooks),
+            dict(optimizer._optimizer_step_pre_hooks),
+        ],
+        "global hooks": [dict(modules._global_forward_hooks), dict(modules._global_forward_pre_hooks)],
+        "meta_path": list(sys.meta_path),
+        "builtins": set(vars(builtins)),
+        "threads": {thread.name for thread in threading.enumerate()} - {"profiler-sigterm"},
+    }
+
+
+def changed():
+    return sorted(name for name, value in state().items() if value != before[name])
+
+
+def one_job(look):
+    window = {"save_path": "out", "start_step": 0, "end_step": 1, "analyse_flag": False}
+    with Profiler(
+        {"monitor": {"enable": True}, "dynamic_param": {"signal": "SIGUSR1"}, "static_param": window}
+    ) as prof:
+        prof.attach(model, optimizer)
+        model(torch.ones(2))
+        look()
+        prof.step()
+    return prof
+
+
+def report(name):
+    print(json.dumps([name, changed()]))
+
+
+before = state()
+stopped = one_job(lambda: report("in a window"))
+report("after stop")
+stopped._lifecycle.session.coordinator.stop = lambda *_, **__: print(json.dumps(["an exit handler ran", []]))
+
+stepper = Stepper(load_config({"enable": False}), on_forward=True, only="Nothing")
+adam = torch.optim.Adam(model.parameters())
+model(torch.ones(2))
+report("under the launcher")
+stepper.unwatch()
+report("after the launcher")
+assert "outermost_call" not in torch.optim.Adam.step.__code__.co_filename
+adam.step()
+
+with tolerating_profile_decorator():
+    after_import("colorsys", lambda: None)
+    report("before an import")
+    import colorsys  # noqa: F401
+report("after it")
+atexit._run_exitfuncs()

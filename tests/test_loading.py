@@ -1,0 +1,59 @@
+"""Finding traces by URL, and reading them on several processes."""
+
+import shutil
+import threading
+
+import psutil
+import pytest
+from support import ROOT, wait_for
+
+from profiler import Profiler, analyse
+from profiler.user_code import is_user_code
+
+TRACE = next((ROOT / "tests" / "stored").rglob("*.pt.trace.json.gz"))
+
+
+def test_a_chained_url_is_written_and_read_through_fsspec(tmp_path):
+    url = f"simplecache::file://{tmp_path}/remote"
+    with Profiler({"strict": True, "static_param": {"save_path": url, "start_step": 0, "end_step": 1}}) as prof:
+        prof.step()
+    assert prof.captures[0].paths[0].startswith(url)
+    assert [step.step for step in analyse(url).captures[0].ranks[0].steps] == [0]
+    assert [path.name for path in tmp_path.iterdir()] == ["remote"]
+
+
+def test_a_reading_process_that_is_killed_loses_no_trace(tmp_path):
+    for number in range(4):
+        shutil.copy(TRACE, tmp_path / f"w{number}.pt.trace.json.gz")
+    killed = []
+
+    def kill_one():
+        def readers():
+            return [child for child in psutil.Process().children() if "--process-name" in child.cmdline()]
+
+        killed.append(wait_for(readers)[0])
+        killed[0].kill()
+
+    killer = threading.Thread(target=kill_one)
+    killer.start()
+    captures = analyse(tmp_path, processes=2).captures
+    killer.join()
+    assert killed and [(len(capture.ranks), capture.unreadable) for capture in captures] == [(1, [])] * 4
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/home/me/torch/train.py", True),
+        ("/home/me/code/data.py", True),
+        ("train.py", True),
+        ("torch/nn/modules/module.py", False),
+        ("threading.py", False),
+        ("/usr/lib/python3.11/threading.py", False),
+        ("/venv/lib/python3.11/site-packages/transformers/trainer.py", False),
+        ("<frozen runpy>", False),
+        (analyse.__code__.co_filename, False),
+    ],
+)
+def test_what_counts_as_the_users_code(path, expected):
+    assert is_user_code(path) == expected

@@ -2,14 +2,14 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import cli, free_port, serving
+from support import JOBS, cli, free_port, python_path, serving
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KINETO_LOG_LEVEL="6")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KINETO_LOG_LEVEL="6", PYTHONPATH=python_path(JOBS))
 for variable in ("PROFILER_CONFIG", "RANK", "WORLD_SIZE", "SLURM_PROCID"):
     os.environ.pop(variable, None)
 

@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-import textwrap
 import time
 import urllib.request
 from pathlib import Path
@@ -16,33 +15,11 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[1]
+JOBS = ROOT / "tests" / "jobs"
 SHARED_TRACES = ROOT.parent / "shared" / "traces"
 needs_gpu_traces = pytest.mark.skipif(
     not SHARED_TRACES.is_dir(), reason=f"the real GPU traces are not in {SHARED_TRACES}"
 )
-
-PRELUDE = """
-import json, os, signal, sys, threading, time
-import torch
-from profiler import Profiler, ProfilerError
-
-model = torch.nn.Linear(8, 8)
-
-def work():
-    model(torch.ones(4, 8)).sum().backward()
-
-def make(start=2, end=5, top={}, **options):
-    window = {"save_path": "out", "start_step": start, "end_step": end, "analyse_flag": False}
-    return Profiler({**top, "static_param": {**window, **options}})
-
-def loop(prof, steps):
-    for _ in range(steps):
-        work()
-        prof.step()
-
-def show(prof):
-    print(json.dumps([vars(capture) for capture in prof.captures]), flush=True)
-"""
 
 
 def python(*arguments, status=0, env=None, **options):
@@ -61,13 +38,17 @@ def cli(*arguments, **options):
     return result
 
 
-def script(body, name="job.py", prelude=PRELUDE):
-    Path(name).write_text(prelude + textwrap.dedent(body))
-    return name
+def job_file(name):
+    return JOBS / f"{name}.py"
 
 
-def job(body, **options):
-    return python(script(body), **options)
+def job(name, *arguments, **options):
+    return python(job_file(name), *arguments, **options)
+
+
+def python_path(folder):
+    """PYTHONPATH as it is now, with this folder in front."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 def shown(result):

@@ -10,11 +10,11 @@ import torch
 from built_traces import event, launch, step, write, write_job
 from hypothesis import given
 from hypothesis import strategies as st
-from profiler.analysis.intervals import Intervals
 from support import SHARED_TRACES, cli, needs_gpu_traces
 from torch.utils.flop_counter import FlopCounterMode
 
 from profiler import Profiler, analyse
+from profiler.analysis.rank.intervals import Intervals
 
 
 def only_rank(path):

@@ -1,16 +1,17 @@
 import gzip
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from profiler.capture.ranks import Position, agree_on_run, find_position
-from support import ROOT, job, load, manifests, names, python, script, steps_in, torchrun, traces
+from support import ROOT, job_file, load, manifests, names, python, python_path, steps_in, torchrun, traces
 
 from profiler import ConfigError, Profiler
+from profiler.capture.position import Position, agree_on_run, find_position
 
 
 def run(config, steps, first=0, body=lambda prof: None):
@@ -169,19 +170,7 @@ def test_ranks_outside_the_world_get_one_warning(caplog):
 
 
 def test_the_rank_is_settled_at_start_and_jobs_do_not_mix():
-    script("""
-        import torch.distributed as dist
-        for name in ("RANK", "WORLD_SIZE"):
-            globals()[name] = int(os.environ.pop(name))
-        prof = make(1, 2, top={"ranks": "1-2"})
-        dist.init_process_group("gloo", rank=RANK, world_size=WORLD_SIZE)
-        for _ in range(2):
-            with prof:
-                loop(prof, 3)
-        assert dist.group.WORLD._get_sequence_number_for_group() == 0, "a collective was called"
-        dist.barrier()
-    """)
-    python(*torchrun(3), "job.py")
+    python(*torchrun(3), job_file("capture/rank_settled_at_start"))
     folders = sorted({trace.parent for trace in traces()})
     assert [[load(trace)["distributedInfo"]["rank"] for trace in traces(folder)] for folder in folders] == [
         [1, 2],
@@ -205,20 +194,10 @@ def test_with_cpu_false_and_no_accelerator(caplog):
 
 def test_the_worker_is_low_priority_and_loads_neither_torch_nor_the_script(tmp_path):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import atexit, json, os, sys\n"
-        "atexit.register(lambda: sys.argv[0] == '-c' and json.dump([os.nice(0), 'torch' in sys.modules], "
-        "open('seen', 'w')))"
-    )
-    result = job(
-        """
-        print("script ran")
-        open("msgspec.py", "w").write("raise SystemExit('shadowed')")
-        with make(analyse_flag=True) as prof:
-            loop(prof, 6)
-        """,
-        env={"PYTHONPATH": str(tmp_path / "site")},
-    )
+    shutil.copy(job_file("capture/watch_the_worker"), "site/sitecustomize.py")
+    # A copy, so that the broken module lands in the script's folder as well as the working folder.
+    script = shutil.copy(job_file("capture/shadows_msgspec"), ".")
+    result = python(script, env={"PYTHONPATH": python_path(tmp_path / "site")})
     niceness, has_torch = json.loads(Path("seen").read_text())
     assert niceness > os.nice(0) or niceness == 19
     assert not has_torch

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 from built_traces import write_job
-from support import cli, free_port, job, script, serving, shown, states, wait_for
+from support import cli, free_port, job, job_file, serving, shown, states, wait_for
 
 from profiler import analyse
-from profiler.store.places import without_secrets
+from profiler.urls import without_secrets
 
 KEY, SECRET = "DUMMYKEYID0123", "dummy-secret-4567"
 
@@ -69,18 +69,8 @@ def staged_files():
 
 
 def test_uploads_survive_an_outage_and_every_command_reads_them(bucket):
-    script("""
-        top = {"staging_path": "staging", "keep_last": 2, "monitor": {"enable": True}}
-        with make(1, 2, every=3, repeat=3, save_path="s3://bucket/job", analyse_flag=True, top=top) as prof:
-            loop(prof, 3)
-            while prof.captures[0].state != "published":
-                time.sleep(0.01)
-            open("outage", "w").close()
-            loop(prof, 6)
-        show(prof)
-    """)
     with serving() as start:
-        process = start(["job.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        process = start([job_file("cluster/uploads_through_an_outage")], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         wait_for(lambda: bucket.dropped >= 2)
         assert [path for path in staged_files() if path.name.endswith(".gz")]
         os.unlink("outage")
@@ -101,16 +91,7 @@ def test_uploads_survive_an_outage_and_every_command_reads_them(bucket):
 
 
 def test_the_local_copy_stays_through_an_outage_that_lasts(bucket):
-    result = job("""
-        try:
-            make(save_path="s3://no-such-bucket/x").start()
-        except ProfilerError as error:
-            print(error, file=sys.stderr)
-        with make(save_path="s3://bucket/job", top={"staging_path": "staging", "stop_timeout": 6}) as prof:
-            open("outage", "w").close()
-            loop(prof, 6)
-        show(prof)
-    """)
+    result = job("cluster/lasting_outage")
     assert "no-such-bucket/x' cannot be written" in result.stderr
     assert (states(result), Path(shown(result)[0]["paths"][0]).exists()) == (["failed"], True)
     assert not [path for path in staged_files() if SECRET.encode() in path.read_bytes()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from built_traces import event, launch, step, write, write_job
-from support import ROOT, cli, get, load, python, traces, wait_for
+from support import ROOT, cli, get, job, load, python, traces, wait_for
 
 from profiler.cli.main import COMMANDS
 
@@ -47,11 +47,7 @@ def test_torch_tb_profiler_shows_both_workers_and_the_loader(demo, tensorboard):
 
 
 def test_holistic_trace_analysis_finds_both_ranks(demo):
-    code = (
-        "import sys; from hta.trace_analysis import TraceAnalysis as T; t = T(trace_dir=sys.argv[1]).t; print({r: "
-        "len(f) > 1000 for r, f in sorted(t.traces.items())})"
-    )
-    assert "{0: True, 1: True}" in python("-c", code, traces(demo[0])[0].parent).stdout
+    assert "{0: True, 1: True}" in job("commands/holistic_trace_analysis", traces(demo[0])[0].parent).stdout
 
 
 def test_analyse_prints_findings_first(demo):

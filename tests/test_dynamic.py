@@ -5,32 +5,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from profiler.capture.pace import Pace
-from profiler.capture.planning import make_plan
-from profiler.capture.request_file import RequestFile
-from profiler.capture.windows import Agenda
-from support import cli, load, manifests, python, script, serving, steps_in, torchrun, traces, wait_for
+from support import cli, job, job_file, load, manifests, serving, steps_in, torchrun, traces, wait_for
 
 from profiler import load_config
+from profiler.capture.control.pace import Pace
+from profiler.capture.control.planning import make_plan
+from profiler.capture.control.request_file import RequestFile
+from profiler.capture.schedule import Schedule
 from profiler.store.control import Request, find_jobs
 
-LIVE_JOB = """
-import torch.distributed as dist
-together = "MASTER_PORT" in os.environ
-if together:
-    dist.init_process_group("gloo")
-control = {"config_path": "out", "signal": "SIGUSR1", "max_steps": 20}
-with make(0, 2, top={"profile_type": "dynamic", "dynamic_param": control}) as prof:
-    done = torch.zeros(1)
-    while not done.item():
-        work(), time.sleep(0.005)
-        if os.environ["RANK"] == "1" and os.path.exists("call"):
-            os.unlink("call"), prof.trigger(3)
-        done += os.path.exists("stop")
-        if together:
-            dist.all_reduce(done)
-        prof.step()
-"""
+LIVE_JOB = job_file("dynamic/listens_until_stopped")
 
 
 def statuses():
@@ -58,7 +42,7 @@ def test_three_ranks_capture_the_same_steps_however_they_are_asked():
     os.mkdir("out")
     edit(start_step=-1, active=9)  # Left by an earlier job.
     with serving() as start:
-        process = start([*torchrun(3), script(LIVE_JOB)], stderr=subprocess.PIPE)
+        process = start([*torchrun(3), LIVE_JOB], stderr=subprocess.PIPE)
         wait_until_running(3)
         first = cli("trigger", "out", "--steps", 4, "--wait")
         assert [line for line in first.stdout.splitlines() if line.endswith(".gz")] == [
@@ -107,7 +91,7 @@ def test_three_ranks_capture_the_same_steps_however_they_are_asked():
 
 def test_a_dead_rank_holds_up_nobody_and_is_named():
     with serving() as start:
-        ranks = [start([script(LIVE_JOB)], env={**os.environ, "RANK": str(rank), "WORLD_SIZE": "2"}) for rank in (0, 1)]
+        ranks = [start([LIVE_JOB], env={**os.environ, "RANK": str(rank), "WORLD_SIZE": "2"}) for rank in (0, 1)]
         wait_until_running(2)
         ranks[0].kill()
         assert "Rank 0 missed the capture: it has gone silent" in cli("trigger", "out", "--wait").stdout
@@ -119,35 +103,12 @@ def test_a_dead_rank_holds_up_nobody_and_is_named():
 
 
 def test_a_late_rank_says_that_it_missed():
-    result = python(
-        script("""
-        from pathlib import Path
-        from profiler.store.control import Plan, find_jobs
-        with make(top={"profile_type": "dynamic"}) as prof:
-            loop(prof, 10)
-            find_jobs(Path("out"))[0].propose(1, Plan(request_id="x", start_step=5, end_step=7, ranks="0"))
-            while not prof.captures:
-                loop(prof, 1)
-        assert prof.captures[0].state == "missed"
-    """)
-    )
+    result = job("dynamic/late_rank")
     assert "The capture at step 5 was missed" in result.stderr
 
 
 def test_the_signal_ends_neither_an_idle_rank_nor_a_forked_child():
-    python(
-        script("""
-        top = {"profile_type": "dynamic", "dynamic_param": {"signal": "SIGUSR1"}}
-        with make(top=top):
-            if (child := os.fork()) == 0:
-                signal.raise_signal(signal.SIGUSR1), os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
-        os.environ.update(RANK="1", WORLD_SIZE="2")
-        with make(top={**top, "ranks": 0}):
-            signal.raise_signal(signal.SIGUSR1)
-        assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
-    """)
-    )
+    job("dynamic/signal_while_idle")
 
 
 def test_the_pace_follows_a_slowdown_but_not_a_pause():
@@ -216,7 +177,7 @@ def test_a_request_keeps_clear_of_the_schedule_and_inside_save_path():
     config = load_config({"static_param": {"start_step": 10, "end_step": 15}})
 
     def plan(**fields):
-        return make_plan("id", Request(**fields), config, 2, Agenda(config.static_param, 0), earliest=8, step=5)
+        return make_plan("id", Request(**fields), config, 2, Schedule(config.static_param, 0), earliest=8, step=5)
 
     assert (plan(steps=2).start_step, plan(steps=3).start_step) == (8, 15)
     assert "overlap" in plan(start_step=12).refused

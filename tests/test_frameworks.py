@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from support import ROOT, cli, free_port, get, names, python, script, serving, steps_in, torchrun, traces
+from support import ROOT, cli, free_port, get, job_file, names, python, serving, steps_in, torchrun, traces
 
 from profiler import Profiler, analyse
 
@@ -182,25 +182,7 @@ def test_the_slurm_example_with_stand_ins_for_slurms_commands(tmp_path):
 
 
 def test_ddp_and_fsdp():
-    script("""
-        import torch.distributed as dist
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-        dist.init_process_group("gloo")
-        mesh = init_device_mesh("cpu", (2,))
-        wrappers = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": lambda net: fully_shard(net, mesh=mesh)}
-        for name, wrap in wrappers.items():
-            net = wrap(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()))
-            optimizer = torch.optim.SGD(net.parameters(), 0.1)
-            with make(save_path=name, top={"monitor": {"enable": True, "ignore_steps": 0}}) as prof:
-                prof.attach(net, optimizer)
-                for _ in range(8):
-                    time.sleep(0.2 * dist.get_rank())
-                    net(torch.ones(4, 64)).sum().backward(), optimizer.step(), prof.step()
-        dist.barrier()
-        dist.destroy_process_group()
-    """)
-    python(*torchrun(2), "job.py")
+    python(*torchrun(2), job_file("frameworks/ddp_and_fsdp"))
     for folder in ("ddp", "fsdp"):
         summary = analyse(folder)
         assert [(finding.id, finding.ranks) for finding in summary.captures[0].findings] == [("straggler", [1])]

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from profiler.capture.engines import runtime
 
 from profiler import ConfigError, Profiler
+from profiler.capture import devices
 
 needs_no_accelerator = pytest.mark.skipif(
-    runtime.accelerator() is not None, reason="needs a machine without an accelerator"
+    devices.accelerator() is not None, reason="needs a machine without an accelerator"
 )
 
 
@@ -150,7 +150,7 @@ def test_allocator_snapshots(monkeypatch, caplog, start, expected):
     device = SimpleNamespace(
         __name__="torch.cuda", memory=memory, max_memory_allocated=lambda: 5e6, max_memory_reserved=lambda: 9e6
     )
-    monkeypatch.setattr(runtime, "accelerator", lambda: device)
+    monkeypatch.setattr(devices, "accelerator", lambda: device)
     monkeypatch.setattr(torch._C, "_cuda_attach_out_of_memory_observer", observers.append, raising=False)
     run(
         {

@@ -1,27 +1,14 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli, load, names, python, script, steps_in, torchrun, traces
+from support import ROOT, cli, job_file, load, names, python, steps_in, torchrun, traces
 
 from profiler import analyse
 
 WINDOW = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step=2", "end_step=4")]
-MIRROR = """
-import pickle, sys
-class Mine: pass
-print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path[0], "torch" in sys.modules)
-print(type(pickle.loads(pickle.dumps(Mine()))))
-import sibling
-def fail():
-    raise {"exit": SystemExit(7), "error": OSError("mine"), "interrupt": KeyboardInterrupt()}[sys.argv[1]]
-fail()
-"""
-
-
-def plain(body):
-    return script(body, prelude="import time, torch\n")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +22,7 @@ def plain(body):
 )
 def test_the_script_cannot_tell(program, status):
     os.mkdir("app")
-    Path("app/main.py").write_text(MIRROR)
+    shutil.copy(job_file("launcher/mirror"), "app/main.py")
     Path("sibling.py" if program[0] == "-m" else "app/sibling.py").touch()
     arguments = [*program, "-c", "--help", "a b"]
     alone, launched = python(*arguments, status=status), cli("run", *arguments, status=status)
@@ -73,51 +60,26 @@ def test_the_example_under_torchrun_with_the_monitor():
 
 @pytest.mark.parametrize(("only", "forwards"), [([], 1), (["--optimizer", "Outer"], 2), (["--only", "0"], 2)])
 def test_one_optimizer_of_several(only, forwards):
-    job = plain("""
-        class Outer(torch.optim.SGD):
-            def step(self):
-                super().step()
-        model = torch.nn.Linear(2, 2)
-        optimizers = [torch.optim.SGD(model.parameters(), 0.1), Outer(model.parameters(), 0.1)]
-        for _ in range(6):
-            model(torch.ones(2)).sum().backward()
-            for optimizer in optimizers:
-                optimizer.step()
-    """)
+    job = job_file("launcher/two_optimizers")
     cli("run", *WINDOW, *only, job)
     assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], forwards)
 
 
 def test_inference_steps_at_each_top_level_forward():
-    job = plain("""
-        model, warm = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2)
-        torch.nn.ReLU()(warm(torch.ones(2)))
-        for _ in range(6):
-            model(torch.ones(2))
-    """)
+    job = job_file("launcher/inference")
     assert "use --step-on forward" in cli("run", *WINDOW, job).stderr
     cli("run", *WINDOW, "--step-on", "forward", "--only", "Sequential", job)
     assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
 
 
 def test_a_compiled_training_step_is_counted_and_never_recompiled():
-    job = plain("""
-        model = torch.nn.Linear(2, 2)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        @torch.compile(backend="eager")
-        def train():
-            model(torch.ones(2)).sum().backward()
-            optimizer.step(), optimizer.zero_grad()
-        for step in range(8):
-            torch._dynamo.config.error_on_recompile = step > 1
-            train()
-    """)
+    job = job_file("launcher/compiled_step")
     cli("run", *WINDOW, job)
     assert steps_in(traces()[0]) == [2, 3]
 
 
 def test_errors_come_before_the_script():
-    job = plain("print('ran')")
+    job = job_file("launcher/prints_ran")
     assert "does not exist" in cli("run", "absent.py", status=2).stderr
     refused = cli("run", "--set", f"static_param.save_path={job}/out", job, status=2)
     assert (refused.stdout, "cannot be written" in refused.stderr) == ("", True)

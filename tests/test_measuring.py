@@ -2,14 +2,14 @@ import gc
 import itertools
 import json
 import random
+import shutil
 import statistics
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, cli, names, steps_in, traces
+from support import ROOT, cli, job_file, names, steps_in, traces
 
 from profiler import ProfilerError, profile_model_time
 from profiler.bench import compare, latency_stats, measure, measuring, model_time
@@ -128,18 +128,15 @@ def test_the_compare_command_on_the_example():
 
 
 def test_the_compare_command_refuses_and_gives_json():
-    Path("f.py").write_text("@profile\ndef one():\n    return 1\ndef two():\n    return 2\n")
+    shutil.copy(job_file("measuring/one_and_two"), "f.py")
     assert "are not equal" in cli("compare", "f.py:one", "f.py:two", status=2).stderr
     assert "has no function 'three'" in cli("compare", "f.py:one", "f.py:three", status=2).stderr
     assert len(json.loads(cli("compare", "f.py:one", "f.py:one", "--json", "--seconds", 0).stdout)["results"]) == 2
 
 
 def test_two_checkouts_each_get_their_own_modules():
-    for folder, value in (("old", 1), ("new", 2)):
-        Path(folder).mkdir()
-        Path(folder, "impl.py").write_text(f"def work():\n    return {value}\n")
-        Path(folder, "b.py").write_text("from impl import work\n")
-    assert "is 2, not 1" in cli("compare", "old/b.py:work", "new/b.py:work", status=2).stderr
+    old, new = job_file("measuring/old/entry"), job_file("measuring/new/entry")
+    assert "is 2, not 1" in cli("compare", f"{old}:work", f"{new}:work", status=2).stderr
 
 
 def test_objects_are_compared_by_their_fields():

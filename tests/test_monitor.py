@@ -3,11 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from profiler.capture.monitor.judge import Judge
-from support import cli, job, manifests, python, script, steps_in, torchrun, traces
+from support import cli, job, job_file, manifests, python, steps_in, torchrun, traces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from profiler import analyse
+from profiler.capture.monitor.slow_steps import SlowStepDetector
 from profiler.capture.monitor.tally import MAX_STRETCHES, Tally
 from profiler.config.schema import MonitorParam
 from profiler.store.monitor_record import MonitorRecord
@@ -17,7 +17,7 @@ MS = 1e6
 
 def slowdowns(durations, batch):
     """The judge is fed by a fake clock: these durations are all the time that it knows."""
-    judge, found, spikes = Judge(MonitorParam()), [], 0
+    judge, found, spikes = SlowStepDetector(MonitorParam()), [], 0
     for start in range(0, len(durations), batch):
         part = durations[start : start + batch].astype(np.int64)
         spikes += int((part > (judge.threshold or np.inf)).sum())
@@ -58,24 +58,11 @@ def test_the_record_is_bounded_and_its_percentiles_are_close():
 
 
 def test_a_slow_step_is_named_and_a_lasting_slowdown_is_captured_once():
-    script("""
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
-        def rotate_logs():
-            time.sleep(1.5)
-        monitor = {"enable": True, "slowdown_factor": 4, "max_captures": 1, "cooldown_seconds": 0}
-        with make(top={"profile_type": "dynamic", "monitor": monitor}) as prof:
-            for step in range(190):
-                work(), time.sleep(0.01)
-                if dist.get_rank() == 1:
-                    step == 100 and rotate_logs()
-                    step >= 130 and time.sleep(0.15)
-                dist.barrier(), prof.step()
-    """)
-    assert "steps have slowed" in python(*torchrun(2), "job.py").stderr
+    script = job_file("monitor/slow_step_then_slowdown")
+    assert "steps have slowed" in python(*torchrun(2), script).stderr
     summary = json.loads(cli("analyse", "out", "--json").stdout)
     (spike,) = [slow for slow in summary["slow_steps"] if (slow["rank"], slow["step"]) == (1, 100)]
-    assert spike["where"].startswith("job.py:")
+    assert spike["where"].startswith(f"{script.name}:")
     assert spike["where"].endswith(" in rotate_logs")
     assert spike["duration_us"] > 1.5e6
     first, second = map(steps_in, traces())
@@ -86,28 +73,7 @@ def test_a_slow_step_is_named_and_a_lasting_slowdown_is_captured_once():
 
 
 def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
-    result = job("""
-        import copy, gc, glob, pickle
-        def batches():
-            for step in range(40):
-                time.sleep(0.5 if step == 0 else 0.02)
-                yield torch.ones(4, 8)
-        def stuck_on_storage():
-            while not glob.glob("out/monitor/*/*/hang-step30.txt"):
-                time.sleep(0.01)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        monitor = {"enable": True, "hang_seconds": 1, "samples_per_step": 4, "max_captures": 0}
-        os.environ.update(RANK="1", WORLD_SIZE="2")
-        with make(500, 501, top={"ranks": [0], "monitor": monitor}) as prof:
-            prof.attach(model, optimizer)
-            pickle.loads(pickle.dumps(copy.deepcopy(model)))(torch.ones(8))
-            for step, batch in enumerate(prof.timed(batches())):
-                with prof.span("训练"):
-                    model(batch).sum().backward(), optimizer.step()
-                gc.collect(0), step == 30 and stuck_on_storage()
-                prof.step()
-        assert not model._forward_hooks
-    """)
+    result = job("monitor/slow_data_and_a_hang")
     assert "The job is left running" in result.stderr
     assert "in stuck_on_storage" in next(Path("out").rglob("hang-step30.txt")).read_text()
     summary = analyse("out")
@@ -126,29 +92,14 @@ def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
 
 
 def test_phases_of_short_steps_are_sampled_in_whole_steps():
-    result = job("""
-        optimizer, batch, began = torch.optim.SGD(model.parameters(), 0.1), torch.ones(4, 8), time.monotonic()
-        with make(10**8, 10**8 + 1, top={"monitor": {"enable": True, "ignore_steps": 0, "max_captures": 0}}) as prof:
-            prof.attach(model, optimizer)
-            for _ in range(3):
-                for _ in range(300):
-                    model(batch).sum().backward(), model(batch).sum().backward(), optimizer.step(), prof.step()
-                time.sleep(0.25)
-        print(time.monotonic() - began)
-    """)
+    result = job("monitor/short_steps")
     counts = {timer.name: timer.count for timer in analyse("out").runs[0].ranks[0].timers}
     assert counts["step"] == 900
     assert 102 <= counts["forward"] == counts["backward"] == counts["optimizer"] <= 100 + 5 * float(result.stdout)
 
 
 def test_the_profilers_own_pause_is_not_a_slow_step():
-    job("""
-        export = torch.profiler.profile.export_chrome_trace
-        torch.profiler.profile.export_chrome_trace = lambda *arguments: (time.sleep(1), export(*arguments))
-        with make(60, 62, top={"monitor": {"enable": True, "max_captures": 0}}) as prof:
-            for _ in range(70):
-                work(), time.sleep(0.01), prof.step()
-    """)
+    job("monitor/slow_export")
     summary = analyse("out")
     (rank,) = summary.runs[0].ranks
     assert max(stretch.max_us for stretch in rank.stretches) > 1e6

@@ -2,13 +2,13 @@
 
 import json
 
-from support import ROOT, python
+from support import job
 
 from profiler.capture.torch_compat.patch import patch
 
 
 def test_every_patch_is_made_and_undone():
-    result = python(ROOT / "tests" / "jobs" / "patches" / "undone.py")
+    result = job("patches/undone")
     assert dict(map(json.loads, result.stdout.splitlines())) == {
         "in a window": sorted(
             [

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from profiler.analysis.stored import read_stored_summary
 from support import ROOT, cli, python
 
 from profiler import Profiler, ProfilerError, analyse, load_config
+from profiler.analysis.loading.stored import read_stored_summary
 from profiler.bench.models.results import read_rows
 from profiler.store.manifest import read_manifest
 

@@ -8,15 +8,15 @@ import pytest
 from built_traces import event, step, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from profiler.trace.reader import read_trace
-from profiler.trace.stream import EventStream
 from support import cli, load, strict_json
 
 from profiler import ProfilerError, analyse
 from profiler.report import html
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
-from profiler.trace import stream as stream_module
+from profiler.trace.formats import read_trace
+from profiler.trace.formats.chrome import stream as stream_module
+from profiler.trace.formats.chrome.stream import EventStream
 from profiler.worker.publish import publish_trace
 
 EVENTS = [
@@ -92,7 +92,7 @@ VALUES = st.recursive(
 )
 def test_valid_json_is_never_changed_wherever_the_blocks_end(events, indent, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("profiler.trace.source.BLOCK_BYTES", block)
+        patch.setattr("profiler.trace.formats.chrome.source.BLOCK_BYTES", block)
         patch.setattr(stream_module, "BLOCK_BYTES", block)
         found, stream = decoded(
             json.dumps({"traceEvents": events, "after": 1}, indent=indent, ensure_ascii=False).encode()

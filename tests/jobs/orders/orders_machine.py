@@ -1,4 +1,4 @@
-"""Any order of calls, from any thread. Run as a script, so that a crash is an exit status."""
+"""Calls the profiler in any order from any thread, in its own process so that a crash is an exit status."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from support import steps_in, traces
 
 from profiler import Profiler
-from profiler.capture import session
+from profiler.capture import coordinator
 
 # Calls come one at a time here, so the recording thread would never get to make way.
-session.MAKE_WAY_SECONDS = 0
+coordinator.MAKE_WAY_SECONDS = 0
 
 # Torch 2.6 loses track of Python stacks when a thread's blocking call spans two captures.
 KNOWN_CAUSES = ["another profiler", *(["Python replay stack is empty"] if torch.__version__ < "2.7" else [])]

@@ -1,0 +1,3 @@
+"""Prints one word to show that it ran."""
+
+print("ran")

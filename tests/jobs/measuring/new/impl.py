@@ -1,0 +1,5 @@
+"""The new checkout's version of a function."""
+
+
+def work():
+    return 2

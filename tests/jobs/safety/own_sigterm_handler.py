@@ -1,0 +1,27 @@
+"""Gets SIGTERM inside a window while it has a handler of its own."""
+
+import signal
+import sys
+
+from common import loop, make, show, work
+
+
+def mine(*_):
+    print("mine ran", flush=True)
+
+
+signal.signal(signal.SIGTERM, mine)
+with make(2, 5, every=5) as prof:
+    loop(prof, 3)
+    signal.raise_signal(signal.SIGTERM)
+    loop(prof, 8)
+    assert signal.getsignal(signal.SIGTERM) is mine
+show(prof)
+
+# One that is installed inside a window finds what it would have found.
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+with make(0, 5) as prof:
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert signal.signal(signal.SIGTERM, lambda *_: sys.exit(42)) is signal.SIG_DFL
+    work()
+    signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,24 @@
+"""Pauses its worker with two captures to publish, then waits to be killed."""
+
+import os
+import signal
+import threading
+import time
+
+from common import loop, make
+
+from profiler.capture.publishing import publisher
+
+spawn, spawned = publisher.WorkerProcess, threading.Event()
+
+
+def spawn_paused(*arguments):
+    worker = spawn(*arguments)
+    os.kill(worker._pid, signal.SIGSTOP), spawned.set()
+    return worker
+
+
+publisher.WorkerProcess = spawn_paused
+prof = make(1, 2, every=3).start()
+loop(prof, 3), spawned.wait(), loop(prof, 3)
+print("ready", flush=True), time.sleep(999)

@@ -1,0 +1,18 @@
+"""Takes captures while no worker can start and the publisher fails once."""
+
+from common import loop, make, show
+
+from profiler.capture.publishing import publisher
+
+
+def cannot_start(*_):
+    raise OSError("no more processes")
+
+
+review, faults = publisher.Publisher._review, [1]
+publisher.WorkerProcess = cannot_start
+publisher.Publisher._review = lambda *arguments: 1 / 0 if faults and faults.pop() else review(*arguments)
+with make(1, 2, every=4, repeat=3, top={"max_backlog_mb": 0.001}) as prof:
+    for _ in range(3):
+        loop(prof, 4), prof._lifecycle.session.publisher.wait(60)
+show(prof)

@@ -1,0 +1,32 @@
+"""Kills or pauses its workers as they start, in the way that its argument names."""
+
+import os
+import signal
+import sys
+
+import psutil
+from common import loop, make, show
+
+from profiler.capture.publishing import publisher
+
+FAULTS = {
+    "killed-once": ([signal.SIGKILL], {}),
+    "always-killed": ([signal.SIGKILL] * 9, {}),
+    "paused": ([signal.SIGSTOP], {"stop_timeout": 0.5}),
+}
+faults, top = FAULTS[sys.argv[1]]
+spawn = publisher.WorkerProcess
+
+
+def spawn_and_signal(*arguments):
+    worker = spawn(*arguments)
+    if faults:
+        os.kill(worker._pid, faults.pop())
+    return worker
+
+
+publisher.WorkerProcess = spawn_and_signal
+with make(top=top) as prof:
+    loop(prof, 6)
+show(prof)
+assert not psutil.Process().children()

@@ -100,6 +100,13 @@ def test_the_local_copy_stays_through_an_outage_that_lasts(bucket):
     assert len(json.loads(cli("analyse", "s3://bucket/job", "--json").stdout)["captures"][0]["ranks"][0]["steps"]) == 3
 
 
+def test_a_chained_url_is_written_and_read_through_fsspec(bucket):
+    assert shown(job("cluster/chained_url"))[0]["paths"][0].startswith("simplecache::s3://bucket/chained/")
+    for url in ("s3://bucket/chained", "simplecache::s3://bucket/chained"):
+        assert len(json.loads(cli("analyse", url, "--json").stdout)["captures"][0]["ranks"][0]["steps"]) == 3
+    assert os.listdir() == []
+
+
 def test_retries_are_bounded_and_a_wrong_copy_does_not_count(monkeypatch):
     from profiler import ProfilerError
     from profiler.worker import delivery

@@ -1,4 +1,4 @@
-"""Finding traces by URL, and reading them on several processes."""
+"""Reading traces on several processes, and telling the user's code from libraries."""
 
 import shutil
 import threading
@@ -7,19 +7,10 @@ import psutil
 import pytest
 from support import ROOT, wait_for
 
-from profiler import Profiler, analyse
+from profiler import analyse
 from profiler.user_code import is_user_code
 
 TRACE = next((ROOT / "tests" / "stored").rglob("*.pt.trace.json.gz"))
-
-
-def test_a_chained_url_is_written_and_read_through_fsspec(tmp_path):
-    url = f"simplecache::file://{tmp_path}/remote"
-    with Profiler({"strict": True, "static_param": {"save_path": url, "start_step": 0, "end_step": 1}}) as prof:
-        prof.step()
-    assert prof.captures[0].paths[0].startswith(url)
-    assert [step.step for step in analyse(url).captures[0].ranks[0].steps] == [0]
-    assert [path.name for path in tmp_path.iterdir()] == ["remote"]
 
 
 def test_a_reading_process_that_is_killed_loses_no_trace(tmp_path):

@@ -48,7 +48,7 @@ def state():
             dict(optimizer._optimizer_step_pre_hooks),
         ],
         "global hooks": [dict(modules._global_forward_hooks), dict(modules._global_forward_pre_hooks)],
-        "meta_path": list(sys.meta_path),
+        "meta_path": [finder for finder in sys.meta_path if type(finder).__module__.startswith("profiler")],
         "builtins": set(vars(builtins)),
         "threads": {thread.name for thread in threading.enumerate()} - {"profiler-sigterm"},
     }

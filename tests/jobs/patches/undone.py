@@ -89,8 +89,8 @@ assert "outermost_call" not in torch.optim.Adam.step.__code__.co_filename
 adam.step()
 
 with tolerating_profile_decorator():
-    after_import("colorsys", lambda: None)
+    after_import("tabnanny", lambda: None)
     report("before an import")
-    import colorsys  # noqa: F401
+    import tabnanny  # noqa: F401
 report("after it")
 atexit._run_exitfuncs()

@@ -98,6 +98,9 @@ def test_environment_overrides_and_paths(monkeypatch):
         ("${oc.env:NO_SUCH,a/${name}}", "a/WHERE"),
         ("${oc.env:WHERE,${oc.env:NO_SUCH}}", "chosen"),
         ("${places.${name}}", "nested"),
+        ("${oc.env:WHERE,'${oc.env:U,${oc.env:V}}'}", "chosen"),
+        ("${oc.env: NO-SUCH, 2024_01.10}/${oc.env:NO_${name},bob's/{rank}}", "2024_01.10/bob's/{rank}"),
+        ("${oc.env:'NO_SUCH','a}b'}/${oc.env:NO_SUCH,'null'}", "a}b/null"),
         ("${..name}/${list[1]}/\\${name}", "WHERE/b/${name}"),
     ],
 )
@@ -120,7 +123,7 @@ def test_the_control_folder_follows_save_path_however_the_config_is_made():
     built = ProfilerConfig(static_param=StaticParam(save_path="/shared/x"), dynamic_param=DynamicParam(max_steps=100))
     assert built == load_config(built) == load_config({"static_param": {"save_path": "/shared/x"}})
     assert built.dynamic_param.config_path == "/shared/x/control"
-    moved = dataclasses.replace(built, static_param=StaticParam(save_path="y"))
+    moved = ProfilerConfig(static_param=StaticParam(save_path="y"), dynamic_param=DynamicParam(**vars(DynamicParam())))
     assert moved == load_config(built, ["static_param.save_path=y"]) and moved.dynamic_param.config_path == "y/control"
     chosen = dataclasses.replace(built, dynamic_param=DynamicParam("./profiling/control"))
     assert load_config(chosen).dynamic_param.config_path == "./profiling/control"

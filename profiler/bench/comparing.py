@@ -92,7 +92,7 @@ def compare(
             )
         baseline = next(iter(times.values()))
         confidence = 1 - (1 - CONFIDENCE) / (len(times) - 1)  # So that it holds for all of them at once.
-        results = {name: _judge(name, own, baseline, confidence) for name, own in times.items()}
+        results = {name: _against_baseline(name, own, baseline, confidence) for name, own in times.items()}
         return Comparison(results, len(baseline), CONFIDENCE, seed, torch.get_num_threads(), describe_machine(target))
 
 
@@ -147,7 +147,7 @@ def _take_turns(calls: dict[str, Callable[[], object]], seconds: float, seed: in
     return times
 
 
-def _judge(name: str, own: list[float], baseline: list[float], confidence: float) -> Contender:
+def _against_baseline(name: str, own: list[float], baseline: list[float], confidence: float) -> Contender:
     low, ratio, high = map(
         math.exp, median_interval((math.log(a / b) for a, b in zip(own, baseline, strict=True)), confidence)
     )

@@ -86,6 +86,15 @@ class Lifecycle:
         if timings is not None:
             timings.append((clock.step, timer, nanoseconds))
 
+    def ignore_step(self) -> None:
+        """The monitor takes the current step for neither slow nor hung."""
+        if self.session and self.session.monitor:
+            self.session.monitor.ignore_step()
+
+    def set_paused(self, is_paused: bool) -> None:
+        if self.session:
+            self.session.coordinator.set_paused(is_paused)
+
     def _stop(self, reason: str) -> None:
         with self._own_lock():
             self.is_started = False

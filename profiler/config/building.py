@@ -8,7 +8,6 @@ from typing import Any, TypeVar, get_type_hints
 
 from profiler.config.documents import Unusable
 from profiler.config.interpolation import Interpolator, KeyPath
-from profiler.config.schema import follows_save_path
 from profiler.config.values import convert
 from profiler.errors import ConfigError
 
@@ -59,7 +58,7 @@ def read_values(
     hints = get_type_hints(schema, include_extras=True)
     values = {}
     for key in keys_of(node, at, hints):
-        if key in foreign or (key == "config_path" and follows_save_path(node)):
+        if key in foreign:
             continue
         if key not in hints:
             raise unknown_key(schema, (*at, key))

@@ -8,6 +8,7 @@ file for a fault in the user's own part of it.
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from profiler.errors import ConfigError
@@ -16,7 +17,7 @@ MAX_LOOKUPS = 1000
 MAX_CHAIN = 32
 MAX_TEXT = 64 * 1024
 KeyPath = tuple[str, ...]
-_UNQUOTED_DEFAULT = re.compile(r"""(?<!\\)(\$\{oc\.env:\w+,)((?:[^{}'"]|\$\{[^{}'"]*\})*)\}""")
+_MARKS = re.compile(r"""(?<!\\)\$\{(\s*oc\.env\s*:)?|,\s*(?:'[^']*'(?=\s*\})|"[^"]*"(?=\s*\}))?|\}""")
 
 
 class Interpolator:
@@ -45,34 +46,31 @@ class Interpolator:
         from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor
 
+        expression, defaults = _without_defaults(text)
+
         def look_up(reference: str, _memo: object) -> Any:
             found = self._follow(reference, at, depth)
-            if isinstance(found, Mapping | list) and not (text.startswith("${") and text.find("}") == len(text) - 1):
-                raise _refusal(at, text, "it puts a block or a list into text")
-            return found
+            return _Container(found, at, text) if isinstance(found, Mapping | list) else found
 
         def call_resolver(name: str, args: tuple[Any, ...], args_str: object) -> Any:
             if name != "oc.env":
                 raise _refusal(at, text, "the only resolver is oc.env, since a config never runs code")
-            if len(args) not in (1, 2):
-                raise _refusal(at, text, "oc.env takes the name of a variable, and at most one default")
-            return self._environment(args, at, depth)
+            variable = str(args[0]) if args else ""
+            if variable in os.environ:
+                return os.environ[variable]
+            if len(args) != 2 or args[1] not in range(len(defaults)):
+                raise ConfigError(
+                    f"{'.'.join(at)} needs the environment variable {variable}, which is not set. "
+                    f"Set it, or give a default: ${{oc.env:{variable},VALUE}}."
+                )
+            default = defaults[int(args[1])]
+            return None if default == "null" else self.resolve(default.strip("'\""), at, depth)
 
         try:
-            return GrammarVisitor(look_up, call_resolver, None).visit(parse(_UNQUOTED_DEFAULT.sub(_quoted, text)))
+            result = GrammarVisitor(look_up, call_resolver, None).visit(parse(expression))
         except (OmegaConfBaseException, RecursionError) as error:
             raise _refusal(at, text, f"OmegaConf cannot read it ({str(error)[:100]})") from None
-
-    def _environment(self, arguments: tuple[Any, ...], at: KeyPath, depth: int) -> Any:
-        name = str(arguments[0])
-        if name in os.environ:
-            return os.environ[name]
-        if len(arguments) == 1:
-            raise ConfigError(
-                f"{'.'.join(at)} needs the environment variable {name}, which is not set. "
-                f"Set it, or give a default: ${{oc.env:{name},VALUE}}."
-            )
-        return None if arguments[1] in (None, "null") else self.resolve(str(arguments[1]), at, depth)
+        return result.value if isinstance(result, _Container) else result
 
     def _follow(self, reference: str, at: KeyPath, depth: int) -> Any:
         dots = len(reference) - len(reference.lstrip("."))
@@ -90,10 +88,40 @@ class Interpolator:
         return node
 
 
-def _quoted(found: re.Match[str]) -> str:
-    """A default is plain text, and is resolved only if it is used. Unquoted, OmegaConf would refuse `~/runs`."""
-    default = found[2].strip().replace("${", "\\${")
-    return f"{found[1]}'{default}'}}"
+@dataclass
+class _Container:
+    """A block or a list, which may be the whole of a value but no part of a text."""
+
+    value: Any
+    at: KeyPath
+    text: str
+
+    def __str__(self) -> str:
+        raise _refusal(self.at, self.text, "it puts a block or a list into text")
+
+
+def _without_defaults(text: str) -> tuple[str, list[str]]:
+    """Replaces each default of oc.env by its index in the list that comes with it.
+
+    A default is plain text, resolved only if it is used. OmegaConf would refuse `~/runs`, and read `1.10` as `1.1`.
+    """
+    pieces: list[str] = []
+    defaults: list[str] = []
+    is_env: list[bool] = []
+    copied_to = default_depth = 0
+    for mark in _MARKS.finditer(text):
+        if mark[0].startswith("$"):
+            is_env.append(bool(mark[1]))
+        elif mark[0] != "}":
+            if is_env and is_env[-1] and not default_depth:
+                pieces += [text[copied_to : mark.start() + 1], str(len(defaults))]
+                copied_to, default_depth = mark.start() + 1, len(is_env)
+        elif is_env:
+            if len(is_env) == default_depth:
+                defaults.append(text[copied_to : mark.start()].strip())
+                copied_to, default_depth = mark.start(), 0
+            is_env.pop()
+    return "".join([*pieces, text[copied_to:]]), defaults
 
 
 def _refusal(at: KeyPath, value: str, cause: str) -> ConfigError:

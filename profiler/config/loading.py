@@ -8,7 +8,7 @@ from typing import Any
 from profiler.config.building import child, closest, field_names, instantiate, keys_of, read_values, unknown_key
 from profiler.config.documents import Unusable, parse_yaml, read_document
 from profiler.config.interpolation import Interpolator, KeyPath
-from profiler.config.schema import MemoryProfile, ProfilerConfig, StaticParam
+from profiler.config.schema import MemoryProfile, ProfilerConfig, StaticParam, usual_control_folder
 from profiler.errors import ConfigError
 from profiler.urls import is_url
 
@@ -38,6 +38,10 @@ def _load(document: Any, overrides: Iterable[str]) -> ProfilerConfig:
         raise ConfigError(f"The config cannot be read: {document.reason}. Write plain keys and values.")
     interpolator = Interpolator(document)
     values = _read_blocks(document, interpolator)
+    if isinstance(document, ProfilerConfig) and values["dynamic_param"].get("config_path") == usual_control_folder(
+        document
+    ):
+        del values["dynamic_param"]["config_path"]  # It then follows an override of save_path.
     for override in [overrides] if isinstance(overrides, str) else overrides:
         for key, value in read_values(ProfilerConfig, _parse_override(override), (), interpolator).items():
             values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value

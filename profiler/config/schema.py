@@ -1,8 +1,7 @@
 """The config keys, their defaults and their ranges."""
 
-import copy
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from profiler.config.values import Above, AtLeast, Location, Ranks
@@ -79,22 +78,12 @@ class StaticParam:
 class DynamicParam:
     """How a running job takes requests."""
 
-    config_path: Location = ""
+    config_path: Location = _DEFAULT_CONTROL
     """The control folder, shared by all ranks. A config that leaves it out gets `control` below a local save_path."""
     signal: Literal["SIGUSR1", "SIGUSR2"] | None = None
     """A signal that asks for a capture."""
     max_steps: PositiveCount = 100
     """Requests for more steps are refused."""
-
-    def __post_init__(self) -> None:
-        if not self.config_path:
-            # The mark is no field, so configs that name the same folder are equal.
-            vars(self).update(config_path=_DEFAULT_CONTROL, _follows_save_path=True)
-
-
-def follows_save_path(block: object) -> bool:
-    """Whether this is a `dynamic_param` block whose control folder nobody chose."""
-    return isinstance(block, DynamicParam) and "_follows_save_path" in vars(block)
 
 
 @dataclass(frozen=True)
@@ -174,10 +163,13 @@ class ProfilerConfig:
     """In a file this block stands beside `profile`."""
 
     def __post_init__(self) -> None:
-        save_path = getattr(self.static_param, "save_path", None)
-        if isinstance(save_path, str | os.PathLike) and follows_save_path(self.dynamic_param):
-            dynamic = copy.copy(self.dynamic_param)
-            vars(dynamic)["config_path"] = (
-                _DEFAULT_CONTROL if is_url(str(save_path)) else os.path.join(save_path, "control")
-            )
-            vars(self)["dynamic_param"] = dynamic
+        # Only the default object itself counts as left out. A folder that is written out stays, even the same one.
+        if isinstance(self.dynamic_param, DynamicParam) and self.dynamic_param.config_path is _DEFAULT_CONTROL:
+            vars(self)["dynamic_param"] = replace(self.dynamic_param, config_path=usual_control_folder(self))
+
+
+def usual_control_folder(config: ProfilerConfig) -> str:
+    save_path = getattr(config.static_param, "save_path", None)
+    is_local = isinstance(save_path, str | os.PathLike) and not is_url(str(save_path))
+    folder = os.path.join(str(save_path), "control")
+    return folder if is_local and folder != _DEFAULT_CONTROL else _DEFAULT_CONTROL

@@ -9,7 +9,7 @@ from profiler.capture.profiler import Profiler, lifecycle_of
 class TrainerProfiler(Profiler):
     def __init__(self, config: object = None) -> None:
         super().__init__(config)
-        self._job = lifecycle_of(self)
+        self._own_lifecycle = lifecycle_of(self)
         self._phase: tuple[str | None, int] = (None, 0)
         self._interlude: contextlib.ExitStack | None = None
 
@@ -20,35 +20,34 @@ class TrainerProfiler(Profiler):
 
     def follow(self, global_step: int) -> None:
         """Under gradient accumulation, most batches leave the trainer's step where it was."""
-        while self._job.is_started and self._job.clock.step < global_step:
+        while self._own_lifecycle.is_started and self._own_lifecycle.clock.step < global_step:
             self.step()
 
     def end(self, error: BaseException | None = None) -> None:
         self.end_interlude()
-        self._job.stop(type(error) if error else None)
+        self._own_lifecycle.stop(type(error) if error else None)
 
     def add_time(self, timer: str, nanoseconds: int) -> None:
-        self._job.add_timing(timer, nanoseconds)
+        self._own_lifecycle.add_timing(timer, nanoseconds)
 
     def enter_phase(self, timer: str | None) -> None:
         """The time until the next call goes to the monitor's `timer`."""
         (previous, began), now = self._phase, perf_counter_ns()
         self._phase = (timer, now)
         if previous:
-            self._job.add_timing(previous, now - began)
+            self._own_lifecycle.add_timing(previous, now - began)
 
     def ignore_step(self) -> None:
-        if self._job.session and self._job.session.monitor:
-            self._job.session.monitor.ignore_step()
+        self._own_lifecycle.ignore_step()
 
     def begin_interlude(self, name: str) -> None:
         """Work that is no part of a step, such as validation. A trace shows it as one empty range."""
-        if self._job.session and self._job.is_started and self._interlude is None:
+        if self._own_lifecycle.is_started and self._interlude is None:
             self.ignore_step()
             self._interlude = contextlib.ExitStack()
             self._interlude.enter_context(self.span(name))
-            self._job.session.coordinator.set_paused(True)
-            self._interlude.callback(self._job.session.coordinator.set_paused, False)
+            self._own_lifecycle.set_paused(True)
+            self._interlude.callback(self._own_lifecycle.set_paused, False)
 
     def end_interlude(self) -> None:
         interlude, self._interlude = self._interlude, None

@@ -1,4 +1,4 @@
-"""What an event is. Every vendor's name and category that we know stands here, and nowhere else.
+"""What an event is. Other modules ask here, and match no vendor's name or category to find out.
 
 The job imports this too, so it uses the standard library alone.
 """
@@ -78,6 +78,7 @@ is_collective_call = re.compile(r"_?c10d|record_param_comms").match
 is_point_to_point = re.compile(r"(send|recv|recv_?any_?source)$", re.IGNORECASE).match
 
 # Operators.
+ALLOCATION = "[memory]"
 is_tensor_operator = re.compile(r"aten::").match
 is_convolution = re.compile(r"aten::convolution(_backward)?$").match
 is_copy_operator = re.compile(r"aten::(copy_|clone|contiguous|to|_to_copy|reshape|cat|stack)$").match

@@ -11,6 +11,7 @@ from profiler.trace.classify import Kind
 
 Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
+OnBytesRead = Callable[[int], None]
 # Every time in a table is below this, which lets analysis lay all lanes end to end on one axis.
 MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14
@@ -61,6 +62,8 @@ class EventTable:
     allocations: Allocations
     origin_ns: int
     """The first event's `ts`, in nanoseconds."""
+    base_ns: int
+    """The Unix time that `ts` counts from."""
     metadata: dict[str, Any]
     is_cut: bool = False
     warnings: list[str] = field(default_factory=list)

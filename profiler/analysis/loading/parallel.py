@@ -1,6 +1,10 @@
 """Summarise many traces at once, on local processes or on a Dask cluster. Each process holds one trace at a time."""
 
 import contextlib
+import os
+import signal
+import threading
+import time
 from collections.abc import Callable
 
 import loky
@@ -8,6 +12,8 @@ import loky
 from profiler.analysis.loading.stored import Result, summarise_file, unreadable
 from profiler.errors import ProfilerError, describe, import_extra
 
+# The working folder may hold modules that shadow Python's own, so it stays off the path.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 _MAX_DEFAULT_PROCESSES = 8
 _CONNECT_SECONDS = 15
 Done = Callable[[str, Result], None]
@@ -25,7 +31,7 @@ def on_processes(traces: list[str], processes: int | None, done: Done) -> None:
 def _in_pool(traces: list[str], processes: int, done: Done) -> list[str]:
     """Returns the traces that were not read because a process died."""
     # Unlike multiprocessing, loky neither imports the caller's script again nor forks a process that has threads.
-    pool = loky.ProcessPoolExecutor(processes, env={"OPENBLAS_NUM_THREADS": "1"})
+    pool = loky.ProcessPoolExecutor(processes, initializer=_end_with, initargs=(os.getpid(),), env=_ENVIRONMENT)
     left = dict.fromkeys(traces)
     try:
         with contextlib.suppress(loky.BrokenProcessPool):
@@ -36,6 +42,17 @@ def _in_pool(traces: list[str], processes: int, done: Done) -> list[str]:
     finally:
         pool.shutdown(kill_workers=bool(left))
     return list(left)
+
+
+def _end_with(caller: int) -> None:
+    """Runs in each process of the pool, which would otherwise outlive a caller that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == caller:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def on_dask(traces: list[str], scheduler: str, done: Done) -> None:

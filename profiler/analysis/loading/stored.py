@@ -10,7 +10,7 @@ from profiler.store import places
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.trace.formats import read_trace
-from profiler.trace.formats.chrome.source import OnBytesRead
+from profiler.trace.table import OnBytesRead
 
 Result = RankSummary | Unreadable
 

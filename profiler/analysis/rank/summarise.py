@@ -12,7 +12,6 @@ from profiler.analysis.rank.steps import StepWindows, split_steps
 from profiler.analysis.rank.symptoms import measure_symptoms
 from profiler.analysis.summary import PHASES, Breakdown, RankSummary
 from profiler.ranks import MAX_RANK
-from profiler.trace.formats.chrome.stream import base_time_ns
 from profiler.trace.table import EventTable
 
 
@@ -35,8 +34,8 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         options=table.meta("stepProfiler", "options", dict) or {},
         is_cut=table.is_cut,
         event_count=len(table),
-        origin_ns=table.origin_ns + base_time_ns(table.metadata),
-        base_ns=base_time_ns(table.metadata),
+        origin_ns=table.origin_ns + table.base_ns,
+        base_ns=table.base_ns,
         measured_steps=len(measured),
         step_us=fmean(step.duration_us for step in measured),
         breakdown=Breakdown(*(fmean(step.breakdown.of(phase) for step in measured) for phase in PHASES)),

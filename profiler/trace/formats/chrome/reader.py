@@ -16,9 +16,17 @@ from profiler.store.places import open_bytes
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.formats.chrome.events import NO_ARGUMENTS, Arguments, Event, decode_events, decode_exact_times
-from profiler.trace.formats.chrome.source import OnBytesRead
-from profiler.trace.formats.chrome.stream import EventStream
-from profiler.trace.table import ARGUMENTS_MARK, MAX_LANES, MAX_TIME_NS, Allocations, EventTable, Ints, Transfer
+from profiler.trace.formats.chrome.stream import EventStream, base_time_ns
+from profiler.trace.table import (
+    ARGUMENTS_MARK,
+    MAX_LANES,
+    MAX_TIME_NS,
+    Allocations,
+    EventTable,
+    Ints,
+    OnBytesRead,
+    Transfer,
+)
 
 # Below this many microseconds a float holds every nanosecond. Torch keeps its timestamps there.
 _EXACT_FLOAT_US = 2.0**43
@@ -47,7 +55,7 @@ def open_trace(path: str, progress: OnBytesRead | None = None) -> Iterator[Event
         raise ProfilerError(f"{path}: {error}") from None
 
 
-def read_trace(path: str, progress: OnBytesRead | None = None) -> EventTable:
+def read_chrome_trace(path: str, progress: OnBytesRead | None = None) -> EventTable:
     builder = _TableBuilder()
     with open_trace(path, progress) as stream:
         for text, events in stream.batches(lambda text: (text, decode_events(text))):
@@ -176,6 +184,7 @@ class _TableBuilder:
             transfers=self._transfers,
             allocations=self._allocations(origin),
             origin_ns=origin,
+            base_ns=base_time_ns(stream.metadata),
             metadata=stream.metadata,
             is_cut=stream.damage.is_cut,
             warnings=warnings,
@@ -198,7 +207,7 @@ class _TableBuilder:
 
 def _role_of(name: str) -> int:
     """Which of an event's arguments are worth keeping."""
-    if name == "[memory]":
+    if name == classify.ALLOCATION:
         return _MEMORY
     if name == "thread_name":
         return _LANE_NAME

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from isal import isal_zlib
 
 from profiler.errors import ProfilerError
+from profiler.trace.table import OnBytesRead
 
 BLOCK_BYTES = 1 << 19
 MAX_EXPANDED_BYTES = 64 << 30
@@ -20,7 +21,6 @@ MAX_EXPANSION_RATIO = 300
 _RATIO_FLOOR_BYTES = 256 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 31
-OnBytesRead = Callable[[int], None]
 
 
 @dataclass

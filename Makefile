@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
 PYTEST = $(BIN)/pytest
-CAPTURE_TESTS := tests/test_capture.py tests/test_safety.py tests/test_orders.py
+CAPTURE_TESTS := tests/test_capture.py tests/test_safety.py tests/test_limits.py tests/test_patches.py tests/test_orders.py
 
 .PHONY: demo test coverage lint bench test-models test-torch
 

@@ -4,7 +4,7 @@ import gc
 import sys
 import tempfile
 import timeit
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -12,7 +12,7 @@ from benchmarks.scoring import exit_status, score, timed
 from benchmarks.workload import idle_stock_profiler, training_step
 from profiler import Profiler
 
-STEPS, ROUNDS = 5, 9
+STEPS, ROUNDS, NORMAL_STEPS = 5, 9, 15
 
 
 def step_cost(profiler, calls):
@@ -40,13 +40,25 @@ def idle_step(folder):
 
 
 def one_window(profiler, train):
-    """The median recorded step, and the step() that ends the window."""
+    """The median recorded step, and all that the training thread loses to the end of the window.
+
+    That is the step() that ends it, what the following steps take beyond normal ones while the trace is exported,
+    published and freed, and the freeing of stock's events, which it leaves until its object is dropped.
+    """
     gc.collect()
+    normal = [timed(train) for _ in range(NORMAL_STEPS)]
     with profiler:
         train(), profiler.step()
         steps = [timed(lambda: (train(), profiler.step())) for _ in range(STEPS - 1)]
         train()
-        return median(steps), timed(profiler.step)
+        lost, after = timed(profiler.step), []
+        if isinstance(profiler, Profiler):
+            while profiler.captures[0].state == "exported":
+                after.append(timed(lambda: (train(), profiler.step())))
+        else:
+            lost += timed(lambda: setattr(profiler, "profiler", None))
+    normal += [timed(train) for _ in range(NORMAL_STEPS)]
+    return median(steps), lost + max(sum(after) - len(after) * fmean(normal), 0)
 
 
 def pause(folder, train, level):
@@ -73,7 +85,7 @@ def pause(folder, train, level):
         """Within each round, since the machine's speed drifts between them."""
         return median(ours[at] / theirs[at] for ours, theirs in zip(runs["ours"], runs[peer], strict=True))
 
-    for peer, target in (("plain", 0.85), ("gzip", 0.25)):
+    for peer, target in (("plain", {"level0": 0.5, "level1": 0.75}[level]), ("gzip", 0.25)):
         score(
             f"pause at {level}, of the {peer} handler's",
             ratio(peer, 1),

@@ -117,8 +117,8 @@ def test_a_range_may_span_captures():
 
 def test_a_collective_may_be_in_flight_when_a_window_ends():
     python(*torchrun(2), job_file("safety/collective_in_flight"), env={"MALLOC_MMAP_THRESHOLD_": "4096"})
-    assert [steps_in(trace) for trace in traces()] == [[step] for step in range(0, 15, 3) for _ in range(2)]
-    assert [names(trace).count("aten::linear") for trace in traces()] == [1] * 10
+    assert [steps_in(trace) for trace in traces()] == [[step] for step in range(0, 24, 3) for _ in range(2)]
+    assert [names(trace).count("aten::linear") for trace in traces()] == [1] * 16
 
 
 def test_other_threads():
@@ -192,7 +192,7 @@ def test_recover_finishes_what_the_worker_could_not(fault, message):
     result = job("safety/worker_fault", fault)
     assert states(result) == ["failed"]
     assert message in result.stderr
-    assert "profiler recover" in cli("analyse", "out", status=2).stderr
+    assert "profiler recover" in result.stderr
     assert cli("recover", "out").stdout.strip() == str(traces()[0].absolute())
     assert steps_in(traces()[0]) == [2, 3, 4]
     assert "Nothing is left" in cli("recover", "out").stderr

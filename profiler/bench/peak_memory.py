@@ -1,7 +1,5 @@
 """Peak memory of one call. High-water marks catch the spikes that polling misses."""
 
-import contextlib
-import ctypes
 import gc
 import re
 import threading
@@ -12,6 +10,8 @@ from typing import Any
 
 import psutil
 import torch
+
+from profiler.capture.process.memory import return_freed_memory
 
 _RESET_HIGH_WATER_MARK = "5"
 _POLL_SECONDS = 0.0005
@@ -30,8 +30,7 @@ class PeakMemory:
 def measure_peak_memory(call: Callable[[], object], device: Any) -> PeakMemory:
     allocator = getattr(torch, device.type) if hasattr(getattr(torch, device.type), "reset_peak_memory_stats") else None
     gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)  # Otherwise the call would reuse what earlier calls freed, unseen.
+    return_freed_memory()  # Otherwise the call would reuse what earlier calls freed, unseen.
     if allocator:
         allocator.reset_peak_memory_stats(device)
     before = psutil.Process().memory_info().rss

@@ -3,21 +3,24 @@
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from profiler.capture.clock import NEVER, StepClock
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.sigterm import TerminationGuard
+from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.schedule import Schedule
 from profiler.capture.torch_compat.backward import in_backward
+from profiler.capture.torch_compat.interrupting import may_be_inside_an_operator, may_interrupt
 from profiler.capture.window_driver import WindowDriver
 
-# How long a profiler that starts on another thread is kept waiting for the recording thread's next step.
+# How long SIGTERM, or a profiler that starts on another thread, is kept waiting for the recording thread's next step.
 MAKE_WAY_SECONDS = 5.0
-_LINGER_SECONDS = 2.0
+# Launchers follow SIGTERM with SIGKILL, torchrun after 30 s. The worker outlives both.
+_SIGTERM_SECONDS = 15.0
+_EXPORT_SECONDS = 120.0
 
 
 class Coordinator:
@@ -28,13 +31,15 @@ class Coordinator:
         ledger: Ledger,
         snapshots: AllocatorSnapshots | None,
         earlier: list["Coordinator"],
-        after_sigterm: Callable[[bool], None],
+        after_sigterm: Callable[[bool, float], None],
         close_session: Callable[[], None],
     ) -> None:
         """`earlier` were stopped with a capture still open. This one's steps give them the chance to end it."""
         self.ledger = ledger
         self.driver: WindowDriver | None = None
-        self.guard = TerminationGuard(self._save_before_termination)
+        self.guard = TerminationGuard(
+            self._save_before_termination, lambda: clock.is_recording and may_be_inside_an_operator()
+        )
         self._clock, self._schedule, self._snapshots, self._earlier = clock, schedule, snapshots, earlier
         self._after_sigterm, self._close_session = after_sigterm, close_session
         self._lock = threading.RLock()
@@ -78,59 +83,69 @@ class Coordinator:
             if may_act and self.driver and self.driver.records_this_thread:
                 self.driver.recorder.set_paused(is_paused)
 
-    def stop(self, reason: str, is_exit: bool = False) -> None:
+    def stop(self, reason: str) -> None:
         """Called again by whoever can end a recording that this thread could not."""
         with self._exclusively() as may_act:
             if self.is_finished:
                 return
             was_stopped, self._is_stopped = self._is_stopped, True
             if self.driver and may_act:
-                self._close_patiently(self.driver, reason, was_stopped, is_exit)
+                self.driver.close(self._clock.step, reason)
             if self.driver and self.driver.window:
                 if not was_stopped:
                     self.ledger.warn(
-                        "stop() cannot end the open capture yet: it belongs to another thread, or has a collective in "
-                        "flight. It is saved when its thread next calls step() or stop(), or ends."
+                        "stop() cannot end the open capture yet: it belongs to another thread. It is saved when its "
+                        "thread next calls step() or stop(), or ends."
                     )
                 return
             self.is_finished = True
         self._close_session()
 
-    def _close_patiently(self, driver: WindowDriver, reason: str, was_stopped: bool, is_last_chance: bool) -> None:
-        """The first stop() gives a collective in flight a moment to end."""
-        deadline = time.monotonic() + _LINGER_SECONDS * (not was_stopped)
-        driver.close(self._clock.step, reason)
-        while driver.is_lingering and time.monotonic() < deadline:
-            time.sleep(0.01)
-            driver.close(self._clock.step, reason)
-        driver.close(self._clock.step, reason, is_last_chance)
-
     def make_way(self) -> None:
-        made_way = None
-        with self._exclusively():
-            made_way = self.driver.make_way(self._clock.step) if self.driver else None
-        if made_way:
-            made_way.wait(MAKE_WAY_SECONDS)
+        """Another profiler is about to start."""
+        if driver := self.driver:
+            ended = None
+            with self._exclusively():
+                ended = driver.close_or_ask(self._clock.step, "another profiler started in this process")
+            if ended:
+                ended.wait(MAKE_WAY_SECONDS)
+            driver.exporter.wait(_EXPORT_SECONDS)
+
+    def end_if_asked(self) -> None:
+        """On the main thread, in the middle of a step."""
+        if may_interrupt() and not self._is_busy:
+            with self._exclusively() as may_act:
+                if may_act and self.driver:
+                    self.driver.close_if_asked(self._clock.step)
 
     def on_thread_exit(self) -> None:
         if self.driver and self.driver.records_this_thread:
             if self._is_stopped:
-                self.stop("stop() was called", is_exit=True)
+                self.stop("stop() was called")
             else:
                 with self._exclusively():
-                    self.driver.close(self._clock.step, "the thread that was recording ended", is_last_chance=True)
+                    self.driver.close(self._clock.step, "the thread that was recording ended")
 
     def _save_before_termination(self, is_fatal: bool) -> None:
-        with self._exclusively() as may_act:
-            if self.driver and (may_act or is_fatal):
-                self.driver.close(self._clock.step, "the job got SIGTERM", is_fatal)
-        self._after_sigterm(is_fatal)
+        deadline, ended = Deadline(_SIGTERM_SECONDS), None
+        if driver := self.driver:
+            with self._exclusively() as may_act:
+                if may_act or is_fatal:
+                    ended = driver.close_or_ask(self._clock.step, "the job got SIGTERM")
+            if ended and not ended.wait(MAKE_WAY_SECONDS):
+                with self._exclusively():  # That thread may be in the middle of its stop, which is worth waiting for.
+                    if driver.is_recording:
+                        self.ledger.warn(
+                            "SIGTERM came, and the recording thread has not called step() since. If the job ends "
+                            "before it does, the open capture is lost."
+                        )
+            if not driver.exporter.wait(deadline.left):
+                self.ledger.warn("SIGTERM came, and a capture is still being exported. It may be lost.")
+        self._after_sigterm(is_fatal, deadline.left)
 
     def at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
-        self.stop(
-            f"the job ended with {type(error).__name__}" if error else "the job exited without stop()", is_exit=True
-        )
+        self.stop(f"the job ended with {type(error).__name__}" if error else "the job exited without stop()")
         if not self.is_finished:
             self.is_finished = True
             skip_native_destructors_at_exit()

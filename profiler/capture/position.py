@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import os
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch.distributed as dist
 
+from profiler.capture.process.threads import within
 from profiler.capture.torch_compat.default_store import first_proposal
 from profiler.store.runs import join_run, new_run_name
 
@@ -78,16 +78,9 @@ def _ask_store(key: str, rank: int) -> str | None:
     """The process group's key-value store answers without waiting for other ranks. If it is gone, move on."""
     if _rank_and_size() is None:
         return None
-    answers = []
-
-    def ask() -> None:
-        with contextlib.suppress(Exception):
-            answers.append(first_proposal(key, rank, new_run_name()))
-
-    thread = threading.Thread(target=ask, name="profiler-run-name", daemon=True)
-    thread.start()
-    thread.join(_STORE_SECONDS)
-    return answers[0] if answers else None
+    with contextlib.suppress(Exception):
+        return within(_STORE_SECONDS, lambda: first_proposal(key, rank, new_run_name()))
+    return None
 
 
 def _digest(*parts: str) -> str:

@@ -59,12 +59,16 @@ class Schedule:
         with self.lock:
             self._requested.append(window)
 
-    def finish(self, window: Window, step: int) -> None:
+    def finish(self, window: Window) -> None:
         with self.lock:
             if window is self._scheduled:
-                self._scheduled = scheduled_window(window.options, max(step, window.end))
+                self._scheduled = scheduled_window(window.options, window.end)
             elif window in self._requested:
                 self._requested.remove(window)
+
+    def end_static(self) -> None:
+        with self.lock:
+            self._scheduled = None
 
     def free_start(self, start: int, steps: int) -> int | None:
         """The first step from `start` on at which `steps` steps overlap no other window."""

@@ -1,5 +1,7 @@
 """Builds the parts that one start() needs on this rank, connects them, and closes them in order."""
 
+from functools import partial
+
 from profiler.capture.clock import StepClock
 from profiler.capture.control.listener import Listener
 from profiler.capture.control.rank_state import rank_state
@@ -9,6 +11,7 @@ from profiler.capture.monitor.monitor import Monitor
 from profiler.capture.position import Position
 from profiler.capture.process.capture_signal import absorb_signal
 from profiler.capture.process.exit_and_fork import ProcessHooks
+from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.closing_notes import note_windows_not_reached
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.output import open_output
@@ -16,6 +19,7 @@ from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.choice import choose_recorder
 from profiler.capture.schedule import Schedule
+from profiler.capture.torch_compat.compiling import call_outside_graph
 from profiler.capture.window_driver import WindowDriver
 from profiler.config.schema import ProfilerConfig
 from profiler.ranks import is_selected
@@ -44,7 +48,7 @@ class Session:
         self.monitor: Monitor | None = None
         if captures_here or (config.enable and config.monitor.enable):
             self._build_parts(position, captures_here)
-        self._hooks = ProcessHooks(self.coordinator.at_exit, self._leave_in_child, uses_recorder=captures_here)
+        self._hooks = ProcessHooks(self.coordinator.at_exit, self._leave_in_child)
 
     def _build_parts(self, position: Position, captures_here: bool) -> None:
         config, clock, schedule, ledger = self._config, self._clock, self._schedule, self.ledger
@@ -56,7 +60,15 @@ class Session:
         publisher = self.publisher = Publisher(output, ledger)
         if recorder:
             coordinator.driver = WindowDriver(
-                config, recorder, schedule, output, ledger, publisher, coordinator.guard, coordinator.on_thread_exit
+                config,
+                recorder,
+                schedule,
+                output,
+                ledger,
+                publisher,
+                coordinator.guard,
+                coordinator.on_thread_exit,
+                partial(call_outside_graph, coordinator.end_if_asked),
             )
             recorder.attach(coordinator.make_way)
         if self.listener:
@@ -71,14 +83,14 @@ class Session:
         return rank_state(
             is_recording=self._clock.is_recording,
             has_window=bool(driver and driver.window),
-            is_publishing=bool(self.publisher and self.publisher.is_busy),
+            is_publishing=bool(self.publisher and self.publisher.is_busy) or bool(driver and driver.exporter.is_busy),
             is_hanging=bool(self.monitor and self.monitor.is_hanging),
             is_armed=bool(driver and self._schedule.pending()),
         )
 
-    def _after_sigterm(self, is_fatal: bool) -> None:
+    def _after_sigterm(self, is_fatal: bool, seconds: float) -> None:
         if self.publisher:
-            self.publisher.wait_after_sigterm(is_fatal, self._config.stop_timeout)
+            self.publisher.wait_after_sigterm(is_fatal, min(seconds, self._config.stop_timeout))
 
     def _leave_in_child(self) -> None:
         self.coordinator.leave_in_child()
@@ -87,22 +99,24 @@ class Session:
             absorb_signal(self._config.dynamic_param.signal)
 
     def _close(self) -> None:
-        ledger = self.ledger
+        ledger, driver, deadline = self.ledger, self.coordinator.driver, Deadline(self._config.stop_timeout)
         self._hooks.remove()
         with ledger.absorbing("Stopping the monitor"):
             if self.monitor:
-                self.monitor.close()
+                self.monitor.close(deadline)
         with ledger.absorbing("Writing the memory snapshot"):
             if self._snapshots:
                 self._snapshots.close()
         try:
             with ledger.absorbing("Publishing"):
-                if driver := self.coordinator.driver:
+                if driver:
+                    driver.exporter.close(deadline)
                     driver.recorder.detach()
                     note_windows_not_reached(ledger, self._schedule, self._config, self._first_step, self._clock.step)
                 if self.publisher:
-                    self.publisher.close(self._config.stop_timeout)
+                    self.publisher.close(deadline)
         finally:
+            self.coordinator.guard.uninstall()
             with ledger.absorbing("Closing the control folder"):
                 if self.listener:
-                    self.listener.close()
+                    self.listener.close(deadline)

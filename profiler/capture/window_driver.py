@@ -1,16 +1,18 @@
 """Takes one window at a time through warm-up, recording and export."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from profiler.capture.budget import WindowBudget, pause_budget
 from profiler.capture.clock import NEVER
 from profiler.capture.process.gc_timer import CollectionTimer
+from profiler.capture.process.main_thread_call import call_on_main_thread
 from profiler.capture.process.sigterm import TerminationGuard
 from profiler.capture.process.threads import AtThreadExit
-from profiler.capture.publishing.export import describe_capture, discard, export_raw, holds_no_work
+from profiler.capture.publishing.export import describe_capture
+from profiler.capture.publishing.exporter import Exporter, StoppedRecording
 from profiler.capture.publishing.ledger import Capture, Ledger, State
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
@@ -18,14 +20,9 @@ from profiler.capture.recorders.base import Recorder
 from profiler.capture.schedule import Schedule, Window
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import describe
-from profiler.logs import log
-from profiler.store.manifest import write_manifest
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
-_MAKING_WAY = "another profiler started in this process"
-_MAX_LINGERING_STEPS = 100
 _MAX_COLLECTIONS = 100_000
-# A loop that ends right after step() leaves a step open with nothing in it.
 _EMPTY_STEP_SECONDS = 1.0
 
 
@@ -35,9 +32,9 @@ class _Recording:
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.perf_counter)
     collections: list[tuple[int, int, int, int]] = field(default_factory=list)
-    ending: tuple[int, str | None] | None = None
-    """The step and the reason, once it is over and only waits for a collective that it began."""
-    made_way: threading.Event | None = None
+    end_asked: str | None = None
+    """Why it should end at once. Another thread can only ask."""
+    ended: threading.Event = field(default_factory=threading.Event)
     other_threads_stepped: bool = False
 
 
@@ -54,17 +51,17 @@ class WindowDriver:
         publisher: Publisher,
         guard: TerminationGuard,
         on_thread_exit: Callable[[], None],
+        end_if_asked: Callable[[], None],
     ) -> None:
         self.recorder = recorder
+        self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
-        self._config = config
-        self._schedule = schedule
-        self._output = output
-        self._ledger = ledger
-        self._publisher = publisher
-        self._guard = guard
-        self._on_thread_exit = on_thread_exit
+        self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
+        self._publisher, self._guard = publisher, guard
+        self._on_thread_exit, self._end_if_asked = on_thread_exit, end_if_asked
         self._recording: _Recording | None = None
+        self._budget: WindowBudget | None = None
+        self._is_guarding = False
         self._opening_seconds = 0.0
         self._thread_storage = threading.local()
         self._gc_timer = CollectionTimer(self._note_collection)
@@ -79,12 +76,8 @@ class WindowDriver:
         return recording is not None and recording.thread == threading.get_ident()
 
     @property
-    def is_lingering(self) -> bool:
-        return self._recording is not None and self._recording.ending is not None and self.records_this_thread
-
-    @property
     def wake(self) -> int:
-        if self.window:
+        if self.window or self._is_guarding:
             return 0
         return min((window.warm_up_from for window in self._schedule.pending()[:1]), default=NEVER)
 
@@ -92,10 +85,12 @@ class WindowDriver:
         """Step `step` begins."""
         if self.window:
             self._continue(self.window, step)
-        while not self.window and step >= self.wake and self._try_window(self._schedule.pending()[0], step):
-            pass
+        while not self.window and (pending := self._schedule.pending()) and step >= pending[0].warm_up_from:
+            if not self._try_window(pending[0], step):
+                break
+        self.drop_guard()
 
-    def close(self, step: int, reason: str | None, is_last_chance: bool = False) -> None:
+    def close(self, step: int, reason: str | None, job_goes_on: bool = False) -> None:
         """End the open window if this thread may. `reason` says why it ends early."""
         window, recording = self.window, self._recording
         if window is None or (recording and not self.records_this_thread):
@@ -104,10 +99,6 @@ class WindowDriver:
         if is_displaced and self.recorder.is_taken():
             return  # Stopping now would crash the other profiler.
         self._gc_timer.stop()
-        if recording and not is_displaced:
-            step, reason = recording.ending = recording.ending or (step, reason)
-            if not is_last_chance and self.recorder.has_collective_in_flight():
-                return
         with self._guard.holding(interrupts=True):
             try:
                 if recording is None:
@@ -116,26 +107,36 @@ class WindowDriver:
                     self.recorder.discard_displaced()
                     self._ledger.fail(recording.capture, "failed", ANOTHER_PROFILER)
                 else:
-                    self._save(window, recording, step, reason)
+                    self._save(window, recording, step, reason, job_goes_on)
             except Exception as error:
                 self._fail(window, "failed", describe(error))
             finally:
-                self._reset()
                 if recording:
-                    self._schedule.finish(window, step)
-                    if recording.made_way:
-                        recording.made_way.set()
+                    self._schedule.finish(window)
+                self._reset()
 
-    def make_way(self, step: int) -> threading.Event | None:
-        """Another profiler is about to start. A warm-up is dropped, and its window tried again later.
+    def close_if_asked(self, step: int) -> None:
+        if self._recording and self._recording.end_asked:
+            self.close(step, self._recording.end_asked, job_goes_on=True)
+
+    def close_or_ask(self, step: int, reason: str) -> threading.Event | None:
+        """End the window now. A warm-up is dropped, and its window tried again later.
 
         Another thread's recording is asked to end at its next step. The event says when it has.
         """
-        if self._recording and not self.records_this_thread:
-            self._recording.made_way = self._recording.made_way or threading.Event()
-            return None if self.recorder.was_displaced() else self._recording.made_way
-        self.close(step, _MAKING_WAY)
+        recording = self._recording
+        if recording and not self.records_this_thread:
+            recording.end_asked = reason
+            return None if self.recorder.was_displaced() else recording.ended
+        self.close(step, reason)
         return None
+
+    def drop_guard(self) -> None:
+        """A job with its own handler gets SIGTERM back once the export is over, and any other once it is published."""
+        is_unpublished = self._guard.is_fatal and self._publisher.has_exports
+        if not (self._recording or self.exporter.is_busy or is_unpublished):
+            self._is_guarding = False
+            self._guard.uninstall()
 
     def leave_in_child(self) -> None:
         self._gc_timer.stop()
@@ -144,19 +145,22 @@ class WindowDriver:
 
     def _try_window(self, window: Window, step: int) -> bool:
         """Open the window or give up on it. False means: look again at the next step."""
-        if window.plan is not None and step > window.start:
-            self._give_up(window, step, "missed", f"this rank was at step {step} when it could first begin")
-        elif obstacle := self._obstacle():
+        if step >= window.end or (window.plan is not None and step > window.start):
+            self._give_up(window, "missed", f"this rank was at step {step} when it could first begin")
+        elif obstacle := self._obstacle(is_due=step >= window.start):
             if step < window.start:
                 return False
-            self._give_up(window, step, "skipped", obstacle)
+            self._give_up(window, "skipped", obstacle)
         else:
             self.window, began = window, time.perf_counter()
             self._run_recorder(window, step, lambda: self.recorder.begin(window, step, self._output.files(window)))
             self._opening_seconds = time.perf_counter() - began
         return True
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, is_due: bool) -> str | None:
+        # The job would rather lose a warm-up step than wait. For the window itself it waits, up to half a pause.
+        if self.exporter.is_busy and not self.exporter.wait(pause_budget(self._config) / 2 * is_due):
+            return "the capture before it is still being exported. Leave more steps between windows"
         if self.recorder.is_taken():
             return ANOTHER_PROFILER
         if self._publisher.backlog_bytes >= self._config.max_backlog_mb * 1e6:
@@ -167,34 +171,56 @@ class WindowDriver:
         recording = self._recording
         if recording and not self.records_this_thread:
             recording.other_threads_stepped = True
-        elif recording and (step >= window.end or recording.made_way or recording.ending):
-            self.close(step, _MAKING_WAY if recording.made_way else None, step >= window.end + _MAX_LINGERING_STEPS)
+        elif recording is None and step >= window.end:
+            self.close(step, None)  # Other threads' steps have passed it during its warm-up.
+        elif recording and (step >= window.end or self._reason_to_end(recording)):
+            self.close(step, recording.end_asked, job_goes_on=True)
         else:
             self._run_recorder(window, step, lambda: self.recorder.step(step))
+
+    def _reason_to_end(self, recording: _Recording) -> str | None:
+        if self._budget and not recording.end_asked:
+            recording.end_asked = self._budget.excess_after_step() or recording.end_asked
+        return recording.end_asked
+
+    def _on_excess(self, reason: str) -> None:
+        """On the budget's thread. The step may go on for long, so the main thread is interrupted in it."""
+        if recording := self._recording:
+            recording.end_asked = recording.end_asked or reason
+            if recording.thread == threading.main_thread().ident:
+                call_on_main_thread(self._end_if_asked)
 
     def _run_recorder(self, window: Window, step: int, action: Callable[[], None]) -> None:
         is_first = step >= window.start and self._recording is None
         with self._guard.holding(interrupts=self._recording is None):
             try:
+                budget = self._budget = self._budget or WindowBudget(
+                    self._config, window.options, self._output.position.world_size, self._on_excess
+                )
                 if is_first:
                     self._prepare_recording(window)
                 if self._recording:
                     self._recording.capture.steps.append(step)
                 action()
+                if is_first:
+                    budget.begin_recording()
             except Exception as error:
-                self._give_up(window, step, "failed", describe(error))
+                self._give_up(window, "failed", describe(error))
                 self._reset()
 
     def _prepare_recording(self, window: Window) -> None:
         self._recording = _Recording(self._ledger.add(Capture([], "recording"), window.plan))
+        self._is_guarding = True
         self._guard.install()
         self._gc_timer.start()
         if not hasattr(self._thread_storage, "at_exit"):
             self._thread_storage.at_exit = AtThreadExit(self._on_thread_exit)
 
-    def _save(self, window: Window, recording: _Recording, step: int, reason: str | None) -> None:
+    def _save(self, window: Window, recording: _Recording, step: int, reason: str | None, job_goes_on: bool) -> None:
         paused = time.perf_counter()
         capture = recording.capture
+        if self._budget:
+            self._budget.close()
         written = self.recorder.end()
         if recording.other_threads_stepped:
             self._ledger.warn(
@@ -204,31 +230,20 @@ class WindowDriver:
             reason = None
         unfinished = capture.steps[-1] if reason and capture.steps[-1] == step else None
         capture.steps = [number for number in capture.steps if number != unfinished] or capture.steps
-        if not self.recorder.exports_raw:
-            capture.error = reason
-            self._publisher.submit_vendor_output(capture, written)
-            return
         manifest = describe_capture(self._output, window, capture.steps, self._config.keep_last)
         manifest.partial, manifest.unfinished_step = reason, unfinished
         manifest.garbage_collections = recording.collections
-        files = export_raw(self.recorder, self._output, window, manifest)
-        is_brief = capture.steps == [unfinished] and paused - recording.began < _EMPTY_STEP_SECONDS
-        if is_brief and manifest.partial == reason and holds_no_work(files.raw):
-            discard(files)
-            capture.state, capture.error = "missed", f"{reason} before any work of step {step}"
-            return
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
-        manifest.pause_ms = round((time.perf_counter() - paused) * 1e3, 3)
-        with contextlib.suppress(OSError):  # The export may have filled the disk. The first manifest will do.
-            write_manifest(files.manifest, manifest)
-        if manifest.partial:
-            log.warning(
-                "Rank %d: the capture at step %d is partial: %s.", manifest.rank, window.start, manifest.partial
-            )
-        self._publisher.submit(capture, files, manifest)
+        result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
+        if result is None:
+            capture.error = reason
+            self._publisher.submit_vendor_output(capture, written)
+            return
+        is_brief = capture.steps == [unfinished] and paused - recording.began < _EMPTY_STEP_SECONDS
+        self.exporter.submit(StoppedRecording(result, capture, self._output.files(window), manifest, paused, is_brief))
 
-    def _give_up(self, window: Window, step: int, state: State, cause: str) -> None:
-        self._schedule.finish(window, step)
+    def _give_up(self, window: Window, state: State, cause: str) -> None:
+        self._schedule.finish(window)
         self._fail(window, state, cause)
 
     def _fail(self, window: Window, state: State, cause: str) -> None:
@@ -238,10 +253,14 @@ class WindowDriver:
 
     def _reset(self) -> None:
         self._gc_timer.stop()
-        self._recording = self.window = None
+        if self._budget:
+            self._budget.close()
+        recording, self._recording, self.window, self._budget = self._recording, None, None, None
         with self._ledger.absorbing("Releasing the recorder"):
             self.recorder.release()
-        self._guard.uninstall()
+        self.drop_guard()
+        if recording:
+            recording.ended.set()
 
     def _note_collection(self, start: int, end: int, generation: int) -> None:
         recording = self._recording

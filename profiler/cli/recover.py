@@ -8,8 +8,9 @@ import typer
 from profiler.cli.shared import tell
 from profiler.errors import ProfilerError
 from profiler.store import places
-from profiler.store.layout import default_staging
+from profiler.store.layout import MONITOR_FOLDER
 from profiler.store.manifest import read_manifest
+from profiler.store.staging import default_staging, staged_for
 from profiler.urls import is_url
 
 
@@ -30,6 +31,28 @@ def command(
             tell(f"error: {files.manifest}: {errors[files]}.")
         elif files.manifest.exists():
             print(f"{read_manifest(files.manifest).destination or files.folder}/{files.trace.name}")
-    if not exports:
-        tell("Nothing is left unfinished on this machine.")
-    raise typer.Exit(1 if errors else 0)
+    outcomes = [outcome for folder in folders for outcome in _deliver_leftovers(folder, place)]
+    if not exports and not outcomes:
+        tell("Nothing is left unfinished on this machine. If the job set staging_path, give that folder.")
+    raise typer.Exit(1 if errors or not all(outcomes) else 0)
+
+
+def _deliver_leftovers(folder: Path, given: str) -> list[bool]:
+    """Whether each staged file without a manifest has been delivered. The first failure ends the attempt."""
+    from profiler.worker.leftovers import deliver_leftover, staged_leftovers
+
+    save_path = staged_for(folder) or (given if str(folder) != given else None)
+    if save_path is None:
+        if (folder / MONITOR_FOLDER).is_dir() and not (folder / "control").is_dir():
+            tell(f"If this is a staging folder, copy {folder / MONITOR_FOLDER} to the job's save_path yourself.")
+        return []
+    outcomes = []
+    for path in staged_leftovers(folder):
+        try:
+            if destination := deliver_leftover(path, folder, save_path):
+                print(destination)
+                outcomes.append(True)
+        except ProfilerError as error:
+            tell(f"error: {path}: {error}.")
+            return [*outcomes, False]
+    return outcomes

@@ -161,6 +161,14 @@ class ProfilerConfig:
     """The local folder for output that has yet to reach save_path. None is one in the temporary folder."""
     memory_profile: MemoryProfile = field(default_factory=MemoryProfile)
     """In a file this block stands beside `profile`."""
+    max_window_mb: PositiveNumber | None = None
+    """A window ends early before it and its stop take this much memory. None draws it from what is left."""
+    max_window_seconds: PositiveNumber | None = None
+    """A window ends early after this long. None is ten minutes, or the process groups' shortest timeout if longer."""
+    max_pause_seconds: PositiveNumber | None = None
+    """A window ends early before its stop would take this long. None is a third of the groups' shortest timeout."""
+    background_export: bool | None = None
+    """Export while the job goes on, where this build of torch allows. None does so unless a device is recorded."""
 
     def __post_init__(self) -> None:
         # Only the default object itself counts as left out. A folder that is written out stays, even the same one.

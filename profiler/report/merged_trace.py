@@ -11,8 +11,8 @@ import msgspec
 
 from profiler.analysis.summary import CaptureSummary, RankSummary
 from profiler.store.discovery import MERGED_KEY
-from profiler.trace.formats.chrome.reader import open_trace
 from profiler.trace.formats.chrome.repair import encode
+from profiler.trace.formats.chrome.stream import open_trace
 from profiler.trace.formats.chrome.writer import write_trace
 
 _PROCESSES_PER_RANK = 1000

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,6 +66,18 @@ def file_system_time(folder: Path) -> float:
     """Now, on the clock that stamps files in `folder`. Hosts' clocks may disagree with it."""
     with tempfile.TemporaryFile(dir=folder) as probe:
         return os.fstat(probe.fileno()).st_mtime
+
+
+def make_shared_folder(folder: Path) -> None:
+    """For a folder that every job in a save_path writes to. Whoever may write to its parent may write to it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        parent = folder.parent.stat().st_mode
+        shared = stat.S_IRWXG * bool(parent & stat.S_IWGRP) | stat.S_IRWXO * bool(parent & stat.S_IWOTH)
+        if shared:
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                folder.chmod(stat.S_IMODE(folder.stat().st_mode) | parent & (shared | stat.S_ISVTX))
 
 
 def require_writable(folder: Path, key: str) -> None:

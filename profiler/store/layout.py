@@ -1,9 +1,7 @@
 """Where each file goes below save_path."""
 
-import hashlib
 import os
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,11 +22,6 @@ CAPTURE_REPORT = "report.html"
 def rank_in_name(path: str) -> int | None:
     found = re.match(r"rank[-_]?(\d{1,7})\b", os.path.basename(path))
     return int(found[1]) if found else None
-
-
-def default_staging(save_path: str) -> Path:
-    digest = hashlib.sha256(os.fsencode(save_path)).hexdigest()[:12]
-    return Path(tempfile.gettempdir(), f"step-profiler-{os.getuid()}-{digest}")
 
 
 def monitor_folder(root: Path, run: str, rank: int) -> Path:

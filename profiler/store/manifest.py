@@ -18,6 +18,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     state: Literal["exported", "published"] = "exported"
     finished: bool = False
     """The worker has nothing left to do: analysis, upload and clean-up are done too."""
+    delivered: bool = False
+    """The trace has reached `destination`."""
     capture: str
     run: str
     rank: int
@@ -35,7 +37,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     pause_ms: float | None = None
     """How long the job stood still when the window ended."""
     opening_ms: float | None = None
-    """And when it opened, which includes freeing the window before."""
+    """And when it opened."""
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None

@@ -19,7 +19,8 @@ def new_run_name() -> str:
 
 def join_run(root: Path, launch_key: str, rank: int) -> str:
     """Join the latest run of this launch, unless this rank was in it already: then it is a new job."""
-    runs = root / RUNS_FOLDER / launch_key
+    # Each user has a folder of their own, since several may share one save_path.
+    runs = root / f"{RUNS_FOLDER}-{os.geteuid()}" / launch_key
     runs.mkdir(parents=True, exist_ok=True)
     latest = max((int(name) for name in os.listdir(runs) if name.isdecimal()), default=0)
     for number in itertools.count(latest):

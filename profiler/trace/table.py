@@ -11,7 +11,6 @@ from profiler.trace.classify import Kind
 
 Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
-OnBytesRead = Callable[[int], None]
 # Every time in a table is below this, which lets analysis lay all lanes end to end on one axis.
 MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14

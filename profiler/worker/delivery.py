@@ -1,5 +1,6 @@
 """Copy staged files to save_path, with bounded retries. A copy counts once it has been read back."""
 
+import contextlib
 import hashlib
 import time
 from collections.abc import Callable
@@ -43,6 +44,12 @@ def deliver(source: Path, destination: str) -> None:
 def deliver_folder(source: Path, destination: str) -> None:
     for path in places.list_files(str(source)):
         deliver(Path(path), destination + path[len(str(source)) :])
+
+
+def is_delivered(source: Path, destination: str) -> bool:
+    with contextlib.suppress(OSError):
+        return _digest(destination) == _digest(str(source))
+    return False
 
 
 def _digest(path: str) -> bytes:

@@ -1,14 +1,13 @@
 """The worker's entry point. It does what it was started for, and exits."""
 
-import contextlib
 import json
 import os
+import shutil
 import sys
 import threading
 import time
 from pathlib import Path
 
-NICENESS = 10
 # After that, `profiler recover` finishes what is left.
 ORPHAN_SECONDS = 45.0
 
@@ -17,8 +16,6 @@ def main(orders_json: str) -> None:
     orders = json.loads(orders_json)
     # Native libraries leave their sockets open to children. Holding them would hide the job's death from its peers.
     os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
-    with contextlib.suppress(OSError):
-        os.nice(NICENESS)
     threading.Thread(target=_end_after_job, args=(orders["job"],), daemon=True).start()
 
     from profiler.store.layout import RankFiles
@@ -30,8 +27,10 @@ def main(orders_json: str) -> None:
     if exports and os.getppid() != orders["job"]:
         finish_all(left_by_same_rank(exports[-1]))
     try:
-        for source, destination in orders["copies"]:
+        for source, destination, is_move in orders["copies"]:
             deliver_folder(Path(source), destination)
+            if is_move:
+                shutil.rmtree(source, ignore_errors=True)
     except Exception as error:
         sys.exit(f"[profiler] {error}")
 

@@ -6,17 +6,15 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from profiler.analysis.loading.stored import save_summary
-from profiler.analysis.rank.summarise import summarise_rank
+import msgspec
+
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.files import TEMPORARY_SUFFIX
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
 from profiler.store.manifest import Manifest, encode_manifest, read_manifest, write_manifest
 from profiler.store.places import printable
-from profiler.trace.formats import read_trace
 from profiler.urls import without_secrets
-from profiler.worker.combine import combine_if_due
 from profiler.worker.delivery import deliver, with_retries
 from profiler.worker.publish import publish_trace
 from profiler.worker.retention import retire_old_captures
@@ -90,13 +88,15 @@ def _publish(files: RankFiles, manifest: Manifest) -> None:
         write_manifest(files.manifest, manifest)
     if raw and manifest.options.get("data_simplification", True):
         raw.unlink(missing_ok=True)
+    if manifest.destination:
+        deliver(files.trace, f"{manifest.destination}/{files.trace.name}")
+        manifest.delivered = True
+        write_manifest(files.manifest, manifest)
 
 
 def _complete(files: RankFiles, manifest: Manifest) -> None:
     folder = manifest.destination or str(files.folder)
     staged = {files.trace: folder}
-    if manifest.destination:
-        deliver(files.trace, f"{folder}/{files.trace.name}")
     is_analysed = manifest.options.get("analyse_flag", True) and _try_analysis(
         manifest, lambda: _summarise(files, folder)
     )
@@ -105,13 +105,11 @@ def _complete(files: RankFiles, manifest: Manifest) -> None:
             staged[path] = f"{folder}/{META_FOLDER}"
             deliver(path, f"{staged[path]}/{path.name}")
     if is_analysed:
-        _try_analysis(manifest, lambda: with_retries(folder, lambda: combine_if_due(folder, manifest)))
+        _try_analysis(manifest, lambda: _combine(folder, manifest))
     manifest.finished = True
     if manifest.destination:
-        with_retries(
-            folder,
-            lambda: places.write_bytes(f"{folder}/{META_FOLDER}/{files.manifest.name}", encode_manifest(manifest)),
-        )
+        in_place = encode_manifest(msgspec.structs.replace(manifest, destination=None))
+        with_retries(folder, lambda: places.write_bytes(f"{folder}/{META_FOLDER}/{files.manifest.name}", in_place))
     write_manifest(files.manifest, manifest)
     if manifest.destination:
         for path in staged:
@@ -131,6 +129,17 @@ def _try_analysis(manifest: Manifest, analysis: Callable[[], None]) -> bool:
     return True
 
 
+def _combine(folder: str, manifest: Manifest) -> None:
+    from profiler.worker.combine import combine_if_due
+
+    with_retries(folder, lambda: combine_if_due(folder, manifest))
+
+
 def _summarise(files: RankFiles, folder: str) -> None:
+    # Imported late, so that the traces are safe before the worker spends time on it.
+    from profiler.analysis.loading.stored import save_summary
+    from profiler.analysis.rank.summarise import summarise_rank
+    from profiler.trace.formats import read_trace
+
     summary = summarise_rank(read_trace(str(files.trace)), printable(f"{folder}/{files.trace.name}"))
     save_summary(str(files.summary), summary, files.trace.stat().st_size)

@@ -14,8 +14,7 @@ from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
 from profiler.store.span_names import decode_names
 from profiler.trace.classify import GC_CATEGORY, LOADER_PREFIX
-from profiler.trace.formats.chrome.reader import open_trace
-from profiler.trace.formats.chrome.stream import EventStream, base_time_ns
+from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
 from profiler.trace.formats.chrome.writer import verify_trace, write_trace
 
 # torch-tb-profiler drops user annotations, and would show no time in the DataLoader.

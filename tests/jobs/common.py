@@ -1,6 +1,7 @@
 """The small model and the helpers that jobs share."""
 
 import json
+import time
 
 import torch
 
@@ -26,3 +27,14 @@ def loop(prof, steps):
 
 def show(prof):
     print(json.dumps([vars(capture) for capture in prof.captures]), flush=True)
+
+
+def many_operators():
+    """Enough events for the export to leave the training thread."""
+    for _ in range(20_000):
+        torch.ones(1)
+
+
+def wait_until_settled(prof):
+    while any(capture.state == "exported" for capture in prof.captures):
+        time.sleep(0.01)

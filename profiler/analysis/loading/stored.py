@@ -9,8 +9,7 @@ from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
-from profiler.trace.formats import read_trace
-from profiler.trace.table import OnBytesRead
+from profiler.trace.formats import OnBytesRead, read_trace
 
 Result = RankSummary | Unreadable
 

@@ -4,6 +4,7 @@ There is no leader to lose. Whichever rank first sees a request proposes the nex
 ahead for all to read it in time, and the file system lets only one proposal through.
 """
 
+import contextlib
 import os
 import socket
 import threading
@@ -22,15 +23,15 @@ from profiler.capture.control.pace import Pace
 from profiler.capture.control.planning import make_plan, window_of
 from profiler.capture.control.request_file import FILE_NAME, RequestFile
 from profiler.capture.process.capture_signal import take_signal
-from profiler.capture.process.threads import on_main_thread
+from profiler.capture.process.threads import Deadline, on_main_thread
 from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.publishing.output import Output
 from profiler.capture.schedule import Schedule, Window
 from profiler.config.schema import ProfilerConfig
 from profiler.logs import log
 from profiler.ranks import format_ranks, parse_ranks, select_ranks
-from profiler.store.control import JobChannel, Outcome, Plan, Request, Status
-from profiler.store.files import require_writable
+from profiler.store.control import JOBS_FOLDER, JobChannel, Outcome, Plan, Request, Status
+from profiler.store.files import make_shared_folder, require_writable
 from profiler.store.places import printable
 
 SMALL_JOB_RANKS = 64
@@ -69,6 +70,10 @@ class Listener:
         self._status_seconds = max(1.0, len(self._listening) / STATUS_WRITES_PER_SECOND)
         control = Path(config.dynamic_param.config_path).absolute()
         self._channel = JobChannel(control, output.run)
+        with contextlib.suppress(OSError):  # The next line says what is wrong.
+            if control.parent == output.root:
+                make_shared_folder(control)
+            make_shared_folder(control / JOBS_FOLDER)
         require_writable(self._channel.inbox, "dynamic_param.config_path")
         watches_file = config.profile_type == "dynamic" and self._rank in self._listening[:FILE_WATCHERS]
         self._file = RequestFile(control, config.static_param) if watches_file else None
@@ -101,10 +106,10 @@ class Listener:
         )
         self._own_requests.append(_OwnRequest(source, steps or usual, self._clock.step))
 
-    def close(self) -> None:
+    def close(self, deadline: Deadline) -> None:
         self.release_signal()
         self._closing.set()
-        self._thread.join(5)
+        self._thread.join(min(max(deadline.left, 0.5), 5))
         if self._own_requests:
             self._ledger.warn(
                 f"The job stopped at step {self._clock.step}, before the capture that {self._own_requests[0].source} "

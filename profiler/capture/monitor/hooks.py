@@ -8,7 +8,7 @@ import torch
 
 from profiler.capture.torch_compat.backward import after_backward
 from profiler.capture.torch_compat.compiling import is_compiling
-from profiler.capture.torch_compat.eager_hook import EagerHook
+from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
 from profiler.errors import ProfilerError
 
 # Timing a step's phases costs about 0.1 ms, so after a job's first steps only a sample of short ones is timed.
@@ -30,7 +30,7 @@ class PhaseHooks:
         self.model = model
         self._optimizer = optimizer
         self._add_timing = add_timing
-        self._handles: list[Any] = []
+        self._removers: list[Callable[[], None]] = []
         self._began: dict[str, int] = {}
         self._inside_optimizer = 0
         self._current_step = current_step
@@ -40,19 +40,20 @@ class PhaseHooks:
 
     def register(self) -> None:
         # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
-        self._handles += [
+        handles = [
             torch.nn.Module.register_forward_pre_hook(self.model, EagerHook(self._before_forward)),
             torch.nn.Module.register_forward_hook(self.model, EagerHook(self._after_forward)),
         ]
         if self._optimizer is not None:
-            self._handles += [
+            handles += [
                 self._optimizer.register_step_pre_hook(EagerHook(self._before_optimizer)),
                 self._optimizer.register_step_post_hook(EagerHook(self._after_optimizer)),
             ]
+        self._removers += map(hide_from_copies, handles)
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        while self._removers:
+            self._removers.pop()()
 
     def _begin(self, phase: str) -> None:
         if (step := self._current_step()) != self._step:

@@ -21,14 +21,15 @@ from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks, p
 from profiler.capture.monitor.slow_steps import SlowStepDetector
 from profiler.capture.monitor.tally import Tally
 from profiler.capture.process.gc_timer import CollectionTimer
+from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
 from profiler.logs import log
-from profiler.store.files import write_atomic
-from profiler.store.layout import MONITOR_SUFFIX, monitor_folder
+from profiler.store.files import make_shared_folder, write_atomic
+from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, monitor_folder
 from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
 
 MS = 1_000_000
@@ -60,6 +61,7 @@ class Monitor:
         self._clock, self._ledger, self._publisher, self._ask = clock, ledger, publisher, ask
         self._rank = output.position.rank
         self._folder = monitor_folder(output.root, output.run, self._rank)
+        make_shared_folder(output.root / MONITOR_FOLDER)
         self._scalars = ScalarFile(self._folder)
         self._flush_ns = max(options.flush_seconds, output.position.world_size / _FLUSHES_PER_SECOND) * 1e9
         self._ignored = IgnoredSteps(
@@ -104,12 +106,14 @@ class Monitor:
         self._ignored_step = self._clock.step
         self._ignored.add_step(self._clock.step)
 
-    def close(self) -> None:
+    def close(self, deadline: Deadline) -> None:
         self._clock.marks = self._clock.timings = None
         self._gc_timer.stop()
         with contextlib.suppress(RuntimeError):
             self._closing.release()
-        self._thread.join(10)
+        self._thread.join(min(max(deadline.left, 0.5), 10))
+        if self._thread.is_alive():
+            self._ledger.warn(f"The monitor's last figures are not written: {self._folder} does not answer.")
 
     def _run(self) -> None:
         delay = float(_OVERDUE_SAMPLE_NS)

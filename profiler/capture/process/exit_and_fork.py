@@ -6,15 +6,15 @@ Torch crashes at exit if its profiler is still running: https://github.com/pytor
 import atexit
 import multiprocessing.util
 import os
+import signal
+import threading
 from collections.abc import Callable
 
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 
 
 class ProcessHooks:
-    def __init__(self, at_exit: Callable[[], None], in_child: Callable[[], None], uses_recorder: bool) -> None:
-        global _has_used_recorder
-        _has_used_recorder |= uses_recorder
+    def __init__(self, at_exit: Callable[[], None], in_child: Callable[[], None]) -> None:
         self.in_child = in_child
         self._at_exit = at_exit
         atexit.register(at_exit)
@@ -32,16 +32,35 @@ class ProcessHooks:
 
 
 _installed: list[ProcessHooks] = []
-_has_used_recorder = False
+_forking = threading.local()
+_children_would_hang = False
+
+
+def set_children_would_hang(would_hang: bool) -> None:
+    """Whether torch's C++ destructors would hang or crash in a child that is forked now."""
+    global _children_would_hang
+    _children_would_hang = would_hang
+
+
+def _block_sigterm() -> None:
+    """A child that is terminated at once would get the signal while it still has our handler, and would survive."""
+    if _installed and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}):
+        _forking.has_blocked = True
+
+
+def _unblock_sigterm() -> None:
+    if vars(_forking).pop("has_blocked", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 def _after_fork_in_child() -> None:
-    if _has_used_recorder:
+    if _children_would_hang:
         skip_native_destructors_at_exit()
     for hooks in list(_installed):
         hooks.remove()
         hooks.in_child()
+    _unblock_sigterm()
 
 
 # Python cannot remove a fork hook, so there is one for the life of the process.
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_after_fork_in_child)

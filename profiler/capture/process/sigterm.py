@@ -3,19 +3,27 @@
 import _signal
 import contextlib
 import ctypes
+import faulthandler
+import itertools
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from profiler.capture.process.signal_socket import SignalSocket
 from profiler.capture.process.threads import on_main_thread
 from profiler.logs import log
 
 # A Python handler only runs when the main thread is back in the interpreter, which one stuck in a collective never is.
 STUCK_SECONDS = 10.0
+# At a bad moment for stopping torch's profiler, the signal is sent again a little later.
+_RETRY_SECONDS, _MOST_RETRIES = 0.002, 50
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
+_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_native_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 
 
 class _LikeDefault(int):
@@ -31,25 +39,40 @@ class _LikeDefault(int):
 
 
 class TerminationGuard:
-    """Stands in front of the SIGTERM handler, only while a window is open. `save` is told if the job will die."""
+    """Stands in front of the SIGTERM handler until a capture is safe. `save` is told if the job will die."""
 
-    def __init__(self, save: Callable[[bool], None]) -> None:
+    def __init__(self, save: Callable[[bool], None], is_bad_moment: Callable[[], bool]) -> None:
+        self._is_bad_moment = is_bad_moment
+        self.is_fatal = False
+        """Whether the job has left SIGTERM to end it."""
         self._save = save
         self._handler: Any = None
         self._previous: Any = None
         self._held: list[Callable[[], Any]] | None = None
-        self._pipe: tuple[int, int] | None = None
+        self._wakeup: SignalSocket | None = None
+        self._interception: _Interception | None = None
         self._is_handling = threading.Event()
 
     def install(self) -> None:
-        if self._handler is not None or not on_main_thread():
+        if self._handler is not None or self._interception or not hasattr(socket, "SO_PASSCRED"):
             return
-        previous = signal.getsignal(signal.SIGTERM)
-        is_default = previous == signal.SIG_DFL and not ctypes.pythonapi.PyOS_getsig(int(signal.SIGTERM))
+        previous, native = signal.getsignal(signal.SIGTERM), _native_handler(signal.SIGTERM)
+        is_default = previous == signal.SIG_DFL and not native
         if not is_default and not callable(previous):
             return  # Ignored, or handled by native code that Python could not put back.
+        self.is_fatal = is_default
+        if not on_main_thread():
+            # All of Python's handlers share one native function. Any other may be the job's own use of faulthandler.
+            if is_default or native == _native_handler(signal.SIGINT):
+                self._interception = _Interception(lambda: self._save(is_default))
+            return
+
+        attempts = itertools.count()
 
         def handle(_number: int, frame: FrameType | None) -> None:
+            if self._is_bad_moment() and next(attempts) < _MOST_RETRIES:
+                threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), signal.SIGTERM)).start()
+                return
             self._is_handling.set()
             self._now_or_after_hold(lambda: self._terminate(previous, frame))
 
@@ -63,16 +86,19 @@ class TerminationGuard:
             self._start_watchdog()
 
     def uninstall(self) -> None:
+        if interception := self._interception:
+            self._interception = None
+            interception.end()
         if self._handler is None or not on_main_thread():
             return
         if _signal.getsignal(signal.SIGTERM) is self._handler:
             signal.signal(signal.SIGTERM, self._previous)
         self._handler = None
-        if self._pipe:
-            (_, write_end), self._pipe = self._pipe, None
-            if (current := signal.set_wakeup_fd(-1)) != write_end:
+        if wakeup := self._wakeup:
+            self._wakeup = None
+            if (current := signal.set_wakeup_fd(-1)) != wakeup.fileno():
                 signal.set_wakeup_fd(current)
-            os.close(write_end)
+            wakeup.close()
 
     @contextlib.contextmanager
     def holding(self, interrupts: bool = False) -> Iterator[None]:
@@ -122,19 +148,47 @@ class TerminationGuard:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _start_watchdog(self) -> None:
-        read_end, write_end = self._pipe = os.pipe()
-        os.set_blocking(write_end, False)
-        if (taken := signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(taken)  # An event loop has it.
-        threading.Thread(
-            target=self._watch, args=(read_end, self._handler), name="profiler-sigterm", daemon=True
-        ).start()
+        handler = self._handler
 
-    def _watch(self, read_end: int, handler: Any) -> None:
-        with open(read_end, "rb", buffering=0) as signals:
-            while numbers := signals.read(64):
-                is_ours = signal.SIGTERM in numbers and _signal.getsignal(signal.SIGTERM) is handler
-                if is_ours and not self._is_handling.wait(STUCK_SECONDS):
-                    log.warning("SIGTERM came while the main thread is stuck in native code. The open capture is lost.")
-                    ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)
-                    os.kill(os.getpid(), signal.SIGTERM)
+        def end_if_stuck(numbers: bytes) -> None:
+            is_ours = signal.SIGTERM in numbers and _signal.getsignal(signal.SIGTERM) is handler
+            if is_ours and not self._is_handling.wait(STUCK_SECONDS):
+                log.warning("SIGTERM came while the main thread is stuck in native code. An open capture is lost.")
+                _set_native_handler(signal.SIGTERM, None)
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        self._wakeup = SignalSocket(end_if_stuck)
+        if (taken := signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(taken)  # An event loop has it.
+
+
+class _Interception:
+    """Holds SIGTERM back for a window on another thread than the main one, where Python installs no handler.
+
+    faulthandler installs one from any thread. We use what it writes only as news that the signal has come.
+    """
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save = save
+        self._has_come = False
+        self._socket = SignalSocket(self._on_signal)
+        faulthandler.register(signal.SIGTERM, self._socket.fileno())
+        self._handler = _native_handler(signal.SIGTERM)
+
+    def end(self) -> None:
+        handler, self._handler = self._handler, None
+        if handler:
+            current = _native_handler(signal.SIGTERM)
+            faulthandler.unregister(signal.SIGTERM)
+            if current != handler:  # The job has installed a handler since, which unregistering has just removed.
+                _set_native_handler(signal.SIGTERM, current)
+            self._socket.close()
+
+    def _on_signal(self, _text: bytes) -> None:
+        if not self._has_come:
+            self._has_come = True
+            try:
+                self._save()
+            finally:
+                self.end()
+                os.kill(os.getpid(), signal.SIGTERM)

@@ -12,10 +12,17 @@ from profiler.urls import is_url
 def note_windows_not_reached(
     ledger: Ledger, schedule: Schedule, config: ProfilerConfig, first_step: int, step: int
 ) -> None:
-    for window in schedule.pending():
-        if window.source != "schedule" or not ledger.own_captures:
+    while pending := schedule.pending():
+        window = pending[0]
+        schedule.finish(window)
+        if window.start < step:
+            cause = f"the job passed its window at step {window.start} while the recorder was not free"
+        elif window.source != "schedule" or not ledger.own_captures:
             cause = f"the job stopped at step {step}, before its window at step {window.start}"
-            ledger.add(Capture(list(range(window.start, window.end)), "missed", error=cause), window.plan)
+        else:
+            schedule.end_static()
+            continue
+        ledger.add(Capture(list(range(window.start, window.end)), "missed", error=cause), window.plan)
     missed = [capture for capture in ledger.own_captures if capture.state == "missed"]
     if missed and len(missed) == len(ledger.own_captures):
         remedy = "Call step() after each step." if step == first_step else "Lower start_step, or run for longer."

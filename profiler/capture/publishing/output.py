@@ -1,19 +1,26 @@
-"""Where a job writes: its run name, its local folder, and the place that its output must reach."""
+"""Where a job writes: its run name, its local staging folder, and the place that its output must reach."""
 
 import contextlib
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from profiler.capture.position import Position, agree_on_run
+from profiler.capture.process.threads import within
 from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ConfigError, describe
+from profiler.logs import log
 from profiler.ranks import format_ranks, select_ranks
 from profiler.store import places
 from profiler.store.files import require_writable
-from profiler.store.layout import CAPTURE_NAME, RankFiles, default_staging
+from profiler.store.layout import CAPTURE_NAME, RankFiles
+from profiler.store.staging import default_staging, destination_of, prepare_staging, rank_staging
 from profiler.urls import is_url
+
+PROBE_SECONDS = 20.0
+MIN_STAGING_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -23,53 +30,73 @@ class Output:
     selected_ranks: str
     save_path: str
     root: Path
-    """save_path itself, or the staging folder if that is a URL."""
+    """Where background threads write: save_path itself, or the staging folder if that is a URL."""
     staging: Path
+    """Where the training thread writes, so that a stalled save_path cannot hold it up."""
 
-    def files(self, window: Window, root: Path | None = None) -> RankFiles:
-        name = CAPTURE_NAME.format(run=self.run, step=window.start)
-        return RankFiles((root or self.root) / window.subfolder / name, self.position.rank)
+    @property
+    def is_staged(self) -> bool:
+        return str(self.staging) != self.save_path
+
+    def files(self, window: Window) -> RankFiles:
+        name, rank = CAPTURE_NAME.format(run=self.run, step=window.start), self.position.rank
+        own = rank_staging(self.staging, rank) if self.is_staged else self.staging
+        return RankFiles(own / window.subfolder / name, rank)
 
     def destination(self, local: Path) -> str | None:
         """Where something must be copied to, if it was written to the staging folder."""
-        if local.is_relative_to(self.staging) and str(self.staging) != self.save_path:
-            return f"{self.save_path}/{local.relative_to(self.staging)}"
-        return None
+        is_in_place = not self.is_staged or not local.is_relative_to(self.staging)
+        return None if is_in_place else destination_of(local, self.staging, self.save_path)
 
-    def ready_staging(self) -> Path:
-        return _ready(self.staging)
+    def ready_staging(self) -> None:
+        """A cleaner of the temporary folder may have removed it since start()."""
+        if self.is_staged:
+            prepare_staging(self.staging, self.save_path)
 
 
 def open_output(config: ProfilerConfig, position: Position) -> Output:
     """Raises ConfigError if save_path is unusable. Paths are made absolute, since the job may change folder."""
     save_path = places.absolute(config.static_param.save_path)
-    staging = Path(places.absolute(config.staging_path)) if config.staging_path else default_staging(save_path)
-    if is_url(save_path):
-        _require_reachable(save_path, position.rank)
-        root = _ready(staging)
-    else:
-        root = Path(save_path)
-        require_writable(root, "static_param.save_path")
+    _require_usable(save_path, position.rank)
+    staging = _choose_staging(config, save_path)
+    root = staging if is_url(save_path) else Path(save_path)
     selected = format_ranks(select_ranks(config.ranks, position.world_size))
     run = agree_on_run(position, root, repr((config.ranks, config.monitor.enable)))
     return Output(position, run, selected, save_path, root, staging)
 
 
-def _ready(staging: Path) -> Path:
-    if staging.parent.is_dir() and os.access(staging.parent, os.W_OK):
-        staging.mkdir(mode=0o700, exist_ok=True)
-    require_writable(staging, "staging_path")
+def _choose_staging(config: ProfilerConfig, save_path: str) -> Path:
+    staging = Path(places.absolute(config.staging_path)) if config.staging_path else default_staging(save_path)
+    if not config.staging_path and not is_url(save_path):
+        free = shutil.disk_usage(staging.parent).free
+        if free < MIN_STAGING_BYTES and free < shutil.disk_usage(save_path).free / 2:
+            log.warning(
+                "%s has only %d MB free, so the job exports straight to save_path, and stalls if that does. "
+                "Set staging_path to a local folder with room.",
+                *(staging.parent, free // 10**6),
+            )
+            return Path(save_path)
+    if str(staging) != save_path:
+        with contextlib.suppress(OSError):  # The next line says what is wrong.
+            prepare_staging(staging, save_path)
+        require_writable(staging, "staging_path")
     return staging
 
 
-def _require_reachable(url: str, rank: int) -> None:
-    probe = f"{url}/.probe-{rank}-{os.urandom(4).hex()}"
+def _require_usable(save_path: str, rank: int) -> None:
+    def probe() -> None:
+        if not is_url(save_path):
+            require_writable(Path(save_path), "static_param.save_path")
+            return
+        name = f"{save_path}/.probe-{rank}-{os.urandom(4).hex()}"
+        places.write_bytes(name, b"")
+        with contextlib.suppress(OSError):  # Jobs are often allowed to write but not to delete.
+            places.remove(name)
+
     try:
-        places.write_bytes(probe, b"")
+        within(PROBE_SECONDS, probe)
     except OSError as error:
+        remedy = "Check the address and the credentials" if is_url(save_path) else "Check that its mount answers"
         raise ConfigError(
-            f"static_param.save_path {url!r} cannot be written ({describe(error)}). Check the address and the "
-            "credentials."
+            f"static_param.save_path {save_path!r} cannot be written ({describe(error)}). {remedy}."
         ) from None
-    with contextlib.suppress(OSError):  # Jobs are often allowed to write but not to delete.
-        places.remove(probe)

@@ -1,6 +1,5 @@
 """Hands raw exports to the worker, one worker at a time, and reads back what became of them."""
 
-import contextlib
 import os
 import shlex
 import shutil
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.closing_notes import say_where_traces_are
 from profiler.capture.publishing.export import discard
 from profiler.capture.publishing.ledger import Capture, Ledger
@@ -22,8 +22,7 @@ from profiler.store.manifest import Manifest, read_manifest, write_manifest
 _ATTEMPTS = 3
 _BATCH = 100
 _HELD_OPEN = 16
-# Launchers follow SIGTERM with SIGKILL, torchrun after 30 s. The worker outlives both.
-_SIGTERM_WAIT_SECONDS = 15.0
+_LOOK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -37,17 +36,24 @@ class _Export:
     attempts: int = 0
 
 
+@dataclass(eq=False)
+class _Copies:
+    folders: list[tuple[str, str, bool]]
+    """Source, destination, and whether the source is removed afterwards."""
+    capture: Capture | None = None
+
+
 class Publisher:
     def __init__(self, output: Output, ledger: Ledger) -> None:
         self._output = output
         self._ledger = ledger
         self._changed = threading.Condition()
         self._exports: list[_Export] = []
-        self._copies: list[tuple[str, str]] = []
+        self._copies: list[_Copies] = []
         self._worker: WorkerProcess | None = None
         self._has_worker = threading.Event()
         self._left_behind: dict[str, int] = {}
-        self._is_closed = False
+        self._is_closed = self._is_awaited = False
         # Started now, since Python starts no thread while it is exiting.
         self._thread = threading.Thread(target=self._run, name="profiler-publisher", daemon=True)
         self._thread.start()
@@ -55,6 +61,10 @@ class Publisher:
     @property
     def is_busy(self) -> bool:
         return bool(self._exports or self._copies)
+
+    @property
+    def has_exports(self) -> bool:
+        return bool(self._exports)
 
     @property
     def backlog_bytes(self) -> int:
@@ -71,45 +81,63 @@ class Publisher:
             self._changed.notify_all()
 
     def submit_vendor_output(self, capture: Capture, written: list[Path]) -> None:
-        capture.paths = [self.copy_out(folder) for folder in written]
-        capture.state = "partial" if capture.error else "published"
+        capture.state, capture.paths = "exported", list(map(str, written))
+        moves = [(str(folder), place, True) for folder in written if (place := self._output.destination(folder))]
+        if moves:
+            self._add_copies(_Copies(moves, capture))
+        else:
+            capture.state = "partial" if capture.error else "published"
 
-    def copy_out(self, folder: Path) -> str:
-        """Have a staged folder copied to save_path. Returns its final place."""
-        destination = self._output.destination(folder)
-        with self._changed:
-            if destination:
-                self._copies.append((str(folder), destination))
-                self._changed.notify_all()
-        return destination or str(folder)
+    def copy_out(self, folder: Path) -> None:
+        """Have a folder copied to save_path, if it is in the staging folder."""
+        if destination := self._output.destination(folder):
+            self._add_copies(_Copies([(str(folder), destination, False)]))
 
     def wait(self, timeout: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self.is_busy, timeout)
+        """The job has nothing else to do now, so the worker no longer gives way to it."""
+        deadline, self._is_awaited = Deadline(timeout), True
+        try:
+            with self._changed:
+                while not self._changed.wait_for(lambda: not self.is_busy, min(deadline.left, _LOOK_SECONDS)):
+                    if not deadline.left:
+                        return False
+                    if self._worker:
+                        self._worker.hurry()
+            return True
+        finally:
+            self._is_awaited = False
 
     def wait_after_sigterm(self, is_fatal: bool, timeout: float) -> None:
         if is_fatal:
-            self.wait(min(timeout, _SIGTERM_WAIT_SECONDS))
+            self.wait(timeout)
             say_where_traces_are(self._ledger, self._output.save_path)
         elif self.is_busy:
             # The job's own handler needs the time that is left, and may end the process without a word. Once a worker
             # runs, it finishes all that the job has exported.
             self._has_worker.wait(2)
 
-    def close(self, timeout: float) -> None:
+    def close(self, deadline: Deadline) -> None:
         is_done = False
         try:
-            is_done = self.wait(timeout)
+            is_done = self.wait(deadline.left)
         finally:
             with self._changed:
                 self._is_closed = True
                 self._changed.notify_all()
         if not is_done and self._worker:
             self._worker.kill()
-        self._thread.join(2)
+        self._thread.join(1)
+        trouble = f"the worker did not finish within stop_timeout ({deadline.seconds:g} s)"
         for export in list(self._exports):
-            self._settle(export, export.manifest, f"the worker did not finish within stop_timeout ({timeout:g} s)")
+            self._settle(export, export.manifest, trouble)
+        for copies in list(self._copies):
+            self._settle_copies(copies, trouble)
         say_where_traces_are(self._ledger, self._output.save_path)
+
+    def _add_copies(self, copies: _Copies) -> None:
+        with self._changed:
+            self._copies.append(copies)
+            self._changed.notify_all()
 
     def _run(self) -> None:
         while True:
@@ -118,31 +146,54 @@ class Publisher:
                 if self._is_closed:
                     return
                 exports, copies = self._exports[:_BATCH], self._copies[:_BATCH]
-            try:
-                self._worker = WorkerProcess([str(export.files.manifest) for export in exports], copies)
-                self._has_worker.set()
-                status = self._worker.wait()
-                trouble = (
-                    f"the worker was killed by signal {-status}"
-                    if status < 0
-                    else f"the worker ended with status {status}"
-                )
-            except OSError as error:
-                status, trouble = 1, f"the worker could not be started ({describe(error)})"
-            self._has_worker.clear()
+            status, trouble = self._run_worker(exports, copies)
+            if status and self._worker and self._worker.was_ended_to_hurry and not self._is_closed:
+                continue
             for export in exports:
                 try:
                     self._review(export, trouble)
                 except Exception as error:  # Such as a stale NFS handle. Later exports still get their chance.
                     self._ledger.fail(export.capture, "failed", f"{trouble}, then {describe(error)}")
                     self._drop(export)
-            if copies and status:
-                self._ledger.fault(
-                    f"{copies[0][0]} could not be copied to {copies[0][1]}: {trouble}. The local copy stays."
-                )
-            with self._changed:
-                del self._copies[: len(copies)]
-                self._changed.notify_all()
+            for batch in [] if status and self._is_closed else copies:
+                self._settle_copies(batch, trouble if status else None)
+
+    def _run_worker(self, exports: list[_Export], copies: list[_Copies]) -> tuple[int, str]:
+        """Its exit status, and that in words."""
+        self._worker = None
+        manifests = [str(export.files.manifest) for export in exports]
+        try:
+            self._worker = WorkerProcess(
+                manifests, [one for batch in copies for one in batch.folders], self._is_awaited
+            )
+            self._has_worker.set()
+            status = self._worker.wait()
+        except OSError as error:
+            return 1, f"the worker could not be started ({describe(error)})"
+        finally:
+            self._has_worker.clear()
+        if status < 0:
+            return status, f"the worker was killed by signal {-status}"
+        return status, f"the worker ended with status {status}"
+
+    def _settle_copies(self, copies: _Copies, trouble: str | None) -> None:
+        source, destination, _ = copies.folders[0]
+        cause = f"{source} could not be copied to {destination}: {trouble}{self._remedy()}"
+        if trouble and copies.capture:
+            self._ledger.fail(copies.capture, "failed", cause)
+        elif trouble:
+            self._ledger.fault(f"{cause}.")
+        elif capture := copies.capture:
+            capture.paths = [place for _, place, _ in copies.folders]
+            capture.state = "partial" if capture.error else "published"
+        with self._changed:
+            if copies in self._copies:
+                self._copies.remove(copies)
+            self._changed.notify_all()
+
+    def _remedy(self) -> str:
+        command = f"profiler recover {shlex.quote(str(self._output.staging))}"
+        return f". What was exported is kept; finish it on this host with: {command}"
 
     def _review(self, export: _Export, trouble: str) -> None:
         export.attempts += 1
@@ -158,6 +209,8 @@ class Publisher:
         manifest = export.manifest
         if not manifest.finished and export.attempts < _ATTEMPTS and self._put_back(export):
             return
+        if self._is_closed and not manifest.finished:
+            return  # close() says that the time ran out.
         if manifest.finished or manifest.error:
             self._settle(export, manifest, manifest.error)
         elif export.attempts >= _ATTEMPTS:
@@ -167,50 +220,40 @@ class Publisher:
         """keep_last may delete a capture in the same batch that published it."""
         keep = export.manifest.keep_last
         later = self._exports[self._exports.index(export) + 1 :] if export in self._exports else []
-        return keep is not None and len(later) >= keep
+        return not export.manifest.destination and keep is not None and len(later) >= keep
 
     def _put_back(self, export: _Export) -> bool:
         if export.held is None or export.files.find_raw() or export.files.trace.exists():
             return False
-        relative = export.files.folder.relative_to(self._output.root) if export.manifest.destination is None else None
-        for folder in [export.files.folder, *([self._output.staging / relative] if relative else [])]:
-            files = RankFiles(folder, export.files.rank)
-            with contextlib.suppress(OSError):
-                export.held.seek(0)
-                with atomic_file(files.raw) as file:
-                    shutil.copyfileobj(export.held, file)
-                export.manifest.state, export.manifest.error = "exported", None
-                export.manifest.destination = self._output.destination(folder)
-                write_manifest(files.manifest, export.manifest)
-                export.files = files
-                return True
-        return False
+        try:
+            self._output.ready_staging()
+            export.held.seek(0)
+            with atomic_file(export.files.raw) as file:
+                shutil.copyfileobj(export.held, file)
+            export.manifest.state, export.manifest.error = "exported", None
+            write_manifest(export.files.manifest, export.manifest)
+        except OSError:
+            return False
+        return True
 
     def _settle(self, export: _Export, manifest: Manifest, trouble: str | None) -> None:
         if export not in self._exports:
             return
         capture, files = export.capture, export.files
-        is_delivered = manifest.state == "published" and (manifest.finished or not manifest.destination)
-        if is_delivered:
+        if manifest.state == "published" and (manifest.delivered or not manifest.destination):
             capture.paths = [f"{manifest.destination or files.folder}/{files.trace.name}"]
             capture.error = manifest.partial
             capture.state = "partial" if manifest.partial else "published"
             if trouble:
-                self._ledger.fail(capture, capture.state, trouble)
-            if manifest.destination:
+                self._ledger.fail(capture, capture.state, trouble + ("" if manifest.finished else self._remedy()))
+            if manifest.destination and manifest.finished:
                 discard(files)
         else:
             kept = files.trace if files.trace.exists() else files.find_raw()
-            root = self._output.staging if manifest.destination else self._output.root
             capture.paths = [str(kept)] if kept else []
             if kept:
                 self._left_behind[str(kept)] = kept.stat().st_size
-            remedy = (
-                f". What was exported is kept; finish it with: profiler recover {shlex.quote(str(root))}"
-                if kept
-                else ""
-            )
-            self._ledger.fail(capture, "failed", f"{trouble}{remedy}")
+            self._ledger.fail(capture, "failed", f"{trouble}{self._remedy() if kept else ''}")
         self._drop(export)
 
     def _drop(self, export: _Export) -> None:

@@ -5,7 +5,10 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 import profiler
 
@@ -14,11 +17,15 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[1]]; "
     "from profiler.worker.main import main; main(sys.argv[2])"
 )
+NICENESS = 10
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class WorkerProcess:
-    def __init__(self, manifests: list[str], copies: list[tuple[str, str]]) -> None:
+    def __init__(self, manifests: list[str], copies: list[tuple[str, str, bool]], is_awaited: bool) -> None:
+        self.was_ended_to_hurry = False
+        self._gives_way = not is_awaited
+        self._last_look: tuple[float, float] | None = None
         orders = json.dumps({"job": os.getpid(), "manifests": manifests, "copies": copies})
         package_parent = str(Path(profiler.__file__).parents[1])
         # Not subprocess: it waits on a pipe, which a DataLoader worker forked at that moment would hold open.
@@ -33,6 +40,33 @@ class WorkerProcess:
             ],
             setpgroup=0,
         )
+        if self._gives_way:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._pid, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
+
+    def hurry(self) -> None:
+        """Called again and again while the job waits. At low priority, the job's own busy threads would starve it."""
+        pid = self._pid
+        if not pid or not self._gives_way:
+            return
+        try:
+            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0))
+            self._gives_way = False
+        except PermissionError:
+            # Most users cannot raise a priority again. A new worker can repeat any stage of this one.
+            if self._is_starved(pid):
+                self.was_ended_to_hurry = True
+                self.kill()
+        except OSError:
+            pass  # It has just ended.
+
+    def _is_starved(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            before, self._last_look = self._last_look, (time.monotonic(), sum(process.cpu_times()[:2]))
+            if before and process.status() == psutil.STATUS_RUNNING:
+                return self._last_look[1] - before[1] < 0.3 * (self._last_look[0] - before[0])
+        return False
 
     def wait(self) -> int:
         """The exit status, negative for a signal."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler.capture.clock import NEVER
+from profiler.capture.process.threads import within
 from profiler.capture.torch_compat import allocator_history as history
 from profiler.config.schema import MemoryProfile
 from profiler.errors import describe
@@ -13,6 +14,8 @@ from profiler.logs import log
 from profiler.store.files import write_atomic
 from profiler.store.layout import RANK_NAME
 from profiler.store.runs import new_run_name
+
+_WRITE_SECONDS = 10.0
 
 
 class AllocatorSnapshots:
@@ -80,5 +83,7 @@ class AllocatorSnapshots:
 
     def _write(self, suffix: str) -> None:
         path = Path(f"{self._stem}{suffix}.pickle")
-        write_atomic(path, pickle.dumps(history.take_snapshot(self._device)))
+        data = pickle.dumps(history.take_snapshot(self._device))
+        # A stalled mount may hold up the write, but not the job.
+        within(_WRITE_SECONDS, lambda: write_atomic(path, data))
         log.info("Memory snapshot: %s . Open it at https://pytorch.org/memory_viz", path)

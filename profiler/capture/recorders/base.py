@@ -3,17 +3,26 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from profiler.capture.schedule import Window
 from profiler.store.layout import RankFiles
 
 
-class Recorder:
-    """For each window: `begin`, `step` for each later step, `end`, `export` if `exports_raw`, then `release`."""
+class RawResult(Protocol):
+    """A finished recording that is still in memory. Call `export`, and then `free`."""
 
-    exports_raw = False
-    """The result is a Chrome trace for the worker. Otherwise the vendor's tool writes its own output."""
+    can_leave_thread: bool
+    """Whether another thread may make both calls while the job goes on."""
+
+    def export(self, path: Path) -> bool:
+        """Write the raw trace, and say whether it came out whole."""
+
+    def free(self) -> None: ...
+
+
+class Recorder:
+    """For each window: `begin`, `step` for each later step, `end`, `take_result`, then `release`."""
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         """Warm up, or record if `step` is already inside the window."""
@@ -32,13 +41,9 @@ class Recorder:
     def set_paused(self, is_paused: bool) -> None:
         """Stop or resume collecting events, where the recorder can."""
 
-    def has_collective_in_flight(self) -> bool:
-        """Ending is unsafe while this is true. From the first true answer on, nothing more is collected."""
-        return False
-
-    def export(self, path: Path) -> bool:
-        """Write the raw trace, and say whether it came out whole."""
-        return False
+    def take_result(self, in_background: bool | None) -> RawResult | None:
+        """After `end`: a Chrome trace for the worker. None where the vendor's tool writes its own output."""
+        return None
 
     def release(self) -> None:
         """Leave the window, however far it got."""

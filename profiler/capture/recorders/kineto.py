@@ -1,10 +1,6 @@
 """Recording with torch.profiler."""
 
 import contextlib
-import inspect
-import os
-import re
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,33 +10,30 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from profiler.capture.process.exit_and_fork import set_children_would_hang
+from profiler.capture.process.memory import address_space_limit
 from profiler.capture.recorders.base import Recorder
+from profiler.capture.recorders.kineto_result import KinetoResult
 from profiler.capture.schedule import Window
 from profiler.capture.torch_compat import profile_internals as internals
-from profiler.capture.torch_compat.collectives_in_flight import InFlight
+from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
 from profiler.capture.torch_compat.open_ranges import OpenRanges
 from profiler.capture.torch_compat.other_profilers import OtherProfilers
 from profiler.capture.torch_compat.range_names import RangeNames
 from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, stop_recording_in_child
+from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
 from profiler.config.schema import StaticParam
-from profiler.errors import ProfilerError
 from profiler.logs import log
 from profiler.store.layout import RankFiles
 
-_PATH_TORCH_MANGLES = re.compile(r"[^ !#-\[\]-~]")
-
 
 class KinetoRecorder(Recorder):
-    exports_raw = True
-
     def __init__(self) -> None:
         self._profile: Any = None
-        self._spent: Any = None
-        self._is_exported = self._is_paused = False
+        self._has_device = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: internals.is_inner_profiler(self._profile, inner))
         self._ranges, self._names = OpenRanges(), RangeNames()
-        self._in_flight = InFlight()
         self._said_cpu_is_all = False
 
     def attach(self, make_way: Callable[[], None]) -> None:
@@ -48,17 +41,18 @@ class KinetoRecorder(Recorder):
         self._others.watch(make_way)
 
     def detach(self) -> None:
-        self._spent = None
         self._others.unwatch()
 
     def is_taken(self) -> bool:
         return self._others.at_work() or (self._profile is None and internals.is_profiling_this_thread())
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
-        options, self._spent, self._others.starts = window.options, None, 0
-        self._is_exported = self._is_paused = False
+        options, self._others.starts, self._is_paused = window.options, 0, False
+        activities = self._activities(options)
+        self._has_device = activities != [ProfilerActivity.CPU]
+        set_children_would_hang(True)
         self._profile = torch.profiler.profile(
-            activities=self._activities(options),
+            activities=activities,
             schedule=window_schedule(torch.profiler.schedule, window, step),
             record_shapes=options.shapes,
             profile_memory=options.memory,
@@ -71,7 +65,6 @@ class KinetoRecorder(Recorder):
         )
         self._ranges.watch()
         self._names.watch()
-        self._in_flight.watch()
         with _quietly():
             start_at(self._profile, step)
 
@@ -83,20 +76,21 @@ class KinetoRecorder(Recorder):
             self._is_paused = is_paused
             self._profile.toggle_collection_dynamic(not is_paused, list(self._profile.activities))
 
-    def has_collective_in_flight(self) -> bool:
-        if not self._in_flight.any():
-            return False
-        self._ranges.close_all()
-        self._in_flight.unwatch()
-        self.set_paused(True)
-        return True
-
     def end(self) -> list[Path]:
         self.set_paused(False)
         self._ranges.close_all()
+        if internals.is_profiling_this_thread() and not cut_off_handed_on_work():
+            log.debug("This build of torch may crash if a host collective outlives the window.")
         with _quietly():
             self._profile.stop()
         return []
+
+    def take_result(self, in_background: bool | None) -> KinetoResult:
+        may_leave_thread = not self._has_device if in_background is None else in_background
+        # Running out of address space raises a C++ exception, which only torch's own wrapper can survive.
+        result = KinetoResult(self._profile, may_leave_thread and address_space_limit() is None)
+        self._profile = None
+        return result
 
     def was_displaced(self) -> bool:
         return self._others.starts > 0
@@ -106,26 +100,15 @@ class KinetoRecorder(Recorder):
         profile, self._profile = self._profile, None
         abandon_displaced(profile)
 
-    def export(self, path: Path) -> bool:
-        if internals.was_taken_over(self._profile):
-            raise ProfilerError("another profiler took over the recording. Run one profiler at a time")
-        # Torch's fast export works once. Some releases have a slower one, which works again.
-        extra = {"use_python_export": True} if self._is_exported else {}
-        if not extra.keys() <= inspect.signature(self._profile.export_chrome_trace).parameters.keys():
-            return False
-        self._is_exported = True
-        with _plain_alias(path) as alias:
-            self._profile.export_chrome_trace(alias, **extra)
-        return _looks_whole(path)
-
     def release(self) -> None:
         self._names.unwatch()
-        self._in_flight.forget()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
         if profile is not None:
-            # Freeing the events would add a tenth to the pause, so that waits for the next window or stop().
-            self._spent = internals.take_events(profile)
+            internals.stop_if_running(profile)
+            internals.drop_events(profile)
+        # With a device, the vendor's library has threads and destructors of its own.
+        set_children_would_hang(self._has_device or not end_config_thread())
 
     def annotate(self, name: str) -> AbstractContextManager[Any]:
         return torch.profiler.record_function(name)
@@ -133,7 +116,6 @@ class KinetoRecorder(Recorder):
     def leave_in_child(self) -> None:
         self._ranges.forget()
         self._names.unwatch()
-        self._in_flight.forget()
         self._others.unwatch()
         if self._profile is not None:
             stop_recording_in_child(self._profile)
@@ -163,25 +145,3 @@ def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
-
-
-@contextlib.contextmanager
-def _plain_alias(path: Path) -> Iterator[str]:
-    if not _PATH_TORCH_MANGLES.search(str(path)):
-        yield str(path)
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        link = Path(temporary, "folder")
-        link.symlink_to(path.parent)
-        yield str(link / path.name)
-
-
-def _looks_whole(path: Path) -> bool:
-    """A failed export returns normally, with no file or a cut one."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 65536, 0))
-            tail = file.read()
-    except OSError:
-        return False
-    return b'"traceName"' in tail and tail.rstrip().endswith(b"}")

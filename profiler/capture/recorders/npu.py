@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from profiler.capture.process.exit_and_fork import set_children_would_hang
 from profiler.capture.recorders.base import Recorder
 from profiler.capture.schedule import Window
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
@@ -41,6 +42,7 @@ class NpuRecorder(Recorder):
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         npu, options = self._npu, window.options
         self._files = files
+        set_children_would_hang(True)
         self._profile = npu.profile(
             activities=[*([npu.ProfilerActivity.CPU] if options.with_cpu else []), npu.ProfilerActivity.NPU],
             schedule=window_schedule(npu.schedule, window, step),

@@ -1,5 +1,6 @@
 """A hook that is safe on a model that is compiled, copied or saved."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ from profiler.capture.torch_compat.compiling import call_outside_graph, dynamo_c
 
 
 class EagerHook:
-    """A module or optimizer hook that does nothing in compiled code, nor in a copy or a pickle of the model."""
+    """A module or optimizer hook that does nothing in compiled code, nor out of a checkpoint that holds one."""
 
     def __init__(self, action: Callable[..., None] | None = None) -> None:
         self._action = action
@@ -22,3 +23,24 @@ class EagerHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EagerHook, ()
+
+
+def hide_from_copies(handle: Any) -> Callable[[], None]:
+    """Leave our hooks out of every pickle and deep copy of the dict that `handle` points into.
+
+    A saved model would otherwise need this package to load. Returns what removes the hook and undoes this.
+    """
+    hooks = handle.hooks_dict_ref()
+
+    def reduce_without_ours(_protocol: int) -> tuple[Any, ...]:
+        return type(hooks), (), None, None, (pair for pair in list(hooks.items()) if not isinstance(pair[1], EagerHook))
+
+    def remove() -> None:
+        handle.remove()
+        if not any(isinstance(hook, EagerHook) for hook in hooks.values()):
+            vars(hooks).pop("__reduce_ex__", None)
+
+    # Pickle and copy look for this on the instance. A dict of another class would break the user's own handles.
+    if isinstance(hooks, OrderedDict):
+        vars(hooks)["__reduce_ex__"] = reduce_without_ours
+    return remove

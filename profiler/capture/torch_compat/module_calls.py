@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
-from profiler.capture.torch_compat.eager_hook import EagerHook
+from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
 from profiler.capture.torch_compat.outermost_call import Depth
 from profiler.capture.torch_compat.patch import Undo
 
@@ -43,4 +43,4 @@ def watch_models(consider: Callable[[Any], bool]) -> Undo:
 
 def after_each_forward(model: Any, action: Callable[[], None]) -> Undo:
     # A ScriptModule refuses its own method, but runs hooks when Python calls it.
-    return torch.nn.Module.register_forward_hook(model, EagerHook(lambda *_: action())).remove
+    return hide_from_copies(torch.nn.Module.register_forward_hook(model, EagerHook(lambda *_: action())))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
+
 
 def is_profiling_this_thread() -> bool:
     return bool(torch.autograd._profiler_enabled())
@@ -43,11 +45,15 @@ def was_taken_over(profile: Any) -> bool:
     return profile.profiler.kineto_results.trace_start_ns() == 0
 
 
-def take_events(profile: Any) -> Any:
-    """Returns what holds the recorded events. `profile` is in a reference cycle, so there they would pile up."""
-    inner, profile.profiler = profile.profiler, None
+def stop_if_running(profile: Any) -> None:
+    """A fault may have left it running, and torch crashes at exit if it stays so."""
+    inner = profile.profiler
     if inner is not None and inner.kineto_results is None and is_profiling_this_thread():
-        # A fault left it running, and torch crashes at exit if it stays so.
+        cut_off_handed_on_work()
         torch.autograd._disable_profiler()
         torch.autograd.profiler._run_on_profiler_stop()
-    return inner
+
+
+def drop_events(profile: Any) -> None:
+    """`profile` is in a reference cycle, so its events would stay until Python next collects garbage."""
+    profile.profiler = None

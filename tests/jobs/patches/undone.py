@@ -50,7 +50,7 @@ def state():
         "global hooks": [dict(modules._global_forward_hooks), dict(modules._global_forward_pre_hooks)],
         "meta_path": [finder for finder in sys.meta_path if type(finder).__module__.startswith("profiler")],
         "builtins": set(vars(builtins)),
-        "threads": {thread.name for thread in threading.enumerate()} - {"profiler-sigterm"},
+        "threads": {thread.name for thread in threading.enumerate()} - {"profiler-sigterm", "profiler-budget"},
     }
 
 

@@ -1,4 +1,4 @@
-"""Deletes its output folder while captures are on their way to it."""
+"""Deletes its output and staging folders while captures are on their way to it."""
 
 import os
 import shutil
@@ -12,13 +12,13 @@ spawn, vanish = publisher.WorkerProcess, []
 
 def spawn_late(*arguments):
     if vanish and vanish.pop():
-        shutil.rmtree("out")
+        shutil.rmtree("out"), shutil.rmtree("staging")
     return spawn(*arguments)
 
 
 publisher.WorkerProcess = spawn_late
 
-with make() as prof:  # before the export
+with make(top={"staging_path": "staging"}) as prof:  # before the export
     loop(prof, 3), shutil.rmtree("out"), loop(prof, 3)
 assert os.path.exists(prof.captures[0].paths[0])
 vanish.append(1)

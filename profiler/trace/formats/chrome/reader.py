@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from msgspec import Raw
 
 from profiler.accelerators import ACCELERATORS
 from profiler.errors import ProfilerError
-from profiler.store.places import open_bytes
 from profiler.trace import classify
 from profiler.trace.classify import Kind
+from profiler.trace.formats import OnBytesRead
 from profiler.trace.formats.chrome.events import NO_ARGUMENTS, Arguments, Event, decode_events, decode_exact_times
-from profiler.trace.formats.chrome.stream import EventStream, base_time_ns
+from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
 from profiler.trace.table import (
     ARGUMENTS_MARK,
     MAX_LANES,
@@ -24,7 +24,6 @@ from profiler.trace.table import (
     Allocations,
     EventTable,
     Ints,
-    OnBytesRead,
     Transfer,
 )
 
@@ -44,15 +43,6 @@ _COLUMNS = {
     "dims": "i4",
 }
 _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
-
-
-@contextlib.contextmanager
-def open_trace(path: str, progress: OnBytesRead | None = None) -> Iterator[EventStream]:
-    try:
-        with open_bytes(path) as file:
-            yield EventStream(file, progress)
-    except ProfilerError as error:
-        raise ProfilerError(f"{path}: {error}") from None
 
 
 def read_chrome_trace(path: str, progress: OnBytesRead | None = None) -> EventTable:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from isal import isal_zlib
 
 from profiler.errors import ProfilerError
-from profiler.trace.table import OnBytesRead
+from profiler.trace.formats import OnBytesRead
 
 BLOCK_BYTES = 1 << 19
 MAX_EXPANDED_BYTES = 64 << 30

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from profiler.errors import ProfilerError
+from profiler.store.places import open_bytes
 from profiler.trace.formats.chrome.repair import ForgivingParser, OutOfText, Unrepairable, encode
 from profiler.trace.formats.chrome.source import BLOCK_BYTES, Damage, OnBytesRead, text_blocks
 
@@ -170,6 +171,15 @@ class EventStream:
                         members[key] = ForgivingParser(text, found.end()).value()
         self.damage.repairs.update(parser.repairs)
         return dict(json.loads(encode(members)))
+
+
+@contextlib.contextmanager
+def open_trace(path: str, progress: OnBytesRead | None = None) -> Iterator[EventStream]:
+    try:
+        with open_bytes(path) as file:
+            yield EventStream(file, progress)
+    except ProfilerError as error:
+        raise ProfilerError(f"{path}: {error}") from None
 
 
 def base_time_ns(metadata: dict[str, Any]) -> int:

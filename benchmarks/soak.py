@@ -1,0 +1,238 @@
+"""Seeded jobs under windows, forks, signals and storage faults: python -m benchmarks.soak [COUNT [FIRST_SEED]]"""
+
+import atexit
+import contextlib
+import gzip
+import json
+import multiprocessing
+import os
+import random
+import re
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.forked_ranks import run_ranks
+from benchmarks.scoring import exit_status, score
+from benchmarks.soak_jobs import SHAPES
+from profiler import Profiler
+
+SCHEDULES = 1000
+
+
+def fork_and_exit():
+    if not (child := os.fork()):
+        # Gloo's destructors abort in a child, with or without the profiler.
+        os._exit(5) if torch.distributed.is_initialized() else sys.exit(5)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
+
+
+def fork_and_terminate():
+    if callable(signal.getsignal(signal.SIGTERM)):
+        return  # The child would run the job's own handler.
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+    child.start(), child.terminate(), child.join()
+    assert child.exitcode == -signal.SIGTERM
+
+
+def replace_output_by_a_file():
+    shutil.rmtree("out", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        Path("out").touch()
+
+
+HARMLESS = {
+    "fork and exit": fork_and_exit,
+    "fork and terminate": fork_and_terminate,
+    "the job's own signal": lambda: os.kill(os.getpid(), signal.SIGUSR2),
+    # Enough events for the export to leave the training thread.
+    "many operators": lambda: [torch.ones(1) for _ in range(2500)],
+}
+STORAGE_FAULTS = {
+    "save_path vanishes": lambda: shutil.rmtree("out", ignore_errors=True),
+    "save_path becomes a file": replace_output_by_a_file,
+    "staging vanishes": lambda: shutil.rmtree("staging", ignore_errors=True),
+    "the disk fills": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, -1)),
+}
+ENDINGS = {
+    "stop": lambda: None,
+    "exit": lambda: sys.exit(7),
+    "exception": lambda: 1 / 0,
+    "SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
+    "handled SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
+}
+
+
+@dataclass
+class Schedule:
+    shape: str
+    steps: int
+    config: dict
+    events: dict
+    ending: str
+    is_off_main_thread: bool
+
+    @classmethod
+    def drawn(cls, seed):
+        draw = random.Random(seed)
+        shape, steps, length = draw.choice(list(SHAPES)), draw.randint(5, 10), draw.randint(1, 3)
+        start = draw.randint(0, 4)
+        window = {
+            "save_path": "out",
+            "start_step": start,
+            "end_step": start + length,
+            "every": draw.choice([None, length, length + 1, length + 3]),
+            "warmup_steps": draw.randint(0, 1),
+            "level": draw.choice(["level0", "level1", "level1", "level2"]),
+            "analyse_flag": draw.random() < 0.15,
+        }
+        config = {
+            "static_param": window,
+            "staging_path": "staging",
+            "ranks": draw.choice(["all", 0]),
+            "monitor": {"enable": draw.random() < 0.15, "max_captures": 0},
+            **draw.choice(
+                [{}] * 5 + [{"background_export": False}, {"max_window_mb": 1}, {"max_window_seconds": 0.01}]
+            ),
+        }
+        names = [
+            *draw.choices(list(HARMLESS), k=draw.randint(0, 4)),
+            *draw.sample(list(STORAGE_FAULTS), draw.random() < 0.3),
+        ]
+        is_off_main_thread = shape == "threads" and draw.random() < 0.7
+        ending = "stop" if is_off_main_thread else draw.choice(["stop", *ENDINGS])
+        events = {draw.randrange(steps): name for name in names}
+        return cls(shape, steps, config, events, ending, is_off_main_thread)
+
+    def due_windows(self):
+        window = self.config["static_param"]
+        starts = range(window["start_step"], self.steps, window["every"] or self.steps)
+        return [range(start, start + window["end_step"] - window["start_step"]) for start in starts]
+
+
+def job(schedule, is_on, rank):
+    owner, prof = os.getpid(), Profiler({**schedule.config, "enable": is_on})
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    if schedule.ending == "handled SIGTERM":
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+
+    @atexit.register
+    def write_records():
+        if os.getpid() == owner:
+            Path(f"captures{rank}").write_text(json.dumps([vars(capture) for capture in prof.captures]))
+
+    world_size, build = SHAPES[schedule.shape]
+    train, losses = build(), []
+
+    def meet(name):
+        Path(f"{name}{rank}").touch()
+        while len(list(Path().glob(f"{name}?"))) < world_size:
+            time.sleep(0.005)
+
+    def loop():
+        prof.start()
+        meet("started")  # A storage fault before start() would rightly raise there.
+        for step in range(schedule.steps):
+            losses.append(train())
+            name = schedule.events.get(step)
+            # Python gives a child that is forked off the main thread no way to exit with a status.
+            if name and not (schedule.is_off_main_thread and name == "fork and exit"):
+                (HARMLESS | STORAGE_FAULTS)[name]()
+            prof.step()
+
+    if schedule.is_off_main_thread:
+        (thread := threading.Thread(target=loop)).start()
+        thread.join()
+    else:
+        loop()
+    getattr(train, "finish", list)()
+    Path(f"losses{rank}").write_text(json.dumps(losses))
+    meet("finished")  # A rank that ends first would break its peer's last collective.
+    ENDINGS[schedule.ending]()
+    prof.stop()
+
+
+def steps_in(trace):
+    return sorted(map(int, re.findall(rb'"ProfilerStep#(\d+)"', gzip.decompress(Path(trace).read_bytes()))))
+
+
+def unaccounted(schedule, folder, rank, states):
+    """Yields each window of this rank that has no right record."""
+    has_fault = bool(set(schedule.events.values()) & set(STORAGE_FAULTS))
+    records = folder / f"captures{rank}"
+    for window in schedule.due_windows():
+        if schedule.ending == "SIGTERM":
+            # The process is gone, and its records with it. The window is on disk, or the log says what became of it.
+            is_kept = any(folder.glob(f"out/*_step{window.start:08d}/rank{rank:05d}.*"))
+            states["kept through SIGTERM" if is_kept else "lost to a storage fault before SIGTERM"] += 1
+            if not is_kept and not has_fault:
+                yield f"no trace of {window}"
+            continue
+        own = [record for record in json.loads(records.read_text()) if record["steps"][0] in window]
+        if len(own) != 1 or not set(own[0]["steps"]) <= set(window):
+            yield f"{window} has the records {own}"
+            continue
+        (record,) = own
+        states[record["state"]] += 1
+        if record["state"] == "published":
+            is_right = record["steps"] == list(window) and (has_fault or steps_in(record["paths"][0]) == list(window))
+        elif record["state"] == "partial":
+            is_right = record["error"] and (has_fault or set(steps_in(record["paths"][0])) <= set(window))
+        else:
+            is_right = record["state"] == "failed" and record["error"] and has_fault
+        if not is_right:
+            yield f"{window} has the record {record}"
+
+
+def try_schedule(root, seed):
+    """Returns what went wrong with the job, what went wrong with its windows, and the windows' states."""
+    schedule, states = Schedule.drawn(seed), Counter()
+    ranks = range(SHAPES[schedule.shape][0])
+    outcomes = []
+    for folder in (root / str(seed) / "off", root / str(seed) / "on"):
+        statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"))
+        outcomes.append((statuses, [path.read_text() for path in sorted(folder.glob("losses?"))]))
+    is_same = outcomes[0] == outcomes[1] and len(outcomes[0][1]) == len(ranks) and None not in outcomes[0][0]
+    harm = [] if is_same else [f"off and on gave {outcomes}"]
+    capturing = [] if harm else ranks if schedule.config["ranks"] == "all" else [0]
+    lost = [fault for rank in capturing for fault in unaccounted(schedule, folder, rank, states)]
+    if harm or lost:
+        print(f"seed {seed}, in {root / str(seed)}: {schedule}: {harm + lost}", flush=True)
+    else:
+        shutil.rmtree(root / str(seed), ignore_errors=True)
+    return bool(harm), bool(lost), states
+
+
+def main(count=SCHEDULES, first_seed=0):
+    root = Path(tempfile.mkdtemp(prefix="soak-"))
+    seeds, lanes = range(first_seed, first_seed + count), 3
+
+    def lane(number):
+        (root / f"lane{number}").write_text(json.dumps([try_schedule(root, seed) for seed in seeds[number::lanes]]))
+        os._exit(0)
+
+    for pid in [os.fork() or lane(number) for number in range(lanes)]:
+        os.waitpid(pid, 0)
+    results = [result for number in range(lanes) for result in json.loads((root / f"lane{number}").read_text())]
+    harmed, lost, states = zip(*results, strict=True)
+    windows = sum(map(Counter, states), Counter())
+    score("schedules run", len(results), at_least=SCHEDULES)
+    score("jobs whose exit status or losses changed", sum(harmed), at_most=0)
+    score("jobs with a window not accounted for", sum(lost), f"{windows.total()} windows: {dict(windows)}", at_most=0)
+    if not any(harmed + lost):
+        shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
+    sys.exit(exit_status())

@@ -1,0 +1,67 @@
+"""How much memory this process has, how much more it can have, and giving back what it has freed."""
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# For each version of cgroups: the limit, the use, and the entry of memory.stat for cache that can be dropped.
+_CGROUP_FILES = {
+    2: ("memory.max", "memory.current", "inactive_file"),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+_RANKS_ON_HOST = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def address_space_limit() -> int | None:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def spare_bytes(ranks_on_host: int) -> int:
+    """The least of free memory, what the cgroups have left, and address space. Ranks share the first two."""
+    spare = min(psutil.virtual_memory().available, *cgroup_spare_bytes(), 1 << 62) // ranks_on_host
+    limit = address_space_limit()
+    return spare if limit is None else min(spare, limit - psutil.Process().memory_info().vms)
+
+
+def ranks_on_host(world_size: int) -> int:
+    """What the launcher says, or else as many as a host usually has."""
+    said = (os.environ.get(name, "").partition("(")[0] for name in _RANKS_ON_HOST)
+    return next((int(count) for count in said if count.isdecimal() and int(count)), min(world_size, 8))
+
+
+def cgroup_spare_bytes(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """One figure for each cgroup with a limit, from this process's own up to the root."""
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit, used, cache = _CGROUP_FILES[1 if controllers else 2]
+        own = Path(path.lstrip("/"))
+        for folder in (root / controllers / part for part in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
+                left = int((folder / limit).read_text()) - int((folder / used).read_text())
+                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield left + int(statistics.get(cache, 0))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a window has freed, for good, unless it is asked."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,44 @@
+"""Whether a recording may end in the middle of a step. No release has a public way to see the dispatch modes."""
+
+import os
+import sys
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Torch's Python that calls operators, and is never called by one. The last wraps our own calls.
+_ABOVE_OPERATORS = tuple(
+    _TORCH + part
+    for part in (
+        "nn/",
+        "optim/",
+        "utils/data/",
+        "utils/_contextlib",
+        "multiprocessing/",
+        "_compile.py",
+        "_dynamo/eval_frame",
+    )
+)
+
+
+def may_be_inside_an_operator() -> bool:
+    """Torch asks tensor subclasses such as DTensor for their shapes while it writes an event. A stop there crashes."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        path = frame.f_code.co_filename
+        if frame.f_code.co_name == "__torch_dispatch__" or (
+            path.startswith(_TORCH) and not path.startswith(_ABOVE_OPERATORS)
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def may_interrupt() -> bool:
+    """Stopping runs operators, which a tracer would put in its graph, and synchronises, which ruins a CUDA graph."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        return False
+    if may_be_inside_an_operator():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,29 @@
+"""Gets SIGTERM while another thread records. That thread keeps stepping, or is stuck; the job may have a handler."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+from common import loop, make
+
+from profiler.capture import coordinator
+
+if sys.argv[1] == "handled":
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
+if sys.argv[1] == "stuck":
+    coordinator.MAKE_WAY_SECONDS = 0.1
+
+
+def train():
+    prof = make(2, 10**6).start()
+    loop(prof, 4)
+    os.kill(os.getpid(), signal.SIGTERM)
+    while True:
+        time.sleep(0.01)
+        loop(prof, sys.argv[1] != "stuck")
+
+
+threading.Thread(target=train, daemon=True).start()
+time.sleep(300)

@@ -1,0 +1,22 @@
+"""Its save_path stops answering after start(), for every thread of the job. It must still reach its end."""
+
+import os
+import sys
+import threading
+
+from common import loop, make, show
+
+is_stalled = threading.Event()
+
+
+def stall(_event, arguments):
+    if is_stalled.is_set() and any(isinstance(one, str | os.PathLike) and "/out" in str(one) for one in arguments[:2]):
+        assert threading.current_thread() is not threading.main_thread(), arguments
+        threading.Event().wait()
+
+
+sys.addaudithook(stall)
+with make(top={"monitor": {"enable": True, "flush_seconds": 0.01}, "stop_timeout": 5}) as prof:
+    is_stalled.set()
+    loop(prof, 8)
+show(prof)

@@ -97,7 +97,9 @@ def test_the_local_copy_stays_through_an_outage_that_lasts(bucket):
     assert not [path for path in staged_files() if SECRET.encode() in path.read_bytes()]
     os.unlink("outage")
     assert cli("recover", "staging").stdout.startswith("s3://bucket/job/")
-    assert len(json.loads(cli("analyse", "s3://bucket/job", "--json").stdout)["captures"][0]["ranks"][0]["steps"]) == 3
+    summary = json.loads(cli("analyse", "s3://bucket/job", "--json").stdout)
+    assert (len(summary["captures"][0]["ranks"][0]["steps"]), len(summary["runs"])) == (3, 1)
+    assert "Nothing is left" in cli("recover", "staging").stderr
 
 
 def test_a_chained_url_is_written_and_read_through_fsspec(bucket):

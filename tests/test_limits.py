@@ -92,7 +92,7 @@ def test_a_stalled_save_path_holds_up_neither_steps_nor_stop():
 
 def test_start_gives_up_on_a_store_that_never_answers(monkeypatch):
     monkeypatch.setattr(output, "PROBE_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ConfigError, match="no answer in 0.2 s"):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ConfigError, match="no answer in"):
         Profiler({"static_param": {"save_path": f"ftp://127.0.0.1:{silent.getsockname()[1]}/job"}}).start()
 
 

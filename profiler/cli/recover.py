@@ -10,7 +10,7 @@ from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.layout import MONITOR_FOLDER
 from profiler.store.manifest import read_manifest
-from profiler.store.staging import default_staging, staged_for
+from profiler.store.staging import default_staging, noted_destinations
 from profiler.urls import is_url
 
 
@@ -31,28 +31,33 @@ def command(
             tell(f"error: {files.manifest}: {errors[files]}.")
         elif files.manifest.exists():
             print(f"{read_manifest(files.manifest).destination or files.folder}/{files.trace.name}")
-    outcomes = [outcome for folder in folders for outcome in _deliver_leftovers(folder, place)]
-    if not exports and not outcomes:
+    delivered = _deliver_folders(_staged_folders(folders, place))
+    if not exports and not delivered:
         tell("Nothing is left unfinished on this machine. If the job set staging_path, give that folder.")
-    raise typer.Exit(1 if errors or not all(outcomes) else 0)
+    raise typer.Exit(1 if errors or not all(delivered) else 0)
 
 
-def _deliver_leftovers(folder: Path, given: str) -> list[bool]:
-    """Whether each staged file without a manifest has been delivered. The first failure ends the attempt."""
-    from profiler.worker.leftovers import deliver_leftover, staged_leftovers
+def _staged_folders(roots: list[Path], place: str) -> dict[Path, str]:
+    """The monitor's folders and vendors' output, with their destinations."""
+    staged = {folder: destination for root in roots for folder, destination in noted_destinations(root).items()}
+    # The first release left no notes. Its monitor's folders are bound for the save_path that was given.
+    for root in roots:
+        for folder in set(root.glob(f"{MONITOR_FOLDER}/*/rank*")) - set(staged) if str(root) != place else ():
+            staged[folder] = f"{place}/{folder.relative_to(root)}"
+    return staged
 
-    save_path = staged_for(folder) or (given if str(folder) != given else None)
-    if save_path is None:
-        if (folder / MONITOR_FOLDER).is_dir() and not (folder / "control").is_dir():
-            tell(f"If this is a staging folder, copy {folder / MONITOR_FOLDER} to the job's save_path yourself.")
-        return []
-    outcomes = []
-    for path in staged_leftovers(folder):
+
+def _deliver_folders(staged: dict[Path, str]) -> list[bool]:
+    """For each that had something new, whether it arrived. The local files stay, since a job may still add to them."""
+    from profiler.worker.delivery import deliver_folder
+
+    delivered = []
+    for folder, destination in staged.items():
         try:
-            if destination := deliver_leftover(path, folder, save_path):
+            if deliver_folder(folder, destination, only_changed=True):
                 print(destination)
-                outcomes.append(True)
+                delivered.append(True)
         except ProfilerError as error:
-            tell(f"error: {path}: {error}.")
-            return [*outcomes, False]
-    return outcomes
+            tell(f"error: {folder}: {error}.")
+            delivered.append(False)
+    return delivered

@@ -9,7 +9,7 @@ from pathlib import Path
 from profiler.store.files import write_atomic
 from profiler.store.layout import RANK_NAME
 
-_SAVE_PATH_FILE = ".save_path"
+_DESTINATION_FILE = ".destination"
 _RANK_FOLDER = re.compile(r"staged-rank\d+")
 
 
@@ -23,17 +23,17 @@ def rank_staging(staging: Path, rank: int) -> Path:
     return staging / f"staged-{RANK_NAME.format(rank=rank)}"
 
 
-def prepare_staging(staging: Path, save_path: str) -> None:
-    """Make the folder, and note in it where its files are bound for."""
+def prepare_staging(staging: Path) -> None:
     staging.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if staged_for(staging) != save_path:
-        write_atomic(staging / _SAVE_PATH_FILE, os.fsencode(save_path))
 
 
-def staged_for(staging: Path) -> str | None:
-    """The save_path of the job that last used this staging folder."""
-    note = staging / _SAVE_PATH_FILE
-    return os.fsdecode(note.read_bytes()) if note.is_file() else None
+def note_destination(folder: Path, destination: str) -> None:
+    """For a staged folder that has no manifest, so that `profiler recover` can deliver it."""
+    write_atomic(folder / _DESTINATION_FILE, os.fsencode(destination))
+
+
+def noted_destinations(staging: Path) -> dict[Path, str]:
+    return {note.parent: os.fsdecode(note.read_bytes()) for note in sorted(staging.rglob(_DESTINATION_FILE))}
 
 
 def destination_of(local: Path, staging: Path, save_path: str) -> str:

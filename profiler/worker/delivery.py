@@ -41,12 +41,16 @@ def deliver(source: Path, destination: str) -> None:
     with_retries(destination, copy_and_check)
 
 
-def deliver_folder(source: Path, destination: str) -> None:
-    for path in places.list_files(str(source)):
-        deliver(Path(path), destination + path[len(str(source)) :])
+def deliver_folder(source: Path, destination: str, only_changed: bool = False) -> int:
+    """Returns how many files were copied."""
+    pairs = [(Path(path), destination + path[len(str(source)) :]) for path in places.list_files(str(source))]
+    pairs = [pair for pair in pairs if not (only_changed and _is_delivered(*pair))]
+    for pair in pairs:
+        deliver(*pair)
+    return len(pairs)
 
 
-def is_delivered(source: Path, destination: str) -> bool:
+def _is_delivered(source: Path, destination: str) -> bool:
     with contextlib.suppress(OSError):
         return _digest(destination) == _digest(str(source))
     return False

@@ -31,6 +31,7 @@ from profiler.logs import log
 from profiler.store.files import make_shared_folder, write_atomic
 from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, monitor_folder
 from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
+from profiler.store.staging import note_destination
 
 MS = 1_000_000
 _QUEUE_LENGTH = 1 << 17
@@ -62,6 +63,8 @@ class Monitor:
         self._rank = output.position.rank
         self._folder = monitor_folder(output.root, output.run, self._rank)
         make_shared_folder(output.root / MONITOR_FOLDER)
+        if destination := output.destination(self._folder):
+            note_destination(self._folder, destination)
         self._scalars = ScalarFile(self._folder)
         self._flush_ns = max(options.flush_seconds, output.position.world_size / _FLUSHES_PER_SECOND) * 1e9
         self._ignored = IgnoredSteps(

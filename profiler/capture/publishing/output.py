@@ -51,7 +51,7 @@ class Output:
     def ready_staging(self) -> None:
         """A cleaner of the temporary folder may have removed it since start()."""
         if self.is_staged:
-            prepare_staging(self.staging, self.save_path)
+            prepare_staging(self.staging)
 
 
 def open_output(config: ProfilerConfig, position: Position) -> Output:
@@ -78,7 +78,7 @@ def _choose_staging(config: ProfilerConfig, save_path: str) -> Path:
             return Path(save_path)
     if str(staging) != save_path:
         with contextlib.suppress(OSError):  # The next line says what is wrong.
-            prepare_staging(staging, save_path)
+            prepare_staging(staging)
         require_writable(staging, "staging_path")
     return staging
 

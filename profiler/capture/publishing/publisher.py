@@ -18,6 +18,7 @@ from profiler.errors import ProfilerError, describe
 from profiler.store.files import atomic_file
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, read_manifest, write_manifest
+from profiler.store.staging import note_destination
 
 _ATTEMPTS = 3
 _BATCH = 100
@@ -53,7 +54,7 @@ class Publisher:
         self._worker: WorkerProcess | None = None
         self._has_worker = threading.Event()
         self._left_behind: dict[str, int] = {}
-        self._is_closed = self._is_awaited = False
+        self._is_closed = False
         # Started now, since Python starts no thread while it is exiting.
         self._thread = threading.Thread(target=self._run, name="profiler-publisher", daemon=True)
         self._thread.start()
@@ -83,6 +84,8 @@ class Publisher:
     def submit_vendor_output(self, capture: Capture, written: list[Path]) -> None:
         capture.state, capture.paths = "exported", list(map(str, written))
         moves = [(str(folder), place, True) for folder in written if (place := self._output.destination(folder))]
+        for folder, place, _ in moves:
+            note_destination(Path(folder), place)
         if moves:
             self._add_copies(_Copies(moves, capture))
         else:
@@ -94,18 +97,15 @@ class Publisher:
             self._add_copies(_Copies([(str(folder), destination, False)]))
 
     def wait(self, timeout: float) -> bool:
-        """The job has nothing else to do now, so the worker no longer gives way to it."""
-        deadline, self._is_awaited = Deadline(timeout), True
-        try:
-            with self._changed:
-                while not self._changed.wait_for(lambda: not self.is_busy, min(deadline.left, _LOOK_SECONDS)):
-                    if not deadline.left:
-                        return False
-                    if self._worker:
-                        self._worker.hurry()
-            return True
-        finally:
-            self._is_awaited = False
+        """The job has nothing else to do now, so a worker that is starved gets its priority back."""
+        deadline = Deadline(timeout)
+        with self._changed:
+            while not self._changed.wait_for(lambda: not self.is_busy, min(deadline.left, _LOOK_SECONDS)):
+                if not deadline.left:
+                    return False
+                if self._worker:
+                    self._worker.hurry()
+        return True
 
     def wait_after_sigterm(self, is_fatal: bool, timeout: float) -> None:
         if is_fatal:
@@ -160,12 +160,10 @@ class Publisher:
 
     def _run_worker(self, exports: list[_Export], copies: list[_Copies]) -> tuple[int, str]:
         """Its exit status, and that in words."""
-        self._worker = None
+        gives_way, self._worker = not (self._worker and self._worker.was_ended_to_hurry), None
         manifests = [str(export.files.manifest) for export in exports]
         try:
-            self._worker = WorkerProcess(
-                manifests, [one for batch in copies for one in batch.folders], self._is_awaited
-            )
+            self._worker = WorkerProcess(manifests, [one for batch in copies for one in batch.folders], gives_way)
             self._has_worker.set()
             status = self._worker.wait()
         except OSError as error:

@@ -22,9 +22,9 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class WorkerProcess:
-    def __init__(self, manifests: list[str], copies: list[tuple[str, str, bool]], is_awaited: bool) -> None:
+    def __init__(self, manifests: list[str], copies: list[tuple[str, str, bool]], gives_way: bool) -> None:
         self.was_ended_to_hurry = False
-        self._gives_way = not is_awaited
+        self._gives_way = gives_way
         self._last_look: tuple[float, float] | None = None
         orders = json.dumps({"job": os.getpid(), "manifests": manifests, "copies": copies})
         package_parent = str(Path(profiler.__file__).parents[1])
@@ -47,16 +47,15 @@ class WorkerProcess:
     def hurry(self) -> None:
         """Called again and again while the job waits. At low priority, the job's own busy threads would starve it."""
         pid = self._pid
-        if not pid or not self._gives_way:
+        if not pid or not self._gives_way or not self._is_starved(pid):
             return
         try:
             os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0))
             self._gives_way = False
         except PermissionError:
             # Most users cannot raise a priority again. A new worker can repeat any stage of this one.
-            if self._is_starved(pid):
-                self.was_ended_to_hurry = True
-                self.kill()
+            self.was_ended_to_hurry = True
+            self.kill()
         except OSError:
             pass  # It has just ended.
 

@@ -62,8 +62,7 @@ class TerminationGuard:
             return  # Ignored, or handled by native code that Python could not put back.
         self.is_fatal = is_default
         if not on_main_thread():
-            # All of Python's handlers share one native function. Any other may be the job's own use of faulthandler.
-            if is_default or native == _native_handler(signal.SIGINT):
+            if native != _faulthandlers_own():  # The job may use faulthandler on SIGTERM itself.
                 self._interception = _Interception(lambda: self._save(is_default))
             return
 
@@ -160,6 +159,15 @@ class TerminationGuard:
         self._wakeup = SignalSocket(end_if_stuck)
         if (taken := signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(taken)  # An event loop has it.
+
+
+def _faulthandlers_own() -> int:
+    """The native handler that faulthandler installs, read from a signal that programs leave alone."""
+    faulthandler.register(signal.SIGRTMAX, 2)
+    try:
+        return int(_native_handler(signal.SIGRTMAX))
+    finally:
+        faulthandler.unregister(signal.SIGRTMAX)
 
 
 class _Interception:

@@ -1,5 +1,6 @@
 """Calls the profiler in any order from any thread, in its own process so that a crash is an exit status."""
 
+import gc
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,6 +83,8 @@ class Orders(RuleBasedStateMachine):
             assert "aten::ones" in [event.name for event in other.events()]
 
         self.on(thread, profile)
+        if torch.__version__ < "2.7":
+            gc.collect()  # A profiler that torch refused looks as if it were running for as long as it exists.
 
     def teardown(self):
         global delivered

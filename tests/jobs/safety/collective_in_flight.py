@@ -8,7 +8,9 @@ from torch.distributed.fsdp import fully_shard
 
 dist.init_process_group("gloo")
 side, is_first = dist.new_group(), dist.get_rank() == 0
-sharded = fully_shard(torch.nn.Embedding(4, 4))
+sharded = torch.nn.Embedding(4, 4)
+if torch.__version__ >= "2.7":  # Before that, FSDP2 needs a GPU.
+    fully_shard(sharded)
 
 
 def begin():

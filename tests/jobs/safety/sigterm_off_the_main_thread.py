@@ -10,6 +10,7 @@ from common import loop, make
 
 from profiler.capture import coordinator
 
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a job that a shell put in the background.
 if sys.argv[1] == "handled":
     signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
 if sys.argv[1] == "stuck":

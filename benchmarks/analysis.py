@@ -50,7 +50,7 @@ def main(folder):
             f"{size / 1e6:.0f} MB: memory, of {name}'s",
             peak / peer_peak,
             f"{peak / 1e6:.0f} MB against {peer_peak / 1e6:.0f} MB",
-            at_most=0.333,
+            at_most=0.2,
         )
 
     big = repeat_trace(trace, folder / "big" / "w.pt.trace.json", 10)

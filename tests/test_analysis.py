@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from built_traces import event, launch, step, write, write_job
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SHARED_TRACES, cli, needs_gpu_traces
+from support import SHARED_TRACES, cli, manifests, needs_gpu_traces
 from torch.utils.flop_counter import FlopCounterMode
 
 from profiler import Profiler, analyse
@@ -53,9 +54,20 @@ def test_findings_and_collectives_of_real_gpu_traces():
     assert [finding.id for finding in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].findings] == [
         "communication"
     ]
-    # Two all-reduces differ in size between the ranks, so they belong to other groups and are not matched.
-    for rank in analyse(SHARED_TRACES / "nccl_two_ranks").captures[0].ranks:
-        assert [collective.name for collective in rank.collectives if collective.wait_us is None] == ["all_reduce"] * 2
+    # This trace keeps a sample of its events, so only a few calls have their partner. Those end together.
+    (sampled,) = analyse(SHARED_TRACES / "nccl_two_ranks").captures
+    for rank in sampled.ranks:
+        matched = [call.bytes for call in rank.collectives if call.wait_us is not None]
+        assert matched == [78473228, 16777216, 22866616, 16777216]
+    assert any("events are missing" in warning for warning in sampled.warnings)
+
+
+@needs_gpu_traces
+def test_the_critical_path_of_real_traces_adds_up_and_gains_are_bounded():
+    for folder in {trace.parent for trace in SHARED_TRACES.glob("*/*.json.gz")}:
+        (capture,) = analyse(folder).captures
+        assert sum(part.time_us for part in capture.critical_path) == pytest.approx(capture.step_us, abs=0.02)
+        assert capture.verdict and all(0 <= finding.gain_us <= capture.step_us for finding in capture.findings)
 
 
 def test_operator_times_agree_with_key_averages():
@@ -138,6 +150,40 @@ def test_flops_agree_with_torchs_counter():
         (4 * 2 * 3 * 16 * 16 * 8, True)
     ]
     assert "GFLOP/s" in cli("analyse", "out").stdout
+
+
+def test_flops_are_counted_once_under_autocast_and_for_grouped_products():
+    def under_autocast():
+        with torch.autocast("cpu"):
+            torch.mm(torch.ones(4, 8), torch.ones(8, 16))
+
+    assert captured(under_autocast).step_flops == 2 * 4 * 8 * 16
+    for dims in ([[64, 8], [4, 8, 16]], [[4, 16, 8], [4, 8, 16]], [[4, 64, 8], [8, 16]], [[64, 8], [8, 16]]):
+        rank = only_rank(write("t.json", [event("aten::_grouped_mm", 1, 9, **{"Input Dims": dims})]))
+        assert rank.step_flops == 2 * 64 * 8 * 16
+
+
+def test_the_peak_of_host_memory_does_not_grow_from_capture_to_capture():
+    window = {"save_path": "out", "start_step": 0, "end_step": 1, "every": 2, "repeat": 3, "with_memory": True}
+    with Profiler({"static_param": window}) as prof:
+        for number in range(6):
+            kept = None if number % 2 else torch.ones(250_000 + number)
+            prof.step()
+    peaks = [capture.ranks[0].memory[0].peak_bytes for capture in analyse("out").captures]
+    assert kept is None and peaks == pytest.approx([1_000_000] * 3, abs=100)
+
+
+def test_a_capture_that_distorts_the_step_says_so():
+    tensor = torch.ones(1)
+    window = {"save_path": "out", "start_step": 6, "end_step": 8, "level": "level2"}
+    with Profiler({"static_param": window}) as prof:
+        for _ in range(8):
+            # The sleep stands for the cost of recording, which a busy machine could hide.
+            tensor.neg(), time.sleep(0.2 * torch.autograd._profiler_enabled())
+            prof.step()
+    (capture,) = analyse("out").captures
+    assert 0 < manifests()[0]["unrecorded_step_ms"] < 100
+    assert any("Recording slows the host" in warning for warning in capture.warnings)
 
 
 def test_memory_modules_and_source_lines():

@@ -25,13 +25,25 @@ def test_faults_of_one_rank():
 @pytest.mark.alone
 def test_faults_across_ranks():
     python(*torchrun(2), job_file("findings/faults_across_ranks"))
-    for folder, rank, cause in (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "other")):
+    for folder, rank, cause in (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "python")):
         found = findings(folder)
         assert (found["straggler"].ranks, found["straggler"].cause) == ([rank], cause)
         assert "communication" not in found  # Waiting is not transfer.
     assert "aten::mm" in findings("compute")["straggler"].evidence[-1]
     assert next(iter(findings("communication"))) == "communication"
     assert findings("healthy") == {}
+
+
+@pytest.mark.alone
+def test_blame_in_subgroups_and_pipelines():
+    python(*torchrun(4), job_file("findings/subgroups_and_pipelines"))
+    for folder, rank in (("tensor x data", 2), ("separate groups", 3), ("pipeline", 1)):
+        (capture,) = analyse(folder).captures
+        assert [finding.ranks for finding in capture.findings if finding.id in ("straggler", "python")] == [[rank]] * 2
+        assert all(call.wait_us is not None for one in capture.ranks for call in one.collectives)
+    assert "heavy pipeline stage" in findings("pipeline")["straggler"].message
+    assert "communication" not in findings("pipeline")
+    assert next(iter(findings("in turn"))) == "imbalance"
 
 
 def busy_device(until):

@@ -12,7 +12,7 @@ def test_every_patch_is_made_and_undone():
     assert dict(map(json.loads, result.stdout.splitlines())) == {
         "in a window": sorted(
             [
-                *("emit_itt", "emit_nvtx", "profile", "record_function"),
+                *("ProcessGroup", "Work", "emit_itt", "emit_nvtx", "profile", "record_function"),
                 *("gc", "hooks", "signals", "sigterm", "threads", "wakeup"),
             ]
         ),

@@ -3,9 +3,18 @@
 import contextlib
 from collections.abc import Iterable
 
-from profiler.analysis.across_ranks.matching import relate_ranks
-from profiler.analysis.findings.rules import rank_findings
-from profiler.analysis.findings.straggler import find_stragglers
+from profiler.analysis.across_ranks import older_summaries
+from profiler.analysis.across_ranks.critical_path import path_parts, time_on_path
+from profiler.analysis.across_ranks.graph import Graph
+from profiler.analysis.across_ranks.matching import Matching, match_ranks
+from profiler.analysis.across_ranks.replay import Replay
+from profiler.analysis.across_ranks.waits import with_waits
+from profiler.analysis.findings.blame import find_blame
+from profiler.analysis.findings.by_cause import find_by_cause
+from profiler.analysis.findings.communication import find_communication
+from profiler.analysis.findings.memory_growth import find_memory_growth
+from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.verdict import distortions, notes, verdict
 from profiler.analysis.summary import CaptureSummary, RankSummary, Unreadable
 from profiler.analysis.wording import ranks_label
 from profiler.ranks import parse_ranks
@@ -13,8 +22,6 @@ from profiler.ranks import parse_ranks
 
 def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unreadable] = ()) -> CaptureSummary:
     ranks, unreadable = sorted(ranks, key=lambda rank: rank.number), list(unreadable)
-    relate_ranks(ranks)
-    findings = sorted(find_stragglers(ranks) + rank_findings(ranks), key=lambda finding: -finding.share)
     missing = sorted(_expected(ranks) - {rank.number for rank in ranks} - {bad.rank for bad in unreadable})
     warnings = [f"{ranks_label(missing)}: no trace. A missing rank may be the slow one."] if missing else []
     warnings += [
@@ -27,7 +34,44 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
             f"{ranks_label([rank.number for rank in ranks if rank.partial == reason])}: the capture is partial, "
             f"since {reason}."
         )
-    return CaptureSummary(name, ranks, findings, missing, unreadable, warnings)
+    if not ranks:
+        return CaptureSummary(name, [], [], missing, unreadable, warnings, verdict="No trace could be read.")
+
+    matching = match_ranks(ranks)
+    graph = Graph(ranks, [rank.skeleton or older_summaries.skeleton_from_totals(rank) for rank in ranks], matching)
+    related = with_waits(ranks, matching, graph.component.tolist())
+    is_whole = len(ranks) >= max(rank.world_size or 1 for rank in ranks)
+    model = Model(related, graph, Replay(graph), graph.by_step(), is_whole)
+    blame = find_blame(model)
+    causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
+    findings = blame + causes + find_communication(model) + find_memory_growth(related)
+    findings.sort(key=lambda finding: -finding.gain_us)
+    times = time_on_path(graph)
+    path = path_parts(graph, times)
+    return CaptureSummary(
+        *(name, related, findings, missing, unreadable, warnings + _doubts(ranks, matching) + distortions(model)),
+        step_us=round(graph.step_us, 3),
+        verdict=verdict(model, path, findings),
+        critical_path=path,
+        notes=notes(related[int(times.sum(1).argmax())], model, findings),
+    )
+
+
+def _doubts(ranks: list[RankSummary], matching: Matching) -> list[str]:
+    doubts = [f"Rank {rank.number}: {older_summaries.WARNING}" for rank in ranks if rank.skeleton is None]
+    if len(ranks) < 2:
+        return doubts
+    if matching.contradicted:
+        doubts.append(
+            f"{matching.contradicted:,} collectives are not matched across ranks, since their sizes or times disagree. "
+            "Who waited for whom in those cannot be told."
+        )
+    if any(rank.group_count > 1 and any(not call.group for call in rank.collectives) for rank in ranks):
+        doubts.append(
+            "The job has several process groups, and the traces do not say which a collective belongs to. Calls were "
+            "paired by their order, sizes and times. A capture by this profiler records the groups."
+        )
+    return doubts
 
 
 def _expected(ranks: list[RankSummary]) -> set[int]:

@@ -27,6 +27,7 @@ class Breakdown(Struct, gc=False):
 class Step(Struct, gc=False):
     step: int
     duration_us: float
+    """Of the host's step mark. With a device, `breakdown` is the device's step, scaled to this."""
     start_us: float
     complete: bool
     """False for a last step that the capture cut short. It is left out of averages."""
@@ -75,6 +76,11 @@ class Kernel(Struct, gc=False):
     operator: str | None
     step_us: float = 0.0
     """The mean for one complete step."""
+    category: str = ""
+    """What its name says that it does, such as `matmul` or `elementwise`."""
+    shapes: str | None = None
+    """The inputs of the calls that have most of its time."""
+    in_graph: bool = False
 
 
 class Device(Struct, gc=False):
@@ -99,6 +105,14 @@ class Collective(Struct, gc=False):
     """Over the transfer where other ranks show how long that was, else over the whole duration."""
     wait_us: float | None = None
     transfer_us: float | None = None
+    members: str | None = None
+    """The global ranks of its group, such as `0-3`, where the trace tells."""
+    peer: int | None = None
+    """The global rank that a send goes to, or a receive comes from."""
+    bus_bytes_per_second: float | None = None
+    """As nccl-tests defines it, so that it can be set against the link's rate. Needs the transfer to be known."""
+    is_input_size: bool = False
+    """`bytes` is this rank's input, where otherwise it is the larger of input and output."""
 
 
 class Holder(Struct, gc=False):
@@ -128,11 +142,27 @@ class CodeTime(Struct, gc=False):
 
 
 class Symptom(Struct, gc=False):
-    """Time in one kind of trouble, over the measured steps, with the name that has most of it."""
+    """Time in one cause over the measured steps, hidden or not, with the name that has most of it."""
 
     time_us: float = 0.0
     count: int = 0
     culprit: str = ""
+
+
+class Skeleton(Struct):
+    """A rank's complete steps as a chain of points. Work across ranks needs nothing more."""
+
+    kinds: str
+    """One letter for each point: a step (b)egins or (e)nds, or the rank (a)rrives at or (n)eeds a collective."""
+    refers_to: list[int]
+    """The step's number, or the index in `collectives`."""
+    at_us: list[float]
+    waited_us: list[float]
+    """At a point of need, how long the rank stood still for it."""
+    work_us: dict[str, list[float]]
+    """For each cause, the rest of the time since the point before."""
+    issuing_us: float = 0.0
+    """With a device: the host's time for issuing a step's work, which no faster device could shorten."""
 
 
 class RankSummary(Struct, kw_only=True):
@@ -160,6 +190,8 @@ class RankSummary(Struct, kw_only=True):
     """The mean of the measured steps. So are `breakdown` and `wait_us`."""
     breakdown: Breakdown
     wait_us: float | None = None
+    own_step_us: float | None = None
+    """The mean step until its device work ends, where `step_us` is that of the host's marks."""
     steps: list[Step] = []
     operators: list[Operator] = []
     shapes: list[OperatorShape] = []
@@ -170,6 +202,17 @@ class RankSummary(Struct, kw_only=True):
     modules: list[CodeTime] = []
     sources: list[CodeTime] = []
     symptoms: dict[str, Symptom] = {}
+    skeleton: Skeleton | None = None
+    device_name: str | None = None
+    step_flops: float | None = None
+    is_compiled: bool = False
+    """Some of its work comes from torch.compile."""
+    group_count: int = 1
+    """How many different sets of ranks its process groups have."""
+    unrecorded_step_us: float | None = None
+    """The pace of the steps just before the capture."""
+    starved_share: float | None = None
+    """The part of the capture in which its thread was ready to run but had no core."""
     warnings: list[str] = []
 
     @property
@@ -186,6 +229,16 @@ class Finding(Struct):
     evidence: list[str] = []
     cause: str | None = None
     """For a straggler: the phase, or the id of the finding, that makes it late."""
+    gain_us: float = 0.0
+    """How much shorter a step would be without it."""
+    where: str | None = None
+
+
+class PathPart(Struct):
+    cause: str
+    time_us: float
+    ranks: list[int]
+    where: str | None = None
 
 
 class Unreadable(Struct):
@@ -201,6 +254,13 @@ class CaptureSummary(Struct):
     missing_ranks: list[int] = []
     unreadable: list[Unreadable] = []
     warnings: list[str] = []
+    step_us: float = 0.0
+    """The mean step of the slowest rank, until its device work ends."""
+    verdict: str = ""
+    critical_path: list[PathPart] = []
+    """The chain that sets the step's length, by cause, largest first. The parts add up to `step_us`."""
+    notes: list[str] = []
+    """More on what bounds the step, such as its rate of computation."""
 
 
 class Timer(Struct, gc=False):

@@ -28,3 +28,9 @@ def ranks_label(ranks: Sequence[int]) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def counted(count: float, thing: str) -> str:
+    """`thing` is singular, and its last word takes the plural."""
+    plural = f"{thing[:-1]}ies" if thing.endswith("py") else f"{thing}es" if thing.endswith("ch") else f"{thing}s"
+    return f"{round(count, 1):,g} {thing if round(count, 1) == 1 else plural}"

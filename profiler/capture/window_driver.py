@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from profiler.capture.budget import WindowBudget, pause_budget
 from profiler.capture.clock import NEVER
+from profiler.capture.conditions import TIMED_STEPS, UnrecordedPace, seconds_without_a_core
 from profiler.capture.process.gc_timer import CollectionTimer
 from profiler.capture.process.main_thread_call import call_on_main_thread
 from profiler.capture.process.sigterm import TerminationGuard
@@ -31,6 +32,7 @@ class _Recording:
     capture: Capture
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.perf_counter)
+    starved_before: float = field(default_factory=seconds_without_a_core)
     collections: list[tuple[int, int, int, int]] = field(default_factory=list)
     end_asked: str | None = None
     """Why it should end at once. Another thread can only ask."""
@@ -63,6 +65,7 @@ class WindowDriver:
         self._budget: WindowBudget | None = None
         self._is_guarding = False
         self._opening_seconds = 0.0
+        self._pace = UnrecordedPace()
         self._thread_storage = threading.local()
         self._gc_timer = CollectionTimer(self._note_collection)
 
@@ -79,10 +82,12 @@ class WindowDriver:
     def wake(self) -> int:
         if self.window or self._is_guarding:
             return 0
-        return min((window.warm_up_from for window in self._schedule.pending()[:1]), default=NEVER)
+        return min((window.warm_up_from - TIMED_STEPS for window in self._schedule.pending()[:1]), default=NEVER)
 
     def advance(self, step: int) -> None:
         """Step `step` begins."""
+        if not self._recording:
+            self._pace.mark(step)
         if self.window:
             self._continue(self.window, step)
         while not self.window and (pending := self._schedule.pending()) and step >= pending[0].warm_up_from:
@@ -218,7 +223,7 @@ class WindowDriver:
 
     def _save(self, window: Window, recording: _Recording, step: int, reason: str | None, job_goes_on: bool) -> None:
         paused = time.perf_counter()
-        capture = recording.capture
+        capture, starved = recording.capture, seconds_without_a_core() - recording.starved_before
         if self._budget:
             self._budget.close()
         written = self.recorder.end()
@@ -234,6 +239,9 @@ class WindowDriver:
         manifest.partial, manifest.unfinished_step = reason, unfinished
         manifest.garbage_collections = recording.collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
+        manifest.unrecorded_step_ms = self._pace.take_ms()
+        manifest.starved_share = round(starved / (paused - recording.began), 3)
+        self.recorder.add_notes(manifest)
         result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
         if result is None:
             capture.error = reason

@@ -37,9 +37,11 @@ def command(
     terminal.render(summary, screen)
     console.say(screen, f"Report:      {captures[-1] / 'meta' / 'report.html'}")
     console.say(screen, f"TensorBoard: {shlex.quote(_command_name())} view {shlex.quote(str(output))}")
-    for finding in summary.captures[0].findings:
-        if finding.id == "straggler":
-            console.say(screen, f"Answer:      {finding.message}", "bold")
+    capture = summary.captures[0]
+    answer = next(
+        (f"{one.message} {one.evidence[0]}" for one in capture.findings if one.id == "straggler"), capture.verdict
+    )
+    console.say(screen, f"Answer:      {answer}", "bold")
 
 
 def _command_name() -> str:

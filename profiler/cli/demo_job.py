@@ -2,6 +2,7 @@
 
 import sys
 import time
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -12,20 +13,21 @@ from profiler.capture.profiler import Profiler
 
 VOCABULARY, LENGTH, WIDTH, BATCH, STEPS = 512, 128, 128, 8, 30
 SLOW_RANK = 1
-SLOW_SAMPLE_SECONDS = 0.015
+# The slow storage takes about as long as a step computes, however busy this machine is.
+SLOW_SHARE = 0.8
+TIMED_STEPS = 8
 
 
 class Sentences(Dataset):
-    def __init__(self, is_slow: bool) -> None:
+    def __init__(self) -> None:
         self._tokens = torch.randint(VOCABULARY, (STEPS * BATCH, LENGTH + 1))
-        self._is_slow = is_slow
+        self.seconds_for_each = 0.0
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        if self._is_slow:
-            time.sleep(SLOW_SAMPLE_SECONDS)  # Stands for slow storage.
+        time.sleep(self.seconds_for_each)  # Stands for slow storage.
         return self._tokens[index]
 
 
@@ -42,12 +44,17 @@ def train(save_path: str, store: str, world_size: int, rank: int) -> None:
         "static_param": {"save_path": save_path, "start_step": 10, "end_step": 14, "with_memory": True},
         "monitor": {"enable": True, "ignore_steps": 3, "max_captures": 0},
     }
+    sentences, lengths = Sentences(), []
     with Profiler(config) as prof:
         prof.attach(model, optimizer)
-        for tokens in prof.timed(DataLoader(Sentences(rank == SLOW_RANK), BATCH)):
+        for tokens in prof.timed(DataLoader(sentences, BATCH)):
+            began = time.perf_counter()
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
             optimizer.step()
+            lengths.append(time.perf_counter() - began)
+            if rank == SLOW_RANK and 1 < len(lengths) <= TIMED_STEPS:
+                sentences.seconds_for_each = SLOW_SHARE * median(lengths[1:]) / BATCH
             prof.step()
     dist.barrier()
     dist.destroy_process_group()

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from profiler.analysis.diff import mean_times
+from profiler.analysis.grouping import with_causes
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary
 from profiler.report.merged_trace import aligned_starts_us
 
@@ -52,12 +53,18 @@ def blamed_first(capture: CaptureSummary) -> list[RankSummary]:
 def capture_overview(capture: CaptureSummary) -> dict[str, Any]:
     """Without the ranks' long tables, which are fetched one rank at a time."""
     ranks = [
-        {key: value for key, value in msgspec.structs.asdict(rank).items() if key not in DETAILS}
+        {key: value for key, value in msgspec.structs.asdict(rank).items() if key not in (*DETAILS, "skeleton")}
         | {"rank": rank.number, "aligned_start_us": start}
         for rank, start in zip(capture.ranks, aligned_starts_us(capture), strict=True)
     ]
     telling = [rank.number for rank in blamed_first(capture)[:4]]
-    return msgspec.structs.asdict(capture) | {"ranks": ranks, "telling": telling, "means": mean_times(capture)}
+    items = [[finding, cause] for finding, cause in with_causes(capture.findings)]
+    return msgspec.structs.asdict(capture) | {
+        "ranks": ranks,
+        "items": items,
+        "telling": telling,
+        "means": mean_times(capture),
+    }
 
 
 def rank_details(rank: RankSummary) -> dict[str, Any]:

@@ -30,8 +30,9 @@ COLUMNS = {
         "memory_record": _KEY + "device time_us bytes total_allocated total_reserved operator",
         "operator_shapes": _KEY + "name shapes count self_host_us total_host_us device_us flops flops_per_second",
         "collectives": _KEY
-        + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second",
-        "findings": "capture id ranks share message advice",
+        + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second "
+        + "bus_bytes_per_second",
+        "findings": "capture id ranks share message advice gain_us",
         "slow_steps": "rank step duration_us normal_us where",
     }.items()
 }
@@ -45,7 +46,15 @@ def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Cells]]]:
         yield (
             "findings",
             [
-                (source.name, item.id, " ".join(map(str, item.ranks)), item.share, item.message, item.advice)
+                (
+                    source.name,
+                    item.id,
+                    " ".join(map(str, item.ranks)),
+                    item.share,
+                    item.message,
+                    item.advice,
+                    item.gain_us,
+                )
                 for item in source.findings
             ],
         )
@@ -74,7 +83,10 @@ def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Cells]]]:
         ],
     )
 
-    activity = Activity(read_trace(rank.trace))
+    try:
+        activity = Activity(read_trace(rank.trace))
+    except FileNotFoundError:
+        return  # Only its summary is left.
     events, host = activity.table, activity.host
     names, shapes = np.array(events.names, object), np.array([shape_text(text) for text in events.texts], object)
     nodes = np.flatnonzero(host.kind != Kind.RUNTIME)

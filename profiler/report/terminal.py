@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from profiler.analysis.grouping import with_causes
 from profiler.analysis.summary import PHASES, CaptureSummary, Finding, MonitoredRun, RankSummary, Summary
 from profiler.analysis.wording import duration, size
 from profiler.ranks import format_ranks
@@ -23,13 +24,13 @@ def render(summary: Summary, console: Console) -> None:
 
 def render_findings(findings: list[Finding], console: Console) -> None:
     if not findings:
-        say(console, "No findings: nothing stands out.", "green")
-    for number, finding in enumerate(findings, 1):
-        say(console, f"{number}. {finding.message} [{finding.id}, {finding.share:.0%} of step time]", "bold")
-        for line in finding.evidence:
+        say(console, "No findings: nothing that the trace shows would shorten the step by much.", "green")
+    for number, (finding, cause) in enumerate(with_causes(findings), 1):
+        label = finding.id + (f" and {cause.id}" if cause else "")
+        say(console, f"{number}. {finding.message} [{label}, {finding.share:.0%} of step time]", "bold")
+        for line in [*finding.evidence, *(cause.evidence[1:2] if cause else ())]:
             say(console, f"   {line}", "dim")
-        if all(finding.advice != earlier.advice for earlier in findings[: number - 1]):
-            say(console, f"   {finding.advice}")
+        say(console, f"   {finding.advice}")
 
 
 def _capture(capture: CaptureSummary, console: Console) -> None:
@@ -42,7 +43,14 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
     )
     if not capture.ranks:
         return
+    say(console, capture.verdict, "bold")
+    parts = [part for part in capture.critical_path if part.time_us >= 0.005 * capture.step_us]
+    say(console, "Critical path: " + ", ".join(f"{part.cause} {part.time_us / capture.step_us:.0%}" for part in parts))
+    console.print()
     render_findings(capture.findings, console)
+    console.print()
+    for line in capture.notes:
+        say(console, line)
     blamed = [rank for finding in capture.findings for rank in finding.ranks]
     ranks = sorted(capture.ranks, key=lambda rank: blamed.index(rank.number) if rank.number in blamed else len(blamed))[
         :MAX_RANKS
@@ -60,6 +68,7 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
     )
     if count > MAX_RANKS:
         say(console, f"{count - MAX_RANKS} more ranks are in --json and in the report.", "dim")
+    _kernels(ranks[0], console)
     _operators(ranks[0], console)
     for memory in ranks[0].memory[:2]:
         say(console, f"Peak {memory.device} memory: {size(memory.peak_bytes)}, reached in {memory.peak_operator}.")
@@ -68,7 +77,12 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
 
 def _phase_row(rank: RankSummary) -> list[str]:
     shares = [f"{rank.breakdown.of(phase) / (rank.step_us or 1):.0%}" for phase in PHASES]
-    return [str(rank.number), duration(rank.step_us), *shares, "-" if rank.wait_us is None else duration(rank.wait_us)]
+    return [
+        str(rank.number),
+        duration(rank.own_step_us or rank.step_us),
+        *shares,
+        "-" if rank.wait_us is None else duration(rank.wait_us),
+    ]
 
 
 def _device_row(rank: RankSummary) -> list[str]:
@@ -77,6 +91,23 @@ def _device_row(rank: RankSummary) -> list[str]:
         return []
     parts = (device.compute_us, device.exposed_communication_us, device.copy_us, device.idle_us)
     return [str(rank.number), *(f"{part / (device.span_us or 1):.0%}" for part in parts)]
+
+
+def _kernels(rank: RankSummary, console: Console) -> None:
+    """What the computation consists of: kernels with their shapes, or on the host the operators that count FLOPs."""
+    rows = [
+        [
+            kernel.name[:48],
+            "(a graph)" if kernel.in_graph else kernel.operator or "-",
+            kernel.shapes or "-",
+            duration(kernel.step_us),
+        ]
+        for kernel in sorted(rank.kernels, key=lambda kernel: -kernel.step_us)[:MAX_ROWS]
+    ]
+    _show(console, [f"Kernels of rank {rank.number}", "Launched by", "Shapes", "Each step"], rows, text_columns=3)
+    products = [] if rank.device else [shape for shape in rank.shapes if shape.flops][: MAX_ROWS // 2]
+    rows = [[shape.name, shape.shapes, duration(shape.total_host_us / max(len(rank.steps), 1))] for shape in products]
+    _show(console, [f"Largest products of rank {rank.number}", "Shapes", "Each step"], rows, text_columns=2)
 
 
 def _operators(rank: RankSummary, console: Console) -> None:

@@ -64,7 +64,7 @@ def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
             manifests=[file for file in meta if file.endswith(MANIFEST_SUFFIX)],
             summaries=[file for file in meta if file.endswith(RANK_SUMMARY_SUFFIX)],
         )
-        if found.traces or found.manifests:
+        if found.traces or found.manifests or found.summaries:
             folders.append(found)
     return Found(folders, [file for file in files if file.endswith(MONITOR_SUFFIX)])
 
@@ -72,6 +72,11 @@ def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
 def summary_beside(trace: str) -> str:
     folder, name = os.path.split(trace)
     return f"{folder}/{META_FOLDER}/{name.removesuffix(TRACE_SUFFIX)}{RANK_SUMMARY_SUFFIX}"
+
+
+def orphaned_summaries(folder: TraceFolder) -> list[str]:
+    """Those whose trace has been deleted."""
+    return sorted(set(folder.summaries) - set(map(summary_beside, folder.traces)))
 
 
 def _traces_among(files: list[str], root: str) -> list[str]:

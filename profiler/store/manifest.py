@@ -11,6 +11,8 @@ from profiler.store.files import require_known_version, write_atomic
 from profiler.store.places import read_bytes
 
 FORMAT_VERSION = 1
+# When it was called in Unix nanoseconds, its name in the trace, its group, and the global rank of its peer.
+Call = tuple[int, str, str, int | None]
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -38,6 +40,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     """How long the job stood still when the window ended."""
     opening_ms: float | None = None
     """And when it opened."""
+    unrecorded_step_ms: float | None = None
+    """The median of the last few steps before the window. Recording makes a step longer."""
+    starved_share: float | None = None
+    """The part of the window in which the recording thread was ready to run but had no core."""
+    marks_waits: bool = False
+    """Each wait for a collective that Python made is a range in the trace."""
+    calls: list[Call] = []
+    """What the trace does not say of host collectives. The worker moves it into the trace."""
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None

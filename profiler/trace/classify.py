@@ -3,6 +3,7 @@
 The job imports this too, so it uses the standard library alone.
 """
 
+import functools
 import re
 from enum import IntEnum
 
@@ -30,10 +31,12 @@ _KINDS = {
     "cuda_driver": Kind.RUNTIME,
     "runtime": Kind.RUNTIME,
     "xpu_runtime": Kind.RUNTIME,
+    "xpu_driver": Kind.RUNTIME,
     "mtia_runtime": Kind.RUNTIME,
     "privateuse1_runtime": Kind.RUNTIME,
     "privateuse1_driver": Kind.RUNTIME,
     "kernel": Kind.KERNEL,
+    "mtia_ccp_events": Kind.KERNEL,
     "gpu_memcpy": Kind.COPY,
     "gpu_memset": Kind.COPY,
     "memcpy": Kind.COPY,
@@ -53,6 +56,7 @@ def kind_of_category(category: str | None) -> Kind:
 # Names that we write ourselves.
 STEP_PREFIX = "ProfilerStep#"
 TIMED_LOADER = "Profiler.timed"
+MARKED_WAIT = "Work.wait"
 GC_CATEGORY = "python_gc"
 
 # Steps and their phases.
@@ -69,27 +73,86 @@ is_optimizer = re.compile(r"Optimizer\.|(## )?optimizer( ##)?$", re.IGNORECASE).
 is_module_call = re.compile(re.escape(MODULE_PREFIX)).match
 # Old traces call every host range an operator, and we publish the DataLoader's as one.
 is_range = re.compile(r"enumerate\(DataLoader\)|Optimizer\.|nccl:|gloo:|DistributedDataParallel\.|## ").match
+# MTIA lists these among its kernels, though they do no work.
+is_device_note = re.compile(r"event_(wait|record)$").match
 
 # Communication.
-is_communication_kernel = re.compile(r"(void )?(\w+::)?[nr]ccl|msccl", re.IGNORECASE).match
+is_communication_kernel = re.compile(
+    r"""(void\ )?(\w+::)?[nr]ccl | msccl
+    | [^<(]*?(\(anonymous\ namespace\)::)?\w*(
+        multimem_\w*(all_?reduce|all_?gather|reduce_?scatter) | (one|two)_?shot_?all_?reduce | cross_device_reduce
+        | allreduce_fusion | quickreduce | nvshmem | oneccl | mscclpp | hcom_ | hccl | userbuffers_
+        | deep_ep:: | internode(_ll)?::(notify_|cached_notify|dispatch|combine) | intranode::
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+).match
 is_host_collective = re.compile(r"(gloo|mpi|ucc):").match
 is_backend_range = re.compile(r"(nccl|gloo|mpi|ucc):").match
 is_collective_call = re.compile(r"_?c10d|record_param_comms").match
-is_point_to_point = re.compile(r"(send|recv|recv_?any_?source)$", re.IGNORECASE).match
+is_explicit_wait = re.compile(r"Work\.wait$|_c10d_functional::wait_tensor").match
+is_point_to_point_call = re.compile(r"c10d::(send|recv_)$").match
+is_data_parallel = re.compile(r"DistributedDataParallel\.|torch::distributed::reducer|torch\.distributed\.ddp").match
+_COLLECTIVES = {
+    "reduce_scatter": "reducescatter",
+    "all_reduce": "allreduce|crossdevicereduce|quickreduce",
+    "all_gather": "allgather",
+    "all_to_all": "alltoall|dispatch|combine",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+    "exchange": "sendrecv|coalesced",
+    "send": "^send",
+    "recv": "^recv",
+    "gather": "^gather",
+    "scatter": "^scatter",
+    "reduce": "^reduce",
+}
 
 # Operators.
 ALLOCATION = "[memory]"
 is_tensor_operator = re.compile(r"aten::").match
 is_convolution = re.compile(r"aten::convolution(_backward)?$").match
+is_matrix_product = re.compile(r"aten::(mm|bmm|addmm|baddbmm|_addmm_activation)$").match
 is_copy_operator = re.compile(r"aten::(copy_|clone|contiguous|to|_to_copy|reshape|cat|stack)$").match
-is_read_back = re.compile(r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|equal)$").match
 is_frame_compilation = re.compile(r"_compile\.(<locals>\.)?compile_inner( \(dynamo_timed\))?$").match
+is_compiled_code = re.compile(
+    r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph|triton_(poi|red|per)_"
+).match
+_OPERATOR_KINDS = {
+    "matmul": r"aten::(linear|matmul|einsum|b?mm|addmm|baddbmm|_scaled_mm|_grouped_mm)$",
+    "softmax": r"aten::_?(safe_)?softmax",
+    "elementwise": r"aten::(r?sub|add|mul|div|neg|pow|r?sqrt|exp|log|log1p|abs|sin|cos|tanh|sigmoid|erf|relu|gelu|silu"
+    r"|square|reciprocal|clamp|where|masked_fill|lerp|addcmul|addcdiv)_?$",
+}
+
+# Kernels, by the first pattern that is found in the name.
+_KERNEL_KINDS = {
+    "attention": r"flash|fmha|attention|attn|sdpa",
+    "fused": r"^triton_(poi|red|per)_|multi_tensor_apply|fused",
+    "convolution": r"conv(?!ert)|[dw]grad|fprop|winograd|scudnn|^igemm_|miopenSp3",
+    "matmul": r"gemm|gemv|matmul|^bmm_|^Cijk_|nvjet|cutlass::Kernel|^triton_tem_",
+    "softmax": r"softmax",
+    "normalisation": r"(layer|batch|group|rms)_?norm|\bbn_",
+    "indexing": r"embedding|index|gather|scatter",
+    "elementwise": r"elementwise|CatArrayBatchedCopy",
+    "pooling": r"pool",
+    "reduction": r"reduce",
+}
+is_misaligned_kernel = re.compile(r"_align[12](?!\d)").search
+is_kernel_without_tensor_cores = re.compile(r"sgemm|_simt_|f32f32_f32f32.*ffma").search
 
 # Calls into the device's runtime.
-is_blocking_call = re.compile(
-    r"(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|(cuda|hip)Memcpy(WithStream|DtoH)?$"
+_RUNTIME = r"(cuda|hip|cu)"
+is_synchronize_call = re.compile(rf"{_RUNTIME}(Stream|Device|Event|Ctx)Synchronize|synchronize").match
+is_copy_call = re.compile(rf"{_RUNTIME}Memcpy").match
+is_launch_call = re.compile(rf"{_RUNTIME}\w*Launch(Cooperative)?Kernel").match
+is_graph_launch = re.compile(rf"{_RUNTIME}GraphLaunch").match
+is_allocator_call = re.compile(
+    rf"{_RUNTIME}(Malloc|Free|Host(Alloc|Malloc|Free|Register|Unregister)|Mem(Alloc|Free|Create|Map|Unmap|Release|SetAccess))"
 ).match
-is_copy_call = re.compile(r"(cuda|hip)Memcpy").match
+is_startup_call = re.compile(
+    rf"{_RUNTIME}(Init|ModuleLoad|LibraryLoad|StreamCreate|CtxCreate|DevicePrimaryCtxRetain|GraphInstantiate"
+    r"|DeviceGetStreamPriorityRange|GetDeviceProperties|GetDeviceCount|SetDevice|Func[GS]etAttribute)"
+).match
 
 # Searches a raw export, which the job cannot afford to parse.
 finds_work_in_export = re.compile(
@@ -111,7 +174,7 @@ def is_communication(name: str) -> bool:
 
 
 def is_dispatch_only(name: str) -> bool:
-    """An operator that computes nothing itself. With nothing inside it, it is waiting."""
+    """An operator that computes nothing itself."""
     return name.startswith("autograd::engine") or bool(is_collective_call(name))
 
 
@@ -122,4 +185,22 @@ def is_on_training_thread(name: str) -> bool:
 
 def collective_in_name(name: str) -> str:
     """`all_reduce` from `gloo:all_reduce`, and `AllReduce` from `ncclDevKernel_AllReduce_Sum_f32`."""
-    return name.partition(":")[2] if is_backend_range(name) else re.sub(r"^\w*?Kernel_([A-Za-z]+).*", r"\1", name)
+    if is_backend_range(name):
+        return name.partition(":")[2]
+    found = re.match(r"\w*?Kernel_([A-Za-z]+)", name) or re.search(r"(\w+)[<(]", name.replace("(anonymous", ""))
+    return found[1] if found else name
+
+
+@functools.lru_cache(maxsize=4096)
+def collective_kind(name: str) -> str:
+    """One spelling for each collective, whatever the backend calls it."""
+    plain = name.lower().replace("_", "")
+    return next((kind for kind, pattern in _COLLECTIVES.items() if re.search(pattern, plain)), plain)
+
+
+def kernel_kind(name: str) -> str:
+    return next((kind for kind, pattern in _KERNEL_KINDS.items() if re.search(pattern, name, re.IGNORECASE)), "other")
+
+
+def operator_kind(name: str) -> str:
+    return next((kind for kind, pattern in _OPERATOR_KINDS.items() if re.match(pattern, name)), "other")

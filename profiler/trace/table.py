@@ -14,7 +14,7 @@ Mask = NDArray[np.bool_]
 # Every time in a table is below this, which lets analysis lay all lanes end to end on one axis.
 MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14
-# Joins a convolution's input sizes and its other arguments in `EventTable.texts`.
+# Joins input sizes to a convolution's other arguments, or to a matrix product's types, in `EventTable.texts`.
 ARGUMENTS_MARK = b"\x01"
 
 
@@ -27,6 +27,10 @@ class Transfer:
     elements: int
     dtype: str
     input_types: bytes
+    members: str = ""
+    """Its group's ranks, as a JSON list."""
+    peer: int | None = None
+    """For a send or a receive, the other rank's number within the group."""
 
 
 @dataclass
@@ -50,6 +54,10 @@ class EventTable:
     start: Ints
     duration: Ints
     correlation: Ints
+    external: Ints
+    """Torch's id of the operator that it belongs to, or 0."""
+    index: Ints
+    """Torch numbers each thread's operators and ranges without gaps. Other events have -1."""
     dims: Ints
     names: list[str]
     texts: list[bytes]
@@ -65,6 +73,8 @@ class EventTable:
     """The Unix time that `ts` counts from."""
     metadata: dict[str, Any]
     is_cut: bool = False
+    is_damaged: bool = False
+    """Parts of the file could not be read, and which events they held is not known."""
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -77,7 +87,7 @@ class EventTable:
 
     def name_flags(self, test: Callable[[str], object]) -> Mask:
         """One flag for each distinct name."""
-        return np.fromiter((bool(test(name)) for name in self.names), bool, len(self.names))
+        return np.fromiter(map(bool, map(test, self.names)), bool, len(self.names))
 
     def named(self, test: Callable[[str], object]) -> Mask:
         return self.name_flags(test)[self.name]

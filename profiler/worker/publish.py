@@ -36,6 +36,10 @@ _CARRIED = (
     "versions",
     "metadata",
     "pause_ms",
+    "unrecorded_step_ms",
+    "starved_share",
+    "marks_waits",
+    "calls",
 )
 
 
@@ -55,7 +59,7 @@ def publish_trace(raw: Path, files: RankFiles, manifest: Manifest) -> None:
     if stream.damage.is_cut:
         manifest.repairs["cut_short"] = 1
         manifest.partial = manifest.partial or "the export was cut short"
-    manifest.state, manifest.garbage_collections = "published", []
+    manifest.state, manifest.garbage_collections, manifest.calls = "published", [], []
 
 
 def _base_time_at_end(raw: Path) -> dict[str, int]:

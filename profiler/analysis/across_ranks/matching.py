@@ -1,89 +1,115 @@
-"""Match each collective across ranks, and separate waiting from transfer.
+"""Match each collective across the ranks of its group, and each send with its receive.
 
-A collective ends at about the same moment on all its ranks. So the shortest of its durations is the transfer, and the
-rest is waiting for the last rank to arrive. That needs no common clock.
+Calls are paired in order. A pair that the sizes or the clocks contradict is no match.
 """
 
 from collections import defaultdict
-from statistics import fmean, median
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from profiler.analysis.summary import Collective, RankSummary
-from profiler.trace import classify
+from profiler.analysis.across_ranks.clocks import Member, align_clocks
+from profiler.analysis.summary import RankSummary
+from profiler.trace.classify import collective_kind
 
-Match = list[tuple[RankSummary, Collective]]
+# No member of these can finish before the last has begun.
+_SYNCHRONISING = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"}
+_EQUAL_SIZES = {"all_reduce", "reduce_scatter", "broadcast", "reduce"}
+_MOST_SIZE_RATIO = 4
+# Hosts' clocks drift during a capture, and a device's is only roughly tied to its host's.
+_CLOCK_TOLERANCE_US = 500.0
 
 
-def match_collectives(ranks: list[RankSummary]) -> list[Match]:
-    series: defaultdict[tuple[object, ...], dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
-    for index, rank in enumerate(ranks):
-        for collective in rank.collectives:
-            name = collective.name.lower().replace("_", "")
-            if not classify.is_point_to_point(name):  # Which rank is the peer is not in the trace.
-                size = collective.bytes if name == "allreduce" else None
-                series[collective.step, collective.group, name, size][index].append(collective)
-    matches = []
-    for by_rank in series.values():
+@dataclass(slots=True)
+class Match:
+    kind: str
+    """The collective, or `send` for a send with its receive, in which the sender comes first."""
+    members: list[Member]
+    last: int = 0
+    """Which member came last."""
+    last_arrival: float = 0.0
+    transfer: float = 0.0
+
+
+@dataclass
+class Matching:
+    matches: list[Match]
+    shifts: list[float]
+    """What to add to each rank's times to put all on one clock."""
+    contradicted: int
+
+
+def match_ranks(ranks: list[RankSummary]) -> Matching:
+    paired = []
+    for kind, calls in _series(ranks):
         # Ranks that made a different number of calls cannot be paired call by call.
-        peers: defaultdict[int, list[int]] = defaultdict(list)
-        for index, calls in by_rank.items():
-            peers[len(calls)].append(index)
-        for count, indexes in peers.items():
-            if len(indexes) > 1:
-                matches += [[(ranks[index], by_rank[index][call]) for index in indexes] for call in range(count)]
-    return matches
+        by_count = defaultdict(list)
+        for own in calls:
+            by_count[len(own)].append(own)
+        for alike in by_count.values():
+            if len(alike) > 1:
+                paired += [Match(kind, list(members)) for members in zip(*alike, strict=True)]
+    candidates = [match for match in paired if _sizes_agree(match)]
+    # Wrong pairs bend the first estimate of the clocks, so it is made again without them.
+    for _ in range(2):
+        shifts = _shifts(len(ranks), candidates)
+        matches = [match for match in candidates if _place_in_time(match, shifts)]
+        if len(matches) == len(candidates):
+            break
+        candidates = matches
+    return Matching(matches, shifts, len(paired) - len(matches))
 
 
-def relate_ranks(ranks: list[RankSummary]) -> None:
-    """Fill in each rank's waits and clock offset."""
-    matches = match_collectives(ranks)
-    for rank in ranks:
-        rank.wait_us, rank.clock_offset_us = None, 0.0
-    for match in matches:
-        transfer = min(collective.duration_us for _, collective in match)
-        for _, collective in match:
-            collective.transfer_us, collective.wait_us = transfer, round(collective.duration_us - transfer, 3)
-            if collective.bytes and transfer:
-                collective.bytes_per_second = collective.bytes / transfer * 1e6
-    for rank in {id(rank): rank for match in matches for rank, _ in match}.values():
-        _add_up_waits(rank)
-    _align_clocks(matches)
+def _series(ranks: list[RankSummary]) -> Iterator[tuple[str, list[list[Member]]]]:
+    """Calls that belong together, as one list for each rank."""
+    series: defaultdict[tuple[Any, ...], dict[Any, list[Member]]] = defaultdict(lambda: defaultdict(list))
+    for index, rank in enumerate(ranks):
+        for number, call in enumerate(rank.collectives):
+            kind, member = collective_kind(call.name), Member(index, number, call)
+            if kind in ("send", "recv"):
+                if call.peer is not None:
+                    ends = (rank.number, call.peer) if kind == "send" else (call.peer, rank.number)
+                    series["send", call.step, call.group, ends][kind != "send"].append(member)
+            # Batched sends and receives do not say between whom, which only matters in a group of more than two.
+            elif kind != "exchange" or call.members in (
+                f"{rank.number}-{rank.number + 1}",
+                f"{rank.number - 1}-{rank.number}",
+            ):
+                size = call.bytes if kind == "all_reduce" else None
+                series[kind, call.step, call.group, call.members, size][index].append(member)
+    for key, by_rank in series.items():
+        yield key[0], [by_rank[side] for side in sorted(by_rank)]
 
 
-def _add_up_waits(rank: RankSummary) -> None:
-    waits: defaultdict[int | None, float] = defaultdict(float)
-    for collective in rank.collectives:
-        if collective.transfer_us is not None:
-            # Only a wait that nothing hides costs time. Work hides a collective's start, and the transfer comes last.
-            waits[collective.step] += max(collective.exposed_us - collective.transfer_us, 0)
-    # Where a peer's trace lacks a step, the wait in that step is unknown rather than zero.
-    unknown = {collective.step for collective in rank.collectives} - set(waits)
-    for step in rank.steps:
-        step.wait_us = None if step.step in unknown else round(min(waits[step.step], step.duration_us), 3)
-    known = (
-        [step.wait_us for step in rank.steps if step.complete and step.wait_us is not None]
-        if rank.steps
-        else [sum(waits.values())]
+def _sizes_agree(match: Match) -> bool:
+    sizes = [member.call.bytes for member in match.members if member.call.bytes]
+    if not sizes or match.kind in ("gather", "scatter"):
+        return True
+    return max(sizes) <= min(sizes) * (1 if match.kind in _EQUAL_SIZES or match.kind == "send" else _MOST_SIZE_RATIO)
+
+
+def _shifts(rank_count: int, matches: list[Match]) -> list[float]:
+    return align_clocks(
+        rank_count,
+        [match.members for match in matches if match.kind in _SYNCHRONISING],
+        [match.members for match in matches if match.kind == "send"],
+        [match.members for match in matches if match.kind not in _SYNCHRONISING and match.kind != "send"],
     )
-    rank.wait_us = fmean(known) if known else None
 
 
-def _align_clocks(matches: list[Match]) -> None:
-    """Align ranks on the ends of the collectives that they share with a rank that is aligned already."""
-    pending = sorted(matches, key=lambda match: match[0][0].number)
-    aligned: set[int] = set()
-    while pending:
-        gaps: defaultdict[int, list[float]] = defaultdict(list)
-        found: dict[int, RankSummary] = {}
-        for match in pending:
-            anchor = next((pair for pair in match if id(pair[0]) in aligned), None)
-            for rank, collective in match if anchor else ():
-                if anchor and id(rank) not in aligned:
-                    found[id(rank)] = rank
-                    ends = collective.start_us + collective.duration_us - anchor[1].start_us - anchor[1].duration_us
-                    gaps[id(rank)].append(
-                        (rank.origin_ns - anchor[0].origin_ns) / 1e3 + ends + anchor[0].clock_offset_us
-                    )
-        for key, rank in found.items():
-            rank.clock_offset_us = round(median(gaps[key]), 3)
-        aligned |= set(found) or {id(pending[0][0][0])}
-        pending = [match for match in pending if any(id(rank) not in aligned for rank, _ in match)]
+def _place_in_time(match: Match, shifts: list[float]) -> bool:
+    """Find who came last, and how long the transfer took from then. False if the clocks rule the match out."""
+    starts = [member.call.start_us + shifts[member.rank] for member in match.members]
+    ends = [start + member.call.duration_us for start, member in zip(starts, match.members, strict=True)]
+    match.last_arrival = max(starts)
+    match.last = starts.index(match.last_arrival)
+    if match.kind in _SYNCHRONISING:
+        match.transfer = max(min(ends) - match.last_arrival, 0)
+        return min(ends) >= match.last_arrival - _CLOCK_TOLERANCE_US
+    match.transfer = min(end for end in ends if end >= match.last_arrival) - match.last_arrival
+    return match.kind != "send" or ends[1] >= starts[0] - _CLOCK_TOLERANCE_US
+
+
+def depends_on_last(match: Match, end: float) -> bool:
+    """The root of a broadcast, or a sender, may be done before the others have begun."""
+    return match.kind in _SYNCHRONISING or end >= match.last_arrival

@@ -3,12 +3,14 @@
 from itertools import pairwise
 from statistics import median
 
-from profiler.analysis.findings.rules import GROWTH_ADVICE, MIN_COST_US, RULES
+from profiler.analysis.findings.causes import CAUSES, LEAST_HOST_GAIN_US
+from profiler.analysis.findings.memory_growth import GROWTH_ADVICE
 from profiler.analysis.summary import Finding, MonitoredRank, MonitoredRun, Timer
 from profiler.analysis.wording import duration, ranks_label, size
 from profiler.store.monitor_record import Histogram, MonitorRecord
 
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
+_LEAST_SHARES = {"data_loading": 0.15, "gc_pause": 0.05}
 _MIN_GROWTH_BYTES = 100e6
 _MIN_GROWTH_POINTS = 50
 
@@ -51,15 +53,15 @@ def _timer(name: str, histogram: Histogram) -> Timer:
 
 
 def _time_finding(records: list[MonitorRecord], name: str, timer: str) -> list[Finding]:
-    rule, affected = RULES[name], []
+    rule, affected = CAUSES[name], []
     for record in records:
         steps, part = record.timers.get("step"), record.timers.get(timer)
         if (
             steps
             and steps.total
             and part
-            and part.total / steps.total >= rule.min_share
-            and part.total >= MIN_COST_US * steps.count
+            and part.total / steps.total >= _LEAST_SHARES[name]
+            and part.total >= LEAST_HOST_GAIN_US * steps.count
         ):
             evidence = (
                 f"Rank {record.rank}: {duration(part.total / steps.count)} of a {duration(steps.total / steps.count)} "

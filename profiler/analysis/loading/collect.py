@@ -12,7 +12,7 @@ from profiler.analysis.loading.stored import Result, read_stored_summary, summar
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary, Summary, Unreadable
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
-from profiler.store.discovery import TraceFolder, discover, summary_beside
+from profiler.store.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
 from profiler.store.layout import rank_in_name
 from profiler.store.monitor_record import MonitorRecord, read_monitor_record
 from profiler.store.places import printable
@@ -83,6 +83,9 @@ def summarise_traces(
                 sizes[trace] = 1
                 with contextlib.suppress(OSError):
                     sizes[trace] += places.file_size(trace)
+        for path in orphaned_summaries(folder):
+            if summary := read_stored_summary(path):
+                results[path] = summary
     total, finished = sum(sizes.values()), 0
 
     def report(within_file: int = 0) -> None:
@@ -111,7 +114,8 @@ def summarise_traces(
 
 def captures_in(folder: TraceFolder, results: dict[str, Result]) -> Iterator[CaptureSummary]:
     """Other tools put several windows in one folder: a rank's n-th trace belongs to the n-th capture."""
-    own = [results[trace] for trace in folder.traces]
+    read = [path for path in (*folder.traces, *orphaned_summaries(folder)) if path in results]
+    own = [results[path] for path in read]
     rounds: list[dict[int, RankSummary]] = [{}]
     for rank in sorted((result for result in own if isinstance(result, RankSummary)), key=lambda rank: rank.origin_ns):
         if rank.rank is None and len(own) > 1:
@@ -120,7 +124,7 @@ def captures_in(folder: TraceFolder, results: dict[str, Result]) -> Iterator[Cap
             rounds.append({})
         next(taken for taken in rounds if rank.number not in taken)[rank.number] = rank
     unreadable = [result for result in own if isinstance(result, Unreadable)]
-    published = {rank_in_name(trace) for trace in folder.traces}
+    published = {rank_in_name(trace) for trace in read}
     advice = (
         f"Its trace is not published. If the job has ended, run: profiler recover {shlex.quote(printable(folder.path))}"
     )

@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.nesting import NO_NODE, CallTree
+from profiler.analysis.rank.nesting import NO_NODE, CallTree, on_axis
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Ints, Mask
-
-# Python between two operators takes less than this. A longer gap is a wait.
-_DISPATCH_GAP_NS = 200_000
 
 
 class Activity:
@@ -43,15 +40,26 @@ class Activity:
 
     @cached_property
     def launch(self) -> Ints:
-        """For each device event, the host node that launched it."""
-        calls = np.flatnonzero(self.host.kind == Kind.RUNTIME)
-        wanted = self.table.correlation[self.device_rows]
-        if not len(calls):
-            return np.full(len(wanted), NO_NODE)
-        ids = self.table.correlation[self.host.rows[calls]]
-        order = np.argsort(ids, kind="stable")
-        match = order[np.minimum(np.searchsorted(ids[order], wanted), len(order) - 1)]
-        return np.where((ids[match] == wanted) & (wanted >= 0), calls[match], NO_NODE)
+        """For each device event, the host node that launched it. Some vendors link them by torch's external id."""
+        table, is_call = self.table, self.host.kind == Kind.RUNTIME
+        launch = np.full(len(self.device_rows), NO_NODE)
+        if self.has_device:
+            has_no_correlation = table.correlation[self.host.rows] < 0
+            for ids, least, candidates in (
+                (table.correlation, 0, is_call),
+                (table.external, 1, is_call & has_no_correlation),
+                (table.external, 1, ~is_call),
+            ):
+                nodes, open_ = (
+                    np.flatnonzero(candidates),
+                    np.flatnonzero((launch < 0) & (ids[self.device_rows] >= least)),
+                )
+                if len(nodes) and len(open_):
+                    known, wanted = ids[self.host.rows[nodes]], ids[self.device_rows[open_]]
+                    order = np.argsort(known, kind="stable")
+                    match = order[np.minimum(np.searchsorted(known[order], wanted), len(order) - 1)]
+                    launch[open_] = np.where(known[match] == wanted, nodes[match], NO_NODE)
+        return launch
 
     @cached_property
     def issued(self) -> Ints:
@@ -84,12 +92,24 @@ class Activity:
         return ~is_helper[table.lane[self.host.rows]]
 
     @cached_property
-    def host_compute(self) -> Intervals:
-        """When the host was at work rather than waiting for a collective."""
-        is_leaf = np.append(self.host.parent[1:] != np.arange(len(self.host) - 1), True)[: len(self.host)]
-        other = is_leaf & (self.host.kind == Kind.OPERATOR) & self.on_working_thread
-        other &= ~self.host_named(lambda name: classify.is_tensor_operator(name) or classify.is_dispatch_only(name))
-        return self.host_time(np.append(self.top_operators, np.flatnonzero(other)), _DISPATCH_GAP_NS)
+    def on_program_thread(self) -> Mask:
+        """The thread that steps, with those that work for it. If that one runs no operator, all that do."""
+        table, host = self.table, self.host
+        lane, is_operator = table.lane[host.rows], host.kind == Kind.OPERATOR
+        is_program = np.zeros(len(table.lanes), bool)
+        is_program[table.lane[table.of_kind(Kind.STEP)]] = True
+        if not (is_program[lane] & is_operator).any():
+            is_program[lane[(is_operator | self.host_named(classify.is_data_wait)) & self.on_working_thread]] = True
+        is_program[lane[self.host_named(classify.is_backward)]] = True
+        is_program[lane[self.launch[self.launch >= 0][~self.is_device_copy[self.launch >= 0]]]] = True
+        return is_program[lane]
+
+    def callers(self, nodes: Ints) -> Ints:
+        """For each node, the operator that the program called, or else the node itself."""
+        is_top = np.zeros(len(self.host), bool)
+        is_top[self.top_operators] = True
+        top = self.host.nearest(nodes, is_top)
+        return np.where(top >= 0, top, nodes)
 
     @cached_property
     def data_wait(self) -> Intervals:
@@ -108,19 +128,27 @@ class Activity:
         return Intervals.of(self.table, self.device_rows)
 
     @cached_property
+    def collective_callers(self) -> Ints:
+        """For each of `collective_rows` that is a send or a receive on the host, the row of its call. Else -1."""
+        table, host, rows = self.table, self.host, self.collective_rows
+        calls = np.flatnonzero(self.host_named(classify.is_point_to_point_call))
+        if not len(calls):
+            return np.full(len(rows), -1)
+        # Its range begins inside the call and outlives it, so the call is not its parent.
+        position = on_axis(table.lane[rows], table.start[rows])
+        call = calls[np.maximum(np.searchsorted(host.start[calls], position, "right") - 1, 0)]
+        return np.where(
+            (host.start[call] <= position) & (position <= host.start[call] + host.duration[call]), host.rows[call], -1
+        )
+
+    @cached_property
+    def collective_starts(self) -> Ints:
+        """A send is under way before its range begins, so it counts from its call."""
+        return self.table.start[np.where(self.collective_callers >= 0, self.collective_callers, self.collective_rows)]
+
+    @cached_property
     def collective_rows(self) -> Ints:
         """Communication kernels and host collectives, by start."""
         on_host = self.host.rows[self.host_named(classify.is_host_collective)]
         rows = np.append(self.device_rows[self.is_device_communication], on_host)
         return rows[np.argsort(self.table.start[rows], kind="stable")]
-
-    @cached_property
-    def exposed_communication(self) -> Intervals:
-        """Communication that no work hides."""
-        rows = self.collective_rows
-        on_device = self.table.kind[rows] == Kind.KERNEL
-        exposed = Intervals.of(self.table, rows[on_device]) - self.device_compute
-        if on_device.all():
-            return exposed
-        working = self.host_compute | self.data_wait | self.garbage_collection | self.device_compute
-        return exposed | (Intervals.of(self.table, rows[~on_device]) - working)

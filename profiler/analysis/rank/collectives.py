@@ -6,9 +6,13 @@ from math import prod
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.groups import Groups
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.skeleton import waits_for_each
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.summary import Collective
 from profiler.trace import classify
+from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Transfer
 
 _ELEMENT_BYTES = {
@@ -20,40 +24,40 @@ _ELEMENT_BYTES = {
 _NO_TRANSFER = Transfer("", "", 0, "", b"")
 
 
-def list_collectives(activity: Activity, windows: StepWindows) -> list[Collective]:
-    table, rows = activity.table, activity.collective_rows
+def list_collectives(
+    activity: Activity, windows: StepWindows, communication: Intervals
+) -> tuple[list[Collective], int]:
+    """Also returns how many different sets of ranks the process groups have."""
+    table, host, rows = activity.table, activity.host, activity.collective_rows
+    groups = Groups(table, rows[table.kind[rows] != Kind.KERNEL].tolist())
     if not len(rows):
-        return []
-    start, end = table.start[rows], table.end(rows)
-    # Where collectives overlap, the time goes to the one that began first.
-    own_start = np.minimum(np.maximum(start, np.append(0, np.maximum.accumulate(end)[:-1])), end)
-    exposed = activity.exposed_communication.within(own_start, end)
-    launches = dict(
-        zip(
-            activity.device_rows[activity.is_device_communication].tolist(),
-            activity.launch[activity.is_device_communication].tolist(),
-            strict=True,
-        )
-    )
-    nodes = [launches.get(row, -1) for row in rows.tolist()]
+        return [], groups.count
+    exposed = waits_for_each(communication, activity.collective_starts, table.end(rows))[1]
+    is_kernel = activity.is_device_communication
+    nodes = dict(zip(activity.device_rows[is_kernel].tolist(), activity.launch[is_kernel].tolist(), strict=True))
     # A kernel belongs to the step that launched it, and may run during the next.
-    issued = np.array(
-        [table.start[activity.host.rows[node] if node >= 0 else row] for row, node in zip(rows, nodes, strict=True)]
-    )
+    issued = np.array([table.start[host.rows[nodes[row]] if nodes.get(row, -1) >= 0 else row] for row in rows.tolist()])
     collectives = []
-    for row, node, step, exposed_ns in zip(
-        rows.tolist(), nodes, windows.number_at(issued), exposed.tolist(), strict=True
+    columns = (rows, activity.collective_callers, activity.collective_starts, exposed)
+    for step, row, caller, start, exposed_ns in zip(
+        windows.number_at(issued), *(one.tolist() for one in columns), strict=True
     ):
-        name, group, size = _identify(activity, row, node)
-        duration = int(table.duration[row])
-        rate = size / duration * 1e9 if size and duration else None
+        name, said, size, is_input_size = _identify(activity, row, nodes.get(row, -1))
+        group, members, peer = groups.identify(row, said.group, said.members, table.transfers.get(caller, said).peer)
+        duration = int(table.start[row] + table.duration[row]) - start
         collectives.append(
-            Collective(name, group, step, int(table.start[row]) / 1e3, duration / 1e3, exposed_ns / 1e3, size, rate)
+            Collective(
+                *(name, group, step, start / 1e3, duration / 1e3, exposed_ns / 1e3, size),
+                bytes_per_second=size / duration * 1e9 if size and duration else None,
+                members=members,
+                peer=peer if classify.collective_kind(name) in ("send", "recv") else None,
+                is_input_size=is_input_size,
+            )
         )
-    return collectives
+    return collectives, groups.count
 
 
-def _identify(activity: Activity, row: int, launch: int) -> tuple[str, str, int | None]:
+def _identify(activity: Activity, row: int, launch: int) -> tuple[str, Transfer, int | None, bool]:
     """Newer kernels describe themselves. For older ones, the ranges around their launch do."""
     table, host = activity.table, activity.host
     rows = [row]
@@ -65,8 +69,9 @@ def _identify(activity: Activity, row: int, launch: int) -> tuple[str, str, int 
     name = said.collective or classify.collective_in_name(
         table.names[table.name[row if labelled is None else labelled]]
     )
-    size = said.elements * _element_bytes(said.dtype) or (_input_bytes(table, labelled) if labelled is not None else 0)
-    return name, said.group, size or None
+    size = said.elements * _element_bytes(said.dtype)
+    input_size = _input_bytes(table, labelled) if labelled is not None and not size else 0
+    return name, said, size or input_size or None, bool(input_size)
 
 
 def _element_bytes(dtype: str) -> int:

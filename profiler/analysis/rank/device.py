@@ -4,9 +4,11 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.summary import Device, Kernel
-from profiler.trace.table import Ints
+from profiler.trace import classify
+from profiler.trace.table import EventTable, Ints
 
 
 def summarise_device(activity: Activity) -> Device | None:
@@ -34,9 +36,16 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
     names, first, index = np.unique(name, return_index=True, return_inverse=True)
     count, total, longest = np.bincount(index), np.bincount(index, duration), np.zeros(len(names), np.int64)
     np.maximum.at(longest, index, duration)
-    each_step = np.bincount(index, duration * (activity.issued < windows.cutoff)) / windows.complete.sum()
+    each_step = (
+        np.bincount(index, duration * ((activity.issued < windows.cutoff) & (table.end(rows) > windows.own_start[0])))
+        / windows.complete.sum()
+    )
     is_owned = activity.launching_operator >= 0
     owners = heaviest(name[is_owned], activity.host.name[activity.launching_operator[is_owned]], duration[is_owned])
+    operator_rows = activity.host.rows[activity.launching_operator[is_owned]]
+    shapes = heaviest(name[is_owned], table.dims[operator_rows], duration[is_owned])
+    from_graph = np.append(activity.host_named(classify.is_graph_launch), False)[activity.launch]
+    in_graph = np.bincount(index, from_graph) * 2 > count
     kinds = np.where(
         activity.is_device_copy, "copy", np.where(activity.is_device_communication, "communication", "compute")
     )[first]
@@ -49,6 +58,9 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
             float(longest[at] / 1e3),
             table.names[owners[number]] if number in owners else None,
             float(each_step[at] / 1e3),
+            classify.kernel_kind(table.names[number]) if kinds[at] == "compute" else str(kinds[at]),
+            shape_text(table.texts[shapes.get(number, 0)]) or None,
+            bool(in_graph[at]),
         )
         for at, number in enumerate(names.tolist())
     ]
@@ -60,3 +72,9 @@ def heaviest(keys: Ints, values: Ints, weights: Ints) -> dict[int, int]:
     pairs, index = np.unique((keys.astype(np.int64) << 32) + values, return_inverse=True)
     ascending = pairs[np.argsort(np.bincount(index, weights, len(pairs)), kind="stable")]
     return dict(zip((ascending >> 32).tolist(), (ascending & 0xFFFFFFFF).tolist(), strict=True))
+
+
+def device_name(table: EventTable) -> str | None:
+    devices = table.meta("", "deviceProperties", list) or [None]
+    name = devices[0].get("name") if isinstance(devices[0], dict) else None
+    return name if isinstance(name, str) and name else None

@@ -36,6 +36,12 @@ def _product(first: int) -> Callable[[Dims, list[str]], float]:
     return lambda dims, _: 2 * _size(dims[first]) * (float(dims[first + 1][-1]) if len(dims[first + 1]) > 1 else 1)
 
 
+def _grouped_product(dims: Dims, _: list[str]) -> float:
+    # With offsets, the groups share out one dimension of a two-dimensional input.
+    left, right = dims[:2]
+    return 2 * _size(left if len(right) == 3 else left[-2:]) * float(right[-1])
+
+
 def _attention(dims: Dims, _: list[str]) -> float:
     query, key, value = dims[:3]
     return 2 * _size(query[:-1]) * float(key[-2]) * (float(query[-1]) + float(value[-1]))
@@ -70,6 +76,7 @@ _FORMULAS = {
         ("aten::addmm", "aten::baddbmm", "aten::addbmm", "aten::_addmm_activation", "aten::addmv", "aten::addmv_"),
         _product(1),
     ),
+    **dict.fromkeys(("aten::_grouped_mm", "aten::_scaled_grouped_mm"), _grouped_product),
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
 }

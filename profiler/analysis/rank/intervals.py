@@ -29,11 +29,28 @@ class Intervals:
     def of(cls, table: EventTable, rows: Ints | Mask, bridge: int = 0) -> "Intervals":
         return cls.covering(table.start[rows], table.end(rows), bridge)
 
+    @classmethod
+    def none(cls) -> "Intervals":
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    def where(self, is_kept: Mask) -> "Intervals":
+        return Intervals(self.start[is_kept], self.end[is_kept])
+
+    def time_after(self, start: Ints, amount: Ints) -> Ints:
+        """When this set has covered `amount` more since `start`, or else when it ends."""
+        if not len(self.start):
+            return start
+        covered, wanted = np.cumsum(self.end - self.start), self._before(start) + amount
+        index = np.minimum(np.searchsorted(covered, wanted), len(covered) - 1)
+        return np.maximum(self.end[index] - np.maximum(covered[index] - wanted, 0), start)
+
     @property
     def total(self) -> int:
         return int((self.end - self.start).sum())
 
     def __or__(self, other: "Intervals") -> "Intervals":
+        if not len(self.start) or not len(other.start):
+            return self if len(self.start) else other
         return Intervals.covering(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __invert__(self) -> "Intervals":

@@ -46,6 +46,21 @@ class CallTree:
         in_children = np.bincount(self.parent + 1, self.duration, len(self) + 1)[1:]
         return np.maximum(np.subtract(self.duration, in_children, out=in_children), 0, out=in_children)
 
+    def long_stretches(self, least: int) -> tuple[Ints, Ints, Ints]:
+        """Start, end and node of each stretch of at least `least` that a node spends outside all of its children."""
+        end = self.start + self.duration
+        next_start = np.append(self.start[1:], np.iinfo(np.int64).max)
+        first = np.flatnonzero(np.minimum(next_start, end) - self.start >= least)
+        children = np.flatnonzero((self.parent >= 0) & (end[self.parent] - end >= least))
+        following = np.maximum(np.searchsorted(self.start, end[children]), children + 1)
+        until = np.minimum(next_start[following - 1], end[self.parent[children]])
+        children, until = (values[until - end[children] >= least] for values in (children, until))
+        return (
+            np.append(self.start[first], end[children]) % MAX_TIME_NS,
+            np.append(np.minimum(next_start, end)[first], until) % MAX_TIME_NS,
+            np.append(first, self.parent[children]),
+        )
+
     def enclosing(self, positions: Ints) -> Ints:
         """The innermost node around each position of `on_axis`."""
         node = np.searchsorted(self.start, positions, "right") - 1

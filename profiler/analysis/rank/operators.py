@@ -29,7 +29,8 @@ def group(keys: Ints, limit: int) -> tuple[Ints, Ints]:
 
 def summarise_operators(
     activity: Activity, windows: StepWindows, sources: dict[int, str]
-) -> tuple[list[Operator], list[OperatorShape]]:
+) -> tuple[list[Operator], list[OperatorShape], float]:
+    """Also returns the floating-point operations of one step."""
     table, host = activity.table, activity.host
     width = len(table.texts)
     keys, index = group(host.name.astype(np.int64) * width + table.dims[host.rows], len(table.names) * width)
@@ -49,10 +50,15 @@ def summarise_operators(
             )
             / 1e3
         )
-    flops = np.zeros(len(keys))
+    # Under autocast, an operator is recorded around itself. The inner one does the work.
+    does_work = np.ones(len(host), bool)
+    does_work[host.parent[~is_outer]] = False
+    working, flops = np.bincount(index, does_work, len(keys)), np.zeros(len(keys))
     for at in np.flatnonzero(table.name_flags(formula_for)[name]).tolist():
-        flops[at] = (count_flops(table.names[name[at]], table.texts[dims[at]]) or 0) * count[at]
+        flops[at] = (count_flops(table.names[name[at]], table.texts[dims[at]]) or 0) * working[at]
     flops[~np.isfinite(flops)] = 0
+    measured = np.bincount(index, does_work & (table.start < windows.cutoff)[host.rows], len(keys))
+    step_flops = float((flops / np.maximum(working, 1) * measured).sum() / windows.complete.sum())
 
     def by_name(values: Any) -> list[float]:
         return list(np.bincount(name, values, len(table.names)).tolist())
@@ -90,9 +96,11 @@ def summarise_operators(
         )
         for at in shaped[np.argsort(-(total_host + device)[shaped], kind="stable")[:MAX_SHAPES]].tolist()
     ]
-    return sorted(
-        operators, key=lambda operator: (-operator.self_device_us, -operator.self_host_us, operator.name)
-    ), shapes
+    return (
+        sorted(operators, key=lambda operator: (-operator.self_device_us, -operator.self_host_us, operator.name)),
+        shapes,
+        step_flops,
+    )
 
 
 def _each_step(activity: Activity, windows: StepWindows) -> Any:

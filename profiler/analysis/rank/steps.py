@@ -1,17 +1,15 @@
-"""Each step's length, and where it went."""
+"""When each step begins and ends."""
 
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.summary import Breakdown, Step
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS, Ints
 
-# Operators this close belong to one phase, with the Python between them.
-_PHASE_GAP_NS = 1_000_000
 _STUB_FRACTION = 0.02
+_QUEUED_NS = 1_000_000
 
 
 class StepWindows:
@@ -44,56 +42,35 @@ class StepWindows:
             )
         self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
         """What begins from here on is left out of figures for each step."""
-        self.measured = Intervals.covering(self.start[self.complete], self.end[self.complete])
+        self.own_start, self.own_end = self._follow_device(activity)
+        """When each step really begins and ends, which on a device is later than its mark."""
+        self.measured = Intervals.covering(self.own_start[self.complete], self.own_end[self.complete])
+
+    def _follow_device(self, activity: Activity) -> tuple[Ints, Ints]:
+        """A step lasts until the device work that it launched ends. Work launched before the first is not its own."""
+        if not activity.has_device:
+            return self.start, self.end
+        table, rows, is_linked = activity.table, activity.device_rows, activity.launch >= 0
+        step = np.searchsorted(self.start, activity.issued, "right") - 1
+        if is_linked.any():
+            known = table.correlation[rows[is_linked]].min()
+            first_own = table.start[rows[is_linked & ~activity.is_device_copy]].min(initial=MAX_TIME_NS)
+            is_earlier = np.where(
+                table.correlation[rows] >= 0, table.correlation[rows] < known, table.start[rows] < first_own
+            )
+            step[~is_linked & is_earlier & (first_own < MAX_TIME_NS)] = -1
+        step[activity.issued >= self.end[-1]] = len(self.start)
+        last_work = np.zeros(len(self.start) + 2, np.int64)
+        np.maximum.at(last_work, step + 1, table.end(rows))
+        # A first kernel that stood in the queue for long was behind work that the trace does not show.
+        first = int(np.where(step >= 0, table.start[rows], MAX_TIME_NS).argmin())
+        if is_linked[first] and step[first] >= 0:
+            launched = table.end(activity.host.rows[activity.launch[first : first + 1]])[0]
+            if table.start[rows[first]] - launched > _QUEUED_NS:
+                last_work[0] = max(last_work[0], table.start[rows[first]])
+        ends = np.maximum.accumulate(np.maximum(np.append(0, self.end), last_work[:-1]))
+        return np.maximum(self.start, ends[:-1]), ends[1:]
 
     def number_at(self, times: Ints) -> list[int | None]:
         index = np.searchsorted(self.start, times, "right") - 1
         return [self.numbers[at] if self.numbers and at >= 0 else None for at in index.tolist()]
-
-
-def split_steps(activity: Activity, windows: StepWindows) -> list[Step]:
-    """Each instant goes to the first phase that claims it."""
-    lengths = windows.end - windows.start
-    claimed = Intervals(lengths[:0], lengths[:0])
-    parts, before = {}, np.zeros_like(lengths)
-    for phase, time in _phases(activity).items():
-        claimed |= time
-        so_far = claimed.within(windows.start, windows.end)
-        parts[f"{phase}_us"], before = (so_far - before) / 1e3, so_far
-    parts["other_us"] = (lengths - before) / 1e3
-    collecting = activity.garbage_collection.within(windows.start, windows.end) / 1e3
-    return [
-        Step(
-            step=number,
-            duration_us=float(lengths[index] / 1e3),
-            start_us=float(windows.start[index] / 1e3),
-            complete=bool(windows.complete[index]),
-            breakdown=Breakdown(**{name: float(values[index]) for name, values in parts.items()}),
-            gc_us=float(collecting[index]),
-        )
-        for index, number in enumerate(windows.numbers or [0])
-    ]
-
-
-def _phases(activity: Activity) -> dict[str, Intervals]:
-    host = activity.host
-    data, optimizer = activity.data_wait, activity.host_time(activity.host_named(classify.is_optimizer))
-    backward = activity.host_time(activity.host_named(classify.is_backward), _PHASE_GAP_NS)
-    if len(backward.end):
-        # With a closure, as under Lightning, forward and backward run inside the optimizer's range.
-        last = backward.end[np.maximum(np.searchsorted(backward.end, optimizer.end, "right") - 1, 0)]
-        optimizer = Intervals(
-            np.where((optimizer.start < last) & (last <= optimizer.end), last, optimizer.start), optimizer.end
-        )
-    # Whatever else computes is the forward pass, the loss included.
-    operators = activity.host_time(
-        host.outermost((host.kind == Kind.OPERATOR) & activity.on_working_thread), _PHASE_GAP_NS
-    )
-    forward = operators | activity.host_time(activity.host_named(classify.is_forward_range))
-    return {
-        "communication": activity.exposed_communication,
-        "data": data,
-        "optimizer": optimizer,
-        "backward": backward,
-        "forward": forward,
-    }

@@ -3,25 +3,38 @@
 from statistics import fmean
 
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.causes import find_causes
 from profiler.analysis.rank.collectives import list_collectives
-from profiler.analysis.rank.device import summarise_device, summarise_kernels
+from profiler.analysis.rank.device import device_name, summarise_device, summarise_kernels
+from profiler.analysis.rank.evidence import gather_evidence
+from profiler.analysis.rank.host_time import HostTime
+from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.memory import summarise_memory
 from profiler.analysis.rank.operators import summarise_operators
+from profiler.analysis.rank.phases import split_steps
+from profiler.analysis.rank.skeleton import build_skeleton
 from profiler.analysis.rank.stacks import summarise_stacks
-from profiler.analysis.rank.steps import StepWindows, split_steps
-from profiler.analysis.rank.symptoms import measure_symptoms
+from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank.wasteful_compute import find_slow_products, find_unfused
 from profiler.analysis.summary import PHASES, Breakdown, RankSummary
 from profiler.ranks import MAX_RANK
+from profiler.trace import classify
 from profiler.trace.table import EventTable
 
 
 def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     activity = Activity(table)
     windows = StepWindows(activity)
-    steps = split_steps(activity, windows)
+    host = HostTime(activity)
+    causes = find_causes(activity, windows, host)
+    waste = {"slow_matmul": find_slow_products(activity, device_name(table)), "unfused": find_unfused(activity)}
+    for name, found in waste.items():
+        causes.move(found.time, "compute", name)
+    steps = split_steps(activity, windows, causes.of("communication"))
+    collectives, group_count = list_collectives(activity, windows, causes.of("communication"))
     measured = [step for step in steps if step.complete]
     code = summarise_stacks(activity)
-    operators, shapes = summarise_operators(activity, windows, code.operator_sources)
+    operators, shapes, step_flops = summarise_operators(activity, windows, code.operator_sources)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
     return RankSummary(
         rank=rank,
@@ -38,20 +51,39 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         base_ns=table.base_ns,
         measured_steps=len(measured),
         step_us=fmean(step.duration_us for step in measured),
+        own_step_us=windows.measured.total / 1e3 / len(measured),
         breakdown=Breakdown(*(fmean(step.breakdown.of(phase) for step in measured) for phase in PHASES)),
         steps=steps if windows.numbers else [],
         operators=operators,
         shapes=shapes,
         kernels=summarise_kernels(activity, windows),
         device=summarise_device(activity),
-        collectives=list_collectives(activity, windows),
+        collectives=collectives,
         memory=summarise_memory(activity, windows),
         modules=code.modules,
         sources=code.sources,
-        symptoms=measure_symptoms(activity, windows),
-        warnings=table.warnings,
+        symptoms=gather_evidence(activity, windows.measured, host, causes, waste),
+        skeleton=build_skeleton(
+            [step.step for step in measured],
+            Intervals(windows.own_start, windows.own_end).where(windows.complete),
+            causes.times,
+            activity.collective_starts,
+            table.end(activity.collective_rows),
+            causes.issuing_ns / len(steps),
+        ),
+        device_name=device_name(table),
+        step_flops=step_flops or None,
+        is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
+        group_count=group_count,
+        unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
+        starved_share=_positive(table.meta("stepProfiler", "starved_share", float)),
+        warnings=table.warnings + causes.warnings,
     )
 
 
 def _plausible(rank: int | None) -> int | None:
     return rank if rank is not None and 0 <= rank <= MAX_RANK else None
+
+
+def _positive(value: float | None, scale: float = 1) -> float | None:
+    return value * scale if value and 0 < value < 1e12 else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from profiler.capture.clock import StepClock
+from profiler.capture.conditions import TIMED_STEPS
 from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.schedule import Schedule, Window
 from profiler.config.schema import StaticParam
@@ -22,7 +23,7 @@ class RequestedWindows:
         if includes_this_rank and self._captures_here:
             with self._schedule.lock:
                 self._schedule.add(window)
-                self._clock.wake = min(self._clock.wake, window.warm_up_from)
+                self._clock.wake = min(self._clock.wake, window.warm_up_from - TIMED_STEPS)
 
     def add_next_steps(self, steps: int) -> None:
         """For trigger() on a rank that need not agree with others."""

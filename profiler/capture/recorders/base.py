@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from profiler.capture.schedule import Window
 from profiler.store.layout import RankFiles
+from profiler.store.manifest import Manifest
 
 
 class RawResult(Protocol):
@@ -40,6 +41,9 @@ class Recorder:
 
     def set_paused(self, is_paused: bool) -> None:
         """Stop or resume collecting events, where the recorder can."""
+
+    def add_notes(self, manifest: Manifest) -> None:
+        """After `end`: add what the recorder knows and its trace does not say."""
 
     def take_result(self, in_background: bool | None) -> RawResult | None:
         """After `end`: a Chrome trace for the worker. None where the vendor's tool writes its own output."""

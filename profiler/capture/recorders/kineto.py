@@ -16,6 +16,7 @@ from profiler.capture.recorders.base import Recorder
 from profiler.capture.recorders.kineto_result import KinetoResult
 from profiler.capture.schedule import Window
 from profiler.capture.torch_compat import profile_internals as internals
+from profiler.capture.torch_compat.collective_notes import CollectiveNotes
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
 from profiler.capture.torch_compat.open_ranges import OpenRanges
@@ -26,6 +27,7 @@ from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
 from profiler.config.schema import StaticParam
 from profiler.logs import log
 from profiler.store.layout import RankFiles
+from profiler.store.manifest import Manifest
 
 
 class KinetoRecorder(Recorder):
@@ -33,7 +35,7 @@ class KinetoRecorder(Recorder):
         self._profile: Any = None
         self._has_device = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: internals.is_inner_profiler(self._profile, inner))
-        self._ranges, self._names = OpenRanges(), RangeNames()
+        self._ranges, self._names, self._notes = OpenRanges(), RangeNames(), CollectiveNotes()
         self._said_cpu_is_all = False
 
     def attach(self, make_way: Callable[[], None]) -> None:
@@ -65,6 +67,7 @@ class KinetoRecorder(Recorder):
         )
         self._ranges.watch()
         self._names.watch()
+        self._notes.watch()
         with _quietly():
             start_at(self._profile, step)
 
@@ -85,6 +88,9 @@ class KinetoRecorder(Recorder):
             self._profile.stop()
         return []
 
+    def add_notes(self, manifest: Manifest) -> None:
+        manifest.calls, manifest.marks_waits = self._notes.take(), self._notes.marks_waits
+
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background
         # Running out of address space raises a C++ exception, which only torch's own wrapper can survive.
@@ -102,6 +108,7 @@ class KinetoRecorder(Recorder):
 
     def release(self) -> None:
         self._names.unwatch()
+        self._notes.unwatch()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
         if profile is not None:
@@ -116,6 +123,7 @@ class KinetoRecorder(Recorder):
     def leave_in_child(self) -> None:
         self._ranges.forget()
         self._names.unwatch()
+        self._notes.unwatch()
         self._others.unwatch()
         if self._profile is not None:
             stop_recording_in_child(self._profile)

@@ -32,7 +32,7 @@ async function monitorView(app) {
   const timerColumns = [["Timer", "name"], ["Steps", "count", count], ...["mean", "p50", "p90", "p99", "max"].map((key) => [key, `${key}_us`, duration])];
   return [
     run.ranks.flatMap((one) => one.hangs.map((hang) => warning(`Rank ${one.rank} hung in step ${hang.step}, at ${hang.where}.`))).slice(0, 8),
-    run.findings.length > 0 && card("Findings over the whole run", findingList(run.findings)),
+    run.findings.length > 0 && card("Findings over the whole run", findingList(run.findings.map((finding) => [finding]))),
     card(
       "Step time",
       el(

@@ -2,7 +2,12 @@
 
 const EVIDENCE = {
   straggler: { tab: "Ranks" },
+  imbalance: { tab: "Ranks" },
   communication: { tab: "Ranks" },
+  allocator: { tab: "Timeline", byCulprit: true },
+  startup: { tab: "Timeline", byCulprit: true },
+  unfused: { tab: "Operators" },
+  slow_matmul: { tab: "Operators" },
   data_loading: { tab: "Timeline", byCulprit: true },
   gc_pause: { tab: "Timeline", query: "Garbage collection" },
   recompile: { tab: "Timeline", query: "dynamo_timed" },
@@ -17,11 +22,10 @@ const rankLabel = (capture, rank) => `Rank ${rank}${isStraggler(capture, rank) ?
 const notInFile = (what, rank) =>
   emptyState(`This file has no ${what} for rank ${rank.rank}`, `To stay small it keeps only the most telling ranks. To see this one, run: profiler report ${rank.trace}`);
 
-/** A straggler and its cause have the same advice, which is given once. */
-const findingList = (findings, onEvidence) =>
-  findings.map((finding) => findingItem(finding, findings.find((one) => one.advice === finding.advice) === finding, onEvidence));
+/** Each item is a finding, and for a straggler the finding that says why it is late. */
+const findingList = (items, onEvidence) => items.map(([finding, cause]) => findingItem(finding, cause, onEvidence));
 
-function findingItem(finding, hasAdvice, onEvidence) {
+function findingItem(finding, cause, onEvidence) {
   return el(
     "article",
     { class: "finding" },
@@ -30,16 +34,17 @@ function findingItem(finding, hasAdvice, onEvidence) {
       "div",
       {},
       el("h3", {}, finding.message),
-      hasAdvice && el("p", {}, finding.advice),
-      el("ul", {}, finding.evidence.map((line) => el("li", {}, line))),
+      el("p", {}, finding.advice),
+      el("ul", {}, [...finding.evidence, ...(cause?.evidence.slice(1, 2) ?? [])].map((line) => el("li", {}, line))),
       onEvidence && link("See the evidence →", () => onEvidence(finding)),
+      onEvidence && cause && el("p", {}, link("See its cause →", () => onEvidence(cause))),
     ),
   );
 }
 
 function evidenceFor(capture, finding) {
   const rank = capture.ranks.find((one) => one.rank === finding.ranks[0]);
-  const place = { ...EVIDENCE[finding.id], rank: rank?.rank };
+  const place = { tab: "Timeline", ...EVIDENCE[finding.id], rank: rank?.rank };
   return place.byCulprit ? { ...place, query: rank?.symptoms[finding.id]?.culprit } : place;
 }
 
@@ -63,11 +68,13 @@ function deviceCard({ rank, device }) {
 
 function overviewView(app) {
   const { capture, rank } = app;
-  const findings = findingList(capture.findings, (finding) => app.go(evidenceFor(capture, finding)));
+  const findings = findingList(capture.items, (finding) => app.go(evidenceFor(capture, finding)));
   const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
   const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
+  const path = capture.critical_path.filter((part) => part.time_us >= 0.005 * capture.step_us).map((part) => `${part.cause} ${percent(part.time_us / capture.step_us)}`);
   return [
-    card("Findings", findings.length ? findings : note("Nothing stands out: no straggler, and no large share of the step in data, communication or overhead.")),
+    card("Verdict", el("h3", {}, capture.verdict), note(`Critical path: ${path.join(", ")}.`), capture.notes.map((line) => note(line))),
+    card("Findings", findings.length ? findings : note("Nothing stands out: nothing that the trace shows would shorten the step by much.")),
     card(rank.steps.length ? "Where the mean step went" : "Where the time went", stackedChart(rankRows(app))),
     card(`Each step of rank ${rank.rank}`, steps.length ? stackedChart(steps) : note("This trace has no step marks, so it counts as one step."), note(facts.filter(Boolean).join(" · "))),
     rank.device && deviceCard(rank),

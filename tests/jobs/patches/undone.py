@@ -24,10 +24,12 @@ CLASSES = {
     "emit_itt": autograd_profiler.emit_itt,
     "record_function": autograd_profiler.record_function,
     "ProcessGroup": dist.ProcessGroup,
+    "Work": dist.Work,
     "Optimizer": torch.optim.Optimizer,
     "loader": _BaseDataLoaderIter,
     "Module": torch.nn.Module,
 }
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 

@@ -11,9 +11,11 @@ _NOTHING = Raw(b"")
 
 class Arguments(Struct, gc=False, frozen=True):
     # In the order in which torch writes them, which is the order in which the decoder tries them.
+    external: int = field(name="External id", default=0)
     concrete: Raw = field(name="Concrete Inputs", default=_NOTHING)
     types: Raw = field(name="Input type", default=_NOTHING)
     dims: Raw = field(name="Input Dims", default=_NOTHING)
+    index: int = field(name="Ev Idx", default=-1)
     correlation: int = -1
     reserved: int = field(name="Total Reserved", default=0)
     allocated: int = field(name="Total Allocated", default=0)
@@ -26,6 +28,9 @@ class Arguments(Struct, gc=False, frozen=True):
     elements_out: Raw = field(name="Out msg nelems", default=_NOTHING)
     dtype: Raw = _NOTHING
     group: Raw = field(name="Process Group Name", default=_NOTHING)
+    members: Raw = field(name="Process Group Ranks", default=_NOTHING)
+    source: Raw = field(name="Src Rank", default=_NOTHING)
+    destination: Raw = field(name="Dst Rank", default=_NOTHING)
     name: Raw = _NOTHING
 
 

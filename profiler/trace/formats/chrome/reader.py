@@ -32,7 +32,8 @@ _EXACT_FLOAT_US = 2.0**43
 _LARGEST_US = 4e15
 _FRACTION = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d*[1-9]')
 _DEVICE_TYPES = {0: "cpu", **{number: name for name, number in ACCELERATORS.items()}}
-_PLAIN, _MEMORY, _LANE_NAME, _CONVOLUTION, _TRANSFER = range(5)
+_PEER_ARGUMENT = re.compile(rb'\[\s*"",\s*"",\s*"(\d{1,7})"')
+_PLAIN, _MEMORY, _LANE_NAME, _CONVOLUTION, _PRODUCT, _TRANSFER = range(6)
 _COLUMNS = {
     "kind": "u1",
     "name": "i4",
@@ -40,6 +41,8 @@ _COLUMNS = {
     "start": "i8",
     "duration": "i8",
     "correlation": "i8",
+    "external": "i4",
+    "index": "i4",
     "dims": "i4",
 }
 _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
@@ -110,7 +113,9 @@ class _TableBuilder:
             "start": start,
             "duration": np.rint(np.where(keep, dur, 0) * 1e3),
         }
-        columns["dims"] = self._shapes(arguments, np.flatnonzero(role == _CONVOLUTION))
+        columns["dims"] = self._shapes(arguments, role)
+        columns["external"] = _integers([item.external for item in arguments])
+        columns["index"] = _integers([item.index for item in arguments])
         is_linked = (kind >= Kind.RUNTIME) & (kind <= Kind.COPY)
         columns["correlation"] = (
             _integers([item.correlation for item in arguments]) if is_linked.any() else np.full(count, -1)
@@ -120,16 +125,19 @@ class _TableBuilder:
         rows = self._rows + np.cumsum(keep) - 1
         self._rows += int(keep.sum())
         for index in np.flatnonzero(keep & (role == _TRANSFER)).tolist():
-            self._transfers[int(rows[index])] = _transfer(arguments[index])
+            self._transfers[int(rows[index])] = _transfer(events[index].name, arguments[index])
         for index in np.flatnonzero(role == _LANE_NAME).tolist():
             self._lane_names[events[index].pid, events[index].tid] = _text(arguments[index].name)
         if len(memory := np.flatnonzero((role == _MEMORY) & is_timed)):
             self._add_allocations([arguments[index] for index in memory.tolist()], start[memory], lane[memory])
 
-    def _shapes(self, arguments: list[Arguments], convolutions: Ints) -> Ints:
+    def _shapes(self, arguments: list[Arguments], role: Ints) -> Ints:
         # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
         dims = b"\0".join([item.dims for item in arguments]).split(b"\0")
-        for index in convolutions.tolist():
+        for index in np.flatnonzero(role == _PRODUCT).tolist():
+            if dims[index]:
+                dims[index] += ARGUMENTS_MARK + bytes(arguments[index].types)
+        for index in np.flatnonzero(role == _CONVOLUTION).tolist():
             if dims[index]:
                 dims[index] += ARGUMENTS_MARK + bytes(arguments[index].concrete)
         return self._texts.numbers(dims, len(arguments))
@@ -177,10 +185,12 @@ class _TableBuilder:
             base_ns=base_time_ns(stream.metadata),
             metadata=stream.metadata,
             is_cut=stream.damage.is_cut,
+            is_damaged=stream.damage.is_cut or stream.damage.bytes_skipped > 0,
             warnings=warnings,
         )
         table.kind[table.of_kind(Kind.OPERATOR) & table.named(classify.is_range)] = Kind.ANNOTATION
         table.kind[table.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & table.named(classify.is_step_mark)] = Kind.STEP
+        table.kind[table.of_kind(Kind.KERNEL) & table.named(classify.is_device_note)] = Kind.DEVICE_NOTE
         return table
 
     def _allocations(self, origin: int) -> Allocations:
@@ -192,7 +202,19 @@ class _TableBuilder:
             _DEVICE_TYPES.get(kind, f"device{kind}") + (f":{index}" if index >= 0 else "")
             for kind, index in self._devices
         ]
-        return Allocations(**{column: values[order] for column, values in columns.items()}, devices=devices)
+        allocations = Allocations(**{column: values[order] for column, values in columns.items()}, devices=devices)
+        if "cpu" in devices:
+            _count_own_allocations(allocations, np.flatnonzero(allocations.device == devices.index("cpu")))
+        return allocations
+
+
+def _count_own_allocations(allocations: Allocations, events: Ints) -> None:
+    """Torch's total for the CPU keeps whatever an earlier capture allocated and was freed between captures."""
+    size, address = allocations.size[events], allocations.address[events]
+    order = np.argsort(address, kind="stable")
+    frees_own = np.zeros(len(events), bool)
+    frees_own[order[1:]] = (address[order[1:]] == address[order[:-1]]) & (size[order[:-1]] > 0)
+    allocations.allocated[events] = np.cumsum(size * ((size > 0) | frees_own))
 
 
 def _role_of(name: str) -> int:
@@ -203,6 +225,8 @@ def _role_of(name: str) -> int:
         return _LANE_NAME
     if classify.is_convolution(name):
         return _CONVOLUTION
+    if classify.is_matrix_product(name):
+        return _PRODUCT
     return _TRANSFER if classify.is_communication(name) else _PLAIN
 
 
@@ -238,6 +262,13 @@ def _count(raw: Raw) -> int:
     return int(digits) if digits.isdigit() and len(digits) < 16 else 0
 
 
-def _transfer(item: Arguments) -> Transfer:
+def _transfer(name: str, item: Arguments) -> Transfer:
     elements = max(_count(item.elements_in), _count(item.elements_out))
-    return Transfer(_text(item.collective), _text(item.group), elements, _text(item.dtype), bytes(item.types))
+    peer = re.fullmatch(rb'"?(\d{1,7})"?', bytes(item.destination) or bytes(item.source))
+    if classify.is_point_to_point_call(name):
+        peer = _PEER_ARGUMENT.match(bytes(item.concrete))
+    return Transfer(
+        *(_text(item.collective), _text(item.group), elements, _text(item.dtype), bytes(item.types)),
+        members=_text(item.members),
+        peer=int(peer[1]) if peer else None,
+    )

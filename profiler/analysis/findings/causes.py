@@ -1,0 +1,128 @@
+"""What each cause is called, and what to do about it."""
+
+from dataclasses import dataclass
+
+from profiler.analysis.summary import RankSummary
+
+# A finding must gain this much of the step. Every job has some of the common causes, so they need more.
+LEAST_GAIN, LEAST_COMMON_GAIN = 0.05, 0.1
+LEAST_HOST_GAIN_US, LEAST_DEVICE_GAIN_US = 2000.0, 100.0
+
+
+@dataclass(frozen=True)
+class Cause:
+    doing: str
+    """Completes "It spends 50% of its step ..."."""
+    advice: str
+    counted: str
+    """Completes "It has 3 ... in each step"."""
+    least_gain: float = LEAST_GAIN
+
+
+CAUSES = {
+    "data_loading": Cause(
+        "waiting for the DataLoader",
+        "Try more DataLoader workers (num_workers, persistent_workers=True), move decoding and augmentation out "
+        "of __getitem__, or put the data on faster storage.",
+        "wait",
+    ),
+    "communication": Cause("in communication that no computation hides", "", "collective", LEAST_COMMON_GAIN),
+    "small_ops": Cause(
+        "issuing operators too small to be worth their overhead",
+        "Fuse them with torch.compile, use a fused or foreach optimizer, replace Python loops by batched operators, "
+        "or raise the batch size.",
+        "operation",
+        LEAST_COMMON_GAIN,
+    ),
+    "python": Cause(
+        "in long stretches of Python, outside any operator",
+        "Look for preprocessing, logging, metrics, checkpoints, file access or sleeps on the training thread, and move "
+        "them off it. Wrap suspects in prof.span(), or capture at level2, to see where.",
+        "such stretch",
+        LEAST_COMMON_GAIN,
+    ),
+    "host_sync": Cause(
+        "with its device idle because the host waited for it, and had queued nothing more",
+        "Keep values on the device: call .item(), .cpu() and print(tensor) only every N steps, avoid branching "
+        "on tensors, and remove explicit synchronize() calls.",
+        "blocking call",
+    ),
+    "copies": Cause(
+        "copying memory",
+        "Keep tensors in one place, type and layout, and drop needless clone(), contiguous() and cat() calls.",
+        "copy",
+        LEAST_COMMON_GAIN,
+    ),
+    "gc_pause": Cause(
+        "in Python's garbage collector",
+        "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks at the same step, "
+        "every few hundred steps.",
+        "collection",
+    ),
+    "recompile": Cause(
+        "compiling in torch.compile",
+        "Run with TORCH_LOGS=recompiles to see which guard fails. Pad inputs to a few shapes, or use "
+        "torch._dynamo.mark_dynamic. If this was the first compilation, capture later steps.",
+        "compilation",
+    ),
+    "startup": Cause(
+        "in one-off start-up of the device, its libraries and its kernels",
+        "This is paid once, and hides what a usual step does. Run a few steps first, and capture later ones.",
+        "such call",
+    ),
+    "allocator": Cause(
+        "allocating and freeing device memory",
+        "Torch's allocator should keep memory and reuse it. Remove empty_cache() calls and unset "
+        "PYTORCH_NO_CUDA_MEMORY_CACHING. If memory is nearly full or shapes vary, set "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        "call",
+    ),
+    "unfused": Cause(
+        "in elementwise steps that could be fused",
+        "Fuse each chain into one kernel with torch.compile, or use fused norms, activations and optimizers. The gain "
+        "assumes that a fused chain takes as long as its longest step.",
+        "such step",
+        LEAST_COMMON_GAIN,
+    ),
+    "slow_matmul": Cause(
+        "in matrix products that run below the device's rate",
+        "Pad the sizes, such as the vocabulary and the hidden width, to multiples of 8, or better 64. The gain is an "
+        "estimate, from the device's peak if that is known, and else from halving their time.",
+        "such product",
+    ),
+}
+
+
+def advice_for(name: str, rank: RankSummary) -> str:
+    """The usual advice, unless the trace shows that it does not fit."""
+    culprit = rank.symptoms[name].culprit if name in rank.symptoms else ""
+    if name == "small_ops" and rank.device:
+        if any(kernel.in_graph for kernel in rank.kernels):
+            return "Part of the step is in a device graph. Bring the rest into it, or raise the batch size."
+        if rank.is_compiled:
+            return (
+                "Replay the step as a CUDA graph (mode='reduce-overhead'), remove graph breaks "
+                "(TORCH_LOGS=graph_breaks), or raise the batch size."
+            )
+        return "Use torch.compile with mode='reduce-overhead' or CUDA graphs, a fused optimizer, or a larger batch."
+    if name in ("small_ops", "unfused") and rank.is_compiled and culprit != "attention":
+        return (
+            "These run outside the compiled code. Remove graph breaks (TORCH_LOGS=graph_breaks), use a fused "
+            "optimizer, or bring them into the compiled function."
+        )
+    if name == "unfused" and culprit == "attention":
+        return "Attention is computed step by step. Use torch.nn.functional.scaled_dot_product_attention."
+    if name == "slow_matmul" and culprit.endswith("tensor cores"):
+        return (
+            "Use bf16 or fp16 autocast, or allow TF32 with torch.set_float32_matmul_precision('high'). The gain is an "
+            "estimate."
+        )
+    if name == "copies" and "toH" in culprit:
+        return "Copy less to the host, or less often, into pinned memory and with non_blocking=True."
+    if name == "copies" and "HtoD" in culprit:
+        return (
+            "Copy the next batch on a side stream while this one computes, and send fewer bytes."
+            if "Pinned" in culprit
+            else "Use pin_memory=True with non_blocking=True, and send fewer and larger tensors."
+        )
+    return CAUSES[name].advice

@@ -1,0 +1,50 @@
+"""What every kind of finding draws on: the graph, its replay, and the rule for what is worth telling."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from profiler.analysis.across_ranks.graph import COLUMN, Graph
+from profiler.analysis.across_ranks.replay import Replay
+from profiler.analysis.findings.causes import LEAST_DEVICE_GAIN_US, LEAST_HOST_GAIN_US
+from profiler.analysis.summary import RankSummary
+from profiler.analysis.wording import duration
+
+
+@dataclass
+class Model:
+    ranks: list[RankSummary]
+    graph: Graph
+    replay: Replay
+    times: Any
+    """By rank, step and column."""
+    is_whole: bool
+    """Every rank of the job is there, and their collectives could be matched."""
+
+    @property
+    def step_us(self) -> float:
+        return self.graph.step_us
+
+    @property
+    def unit(self) -> str:
+        return "step" if self.ranks[0].steps else "trace"
+
+    @property
+    def starved_share(self) -> float:
+        return float(np.median([rank.starved_share or 0 for rank in self.ranks]))
+
+    def mean(self, column: str) -> Any:
+        """For each rank, its time in one column for one step."""
+        return self.times[:, :, COLUMN[column]].sum(1) / self.graph.steps
+
+    def is_worth_telling(self, time_us: float, least_share: float) -> bool:
+        least = LEAST_DEVICE_GAIN_US if self.ranks[0].device else LEAST_HOST_GAIN_US
+        return time_us >= max(least_share * self.step_us, least)
+
+    def numbers(self, indexes: Any) -> list[int]:
+        return sorted(self.ranks[index].number for index in indexes)
+
+    def mending(self, gain_us: float) -> str:
+        after = duration(self.step_us - gain_us)
+        return f"Mending this would take the {self.unit} from {duration(self.step_us)} to {after}."

@@ -1,0 +1,157 @@
+"""Give every moment of a rank's steps one cause.
+
+Without a device that is what the host is doing. With one, it is what the device is doing, and while the device idles,
+what keeps the host from feeding it.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.host_time import LONG_STRETCH_NS, HostTime
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.steps import StepWindows
+from profiler.trace import classify
+from profiler.trace.classify import Kind
+from profiler.trace.table import MAX_TIME_NS
+
+# A device takes up to this long between two kernels that are both in its queue.
+_TURNAROUND_NS = 20_000
+
+
+@dataclass
+class Causes:
+    """The sets do not overlap, and together they cover the measured steps."""
+
+    unclaimed: Intervals
+    times: dict[str, Intervals] = field(default_factory=dict)
+    issuing_ns: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    def claim(self, cause: str, time: Intervals) -> None:
+        if len(time.start) and (taken := time & self.unclaimed).total:
+            self.unclaimed -= taken
+            self.times[cause] = self.of(cause) | taken
+
+    def move(self, time: Intervals, source: str, target: str) -> None:
+        if len(time.start) and (moved := time & self.of(source)).total:
+            self.times[source], self.times[target] = self.of(source) - moved, self.of(target) | moved
+
+    def of(self, cause: str) -> Intervals:
+        return self.times.get(cause, Intervals.none())
+
+
+def find_causes(activity: Activity, windows: StepWindows, host: HostTime) -> Causes:
+    causes = Causes(Intervals.covering(windows.own_start, windows.own_end))
+    specific = {
+        "gc_pause": activity.garbage_collection,
+        "recompile": host.compiling,
+        "startup": activity.host_time(host.startup_calls),
+        "allocator": activity.host_time(host.allocator_calls),
+        "data_loading": activity.data_wait,
+    }
+    explained = host.in_communication
+    for time in specific.values():
+        explained |= time
+    long_gaps = host.long_gaps(explained)
+    if activity.has_device:
+        _claim_device_time(causes, activity, host, long_gaps)
+    for cause, time in specific.items():
+        causes.claim(cause, time)
+    causes.claim("communication", host.in_communication)
+    causes.claim("host_sync", activity.host_time(host.blocking_calls))
+    causes.claim("copies", host.copying[0])
+    causes.claim("compute", host.computing)
+    causes.claim("python", long_gaps)
+    causes.claim("small_ops", causes.unclaimed)
+    _doubt_what_is_missing(causes, activity, windows, host)
+    if activity.has_device:
+        _charge_lost_lead(causes, activity, host)
+    return causes
+
+
+def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_gaps: Intervals) -> None:
+    table, rows, steps_ns = activity.table, activity.device_rows, causes.unclaimed.total
+    is_linked = activity.launch >= 0
+    launched = table.start[rows]
+    launched[is_linked] = np.minimum(table.end(activity.host.rows[activity.launch[is_linked]]), launched[is_linked])
+
+    def queued(is_chosen: np.ndarray) -> Intervals:
+        return Intervals.covering(launched[is_chosen], table.start[rows[is_chosen]])
+
+    calls = np.flatnonzero((activity.host.kind == Kind.RUNTIME) & activity.on_program_thread)
+    held_up = np.append(host.blocking_calls, calls[activity.host.duration[calls] > 5 * _TURNAROUND_NS])
+    issuing = causes.unclaimed - long_gaps - activity.host_time(held_up) - host.in_communication
+    # Waits in a loader or a collection are left out, since a replay may take them away.
+    causes.issuing_ns = (issuing - activity.data_wait - activity.garbage_collection).total
+    causes.claim("compute", activity.device_compute)
+    # While the host has yet to launch what comes next, a collective holds nothing up.
+    communicating = Intervals.of(table, rows[activity.is_device_communication])
+    if len(communicating.start):
+        causes.claim("communication", communicating - (issuing - queued(activity.is_device_compute)))
+    causes.claim("copies", Intervals.of(table, rows[activity.is_device_copy]))
+    # The host is not to blame for idle time while launched work is waiting.
+    stalled = queued(is_linked) - activity.device_busy
+    is_short = stalled.end - stalled.start <= _TURNAROUND_NS
+    # On a device that was idle at the launch, a short wait is the launch's own latency.
+    causes.claim("compute", stalled.where(is_short & np.isin(stalled.start, activity.device_busy.end)))
+    causes.claim("unknown", stalled.where(~is_short))
+    if causes.of("unknown").total > 0.1 * steps_ns:
+        causes.warnings.append(
+            "Its device stands idle while launched work is waiting, which is counted as unknown. It may be running "
+            "work that the trace does not show, such as a graph's kernels or another process's."
+        )
+
+
+def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> None:
+    """Had it not waited for the device, the host would be that far ahead, and would have hidden that much idle time."""
+    rows = activity.host.rows[host.blocking_calls]
+    rows = rows[np.argsort(activity.table.start[rows], kind="stable")]
+    start, end = activity.table.start[rows], activity.table.end(rows)
+    lead = activity.device_compute.within(start, end)
+    start, end, lead = start[lead > 0], end[lead > 0], lead[lead > 0]
+    if not len(lead):
+        return
+    python = causes.of("python")
+    # A stretch of Python that the lead would not have covered is a trouble of its own.
+    lead_before = lead[np.maximum(np.searchsorted(end, python.start, "right") - 1, 0)]
+    covered = python.where(python.end - python.start <= lead_before)
+    until = np.minimum((causes.of("small_ops") | covered).time_after(end, lead), np.append(start[1:], MAX_TIME_NS))
+    lost = Intervals.covering(end, np.maximum(until, end))
+    causes.move(lost, "small_ops", "host_sync")
+    causes.move(lost & covered, "python", "host_sync")
+
+
+def _doubt_what_is_missing(causes: Causes, activity: Activity, windows: StepWindows, host: HostTime) -> None:
+    """Time that shows no work is only the program's if the trace would have shown the work."""
+    table, steps = activity.table, Intervals(windows.own_start, windows.own_end)
+    doubts = {"events are missing from the trace": steps if table.is_damaged else host.with_missing_events}
+    is_empty = (~host.between_operators | activity.data_wait).within(windows.start, windows.end) == 0
+    doubts["the trace shows no work of the host there. It may be on a thread that was not recorded"] = steps.where(
+        is_empty
+    )
+    is_backward = activity.host_named(classify.is_backward)
+    if not (is_backward & (activity.host.kind == Kind.OPERATOR)).any():
+        doubts["the thread that runs its backward pass was not recorded"] = activity.host_time(is_backward)
+    launches = np.flatnonzero(activity.host_named(classify.is_launch_call) & (activity.host.kind == Kind.RUNTIME))
+    is_lost = ~np.isin(launches, activity.launch)
+    if is_lost.any():
+        since = table.start[activity.host.rows[launches[is_lost]]]
+        # Such a kernel may have run at any time before one that was launched after it.
+        order = np.argsort(activity.issued, kind="stable")
+        ran = np.append(table.start[activity.device_rows[order]], MAX_TIME_NS)
+        lost = Intervals.covering(since, np.maximum(ran[np.searchsorted(activity.issued[order], since)], since))
+        doubts["kernels were launched that the trace does not hold"] = lost
+    if activity.has_device and (activity.launch < 0).any():
+        idle = ~activity.device_busy
+        doubts["the trace does not show what launched some kernels"] = idle.where(
+            np.isin(idle.end, table.start[activity.device_rows[activity.launch < 0]])
+        )
+    for reason, time in doubts.items():
+        before = (causes.of("unknown") & windows.measured).total
+        for cause in ("python", "small_ops", "host_sync") if len(time.start) else ():
+            causes.move(time, cause, "unknown")
+        doubted = (causes.of("unknown") & windows.measured).total - before
+        if doubted >= min(LONG_STRETCH_NS * 10, 0.02 * windows.measured.total) > 0:
+            causes.warnings.append(f"{doubted / windows.measured.total:.0%} of its time is unknown, since {reason}.")

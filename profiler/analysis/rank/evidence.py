@@ -1,0 +1,81 @@
+"""For each cause: how long it went on, hidden or not, how often, and the name that has most of it."""
+
+import numpy as np
+
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.causes import Causes
+from profiler.analysis.rank.host_time import HostTime
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.nesting import on_axis
+from profiler.analysis.rank.wasteful_compute import Waste
+from profiler.analysis.summary import Symptom
+from profiler.trace import classify
+from profiler.trace.classify import Kind
+from profiler.trace.table import Ints
+
+
+def gather_evidence(
+    activity: Activity, measured: Intervals, host: HostTime, causes: Causes, waste: dict[str, Waste]
+) -> dict[str, Symptom]:
+    table, tree = activity.table, activity.host
+
+    def symptom(rows: Ints, time: Intervals | None = None, named_by: Ints | None = None) -> Symptom:
+        inside = measured.within(table.start[rows], table.end(rows) + 1) > 0
+        total = ((time or Intervals.of(table, rows)) & measured).total
+        weights = np.bincount(
+            table.name[(rows if named_by is None else named_by)[inside]], table.duration[rows[inside]] + 1
+        )
+        return Symptom(total / 1e3, int(inside.sum()), table.names[int(weights.argmax())] if len(weights) else "")
+
+    def calls(nodes: Ints) -> Symptom:
+        return symptom(tree.rows[nodes], named_by=tree.rows[activity.callers(nodes)])
+
+    is_wait = activity.host_named(classify.is_data_wait)
+    # A loader's own range says more than ours around it.
+    waits = np.flatnonzero(is_wait & ~np.isin(np.arange(len(tree)), tree.parent[is_wait]))
+    issued = (
+        activity.device_rows[activity.is_device_compute] if activity.has_device else tree.rows[activity.top_operators]
+    )
+    is_measured, issuers = measured.holds(table.start[issued]), issued.copy()
+    if activity.has_device:
+        callers = activity.callers(activity.launching_operator[activity.is_device_compute])
+        issuers[callers >= 0] = tree.rows[callers[callers >= 0]]
+    issued = issuers[is_measured]
+    copies = np.append(activity.device_rows[activity.is_device_copy], tree.rows[host.copying[1]])
+    symptoms = {
+        "data_loading": symptom(tree.rows[waits], activity.data_wait),
+        "gc_pause": symptom(np.flatnonzero(table.of_kind(Kind.GC))),
+        "recompile": symptom(
+            tree.rows[tree.outermost(activity.host_named(classify.is_frame_compilation))], host.compiling
+        ),
+        "startup": symptom(tree.rows[host.startup_calls]),
+        "allocator": symptom(tree.rows[host.allocator_calls]),
+        "host_sync": calls(host.blocking_calls),
+        "copies": symptom(copies),
+        "small_ops": Symptom(
+            (causes.of("small_ops") & measured).total / 1e3,
+            len(issued),
+            table.names[int(np.bincount(table.name[issued]).argmax())] if len(issued) else "",
+        ),
+        "python": _longest_stretch(activity, causes.of("python") & measured),
+        **{name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit) for name, one in waste.items()},
+    }
+    return {name: found for name, found in symptoms.items() if found.time_us}
+
+
+def _longest_stretch(activity: Activity, python: Intervals) -> Symptom:
+    """Placed by the range around it, or else by the operator that comes next."""
+    if not len(python.start):
+        return Symptom()
+    table, tree = activity.table, activity.host
+    longest = int((python.end - python.start).argmax())
+    lanes = np.unique(table.lane[tree.rows[activity.on_program_thread]])
+    around = tree.enclosing(on_axis(lanes, np.full(len(lanes), (python.start[longest] + python.end[longest]) // 2)))
+    starts = table.start[tree.rows[activity.top_operators]]
+    if (around >= 0).any():
+        place = f"inside {table.names[tree.name[around[around >= 0][0]]]}"
+    elif (is_later := starts >= python.end[longest]).any():
+        place = f"before {table.names[tree.name[activity.top_operators[is_later][starts[is_later].argmin()]]]}"
+    else:
+        place = "at the end of the step"
+    return Symptom(python.total / 1e3, len(python.start), place)

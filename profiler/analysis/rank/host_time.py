@@ -1,0 +1,132 @@
+"""What the program's threads are doing at each moment."""
+
+from functools import cached_property
+
+import numpy as np
+
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.intervals import Intervals
+from profiler.trace import classify
+from profiler.trace.classify import Kind
+from profiler.trace.table import Ints, Mask
+
+# An operator that works for less than this at a stretch costs more to issue than to run.
+SMALL_WORK_NS = 20_000
+# Python between two operators takes less than this. A longer stretch is something else that the program does.
+LONG_STRETCH_NS = 1_000_000
+# No allocation takes this long. The first call into a library, often a free, is where that library starts.
+_STARTUP_NS = 200_000_000
+_WAKE_UP_NS = 5_000_000
+
+
+class HostTime:
+    def __init__(self, activity: Activity) -> None:
+        self._activity, self._host, self._table = activity, activity.host, activity.table
+        self._is_call = (self._host.kind == Kind.RUNTIME) & activity.on_program_thread
+
+    @cached_property
+    def compiling(self) -> Intervals:
+        return self._activity.host_time(self._activity.host_named(classify.is_compilation))
+
+    @cached_property
+    def allocator_calls(self) -> Ints:
+        calls = np.flatnonzero(self._is_call & self._activity.host_named(classify.is_allocator_call))
+        return calls[self._unhidden(calls) < _STARTUP_NS]
+
+    @cached_property
+    def startup_calls(self) -> Ints:
+        activity = self._activity
+        is_startup = activity.host_named(classify.is_startup_call) | activity.host_named(classify.is_allocator_call)
+        is_startup[self.allocator_calls] = False
+        # A kernel is loaded when it is first launched.
+        first_uses = activity.launch[np.unique(self._table.name[activity.device_rows], return_index=True)[1]]
+        first_uses = first_uses[first_uses >= 0]
+        is_startup[first_uses[activity.host_named(classify.is_launch_call)[first_uses]]] = True
+        calls = np.flatnonzero(self._is_call & is_startup)
+        return calls[self._unhidden(calls) >= LONG_STRETCH_NS]
+
+    @cached_property
+    def blocking_calls(self) -> Ints:
+        """Synchronisations, and copies that did not return until they had begun, as with `.cpu()` and `.to()`."""
+        activity, table = self._activity, self._table
+        is_blocking = activity.host_named(classify.is_synchronize_call)
+        is_copy = activity.is_device_copy & (activity.launch >= 0)
+        calls = activity.launch[is_copy]
+        has_waited = table.end(self._host.rows[calls]) > table.start[activity.device_rows[is_copy]]
+        is_blocking[calls[has_waited & activity.host_named(classify.is_copy_call)[calls]]] = True
+        return np.flatnonzero(self._is_call & is_blocking)
+
+    @cached_property
+    def _stretches(self) -> tuple[Ints, Ints, Ints]:
+        """The stretches that the program's operators spend on work of their own."""
+        host, activity = self._host, self._activity
+        start, end, node = host.long_stretches(LONG_STRETCH_NS if activity.has_device else SMALL_WORK_NS)
+        is_work = (host.kind[node] == Kind.OPERATOR) & activity.on_program_thread[node]
+        is_work &= ~activity.host_named(classify.is_dispatch_only)[node]
+        return start[is_work], end[is_work], node[is_work]
+
+    @cached_property
+    def computing(self) -> Intervals:
+        return Intervals.covering(*self._stretches[:2])
+
+    @cached_property
+    def copying(self) -> tuple[Intervals, Ints]:
+        """With the operators that do it. Copies inside a matrix product or the like are part of its work."""
+        start, end, node = self._stretches
+        callers = self._activity.callers(node)
+        is_copy = self._activity.host_named(classify.is_copy_operator)[callers]
+        return Intervals.covering(start[is_copy], end[is_copy]), np.unique(callers[is_copy])
+
+    @cached_property
+    def between_operators(self) -> Intervals:
+        host, activity = self._host, self._activity
+        is_waiting = activity.host_named(classify.is_explicit_wait)
+        is_busy = (host.kind != Kind.ANNOTATION) & ~activity.host_named(classify.is_dispatch_only)
+        is_busy |= is_waiting | activity.host_named(classify.is_collective_call)
+        return ~activity.host_time(host.outermost(is_busy & activity.on_program_thread))
+
+    @cached_property
+    def in_communication(self) -> Intervals:
+        """Waiting for a collective on the host, or inside the call that begins one."""
+        activity, table = self._activity, self._table
+        is_own = activity.on_program_thread
+        explicit = activity.host_time(activity.host_named(classify.is_explicit_wait) & is_own)
+        rows = activity.collective_rows[table.kind[activity.collective_rows] != Kind.KERNEL]
+        if not len(rows):
+            return Intervals.none()
+        calls = activity.host_time(activity.host_named(classify.is_collective_call) & is_own) - self.computing
+        # Where nothing marks a wait, it shows as a gap between operators in which a collective ends.
+        gaps, end = self.between_operators, table.end(rows)
+        gap = np.maximum(np.searchsorted(gaps.start, end, "left") - 1, 0)
+        is_waited = end <= gaps.end[gap]
+        if table.meta("stepProfiler", "marks_waits", bool):
+            # Then only waits in C++ have no mark, and the program goes on as soon as those end.
+            is_waited &= gaps.end[gap] - end < np.maximum(end - gaps.start[gap], _WAKE_UP_NS)
+            is_waited &= ~np.isin(gaps.end[gap], explicit.start)
+            end = gaps.end[gap]
+        unmarked = Intervals.covering(np.maximum(gaps.start[gap], table.start[rows])[is_waited], end[is_waited])
+        return explicit | calls | unmarked
+
+    def long_gaps(self, explained: Intervals) -> Intervals:
+        """What is left of the time between operators, as far as it is still long."""
+        gaps = self.between_operators
+        left = gaps.where(gaps.end / 2 - gaps.start / 2 >= LONG_STRETCH_NS / 2) - explained
+        return left.where(left.end - left.start >= LONG_STRETCH_NS)
+
+    @cached_property
+    def with_missing_events(self) -> Intervals:
+        """Where the numbers that torch gave a thread's events skip some."""
+        table = self._table
+        rows = np.flatnonzero((table.index >= 0) & table.of_kind(Kind.OPERATOR, Kind.ANNOTATION, Kind.STEP))
+        lane, index = table.lane[rows], table.index[rows]
+        if (np.diff(index)[np.diff(lane) == 0] != 1).any():
+            rows = rows[np.lexsort((index, lane))]
+        skips: Mask = (np.diff(table.lane[rows]) == 0) & (np.diff(table.index[rows]) > 1)
+        start, end = table.start[rows[:-1][skips]], table.start[rows[1:][skips]]
+        return Intervals.covering(start, np.maximum(start, end))
+
+    def _unhidden(self, nodes: Ints) -> Ints:
+        """How long each took while the device was idle."""
+        start = self._table.start[self._host.rows[nodes]]
+        duration = self._host.duration[nodes]
+        return duration - self._activity.device_busy.within(start, start + duration)

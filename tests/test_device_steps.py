@@ -1,0 +1,146 @@
+"""Steps on a device, from built traces: when they end, why the device idles, and what its kernels waste."""
+
+import pytest
+from built_traces import event, launch, step, write
+from support import cli
+
+from profiler import analyse
+from profiler.trace import classify
+
+H100 = {"deviceProperties": [{"name": "NVIDIA H100 80GB HBM3"}]}
+
+
+def capture_of(events, **metadata):
+    return analyse(write("t.json", events, **metadata)).captures[0]
+
+
+def gains(capture):
+    return {finding.id: finding.gain_us for finding in capture.findings}
+
+
+def product(ts, kernel, length, size, dtype="c10::BFloat16"):
+    events = launch("aten::mm", ts, kernel, ts + 10, length)
+    events[0]["args"] = {"Input Dims": [[size, size]] * 2, "Input type": [dtype] * 2}
+    return events
+
+
+def test_a_step_ends_with_its_kernels_and_leftovers_are_not_its_own():
+    leftover = event("gemm", 1000, 30_000, "kernel", tid=7, pid=0, correlation=0)
+    own = [
+        one
+        for at in range(3)
+        for one in (
+            step(at, 1000 + at * 5000, 5000),
+            *launch("aten::mm", 1100 + at * 5000, "gemm", 31_000 + at * 50_000, 50_000),
+        )
+    ]
+    capture = capture_of([leftover, *own])
+    assert (capture.step_us, [part.cause for part in capture.critical_path], capture.findings) == (
+        50_000,
+        ["compute"],
+        [],
+    )
+    assert "computation on the device" in capture.verdict
+
+
+def test_phases_follow_kernels_to_their_launch_and_a_harmless_wait_is_no_finding():
+    capture = capture_of(
+        [
+            step(1, 1000, 100_000),
+            *launch("aten::mm", 1000, "gemm", 1010, 30_000),
+            *launch("autograd::engine::evaluate_function: MmBackward0", 3000, "gemm", 31_010, 69_980),
+            event("aten::item", 5000, 96_000),
+            event("cudaStreamSynchronize", 5001, 95_998, "cuda_runtime"),
+        ]
+    )
+    breakdown = capture.ranks[0].breakdown
+    assert (breakdown.forward_us, breakdown.backward_us) == pytest.approx((30_000, 70_000), abs=30)
+    assert not capture.findings and "aten::item" in capture.notes[-1]
+
+
+def test_a_copy_to_the_host_blocks_it():
+    events = [step(1, 1000, 100_000)]
+    for start in range(1000, 101_000, 10_000):
+        copy = launch("aten::to", start + 20, "Memcpy DtoH (Device -> Pageable)", start + 6010, 5, "gpu_memcpy")
+        copy[0]["dur"], copy[1]["dur"], copy[1]["name"] = 6000, 5995, "cudaMemcpyAsync"
+        events += [*launch("aten::mm", start, "gemm", start + 10, 6000), *copy]
+    capture = capture_of(events)
+    assert gains(capture) == {"host_sync": pytest.approx(40_000, rel=0.01)}
+    assert "aten::to" in capture.findings[0].evidence[1]
+
+
+@pytest.mark.parametrize(("call", "cause"), [("cudaFree", "allocator"), ("cuModuleLoadData", "startup")])
+def test_calls_that_keep_the_device_idle(call, cause):
+    events = [
+        step(1, 1000, 100_000),
+        event(call, 1000, 60_000, "cuda_runtime"),
+        *launch("aten::mm", 61_000, "gemm", 61_010, 39_990),
+    ]
+    assert gains(capture_of(events)) == {cause: 60_000}
+
+
+def test_kernels_that_only_an_external_id_links_and_misaligned_sizes():
+    events = [step(1, 1000, 2010), *product(1000, "sm90_gemm", 2000, 4097)]
+    for one in events[2:]:
+        one["args"] = {"External id": 83}
+    capture = capture_of(events, **H100)
+    assert (capture.ranks[0].kernels[0].shapes, list(gains(capture))) == (
+        "[[4097, 4097], [4097, 4097]]",
+        ["slow_matmul"],
+    )
+    assert "4097 is no multiple of 8" in capture.findings[0].evidence[1]
+
+
+def test_a_healthy_job_is_told_its_kernels_and_its_share_of_the_peak():
+    capture = capture_of([step(1, 1000, 2010), *product(1000, "sm90_gemm", 2000, 8192)], **H100)
+    assert not capture.findings
+    printed = cli("analyse", "t.json").stdout
+    assert all(
+        text in printed for text in ("matmul 100%", "547 TFLOP/s", "55.3% of the dense", "[8192, 8192]", "sm90_gemm")
+    )
+    slow = capture_of([step(1, 1000, 60_010), *product(1000, "ampere_sgemm_128x64_nn", 60_000, 8192, "float")], **H100)
+    assert "TF32" in slow.findings[0].advice
+
+
+@pytest.mark.parametrize(
+    ("kernels", "advice"),
+    [
+        (["gemm", *["elementwise_kernel"] * 4], "torch.compile"),
+        (["gemm", "elementwise_kernel", "softmax", "elementwise_kernel", "gemm"], "scaled_dot_product"),
+    ],
+)
+def test_unfused_kernels(kernels, advice):
+    events = [
+        one
+        for at, name in enumerate(kernels)
+        for one in launch("aten::op", 1000 + at * 20, name, 1010 + at * 1000, 1000)
+    ]
+    capture = capture_of([step(1, 1000, 5010), *events])
+    assert gains(capture) == {"unfused": 3000} and advice in capture.findings[0].advice
+    assert capture.critical_path[0].cause == "compute"
+
+
+def test_compiled_code_is_not_told_to_compile():
+    events = [
+        one
+        for at in range(1000, 21_000, 50)
+        for one in launch("triton_poi_fused_0", at, "triton_poi_fused_0", at + 8, 2)
+    ]
+    (finding,) = capture_of([step(1, 1000, 20_000), *events]).findings
+    assert finding.id == "small_ops" and "torch.compile" not in finding.advice
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(...)", True),
+        ("void vllm::cross_device_reduce_1stage<__half, 8>(...)", True),
+        ("void deep_ep::intranode::dispatch<8, 768>(...)", True),
+        ("void c10d::symmetric_memory::one_shot_all_reduce_kernel<float>(...)", True),
+        ("ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)", True),
+        ("void at::native::reduce_kernel<512, 1>(...)", False),
+        ("void moe::combine_kernel<float>(...)", False),
+    ],
+)
+def test_communication_kernels(name, expected):
+    assert bool(classify.is_communication_kernel(name)) == expected

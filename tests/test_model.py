@@ -1,0 +1,215 @@
+"""The model of the step, on jobs that are worked out so that their answers are known."""
+
+import copy
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import msgspec
+import pytest
+from built_traces import event, launch, step, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, cli
+
+from benchmarks.simulated_jobs import collective, simulate, three_dimensional, work, write_traces
+from profiler import analyse
+from profiler.analysis.combine import combine_ranks
+
+
+def capture_of(programs, shifts=None):
+    with tempfile.TemporaryDirectory() as folder:
+        return analyse(write_traces(folder, simulate(programs), shifts), processes=1).captures[0]
+
+
+def blamed(capture):
+    return [(finding.id, finding.ranks) for finding in capture.findings]
+
+
+def path_of(capture):
+    return {part.cause: part.time_us for part in capture.critical_path}
+
+
+def data_parallel(groups, actions, transfer=1000, steps=4, **call):
+    def program(rank, number, group):
+        return [[*actions(rank, at), collective(str(number), group, transfer, **call)] for at in range(steps)]
+
+    by_rank = {rank: program(rank, number, group) for number, group in enumerate(groups) for rank in group}
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def test_the_gain_is_what_the_next_slowest_chain_allows():
+    def actions(rank, _):
+        return [work("data_loading", 60_000 * (rank == 1) + 1), work("compute", 55_000 if rank == 2 else 40_000)]
+
+    capture = capture_of(data_parallel([range(4)], actions))
+    assert sorted(blamed(capture)) == [("data_loading", [1]), ("straggler", [1])]
+    assert [finding.gain_us for finding in capture.findings] == pytest.approx([45_000] * 2, abs=2)
+    assert path_of(capture) == {"data_loading": 60_001, "compute": 40_000, "communication": 1000}
+    assert capture.findings[0].evidence[0] == "Mending this would take the step from 101 ms to 56 ms."
+    assert "rank 1" in capture.verdict and "data loading" in capture.verdict
+
+
+def test_only_the_root_of_a_chain_of_waits_is_blamed():
+    capture = capture_of(three_dimensional(2, 1, 2, lambda rank, _: [work("python", 9000)] * (rank == 2)))
+    assert blamed(capture) == [("straggler", [2]), ("python", [2])]
+    assert next(part.ranks for part in capture.critical_path if part.cause == "python") == [2]
+
+
+def test_separate_groups_are_not_set_against_each_other():
+    capture = capture_of(
+        data_parallel([(0, 1), (2, 3)], lambda rank, _: [work("compute", (40_000, 40_000, 50_000, 90_000)[rank])])
+    )
+    assert blamed(capture) == [("straggler", [3])]
+    assert capture.findings[0].gain_us == pytest.approx(40_000)
+
+
+def test_a_heavy_stage_is_told_apart_from_the_bubble():
+    even = capture_of(three_dimensional(1, 4, 1, lambda *_: []))
+    assert blamed(even) == [("bubble", [0, 1, 2, 3])]
+    assert even.findings[0].share == pytest.approx(3 / 7, abs=0.02)
+    heavy = capture_of(three_dimensional(1, 4, 2, lambda rank, _: [work("compute", 20_000)] * (rank % 4 == 2)))
+    assert blamed(heavy)[0] == ("straggler", [2, 6]) and "heavy pipeline stage" in heavy.findings[0].message
+    assert heavy.step_us - heavy.findings[0].gain_us == pytest.approx(even.step_us, abs=0.1 * heavy.step_us)
+    assert "communication" not in dict(blamed(heavy))
+
+
+def test_a_moving_straggler_is_imbalance():
+    capture = capture_of(
+        data_parallel([range(4)], lambda rank, at: [work("compute", 100_000 if rank == at else 20_000)])
+    )
+    assert blamed(capture) == [("imbalance", [0, 1, 2, 3])]
+    assert capture.findings[0].gain_us == pytest.approx(60_000)
+
+
+def test_two_faults_that_hide_each_other_are_both_told():
+    capture = capture_of(
+        data_parallel(
+            [range(2)], lambda rank, _: [work(("data_loading", "python")[rank], 50_000), work("compute", 50_000)]
+        )
+    )
+    assert sorted(blamed(capture)) == [("data_loading", [0]), ("python", [1])]
+    assert all(finding.gain_us == 0 and "Mending both" in finding.evidence[0] for finding in capture.findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "advice"), [("all_to_all", 1, "Overlap the exchange"), ("all_reduce", 400, "buckets")]
+)
+def test_advice_fits_the_collective(name, calls, advice):
+    actions = [work("compute", 40_000), *[collective("0", (0, 1), 40_000 // calls, name)] * calls]
+    (finding,) = capture_of([[actions] * 2] * 2).findings
+    assert (finding.id, finding.gain_us) == ("communication", pytest.approx(40_000))
+    assert advice in finding.advice and "no_sync" not in finding.advice
+
+
+def test_a_slow_link_and_bus_bandwidth():
+    groups = [(0, 1, 2, 3), (4, 5, 6, 7)]
+    programs = [
+        [[work("compute", 40_000), collective(str(group), group, 30_000 if 4 in group else 2000)]] * 3
+        for group in groups
+        for _ in group
+    ]
+    capture = capture_of(programs)
+    assert (
+        blamed(capture) == [("communication", [4, 5, 6, 7])] and "slower than its peers" in capture.findings[0].message
+    )
+    assert capture.findings[0].gain_us == pytest.approx(28_000)
+    assert capture.ranks[0].collectives[0].bus_bytes_per_second == pytest.approx(4000 / 0.002 * 2 * 3 / 4)
+
+
+@pytest.mark.parametrize("change", ["size", "time"])
+def test_calls_that_disagree_are_not_paired(change):
+    events = simulate(data_parallel([range(2)], lambda *_: [work("compute", 40_000)], name="all_to_all"))
+    call = next(one for one in events[1] if one["name"] == "gloo:all_to_all")
+    call["args"]["In msg nelems"] *= 1000 if change == "size" else 1
+    call["ts"] -= 20_000 * (change == "time")
+    (capture,) = analyse(write_traces("job", events)).captures
+    assert [call.wait_us for call in capture.ranks[0].collectives] == [None, 0, 0, 0]
+    assert "sizes or times disagree" in capture.warnings[0]
+
+
+def test_with_a_rank_missing_a_wait_is_not_called_transfer():
+    write_traces(
+        "job", simulate(data_parallel([range(3)], lambda rank, _: [work("compute", 90_000 if rank == 2 else 40_000)]))
+    )
+    Path("job/rank00002.pt.trace.json").unlink()
+    (finding,) = analyse("job").captures[0].findings
+    assert "cannot be told" in finding.message and finding.advice.startswith("Capture all ranks")
+
+
+@st.composite
+def jobs(draw):
+    shape = draw(st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 2)))
+    ranks = shape[0] * shape[1] * shape[2]
+    # Lengths that never tie, so that there is one critical path.
+    lengths = draw(st.permutations([1009 + 997 * at + at * at for at in range(24)]))
+    causes = draw(
+        st.lists(st.sampled_from(["compute", "python", "data_loading", "gc_pause"]), min_size=ranks, max_size=ranks)
+    )
+    programs = three_dimensional(*shape, lambda rank, at: [work(causes[rank], lengths[rank * 3 + at])], microbatches=2)
+    shifts = draw(st.lists(st.integers(0, 10**9), min_size=ranks, max_size=ranks))
+    return programs, shifts, draw(st.permutations(range(ranks)))
+
+
+def renumbered(programs, numbers):
+    def renumber(action):
+        return (
+            action
+            if action[0] == "work"
+            else (action[0], (action[1][0], tuple(numbers[rank] for rank in action[1][1])), *action[2:])
+        )
+
+    return [
+        [list(map(renumber, actions)) for actions in programs[numbers.index(rank)]] for rank in range(len(programs))
+    ]
+
+
+@settings(max_examples=40)
+@given(jobs())
+def test_parts_add_up_gains_are_bounded_and_neither_numbers_nor_clocks_matter(job):
+    programs, shifts, numbers = job
+    capture, other = capture_of(programs), capture_of(renumbered(programs, numbers), shifts)
+    assert sum(path_of(capture).values()) == pytest.approx(capture.step_us, abs=0.02)
+    assert all(0 <= finding.gain_us <= capture.step_us for finding in capture.findings)
+    assert (other.step_us, path_of(other)) == (pytest.approx(capture.step_us), pytest.approx(path_of(capture), abs=1))
+    assert {(one.id, *one.ranks): one.gain_us for one in other.findings} == pytest.approx(
+        {(one.id, *sorted(numbers[rank] for rank in one.ranks)): one.gain_us for one in capture.findings}, abs=1
+    )
+
+
+def test_combining_changes_none_of_its_input():
+    write_traces("job", simulate(data_parallel([range(2)], lambda rank, _: [work("compute", 40_000 * (rank + 1))])))
+    ranks = [analyse(path).captures[0].ranks[0] for path in sorted(Path("job").iterdir())]
+    before = copy.deepcopy(ranks)
+    assert combine_ranks("job", ranks).ranks[0].wait_us == 40_000
+    assert ranks == before
+
+
+def test_missing_events_give_unknown_time_and_no_guess():
+    operators = [event("aten::mm", at * 10_000, 10_000, **{"Ev Idx": at}) for at in range(10)]
+    (capture,) = analyse(write("t.json", [step(1, 0, 100_000), *operators[:2], *operators[8:]])).captures
+    assert (path_of(capture), capture.findings) == ({"unknown": 60_000, "compute": 40_000}, [])
+    assert "cannot be told" in capture.verdict and "events are missing" in capture.warnings[0]
+    launches = [launch("aten::mm", 100 + at * 20, "gemm", 200 + at * 10_000, 10_000) for at in range(10)]
+    kept = [one for at, three in enumerate(launches) for one in three[: 2 + (at < 3)]]
+    (capture,) = analyse(write("t.json", [step(1, 100, 100_000), *kept])).captures
+    assert path_of(capture)["unknown"] == pytest.approx(70_000, abs=200) and not capture.findings
+
+
+def test_a_summary_opens_without_its_trace_whichever_release_wrote_it():
+    shutil.copytree(ROOT / "tests" / "stored" / "1" / "saved", "saved")
+    next(Path("saved").rglob("*.gz")).unlink()
+    (capture,) = json.loads(cli("analyse", "saved", "--json", "--export-type", "text").stdout)["captures"]
+    assert capture["ranks"][0]["host"] == "node0" and "earlier release" in capture["warnings"][0]
+    assert sum(part["time_us"] for part in capture["critical_path"]) == pytest.approx(capture["step_us"], abs=0.01)
+    write_traces(
+        "job",
+        simulate(
+            data_parallel(
+                [range(2)], lambda rank, _: [work("data_loading", 50_000 * rank + 1), work("compute", 40_000)]
+            )
+        ),
+    )
+    ranks = [msgspec.structs.replace(rank, skeleton=None) for rank in analyse("job").captures[0].ranks]
+    assert sorted(blamed(combine_ranks("job", ranks))) == [("data_loading", [1]), ("straggler", [1])]

@@ -30,10 +30,9 @@ from profiler import Profiler
 SCHEDULES = 1000
 
 
-def fork_and_exit():
+def fork_and_exit(end=sys.exit):
     if not (child := os.fork()):
-        # Gloo's destructors abort in a child, with or without the profiler.
-        os._exit(5) if torch.distributed.is_initialized() else sys.exit(5)
+        end(5)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
 
 
@@ -145,8 +144,12 @@ def job(schedule, is_on, rank):
         for step in range(schedule.steps):
             losses.append(train())
             name = schedule.events.get(step)
-            # Python gives a child that is forked off the main thread no way to exit with a status.
-            if name and not (schedule.is_off_main_thread and name == "fork and exit"):
+            if name == "fork and exit" and (
+                schedule.shape not in ("one rank", "threads") or schedule.is_off_main_thread
+            ):
+                # With or without the profiler, sys.exit in a child breaks beside gloo or a DataLoader, and on a thread.
+                fork_and_exit(os._exit)
+            elif name:
                 (HARMLESS | STORAGE_FAULTS)[name]()
             prof.step()
 

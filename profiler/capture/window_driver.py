@@ -247,7 +247,7 @@ class WindowDriver:
             capture.error = reason
             self._publisher.submit_vendor_output(capture, written)
             return
-        is_brief = capture.steps == [unfinished] and paused - recording.began < _EMPTY_STEP_SECONDS
+        is_brief = not job_goes_on and capture.steps == [unfinished] and paused - recording.began < _EMPTY_STEP_SECONDS
         self.exporter.submit(StoppedRecording(result, capture, self._output.files(window), manifest, paused, is_brief))
 
     def _give_up(self, window: Window, state: State, cause: str) -> None:

@@ -144,3 +144,24 @@ def test_compiled_code_is_not_told_to_compile():
 )
 def test_communication_kernels(name, expected):
     assert bool(classify.is_communication_kernel(name)) == expected
+
+
+def test_work_on_the_host_that_leaves_the_device_idle_is_a_finding():
+    capture = capture_of(
+        [step(1, 1000, 100_000), event("aten::sort", 1000, 93_000), *launch("aten::mm", 94_000, "gemm", 94_010, 6990)]
+    )
+    assert gains(capture) == {"host_compute": 93_000} and "aten::sort" in capture.findings[0].evidence[1]
+    assert "on the host" in capture.verdict
+
+
+def test_a_straggler_among_traces_that_hold_only_kernels():
+    for rank, length in enumerate((50_000, 80_000)):
+        kernels = [("gemm", 1000, length), ("ncclKernel_AllReduce", 1000 + length, 82_000 - length)]
+        write(f"job/rank{rank}.json", [step(1, 1000, 82_000), *(event(*one, "kernel", 7, 0) for one in kernels)], rank)
+    assert [(one.id, one.ranks) for one in analyse("job").captures[0].findings] == [("straggler", [1])]
+
+
+def test_marks_that_are_empty_or_repeated_do_not_count_as_steps():
+    marks = [step(1, 1000, 50_000), step(1, 1000, 50_000), step(2, 51_000, 0), step(3, 51_000, 50_000)]
+    capture = capture_of([*marks, event("aten::mm", 1000, 100_000)])
+    assert (capture.step_us, capture.ranks[0].step_us) == (50_000, 50_000) and "Step marks" in capture.warnings[0]

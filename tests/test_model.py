@@ -213,3 +213,41 @@ def test_a_summary_opens_without_its_trace_whichever_release_wrote_it():
     )
     ranks = [msgspec.structs.replace(rank, skeleton=None) for rank in analyse("job").captures[0].ranks]
     assert sorted(blamed(combine_ranks("job", ranks))) == [("data_loading", [1]), ("straggler", [1])]
+
+
+def test_most_ranks_may_be_the_slow_ones():
+    capture = capture_of(data_parallel([range(8)], lambda rank, _: [work("compute", 100_000 if rank > 2 else 50_000)]))
+    assert blamed(capture) == [("straggler", [3, 4, 5, 6, 7])]
+
+
+def test_stragglers_with_different_causes_are_told_apart():
+    def actions(rank, _):
+        return [work("data_loading", 30_000 * (rank == 1) + 1), work("compute", 80_000 if rank == 2 else 50_000)]
+
+    found = [one for one in capture_of(data_parallel([range(4)], actions)).findings if one.id == "straggler"]
+    assert sorted((one.ranks, one.cause) for one in found) == [([1], "data_loading"), ([2], "forward")]
+    assert all(
+        one.gain_us < 5 and "Mending both would take the step from 81 ms to 51 ms" in one.evidence[0] for one in found
+    )
+
+
+def test_a_single_stall_is_not_called_a_habit():
+    programs = data_parallel(
+        [range(2)], lambda *at: [work("compute", 50_000), work("python", 300_000 * (at == (1, 2)))]
+    )
+    straggler = next(one for one in capture_of(programs).findings if one.id == "straggler")
+    assert "Rank 1 held back the others in only 1 of 4 steps (2), by up to 300 ms." in straggler.message
+
+
+def test_groups_that_a_trace_does_not_name_are_worked_out():
+    events = simulate(three_dimensional(2, 1, 2, lambda rank, _: [work("python", 9000)] * (rank == 2)))
+    for rank, own in enumerate(events):
+        for one in own:
+            one["args"] = {key: value for key, value in one["args"].items() if not key.startswith("Process Group")}
+        groups = [[0, 1, 2, 3], [rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]]
+        info = {"rank": rank, "world_size": 4, "pg_config": [{"pg_name": str(one), "ranks": one} for one in groups]}
+        write(f"job/rank{rank}.json", own, distributedInfo=info)
+    (capture,) = analyse("job").captures
+    assert sorted(blamed(capture)) == [("python", [2]), ("straggler", [2])]
+    assert all(call.wait_us is not None for rank in capture.ranks for call in rank.collectives)
+    assert "do not say which" in capture.warnings[0]

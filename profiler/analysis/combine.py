@@ -8,6 +8,7 @@ from profiler.analysis.across_ranks.critical_path import path_parts, time_on_pat
 from profiler.analysis.across_ranks.graph import Graph
 from profiler.analysis.across_ranks.matching import Matching, match_ranks
 from profiler.analysis.across_ranks.replay import Replay
+from profiler.analysis.across_ranks.unnamed_groups import has_unnamed_groups
 from profiler.analysis.across_ranks.waits import with_waits
 from profiler.analysis.findings.blame import find_blame
 from profiler.analysis.findings.by_cause import find_by_cause
@@ -41,7 +42,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     graph = Graph(ranks, [rank.skeleton or older_summaries.skeleton_from_totals(rank) for rank in ranks], matching)
     related = with_waits(ranks, matching, graph.component.tolist())
     is_whole = len(ranks) >= max(rank.world_size or 1 for rank in ranks)
-    model = Model(related, graph, Replay(graph), graph.by_step(), is_whole)
+    model = Model(related, graph, Replay(graph), graph.by_step(), is_whole, bool(matching.contradicted))
     blame = find_blame(model)
     causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
     findings = blame + causes + find_communication(model) + find_memory_growth(related)
@@ -51,7 +52,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     return CaptureSummary(
         *(name, related, findings, missing, unreadable, warnings + _doubts(ranks, matching) + distortions(model)),
         step_us=round(graph.step_us, 3),
-        verdict=verdict(model, path, findings),
+        verdict=verdict(model, times, path, findings),
         critical_path=path,
         notes=notes(related[int(times.sum(1).argmax())], model, findings),
     )
@@ -61,12 +62,17 @@ def _doubts(ranks: list[RankSummary], matching: Matching) -> list[str]:
     doubts = [f"Rank {rank.number}: {older_summaries.WARNING}" for rank in ranks if rank.skeleton is None]
     if len(ranks) < 2:
         return doubts
-    if matching.contradicted:
+    if not matching.matches and any(rank.collectives for rank in ranks):
+        doubts.append(
+            "No collective could be matched across ranks, so who waits for whom cannot be told. Capture the same steps "
+            "on all ranks."
+        )
+    elif matching.contradicted:
         doubts.append(
             f"{matching.contradicted:,} collectives are not matched across ranks, since their sizes or times disagree. "
             "Who waited for whom in those cannot be told."
         )
-    if any(rank.group_count > 1 and any(not call.group for call in rank.collectives) for rank in ranks):
+    if any(map(has_unnamed_groups, ranks)):
         doubts.append(
             "The job has several process groups, and the traces do not say which a collective belongs to. Calls were "
             "paired by their order, sizes and times. A capture by this profiler records the groups."

@@ -207,8 +207,8 @@ class RankSummary(Struct, kw_only=True):
     step_flops: float | None = None
     is_compiled: bool = False
     """Some of its work comes from torch.compile."""
-    group_count: int = 1
-    """How many different sets of ranks its process groups have."""
+    groups: list[str] = []
+    """The different sets of ranks that its process groups have, such as `0-3`."""
     unrecorded_step_us: float | None = None
     """The pace of the steps just before the capture."""
     starved_share: float | None = None

@@ -27,7 +27,7 @@ def render_findings(findings: list[Finding], console: Console) -> None:
         say(console, "No findings: nothing that the trace shows would shorten the step by much.", "green")
     for number, (finding, cause) in enumerate(with_causes(findings), 1):
         label = finding.id + (f" and {cause.id}" if cause else "")
-        say(console, f"{number}. {finding.message} [{label}, {finding.share:.0%} of step time]", "bold")
+        say(console, f"{number}. {finding.message} [{label}, {finding.share:.0%} of the time]", "bold")
         for line in [*finding.evidence, *(cause.evidence[1:2] if cause else ())]:
             say(console, f"   {line}", "dim")
         say(console, f"   {finding.advice}")
@@ -35,19 +35,24 @@ def render_findings(findings: list[Finding], console: Console) -> None:
 
 def _capture(capture: CaptureSummary, console: Console) -> None:
     steps = format_ranks({step.step for rank in capture.ranks for step in rank.steps if step.complete})
-    count = len(capture.ranks)
+    count, label = len(capture.ranks), "step" if steps.isdecimal() else "steps"
     say(
         console,
-        f"{capture.name}: {count} rank{'s' * (count != 1)}, {f'steps {steps}' if steps else 'no step marks'}",
+        f"{capture.name}: {count} rank{'s' * (count != 1)}, {f'{label} {steps}' if steps else 'no step marks'}",
         "bold cyan",
     )
     if not capture.ranks:
         return
     say(console, capture.verdict, "bold")
     parts = [part for part in capture.critical_path if part.time_us >= 0.005 * capture.step_us]
-    say(console, "Critical path: " + ", ".join(f"{part.cause} {part.time_us / capture.step_us:.0%}" for part in parts))
+    if parts:
+        say(
+            console,
+            "Critical path: " + ", ".join(f"{part.cause} {part.time_us / capture.step_us:.0%}" for part in parts),
+        )
     console.print()
-    render_findings(capture.findings, console)
+    if capture.findings or any(part.cause != "unknown" for part in capture.critical_path[:1]):
+        render_findings(capture.findings, console)
     console.print()
     for line in capture.notes:
         say(console, line)

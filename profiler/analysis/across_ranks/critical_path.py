@@ -7,7 +7,7 @@ import numpy as np
 from profiler.analysis.across_ranks.graph import BEFORE, COLUMN, COLUMNS, NEED, Graph
 from profiler.analysis.summary import PathPart
 
-_CAUSE = {"unfused": "compute", "slow_matmul": "compute", BEFORE: "unknown"}
+_CAUSE = {"host_compute": "compute", "unfused": "compute", "slow_matmul": "compute", BEFORE: "unknown"}
 # A rank with less than this of a cause's time on the path is not listed for it.
 _LEAST_SHARE_OF_RANK = 0.02
 

@@ -11,7 +11,7 @@ from profiler.analysis.summary import RankSummary, Skeleton
 BEFORE = "before"
 COLUMNS = (
     *("compute", "unfused", "slow_matmul", "small_ops", "python", "startup", "allocator", "data_loading", "copies"),
-    *("host_sync", "gc_pause", "recompile", "communication", "unknown", BEFORE),
+    *("host_compute", "host_sync", "gc_pause", "recompile", "communication", "unknown", BEFORE),
 )
 COLUMN = {name: index for index, name in enumerate(COLUMNS)}
 BEGIN, ARRIVE, NEED, END = b"bane"
@@ -58,6 +58,10 @@ class Graph:
         cells = self.rank * width + self.step
         totals = [np.bincount(cells, column, len(self.ranks) * width) for column in self.work.T]
         return np.stack(totals, 1).reshape(len(self.ranks), width, len(COLUMNS))
+
+    def step_numbers(self, rank: int) -> list[int]:
+        points = slice(self.first[rank], self.first[rank + 1])
+        return self.refers_to[points][self.kind[points] == BEGIN].tolist()
 
     def _link(self, shifts: list[float]) -> None:
         offsets = np.append(0, np.cumsum([len(rank.collectives) for rank in self.ranks]))

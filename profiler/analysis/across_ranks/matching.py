@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from profiler.analysis.across_ranks.clocks import Member, align_clocks
+from profiler.analysis.across_ranks.unnamed_groups import guess_groups
 from profiler.analysis.summary import RankSummary
 from profiler.trace.classify import collective_kind
 
@@ -63,6 +64,7 @@ def match_ranks(ranks: list[RankSummary]) -> Matching:
 def _series(ranks: list[RankSummary]) -> Iterator[tuple[str, list[list[Member]]]]:
     """Calls that belong together, as one list for each rank."""
     series: defaultdict[tuple[Any, ...], dict[Any, list[Member]]] = defaultdict(lambda: defaultdict(list))
+    guessed = guess_groups(ranks)
     for index, rank in enumerate(ranks):
         for number, call in enumerate(rank.collectives):
             kind, member = collective_kind(call.name), Member(index, number, call)
@@ -76,7 +78,8 @@ def _series(ranks: list[RankSummary]) -> Iterator[tuple[str, list[list[Member]]]
                 f"{rank.number - 1}-{rank.number}",
             ):
                 size = call.bytes if kind == "all_reduce" else None
-                series[kind, call.step, call.group, call.members, size][index].append(member)
+                members = call.members if call.group else guessed.get((rank.number, (kind, call.bytes)), call.members)
+                series[kind, call.step, call.group, members, size][index].append(member)
     for key, by_rank in series.items():
         yield key[0], [by_rank[side] for side in sorted(by_rank)]
 

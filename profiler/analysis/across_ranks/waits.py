@@ -60,7 +60,7 @@ def _with_step_waits(rank: RankSummary) -> RankSummary:
     is_matched, rank.steps = bool(waits), list(map(copy.copy, rank.steps))
     for step in rank.steps:
         is_known = is_matched and step.step not in unknown
-        step.wait_us = round(min(waits[step.step], step.duration_us), 3) if is_known else None
+        step.wait_us = round(waits[step.step], 3) if is_known else None
     known = [step.wait_us for step in rank.steps if step.complete and step.wait_us is not None]
     rank.wait_us = fmean(known) if known else sum(waits.values()) if is_matched and not rank.steps else None
     return rank

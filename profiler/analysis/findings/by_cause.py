@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.across_ranks.replay import Scenario
-from profiler.analysis.findings.blame import all_level
 from profiler.analysis.findings.causes import CAUSES, advice_for
 from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.peers import all_level
 from profiler.analysis.summary import Finding, RankSummary
 from profiler.analysis.wording import counted, duration, ranks_label
 
-_EVIDENCE_RANKS = 4
+_EVIDENCE_RANKS = 2
 
 
 def find_by_cause(model: Model, of_stragglers: set[str]) -> list[Finding]:
@@ -28,12 +28,7 @@ def find_by_cause(model: Model, of_stragglers: set[str]) -> list[Finding]:
         if name in of_stragglers or model.is_worth_telling(gain, CAUSES[name].least_gain):
             findings.append(_describe(model, name, gain, model.mending(gain)))
         elif together := _gain_with_the_rest(model, name):
-            note = (
-                f"Alone, mending this gains {duration(gain)}, since another rank is as slow for another reason. "
-                f"Mending both would take the {model.unit} from {duration(model.step_us)} to "
-                f"{duration(model.step_us - together)}."
-            )
-            findings.append(_describe(model, name, gain, note))
+            findings.append(_describe(model, name, gain, model.mending_both(gain, together)))
     return findings
 
 
@@ -67,7 +62,10 @@ def _describe(model: Model, name: str, gain: float, mending: str) -> Finding:
 def _evidence(rank: RankSummary, name: str, time_us: float, unit: str) -> str:
     text = f"Rank {rank.number} loses {duration(time_us)} in {'each step' if unit == 'step' else 'the trace'}"
     if (seen := rank.symptoms.get(name)) and seen.count:
-        text += f", with {counted(seen.count / rank.measured_steps, CAUSES[name].counted)}"
+        if seen.count < rank.measured_steps:
+            text += f" on average, with {counted(seen.count, CAUSES[name].counted)} in {rank.measured_steps} steps"
+        else:
+            text += f", with {counted(seen.count / rank.measured_steps, CAUSES[name].counted)}"
         if seen.culprit:
             lead = {"python": "The longest is", "small_ops": "The most frequent is"}.get(name, "Most of it is in")
             text += f". {lead} {seen.culprit[:160]}"

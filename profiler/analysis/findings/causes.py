@@ -47,6 +47,12 @@ CAUSES = {
         "on tensors, and remove explicit synchronize() calls.",
         "blocking call",
     ),
+    "host_compute": Cause(
+        "computing on the host while its device idles",
+        "Move these operators to the device, or into the DataLoader's workers.",
+        "such operator",
+        LEAST_COMMON_GAIN,
+    ),
     "copies": Cause(
         "copying memory",
         "Keep tensors in one place, type and layout, and drop needless clone(), contiguous() and cat() calls.",
@@ -78,16 +84,16 @@ CAUSES = {
         "call",
     ),
     "unfused": Cause(
-        "in elementwise steps that could be fused",
+        "in elementwise operations that could be fused",
         "Fuse each chain into one kernel with torch.compile, or use fused norms, activations and optimizers. The gain "
-        "assumes that a fused chain takes as long as its longest step.",
-        "such step",
+        "assumes that a fused chain takes as long as its longest operation.",
+        "such operation",
         LEAST_COMMON_GAIN,
     ),
     "slow_matmul": Cause(
         "in matrix products that run below the device's rate",
-        "Pad the sizes, such as the vocabulary and the hidden width, to multiples of 8, or better 64. The gain is an "
-        "estimate, from the device's peak if that is known, and else from halving their time.",
+        "Pad that size, be it a width, a vocabulary or a sequence length, to a multiple of 8, or better 64. The "
+        "gain is an estimate, from the device's peak if that is known, and else from halving their time.",
         "such product",
     ),
 }
@@ -104,7 +110,7 @@ def advice_for(name: str, rank: RankSummary) -> str:
                 "Replay the step as a CUDA graph (mode='reduce-overhead'), remove graph breaks "
                 "(TORCH_LOGS=graph_breaks), or raise the batch size."
             )
-        return "Use torch.compile with mode='reduce-overhead' or CUDA graphs, a fused optimizer, or a larger batch."
+        return "Use torch.compile with mode='reduce-overhead' or CUDA graphs, or raise the batch size."
     if name in ("small_ops", "unfused") and rank.is_compiled and culprit != "attention":
         return (
             "These run outside the compiled code. Remove graph breaks (TORCH_LOGS=graph_breaks), use a fused "

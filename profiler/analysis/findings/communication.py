@@ -51,11 +51,11 @@ def find_communication(model: Model) -> list[Finding]:
     numbers = model.numbers(np.flatnonzero(own >= own.max() / 2))
     verb = "spends" if len(numbers) == 1 else "spend up to"
     message = f"{ranks_label(numbers)} {verb} {share:.0%} of the {model.unit} {CAUSES['communication'].doing}."
-    evidence = [model.mending(gain), *([_describe(calls, rank)] if calls else [])]
+    evidence = [model.mending(gain), *([_describe(calls, rank, model.may_be_waiting)] if calls else [])]
     advice = f"{_advice(kind, calls, rank)} {_CHECK_NETWORK}"
-    unmatched = sum(call.exposed_us for call in rank.collectives if call.wait_us is None)
-    if not model.is_whole or unmatched > sum(costs.values()) / 4:
+    if model.may_be_waiting:
         message += " How much of that is waiting for a slower rank cannot be told."
+        evidence[0] = evidence[0].replace("Mending this", "At best, mending this")
         advice = f"Capture all ranks, to tell transfer from waiting. If it is transfer: {advice[0].lower()}{advice[1:]}"
     return [Finding("communication", numbers, share, message, advice, evidence, gain_us=gain)]
 
@@ -64,13 +64,17 @@ def _cost(call: Collective) -> int:
     return round(min(call.exposed_us, call.duration_us - (call.wait_us or 0)))
 
 
-def _describe(calls: list[Collective], rank: RankSummary) -> str:
+def _describe(calls: list[Collective], rank: RankSummary, may_be_waiting: bool) -> str:
     worst = max(calls, key=_cost)
     text = (
         f"Rank {rank.number} makes {counted(len(calls) / max(len(rank.steps), 1), f'{worst.name} call')} in each step."
     )
     if worst.bytes:
-        rate = f", at a bus bandwidth of {size(worst.bus_bytes_per_second)}/s" if worst.bus_bytes_per_second else ""
+        rate = (
+            f", at a bus bandwidth of {size(worst.bus_bytes_per_second)}/s"
+            if worst.bus_bytes_per_second and not may_be_waiting
+            else ""
+        )
         text += f" The costliest moves {size(worst.bytes)} and holds it up for {duration(_cost(worst))}{rate}."
     return text
 

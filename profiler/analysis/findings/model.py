@@ -1,9 +1,8 @@
 """What every kind of finding draws on: the graph, its replay, and the rule for what is worth telling."""
 
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
-
-import numpy as np
 
 from profiler.analysis.across_ranks.graph import COLUMN, Graph
 from profiler.analysis.across_ranks.replay import Replay
@@ -20,7 +19,8 @@ class Model:
     times: Any
     """By rank, step and column."""
     is_whole: bool
-    """Every rank of the job is there, and their collectives could be matched."""
+    """Every rank of the job is there."""
+    has_contradictions: bool
 
     @property
     def step_us(self) -> float:
@@ -32,7 +32,7 @@ class Model:
 
     @property
     def starved_share(self) -> float:
-        return float(np.median([rank.starved_share or 0 for rank in self.ranks]))
+        return median(rank.starved_share or 0 for rank in self.ranks)
 
     def mean(self, column: str) -> Any:
         """For each rank, its time in one column for one step."""
@@ -48,3 +48,16 @@ class Model:
     def mending(self, gain_us: float) -> str:
         after = duration(self.step_us - gain_us)
         return f"Mending this would take the {self.unit} from {duration(self.step_us)} to {after}."
+
+    def mending_both(self, alone_us: float, together_us: float) -> str:
+        return (
+            f"Alone, mending this gains {duration(alone_us)}, since another rank is about as slow for another reason. "
+            + self.mending(together_us).replace("this", "both")
+        )
+
+    @property
+    def may_be_waiting(self) -> bool:
+        """Whether time in communication may be a wait for a rank that cannot be seen."""
+        calls = [call for rank in self.ranks for call in rank.collectives]
+        unmatched = sum(call.exposed_us for call in calls if call.wait_us is None)
+        return not self.is_whole or unmatched > sum(call.exposed_us for call in calls) / 4

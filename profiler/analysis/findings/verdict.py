@@ -1,7 +1,10 @@
 """One sentence on what bounds the step, and what more can be said of its computation."""
 
 from collections import Counter
+from statistics import median
+from typing import Any
 
+from profiler.analysis.across_ranks.graph import COLUMN
 from profiler.analysis.findings.causes import CAUSES
 from profiler.analysis.findings.model import Model
 from profiler.analysis.grouping import with_causes
@@ -10,7 +13,7 @@ from profiler.analysis.summary import Finding, PathPart, RankSummary
 from profiler.analysis.wording import duration, ranks_label
 
 _BOUND_BY = {
-    "small_ops": "the host, which cannot issue small operators fast enough",
+    "small_ops": "the host's overhead of issuing small operators",
     "python": "Python outside any operator",
     "startup": "one-off start-up",
     "allocator": "the device's allocator",
@@ -26,7 +29,8 @@ _DISTORTION = 1.15
 _STARVED_SHARE = 0.15
 
 
-def verdict(model: Model, path: list[PathPart], findings: list[Finding]) -> str:
+def verdict(model: Model, times: Any, path: list[PathPart], findings: list[Finding]) -> str:
+    """`times` is the critical path by rank and column."""
     subject = f"The {duration(model.step_us)} {model.unit}"
     if not path:
         return f"The {model.unit} has no length, so nothing can be told."
@@ -47,9 +51,15 @@ def verdict(model: Model, path: list[PathPart], findings: list[Finding]) -> str:
     if largest == "unknown":
         return f"What bounds the {duration(model.step_us)} {model.unit} cannot be told: {share:.0%} of it is unknown."
     bound = _BOUND_BY.get(largest, "computation")
-    if largest == "compute" and (device := model.ranks[0].device):
-        is_on_device = device.compute_us / max(len(model.ranks[0].steps), 1) > path[0].time_us / 2
-        bound += " on the device" if is_on_device else " on the host"
+    if largest == "compute" and model.ranks[0].device:
+        on_host = float(times[:, COLUMN["host_compute"]].sum()) / model.step_us
+        if on_host > share / 2:
+            return (
+                f"{subject} is bound by computation on the host, which leaves the device idle for {on_host:.0%} of it."
+            )
+        bound, share = "computation on the device", share - on_host
+    if largest == "communication" and model.may_be_waiting:
+        return f"{subject} is {share:.0%} communication, and whether that is transfer or waiting cannot be told."
     loses = f", and it loses most to {_named(first.id)}" if first and first.id != largest else ""
     return f"{subject} is bound by {bound}, which is {share:.0%} of it{loses}."
 
@@ -59,6 +69,7 @@ def _named(finding: str | None) -> str:
         "small_ops": "issuing small operators",
         "unfused": "operators that are not fused",
         "slow_matmul": "slow matrix products",
+        "host_compute": "computation on the host",
         "bubble": "the pipeline's fill and drain",
     }
     return (_BOUND_BY | names)[finding or ""]
@@ -85,18 +96,22 @@ def notes(rank: RankSummary, model: Model, findings: list[Finding]) -> list[str]
     if blocked and all(finding.id != "host_sync" for finding in findings):
         share = blocked.time_us / rank.measured_steps / model.step_us
         if share >= 0.1:
+            is_busy = rank.device is not None and rank.device.idle_us < 0.2 * rank.device.span_us
             lines.append(
-                f"The host is blocked for {min(share, 1):.0%} of the {model.unit}, mostly in {blocked.culprit[:160]}. "
-                "That costs little, since the device has work meanwhile."
+                f"The host is blocked for {min(share, 1):.0%} of the {model.unit}, mostly in {blocked.culprit[:160]}."
+                + " That costs little, since the device has work meanwhile." * is_busy
             )
     return lines
 
 
 def distortions(model: Model) -> list[str]:
     warnings, paces = [], [rank.unrecorded_step_us for rank in model.ranks if rank.unrecorded_step_us]
-    if paces and model.step_us > _DISTORTION * max(paces) and model.is_worth_telling(model.step_us - max(paces), 0):
+    # The median, since one slow step is not the cost of recording.
+    lengths = [step.duration_us for step in model.ranks[0].steps if step.complete]
+    recorded = median(lengths) if lengths and not model.ranks[0].device else model.step_us
+    if paces and recorded > _DISTORTION * max(paces) and model.is_worth_telling(recorded - max(paces), 0):
         warnings.append(
-            f"A recorded step takes {duration(model.step_us)}, and those just before took {duration(max(paces))}. "
+            f"A recorded step takes {duration(recorded)}, and those just before took {duration(max(paces))}. "
             "Recording slows the host, so its share of the step and the gains of mending it may be overstated. A lower "
             "level distorts less."
         )

@@ -62,7 +62,7 @@ def find_causes(activity: Activity, windows: StepWindows, host: HostTime) -> Cau
     causes.claim("communication", host.in_communication)
     causes.claim("host_sync", activity.host_time(host.blocking_calls))
     causes.claim("copies", host.copying[0])
-    causes.claim("compute", host.computing)
+    causes.claim("host_compute" if activity.has_device else "compute", host.computing)
     causes.claim("python", long_gaps)
     causes.claim("small_ops", causes.unclaimed)
     _doubt_what_is_missing(causes, activity, windows, host)
@@ -95,7 +95,7 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
     stalled = queued(is_linked) - activity.device_busy
     is_short = stalled.end - stalled.start <= _TURNAROUND_NS
     # On a device that was idle at the launch, a short wait is the launch's own latency.
-    causes.claim("compute", stalled.where(is_short & np.isin(stalled.start, activity.device_busy.end)))
+    causes.claim("compute", stalled.where(is_short & (~activity.device_busy).has_start(stalled.start)))
     causes.claim("unknown", stalled.where(~is_short))
     if causes.of("unknown").total > 0.1 * steps_ns:
         causes.warnings.append(
@@ -135,7 +135,7 @@ def _doubt_what_is_missing(causes: Causes, activity: Activity, windows: StepWind
     if not (is_backward & (activity.host.kind == Kind.OPERATOR)).any():
         doubts["the thread that runs its backward pass was not recorded"] = activity.host_time(is_backward)
     launches = np.flatnonzero(activity.host_named(classify.is_launch_call) & (activity.host.kind == Kind.RUNTIME))
-    is_lost = ~np.isin(launches, activity.launch)
+    is_lost = np.bincount(activity.launch + 1, minlength=len(activity.host) + 1)[launches + 1] == 0
     if is_lost.any():
         since = table.start[activity.host.rows[launches[is_lost]]]
         # Such a kernel may have run at any time before one that was launched after it.

@@ -26,12 +26,12 @@ _NO_TRANSFER = Transfer("", "", 0, "", b"")
 
 def list_collectives(
     activity: Activity, windows: StepWindows, communication: Intervals
-) -> tuple[list[Collective], int]:
-    """Also returns how many different sets of ranks the process groups have."""
+) -> tuple[list[Collective], list[str]]:
+    """Also returns the different sets of ranks that the process groups have."""
     table, host, rows = activity.table, activity.host, activity.collective_rows
     groups = Groups(table, rows[table.kind[rows] != Kind.KERNEL].tolist())
     if not len(rows):
-        return [], groups.count
+        return [], groups.labels
     exposed = waits_for_each(communication, activity.collective_starts, table.end(rows))[1]
     is_kernel = activity.is_device_communication
     nodes = dict(zip(activity.device_rows[is_kernel].tolist(), activity.launch[is_kernel].tolist(), strict=True))
@@ -54,7 +54,7 @@ def list_collectives(
                 is_input_size=is_input_size,
             )
         )
-    return collectives, groups.count
+    return collectives, groups.labels
 
 
 def _identify(activity: Activity, row: int, launch: int) -> tuple[str, Transfer, int | None, bool]:

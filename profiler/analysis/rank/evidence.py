@@ -32,7 +32,9 @@ def gather_evidence(
 
     is_wait = activity.host_named(classify.is_data_wait)
     # A loader's own range says more than ours around it.
-    waits = np.flatnonzero(is_wait & ~np.isin(np.arange(len(tree)), tree.parent[is_wait]))
+    parents = tree.parent[is_wait]
+    is_wait[parents[parents >= 0]] = False
+    waits = np.flatnonzero(is_wait)
     issued = (
         activity.device_rows[activity.is_device_compute] if activity.has_device else tree.rows[activity.top_operators]
     )
@@ -57,6 +59,7 @@ def gather_evidence(
             len(issued),
             table.names[int(np.bincount(table.name[issued]).argmax())] if len(issued) else "",
         ),
+        "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
         "python": _longest_stretch(activity, causes.of("python") & measured),
         **{name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit) for name, one in waste.items()},
     }
@@ -69,7 +72,7 @@ def _longest_stretch(activity: Activity, python: Intervals) -> Symptom:
         return Symptom()
     table, tree = activity.table, activity.host
     longest = int((python.end - python.start).argmax())
-    lanes = np.unique(table.lane[tree.rows[activity.on_program_thread]])
+    lanes = np.flatnonzero(np.bincount(table.lane[tree.rows[activity.on_program_thread]]))
     around = tree.enclosing(on_axis(lanes, np.full(len(lanes), (python.start[longest] + python.end[longest]) // 2)))
     starts = table.start[tree.rows[activity.top_operators]]
     if (around >= 0).any():

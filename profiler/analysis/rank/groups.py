@@ -23,7 +23,7 @@ class Groups:
             if isinstance(group, dict):
                 self._learn(str(group.get("pg_name")), group.get("ranks"))
         sets = {tuple(ranks) for ranks in self._members.values() if self._rank in ranks and len(ranks) > 1}
-        self.count = max(len(sets), 1)
+        self.labels = sorted(map(format_ranks, sets))
         self._only = list(sets.pop()) if len(sets) == 1 else None
         self._labels: dict[str, str | None] = {}
         self._noted = self._match_notes(rows)
@@ -41,7 +41,7 @@ class Groups:
             peer = noted_peer
         elif ranks and peer is not None:
             peer = ranks[peer] if peer < len(ranks) else None
-        elif self.count > 1:
+        elif len(self.labels) > 1:
             peer = None
         pair = ranks or ([0, 1] if self._world_size == 2 else [])
         if peer is None and len(pair) == 2 and self._rank in pair:

@@ -70,12 +70,16 @@ class HostTime:
         return Intervals.covering(*self._stretches[:2])
 
     @cached_property
+    def computing_operators(self) -> Ints:
+        return np.flatnonzero(np.bincount(self._activity.callers(self._stretches[2])))
+
+    @cached_property
     def copying(self) -> tuple[Intervals, Ints]:
         """With the operators that do it. Copies inside a matrix product or the like are part of its work."""
         start, end, node = self._stretches
         callers = self._activity.callers(node)
         is_copy = self._activity.host_named(classify.is_copy_operator)[callers]
-        return Intervals.covering(start[is_copy], end[is_copy]), np.unique(callers[is_copy])
+        return Intervals.covering(start[is_copy], end[is_copy]), np.flatnonzero(np.bincount(callers[is_copy]))
 
     @cached_property
     def between_operators(self) -> Intervals:
@@ -102,7 +106,7 @@ class HostTime:
         if table.meta("stepProfiler", "marks_waits", bool):
             # Then only waits in C++ have no mark, and the program goes on as soon as those end.
             is_waited &= gaps.end[gap] - end < np.maximum(end - gaps.start[gap], _WAKE_UP_NS)
-            is_waited &= ~np.isin(gaps.end[gap], explicit.start)
+            is_waited &= ~explicit.has_start(gaps.end[gap])
             end = gaps.end[gap]
         unmarked = Intervals.covering(np.maximum(gaps.start[gap], table.start[rows])[is_waited], end[is_waited])
         return explicit | calls | unmarked
@@ -110,7 +114,7 @@ class HostTime:
     def long_gaps(self, explained: Intervals) -> Intervals:
         """What is left of the time between operators, as far as it is still long."""
         gaps = self.between_operators
-        left = gaps.where(gaps.end / 2 - gaps.start / 2 >= LONG_STRETCH_NS / 2) - explained
+        left = gaps.where(gaps.end - gaps.start >= LONG_STRETCH_NS) - explained
         return left.where(left.end - left.start >= LONG_STRETCH_NS)
 
     @cached_property

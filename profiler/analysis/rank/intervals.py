@@ -7,7 +7,7 @@ import numpy as np
 
 from profiler.trace.table import EventTable, Ints, Mask
 
-_FAR = 1 << 62
+_FAR = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class Intervals:
 
     def where(self, is_kept: Mask) -> "Intervals":
         return Intervals(self.start[is_kept], self.end[is_kept])
+
+    def has_start(self, times: Ints) -> Mask:
+        return np.append(self.start, _FAR)[np.searchsorted(self.start, times)] == times
 
     def time_after(self, start: Ints, amount: Ints) -> Ints:
         """When this set has covered `amount` more since `start`, or else when it ends."""

@@ -9,6 +9,7 @@ from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS, Ints
 
 _STUB_FRACTION = 0.02
+_ROUNDING_NS = 1000
 _QUEUED_NS = 1_000_000
 
 
@@ -18,10 +19,17 @@ class StepWindows:
     def __init__(self, activity: Activity) -> None:
         table = activity.table
         rows = np.flatnonzero(table.of_kind(Kind.STEP))
-        rows = rows[np.argsort(table.start[rows], kind="stable")]
+        rows = rows[np.lexsort((-table.duration[rows], table.start[rows]))]
+        # Two profilers in one job, or a damaged file, can leave marks that are empty or lie inside another.
+        is_distinct = (table.duration[rows] > 0) & (
+            table.end(rows) > np.append(-1, np.maximum.accumulate(table.end(rows))[:-1])
+        )
+        self.odd_marks, rows = int((~is_distinct).sum()), rows[is_distinct]
         self.numbers = [classify.step_number(table.names[name]) for name in table.name[rows]]
         if self.numbers:
             self.start, self.end = table.start[rows], table.end(rows)
+            self.odd_marks += int((self.end[:-1] > self.start[1:] + _ROUNDING_NS).sum())
+            self.end[:-1] = np.minimum(self.end[:-1], self.start[1:])
         else:
             self.start, self.end = (
                 np.zeros(1, np.int64),

@@ -31,7 +31,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     for name, found in waste.items():
         causes.move(found.time, "compute", name)
     steps = split_steps(activity, windows, causes.of("communication"))
-    collectives, group_count = list_collectives(activity, windows, causes.of("communication"))
+    collectives, groups = list_collectives(activity, windows, causes.of("communication"))
     measured = [step for step in steps if step.complete]
     code = summarise_stacks(activity)
     operators, shapes, step_flops = summarise_operators(activity, windows, code.operator_sources)
@@ -74,10 +74,12 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         device_name=device_name(table),
         step_flops=step_flops or None,
         is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
-        group_count=group_count,
+        groups=groups,
         unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
         starved_share=_positive(table.meta("stepProfiler", "starved_share", float)),
-        warnings=table.warnings + causes.warnings,
+        warnings=table.warnings
+        + causes.warnings
+        + ["Step marks that are empty or overlap were dropped or cut."] * bool(windows.odd_marks),
     )
 
 

@@ -76,6 +76,8 @@ def find_slow_products(activity: Activity, device_name: str | None) -> Waste:
     is_product = activity.host_named(classify.is_matrix_product)
     owner = host.nearest(activity.launch, is_product)
     is_chosen = activity.is_device_compute & (owner >= 0)
+    if not is_chosen.any():
+        return Waste(Intervals.none())
     rows, owner = activity.device_rows[is_chosen], owner[is_chosen]
     keys = np.stack([table.name[rows], host.name[owner], table.dims[host.rows[owner]]], 1)
     distinct, index = np.unique(keys, axis=0, return_inverse=True)

@@ -39,6 +39,12 @@ def test_sigterm_keeps_a_window_of_another_thread_or_says_that_it_cannot(thread,
         assert steps_in(traces()[0])[:2] == [2, 3]
 
 
+def test_a_handler_installed_between_windows_is_called_once_and_loses_no_capture():
+    result = job("safety/handlers_that_come_late")
+    assert states(result) == ["published", "partial", "partial"]
+    assert "torch cannot stop recording" in result.stderr
+
+
 def test_each_budget_ends_a_window_early_and_names_its_key():
     captures = shown(job("safety/budgets"))
     keys = [

@@ -20,8 +20,8 @@ _SHARE_OF_TIMEOUT = 1 / 3
 _SHARE_OF_SPARE_MEMORY = 0.8
 # Measured on a job of tiny operators, and rounded up. The second figure of each pair is for a window with stacks.
 _STOP_BYTES_PER_BYTE = (6, 10)
-_PAUSE_SECONDS_PER_MB = (0.04, 0.1)
-_PAUSE_SECONDS_PER_CPU_SECOND = (4, 12)
+_PAUSE_SECONDS_PER_MB = (0.07, 0.15)
+_PAUSE_SECONDS_PER_CPU_SECOND = (6, 15)
 # Growth beyond this rate cannot be events, so it is held once and adds nothing to the stop.
 _MOST_RECORDED_BYTES_PER_CPU_SECOND = 400 * MB
 

@@ -59,6 +59,8 @@ class Coordinator:
                     self.driver.advance(max(step, self._clock.step))
                 if self._snapshots and step >= self._snapshots.wake:
                     self._snapshots.advance(step)
+        if self.guard.is_fatal and not self._clock.is_recording:
+            self.guard.wait_until_passed_on()
         if self._is_stopped:
             self.stop("stop() was called")
         self.ledger.raise_if_strict()
@@ -130,8 +132,13 @@ class Coordinator:
         deadline, ended = Deadline(_SIGTERM_SECONDS), None
         if driver := self.driver:
             with self._exclusively() as may_act:
-                if may_act or is_fatal:
+                if is_fatal or (may_act and not may_be_inside_an_operator()):
                     ended = driver.close_or_ask(self._clock.step, "the job got SIGTERM")
+                elif driver.ask_to_end("the job got SIGTERM"):
+                    self.ledger.warn(
+                        "SIGTERM came while torch cannot stop recording. If the job ends before its next step(), the "
+                        "open capture is lost."
+                    )
             if ended and not ended.wait(MAKE_WAY_SECONDS):
                 with self._exclusively():  # That thread may be in the middle of its stop, which is worth waiting for.
                     if driver.is_recording:

@@ -100,6 +100,7 @@ class Session:
 
     def _close(self) -> None:
         ledger, driver, deadline = self.ledger, self.coordinator.driver, Deadline(self._config.stop_timeout)
+        self.coordinator.guard.wait_until_passed_on()
         self._hooks.remove()
         with ledger.absorbing("Stopping the monitor"):
             if self.monitor:

@@ -124,6 +124,12 @@ class WindowDriver:
         if self._recording and self._recording.end_asked:
             self.close(step, self._recording.end_asked, job_goes_on=True)
 
+    def ask_to_end(self, reason: str) -> bool:
+        """The recording ends at its thread's next step. False if there is none."""
+        if recording := self._recording:
+            recording.end_asked = reason
+        return recording is not None
+
     def close_or_ask(self, step: int, reason: str) -> threading.Event | None:
         """End the window now. A warm-up is dropped, and its window tried again later.
 
@@ -131,7 +137,7 @@ class WindowDriver:
         """
         recording = self._recording
         if recording and not self.records_this_thread:
-            recording.end_asked = reason
+            self.ask_to_end(reason)
             return None if self.recorder.was_displaced() else recording.ended
         self.close(step, reason)
         return None

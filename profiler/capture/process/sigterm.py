@@ -19,7 +19,7 @@ from profiler.logs import log
 
 # A Python handler only runs when the main thread is back in the interpreter, which one stuck in a collective never is.
 STUCK_SECONDS = 10.0
-# At a bad moment for stopping torch's profiler, the signal is sent again a little later.
+# At a bad moment for stopping torch's profiler, a fatal signal is sent again a little later.
 _RETRY_SECONDS, _MOST_RETRIES = 0.002, 50
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 _native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -51,9 +51,16 @@ class TerminationGuard:
         self._held: list[Callable[[], Any]] | None = None
         self._wakeup: SignalSocket | None = None
         self._interception: _Interception | None = None
-        self._is_handling = threading.Event()
+        self._is_handling, self._is_passed_on = threading.Event(), threading.Event()
+        self._is_passed_on.set()
+
+    def wait_until_passed_on(self) -> None:
+        """While SIGTERM is held back for another thread's window, the job must not run on or exit by itself."""
+        self._is_passed_on.wait(3 * STUCK_SECONDS)
 
     def install(self) -> None:
+        if self._handler is not None and _signal.getsignal(signal.SIGTERM) is not self._handler:
+            self.uninstall()  # The job has installed a handler since the last window.
         if self._handler is not None or self._interception or not hasattr(socket, "SO_PASSCRED"):
             return
         previous, native = signal.getsignal(signal.SIGTERM), _native_handler(signal.SIGTERM)
@@ -63,13 +70,13 @@ class TerminationGuard:
         self.is_fatal = is_default
         if not on_main_thread():
             if native != _faulthandlers_own():  # The job may use faulthandler on SIGTERM itself.
-                self._interception = _Interception(lambda: self._save(is_default))
+                self._interception = _Interception(lambda: self._save(is_default), self._is_passed_on)
             return
 
         attempts = itertools.count()
 
         def handle(_number: int, frame: FrameType | None) -> None:
-            if self._is_bad_moment() and next(attempts) < _MOST_RETRIES:
+            if is_default and self._is_bad_moment() and next(attempts) < _MOST_RETRIES:
                 threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), signal.SIGTERM)).start()
                 return
             self._is_handling.set()
@@ -176,11 +183,12 @@ class _Interception:
     faulthandler installs one from any thread. We use what it writes only as news that the signal has come.
     """
 
-    def __init__(self, save: Callable[[], None]) -> None:
-        self._save = save
+    def __init__(self, save: Callable[[], None], is_passed_on: threading.Event) -> None:
+        self._save, self._is_passed_on = save, is_passed_on
         self._has_come = False
         self._socket = SignalSocket(self._on_signal)
-        faulthandler.register(signal.SIGTERM, self._socket.fileno())
+        # Reading the stacks of other threads, which go on running, would crash.
+        faulthandler.register(signal.SIGTERM, self._socket.fileno(), all_threads=False)
         self._handler = _native_handler(signal.SIGTERM)
 
     def end(self) -> None:
@@ -195,8 +203,10 @@ class _Interception:
     def _on_signal(self, _text: bytes) -> None:
         if not self._has_come:
             self._has_come = True
+            self._is_passed_on.clear()
             try:
                 self._save()
             finally:
                 self.end()
                 os.kill(os.getpid(), signal.SIGTERM)
+                self._is_passed_on.set()

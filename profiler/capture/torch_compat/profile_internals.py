@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 from typing import Any
 
 import torch
@@ -15,8 +16,14 @@ def is_profiling_this_thread() -> bool:
 
 def import_ahead() -> None:
     """Torch would import these hundreds of modules at the first window, in the middle of the job."""
-    with contextlib.suppress(ImportError):
-        importlib.import_module("torch._inductor.config")
+    # Each of its thousands of file operations would wait out the turns of the job's busy threads.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, 2e-4))
+    try:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch._inductor.config")
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def experimental_config(**wanted: bool) -> Any:

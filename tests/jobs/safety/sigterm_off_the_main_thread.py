@@ -15,16 +15,20 @@ if sys.argv[1] == "handled":
     signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
 if sys.argv[1] == "stuck":
     coordinator.MAKE_WAY_SECONDS = 0.1
+was_signalled = threading.Event()
 
 
 def train():
     prof = make(2, 10**6).start()
     loop(prof, 4)
     os.kill(os.getpid(), signal.SIGTERM)
+    was_signalled.set()
     while True:
         time.sleep(0.01)
         loop(prof, sys.argv[1] != "stuck")
 
 
 threading.Thread(target=train, daemon=True).start()
-time.sleep(300)
+# The main thread may come to its end while the signal is held back.
+was_signalled.wait()
+time.sleep(0.05 if sys.argv[1] == "stepping" else 300)

@@ -16,8 +16,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from profiler import Profiler
 
 SHAPES = {"one rank": 1, "DDP": 2, "FSDP2": 2, "tensor x data": 4, "pipeline": 2}
-ROWS, WIDTH, HIDDEN, MICROBATCHES = 4096, 128, 512, 16
-TIMED_STEPS, CAPTURED_STEPS = 4, 4
+ROWS, WIDTH, HIDDEN, MICROBATCHES = 2040, 128, 512, 12
+# Each microbatch costs milliseconds of Python, so a stage needs this much work to be healthy.
+STAGE_HIDDEN = 8192
+TIMED_STEPS, CAPTURED_STEPS = 3, 4
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def build(shape, rank):
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, WIDTH)) for _ in range(2)]
     model = nn.Sequential(*blocks)
+    if shape == "pipeline":
+        model = nn.Sequential(nn.Linear(WIDTH, STAGE_HIDDEN), nn.ReLU(), nn.Linear(STAGE_HIDDEN, WIDTH))
     if shape == "DDP":
         model = nn.parallel.DistributedDataParallel(model)
     elif shape in ("FSDP2", "tensor x data"):
@@ -128,9 +132,9 @@ def job(shape, faults, rank):
             actions[fault.kind](seconds)
 
     for folder in ("faulty", "mended")[: 1 + bool(faults)]:
-        window = {"save_path": folder, "start_step": 2, "end_step": 2 + CAPTURED_STEPS, "analyse_flag": False}
+        window = {"save_path": folder, "start_step": 1, "end_step": 1 + CAPTURED_STEPS, "analyse_flag": False}
         with Profiler({"static_param": window, "staging_path": "staging"}) as prof:
-            for step in range(2 + CAPTURED_STEPS):
+            for step in range(1 + CAPTURED_STEPS):
                 data.delay = 0.0
                 for fault in faults:
                     plant(fault, step, folder == "mended" and fault is faults[0])

@@ -83,6 +83,16 @@ def test_a_moving_straggler_is_imbalance():
     assert capture.findings[0].gain_us == pytest.approx(60_000)
 
 
+@pytest.mark.parametrize(
+    ("is_late", "expected"), [(lambda rank, _: rank, 60_000), (lambda rank, at: rank == at % 2, 30_000)]
+)
+def test_the_gain_depends_on_where_in_the_step_a_rank_is_late(is_late, expected):
+    def actions(*at):
+        return [work("compute", 1000 + 60_000 * is_late(*at)), collective("0", (0, 1), 100), work("compute", 80_000)]
+
+    assert capture_of(data_parallel([range(2)], actions)).findings[0].gain_us == pytest.approx(expected)
+
+
 def test_two_faults_that_hide_each_other_are_both_told():
     capture = capture_of(
         data_parallel(

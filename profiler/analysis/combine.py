@@ -42,7 +42,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     graph = Graph(ranks, [rank.skeleton or older_summaries.skeleton_from_totals(rank) for rank in ranks], matching)
     related = with_waits(ranks, matching, graph.component.tolist())
     is_whole = len(ranks) >= max(rank.world_size or 1 for rank in ranks)
-    model = Model(related, graph, Replay(graph), graph.by_step(), is_whole, bool(matching.contradicted))
+    model = Model(related, graph, Replay(graph), graph.by_step(graph.work), is_whole, bool(matching.contradicted))
     blame = find_blame(model)
     causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
     findings = blame + causes + find_communication(model) + find_memory_growth(related)

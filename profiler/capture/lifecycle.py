@@ -13,7 +13,7 @@ from profiler.capture.process.capture_signal import absorb_signal
 from profiler.capture.publishing.ledger import Capture
 from profiler.capture.recorders.allocator_setup import MemoryProfiling
 from profiler.capture.session import Session
-from profiler.capture.torch_compat.compiling import call_outside_graph
+from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
 from profiler.logs import log
@@ -53,7 +53,7 @@ class Lifecycle:
                     self.trigger(self._early_triggers.pop(0))
                 for hooks in self._hooks:
                     hooks.register()
-                call_outside_graph(session.coordinator.advance, step)
+                (call_directly if dynamo_callback() is None else call_outside_graph)(session.coordinator.advance, step)
 
     def stop(self, error: type[BaseException] | None = None) -> None:
         """`error` is the exception that is ending the job. Even under `strict`, it comes before any of ours."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from profiler.capture.lifecycle import Lifecycle
 from profiler.capture.publishing.ledger import Capture
 from profiler.capture.spans import Span, TimedLoader
-from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
+from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.config.loading import load_config
 from profiler.errors import ProfilerError
 
@@ -56,7 +56,7 @@ class Profiler:
             marks.append((step, perf_counter_ns()))
             clock.thread = get_ident()
         if step >= clock.wake and (session := self._lifecycle.session):
-            call_outside_graph(session.coordinator.advance, step)
+            (call_directly if dynamo_callback() is None else call_outside_graph)(session.coordinator.advance, step)
 
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
@@ -102,7 +102,9 @@ class Profiler:
     def _open_range(self, name: str) -> Callable[[], None] | None:
         lifecycle = self._lifecycle
         if lifecycle.clock.is_recording and lifecycle.session:
-            return call_outside_graph(lifecycle.session.coordinator.open_range, name)
+            return (call_directly if dynamo_callback() is None else call_outside_graph)(
+                lifecycle.session.coordinator.open_range, name
+            )
         return None
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:

@@ -1,7 +1,5 @@
 """Builds the parts that one start() needs on this rank, connects them, and closes them in order."""
 
-from functools import partial
-
 from profiler.capture.clock import StepClock
 from profiler.capture.control.listener import Listener
 from profiler.capture.control.rank_state import rank_state
@@ -19,7 +17,6 @@ from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.choice import choose_recorder
 from profiler.capture.schedule import Schedule
-from profiler.capture.torch_compat.compiling import call_outside_graph
 from profiler.capture.window_driver import WindowDriver
 from profiler.config.schema import ProfilerConfig
 from profiler.ranks import is_selected
@@ -68,7 +65,7 @@ class Session:
                 publisher,
                 coordinator.guard,
                 coordinator.on_thread_exit,
-                partial(call_outside_graph, coordinator.end_if_asked),
+                coordinator.end_if_asked,
             )
             recorder.attach(coordinator.make_way)
         if self.listener:

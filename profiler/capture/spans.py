@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
 from typing import Any, Generic, Protocol, TypeVar
 
-from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
+from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.trace.classify import TIMED_LOADER
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Span:
             close, began = self._open.pop()
             self._sink._add_timing(self._timer, perf_counter_ns() - began)
             if close is not None:
-                call_outside_graph(close)
+                (call_directly if dynamo_callback() is None else call_outside_graph)(close)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         sink, name, timer = self._sink, self._name, self._timer

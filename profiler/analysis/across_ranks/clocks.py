@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median
 from typing import NamedTuple
 
@@ -27,9 +28,17 @@ class _Evidence:
     at_least: list[float] = field(default_factory=list)
     at_most: list[float] = field(default_factory=list)
 
+    if_sends_wait: list[tuple[float, float]] = field(default_factory=list)
+    """Further bounds, which hold if no send ends before its receive has begun."""
+
     def estimate(self) -> float:
         low, high = max(self.at_least, default=None), min(self.at_most, default=None)
         if not self.end_gaps:
+            # A receiver that is always behind leaves one bound loose, and its sender's waits tighten it.
+            lower = max([*self.at_least, *(bounds[0] for bounds in self.if_sends_wait)])
+            upper = min([*self.at_most, *(bounds[1] for bounds in self.if_sends_wait)])
+            if lower <= upper:
+                low, high = lower, upper
             # Messages are taken to be equally quick in both directions, or instant if there is only one.
             return median(bound for bound in (low, high) if bound is not None)
         middle = median(self.end_gaps)
@@ -50,8 +59,10 @@ def align_clocks(
     for sender, receiver in sends:
         if sender.rank < receiver.rank:
             pairs[sender.rank, receiver.rank].at_least.append(sender.call.start_us - _end(receiver))
+            pairs[sender.rank, receiver.rank].if_sends_wait.append((-inf, _end(sender) - receiver.call.start_us))
         else:
             pairs[receiver.rank, sender.rank].at_most.append(_end(receiver) - sender.call.start_us)
+            pairs[receiver.rank, sender.rank].if_sends_wait.append((receiver.call.start_us - _end(sender), inf))
     # A broadcast's root may finish early, so these only count where nothing else does.
     better = set(pairs)
     for first, *others in rooted:

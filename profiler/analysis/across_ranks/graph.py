@@ -52,12 +52,26 @@ class Graph:
         self.step_of_rank = np.bincount(self.rank, self.work.sum(1) + self.waited) / self.steps
         self.step_us = float(self.step_of_rank.max())
 
-    def by_step(self) -> Any:
-        """Time by rank, step and column."""
+    def by_step(self, work: Any) -> Any:
+        """Add up `work`, which is by point and column, by rank, step and column."""
         width = int(self.steps.max())
         cells = self.rank * width + self.step
-        totals = [np.bincount(cells, column, len(self.ranks) * width) for column in self.work.T]
+        totals = [np.bincount(cells, column, len(self.ranks) * width) for column in work.T]
         return np.stack(totals, 1).reshape(len(self.ranks), width, len(COLUMNS))
+
+    def stretches(self) -> Any:
+        """For each point, how many arrivals come before it in its step.
+
+        None unless all ranks make the same collectives, since only then is a stretch the same work on each.
+        """
+        is_arrival = self.kind == ARRIVE
+        before = np.cumsum(is_arrival) - is_arrival
+        stretch = before - before[self.kind == BEGIN][np.cumsum(self.kind == BEGIN) - 1]
+        counts = stretch[self.kind == END]
+        if len(set(self.steps.tolist())) > 1 or any(match.kind == "send" for match in self.matches):
+            return None
+        by_rank = counts.reshape(len(self.ranks), -1)
+        return stretch if (by_rank == by_rank[0]).all() else None
 
     def step_numbers(self, rank: int) -> list[int]:
         points = slice(self.first[rank], self.first[rank + 1])

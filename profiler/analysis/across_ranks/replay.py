@@ -14,11 +14,13 @@ _HIDES_ISSUING = [COLUMN[name] for name in ("compute", "slow_matmul", "copies", 
 
 @dataclass(frozen=True)
 class Scenario:
-    """The graph's times, some of them changed. Each method returns a new one."""
+    """The graph's times, some of them changed. A change returns a new one."""
 
     graph: Graph
     scale: Any
     """What each point's work is multiplied by: by rank, step and column."""
+    point_scale: Any
+    """And by point."""
     transfer: Any
     latency: Any
     match: Any
@@ -26,7 +28,7 @@ class Scenario:
     @classmethod
     def recorded(cls, graph: Graph) -> "Scenario":
         scale = np.ones((len(graph.ranks), int(graph.steps.max()), graph.work.shape[1]))
-        return cls(graph, scale, graph.transfer, graph.latency, graph.match)
+        return cls(graph, scale, np.ones(len(graph.at)), graph.transfer, graph.latency, graph.match)
 
     def without(self, cause: str) -> "Scenario":
         scale = self.scale.copy()
@@ -37,6 +39,15 @@ class Scenario:
 
     def scaled(self, factors: Any) -> "Scenario":
         return replace(self, scale=self.scale * factors)
+
+    def scaled_by_point(self, factors: Any) -> "Scenario":
+        return replace(self, point_scale=self.point_scale * factors)
+
+    def work(self) -> Any:
+        work = self.scale[self.graph.rank, self.graph.step]
+        work *= self.graph.work
+        work *= self.point_scale[:, None]
+        return work
 
     def without_waits_for_sends(self) -> "Scenario":
         is_send = np.array([*(match.kind == "send" for match in self.graph.matches), False])
@@ -60,7 +71,7 @@ class Replay:
 
     def _step(self, scenario: Scenario) -> float:
         graph, order = self.graph, self._order
-        work = np.einsum("pc,pc->p", graph.work, scenario.scale[graph.rank, graph.step])
+        work = scenario.work().sum(1)
         is_linked = scenario.match != NO_MATCH
         role = (is_linked & (graph.kind == ARRIVE)) + 2 * (is_linked & (graph.kind == NEED))
         columns = [values[order].tolist() for values in (work, role, scenario.match, scenario.latency)]
@@ -85,6 +96,6 @@ class Replay:
         graph = self.graph
         if not graph.issuing.any():
             return graph.issuing
-        saved = graph.work * (1 - scenario.scale[graph.rank, graph.step])
+        saved = graph.work - scenario.work()
         saved[:, _HIDES_ISSUING] = 0
         return np.minimum(graph.issuing, graph.step_of_rank) - np.bincount(graph.rank, saved.sum(1)) / graph.steps

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.across_ranks.graph import BEFORE, COLUMN
+from profiler.analysis.across_ranks.replay import Scenario
 from profiler.analysis.findings.causes import CAUSES, LEAST_COMMON_GAIN, LEAST_GAIN, advice_for
 from profiler.analysis.findings.model import Model
 from profiler.analysis.findings.peers import (
     COMPUTE,
     among_peers,
     largest_cause,
-    levelling,
+    levelled,
     low_median,
     own_times,
     stage_count,
@@ -45,6 +46,7 @@ _BEFORE_ADVICE = (
 class _Comparison:
     """Every rank against a usual one."""
 
+    usual_of: Any
     usual: Any
     excess: Any
     """By rank and step."""
@@ -60,7 +62,7 @@ def find_blame(model: Model) -> list[Finding]:
     if not findings and all(match.kind != "send" for match in model.graph.matches):
         # Most ranks may be slow, and then the median is too.
         findings, level = _stragglers(model, own, _compare(model, own, _low_quartile, 2 * LEAST_COMMON_GAIN))
-    return findings + find_imbalance(model, own * level, level) + find_bubble(model)
+    return findings + find_imbalance(model, level) + find_bubble(model)
 
 
 def _low_quartile(values: Any) -> Any:
@@ -72,20 +74,21 @@ def _compare(model: Model, own: Any, usual_of: Any, least_share: float) -> _Comp
     # On a host that is short of cores, some rank is always late. Only a habit over several steps says more.
     computes_longer = np.array([largest_cause(extra) in ("compute", "small_ops") for extra in (own - usual).mean(1)])
     luck = model.starved_share / 2 * computes_longer * (own.shape[1] < _HABIT_STEPS)
-    return _Comparison(usual, own.sum(2) - among_peers(model, own.sum(2), usual_of), least_share + luck)
+    return _Comparison(usual_of, usual, own.sum(2) - among_peers(model, own.sum(2), usual_of), least_share + luck)
 
 
-def _stragglers(model: Model, own: Any, compared: _Comparison) -> tuple[list[Finding], Any]:
-    """Also returns the factors that bring them all level."""
+def _stragglers(model: Model, own: Any, compared: _Comparison) -> tuple[list[Finding], Scenario]:
+    """Also returns the job with them all brought level."""
     lateness, is_late = _lateness(model, compared.excess)
     is_late &= np.array([model.is_worth_telling(*pair) for pair in zip(lateness, compared.least_share, strict=True)])
     causes = np.array([largest_cause(extra) for extra in (own - compared.usual).mean(1)])
-    findings, level = [], np.ones_like(own)
+    findings, level = [], model.replay.recorded
+
+    def with_level(is_chosen: Any, scenario: Scenario = level) -> Scenario:
+        return levelled(model, scenario, compared.excess * is_chosen[:, None], compared.usual_of)
 
     def gain_of(is_chosen: Any) -> float:
-        return model.replay.gain(
-            model.replay.recorded.scaled(levelling(own, compared.usual, compared.excess * is_chosen[:, None]))
-        )
+        return model.replay.gain(with_level(is_chosen))
 
     for _ in range(_MOST_STRAGGLERS):
         if not is_late.any():
@@ -98,7 +101,7 @@ def _stragglers(model: Model, own: Any, compared: _Comparison) -> tuple[list[Fin
             gain = together if is_all else gain_of(is_named)
             mending = model.mending(gain) if is_all else model.mending_both(gain, together)
             findings.append(_describe(model, compared.excess, is_named, is_alike, str(name), gain, mending))
-        level *= levelling(own, compared.usual, compared.excess * is_alike[:, None])
+        level = with_level(is_alike, level)
         is_late &= ~is_alike
     return findings, level
 

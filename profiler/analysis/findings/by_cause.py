@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.across_ranks.replay import Scenario
-from profiler.analysis.findings.causes import CAUSES, advice_for
+from profiler.analysis.findings.causes import CAUSES, LEAST_COMMON_GAIN, LEAST_GAIN, advice_for
 from profiler.analysis.findings.model import Model
 from profiler.analysis.findings.peers import all_level
 from profiler.analysis.summary import Finding, RankSummary
@@ -20,12 +20,12 @@ def find_by_cause(model: Model, of_stragglers: set[str]) -> list[Finding]:
         name
         for name, cause in CAUSES.items()
         if name != "communication"
-        and (name in of_stragglers or model.is_worth_telling(model.mean(name).max(), cause.least_gain))
+        and (name in of_stragglers or model.is_worth_telling(model.mean(name).max(), cause.least_share))
     ]
     findings = []
     for name in present:
         gain = model.replay.gain(model.replay.recorded.without(name))
-        if name in of_stragglers or model.is_worth_telling(gain, CAUSES[name].least_gain):
+        if name in of_stragglers or model.is_worth_telling(gain, LEAST_GAIN):
             findings.append(_describe(model, name, gain, model.mending(gain)))
         elif together := _gain_with_the_rest(model, name):
             findings.append(_describe(model, name, gain, model.mending_both(gain, together)))
@@ -39,7 +39,7 @@ def _gain_with_the_rest(model: Model, name: str) -> float | None:
         return None
     rest: Scenario = model.replay.recorded.scaled(all_level(model, but=name))
     before, after = model.replay.gain(rest), model.replay.gain(rest.without(name))
-    return after if model.is_worth_telling(after - before, 2 * CAUSES[name].least_gain) else None
+    return after if model.is_worth_telling(after - before, LEAST_COMMON_GAIN) else None
 
 
 def _describe(model: Model, name: str, gain: float, mending: str) -> Finding:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from profiler.analysis.summary import RankSummary
 
-# A finding must gain this much of the step. Every job has some of the common causes, so they need more.
+# A finding must gain this much of the step. Every job has some of the common causes, so those must also
+# take up the larger share.
 LEAST_GAIN, LEAST_COMMON_GAIN = 0.05, 0.1
 LEAST_HOST_GAIN_US, LEAST_DEVICE_GAIN_US = 2000.0, 100.0
 
@@ -16,7 +17,7 @@ class Cause:
     advice: str
     counted: str
     """Completes "It has 3 ... in each step"."""
-    least_gain: float = LEAST_GAIN
+    least_share: float = LEAST_GAIN
 
 
 CAUSES = {

@@ -31,7 +31,7 @@ _ADVICE = {
 
 
 def find_communication(model: Model) -> list[Finding]:
-    graph, least = model.graph, CAUSES["communication"].least_gain
+    graph, least = model.graph, CAUSES["communication"].least_share
     if not any(rank.collectives for rank in model.ranks):
         return []
     gain = model.replay.gain(model.replay.recorded.without("communication"))

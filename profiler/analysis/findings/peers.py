@@ -4,11 +4,14 @@ Its peers are the ranks that matched collectives join it to. Arrays are by rank,
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from profiler.analysis.across_ranks.graph import COLUMN, COLUMNS
+from profiler.analysis.across_ranks.replay import Scenario
 from profiler.analysis.findings.model import Model
 
 COMPUTE = [COLUMN[name] for name in ("compute", "unfused", "slow_matmul")]
@@ -24,12 +27,14 @@ def all_level(model: Model, but: str) -> Any:
     return factors
 
 
-def own_times(model: Model) -> Any:
-    own = model.times * IS_OWN
-    if any(rank.skeleton is None for rank in model.ranks):
-        # In the first release's summaries, waits are known and most of the work is not.
-        own[:, :, COLUMN["unknown"]] = model.times[:, :, COLUMN["unknown"]]
-    return own
+def own_times(model: Model, scenario: Scenario | None = None) -> Any:
+    return (model.graph.by_step(scenario.work()) if scenario else model.times) * _counted(model)
+
+
+def _counted(model: Model) -> Any:
+    # In the first release's summaries, waits are known and most of the work is not.
+    is_older = any(rank.skeleton is None for rank in model.ranks)
+    return IS_OWN | (is_older & (np.array(COLUMNS) == "unknown"))
 
 
 def low_median(values: Any) -> Any:
@@ -46,11 +51,53 @@ def among_peers(model: Model, values: Any, summarise: Any) -> Any:
     return result
 
 
-def levelling(own: Any, usual: Any, excess: Any) -> Any:
-    """Factors that take `excess` off each rank's steps, from the causes in which it is above its peers."""
+def levelled(model: Model, scenario: Scenario, excess: Any, usual_of: Any) -> Scenario:
+    """Take `excess`, by rank and step, off the ranks' work, where that is above their peers'."""
+    if (stretches := _Stretches.of(model, scenario)) is None:
+        own = own_times(model, scenario)
+        return scenario.scaled(1 - _removed(own, among_peers(model, own, usual_of), excess) / np.maximum(own, 1e-9))
+    return stretches.changed_by(-_removed(stretches.own, among_peers(model, stretches.own, usual_of), excess))
+
+
+def shared_evenly(model: Model, scenario: Scenario) -> Scenario:
+    """Each rank keeps its steady difference from its peers, and what moves from step to step is shared out."""
+    stretches = _Stretches.of(model, scenario)
+    own = stretches.own if stretches else own_times(model, scenario).sum(2, keepdims=True)
+    moving = own - own.mean(1, keepdims=True)
+    change = np.maximum(among_peers(model, moving, lambda values: values.mean(0)) - moving, -own)
+    if stretches:
+        return stretches.changed_by(change)
+    return scenario.scaled(np.where(IS_OWN, 1 + change / np.maximum(own, 1e-9), 1))
+
+
+def _removed(own: Any, usual: Any, excess: Any) -> Any:
     above = np.maximum(own - usual, 0)
-    removed = above * np.minimum(np.maximum(excess, 0) / np.maximum(above.sum(2), 1e-9), 1)[:, :, None]
-    return 1 - removed / np.maximum(own, 1e-9)
+    return above * np.minimum(np.maximum(excess, 0) / np.maximum(above.sum(2), 1e-9), 1)[:, :, None]
+
+
+@dataclass
+class _Stretches:
+    """Work by rank, step, and stretch between two collectives. Where in a step a rank is late decides who waits."""
+
+    scenario: Scenario
+    cell: Any
+    own: Any
+    whole: Any
+
+    @classmethod
+    def of(cls, model: Model, scenario: Scenario) -> "_Stretches | None":
+        graph = model.graph
+        if (stretch := graph.stretches()) is None:
+            return None
+        shape, work = (*model.times.shape[:2], int(stretch.max()) + 1), scenario.work()
+        cell = np.ravel_multi_index((graph.rank, graph.step, stretch), shape)
+        own, whole = (
+            np.bincount(cell, times, prod(shape)).reshape(shape) for times in (work @ _counted(model), work.sum(1))
+        )
+        return cls(scenario, cell, own, whole)
+
+    def changed_by(self, change: Any) -> Scenario:
+        return self.scenario.scaled_by_point((1 + change / np.maximum(self.whole, 1e-9)).ravel()[self.cell])
 
 
 def largest_cause(extra: Any) -> str:

@@ -1,24 +1,25 @@
 """Waits for which no one rank is to blame: the late rank changes from step to step, or a pipeline fills and drains."""
 
-from typing import Any
-
 import numpy as np
 
+from profiler.analysis.across_ranks.replay import Scenario
 from profiler.analysis.across_ranks.unnamed_groups import has_unnamed_groups
 from profiler.analysis.findings.causes import CAUSES, LEAST_COMMON_GAIN, advice_for
 from profiler.analysis.findings.model import Model
 from profiler.analysis.findings.peers import (
-    IS_OWN,
     among_peers,
     largest_cause,
-    levelling,
+    levelled,
     low_median,
+    own_times,
+    shared_evenly,
 )
 from profiler.analysis.summary import Finding
 
 
-def find_imbalance(model: Model, own: Any, level: Any) -> list[Finding]:
+def find_imbalance(model: Model, level: Scenario) -> list[Finding]:
     """What is left once the steady stragglers are level, and each rank's steady difference is set aside."""
+    own = own_times(model, level)
     total = own.sum(2)
     # Where the groups had to be guessed, one wrong pair would look like a rank that is late once.
     if total.shape[1] < 2 or (any(map(has_unnamed_groups, model.ranks)) and model.has_contradictions):
@@ -30,12 +31,10 @@ def find_imbalance(model: Model, own: Any, level: Any) -> list[Finding]:
     name = largest_cause(extra)
     if name in ("compute", "small_ops"):
         # The work must still be done, so it is shared out evenly.
-        even = total.mean(1, keepdims=True) + among_peers(model, moving.sum(2), lambda values: values.mean(0))
-        factors = np.where(IS_OWN, (np.maximum(even, 0) / np.maximum(total, 1e-9))[:, :, None], 1)
+        mended = shared_evenly(model, level)
     else:
-        factors = levelling(own, among_peers(model, own, low_median), total - among_peers(model, total, low_median))
-    levelled = model.replay.recorded.scaled(level)
-    gain = model.replay.gain(levelled.scaled(factors)) - model.replay.gain(levelled)
+        mended = levelled(model, level, total - among_peers(model, total, low_median), low_median)
+    gain = model.replay.gain(mended) - model.replay.gain(level)
     # On a host that is short of cores, ranks take turns at being late whatever their work.
     if len(set(latest.tolist())) < 2 or not model.is_worth_telling(gain, LEAST_COMMON_GAIN + model.starved_share / 2):
         return []

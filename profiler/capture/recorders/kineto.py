@@ -24,6 +24,7 @@ from profiler.capture.torch_compat.other_profilers import OtherProfilers
 from profiler.capture.torch_compat.range_names import RangeNames
 from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, stop_recording_in_child
 from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
+from profiler.capture.torch_compat.without_inductor import new_profile
 from profiler.config.schema import StaticParam
 from profiler.logs import log
 from profiler.store.layout import RankFiles
@@ -39,7 +40,6 @@ class KinetoRecorder(Recorder):
         self._said_cpu_is_all = False
 
     def attach(self, make_way: Callable[[], None]) -> None:
-        internals.import_ahead()
         self._others.watch(make_way)
 
     def detach(self) -> None:
@@ -53,7 +53,7 @@ class KinetoRecorder(Recorder):
         activities = self._activities(options)
         self._has_device = activities != [ProfilerActivity.CPU]
         set_children_would_hang(True)
-        self._profile = torch.profiler.profile(
+        self._profile = new_profile(
             activities=activities,
             schedule=window_schedule(torch.profiler.schedule, window, step),
             record_shapes=options.shapes,

@@ -1,7 +1,8 @@
 """Keep our own code out of `torch.compile`'s graphs.
 
-The public `torch.compiler.disable` imports all of dynamo, which takes seconds. The private calls here do not.
-Every supported release needs them.
+The public `torch.compiler.disable` imports all of dynamo, which takes seconds. Torch's private form puts that
+off until its first call, so callers that can run in a job without dynamo ask `dynamo_callback` first. Every supported
+release needs this.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,10 @@ dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback"
 @torch._disable_dynamo
 def call_outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """From compiled code: one graph break. Below a compiled function: keeps dynamo from compiling our own code."""
+    return function(*arguments)
+
+
+def call_directly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 

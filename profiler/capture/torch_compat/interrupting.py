@@ -6,8 +6,10 @@ from types import FrameType
 
 import torch
 
+from profiler.capture.torch_compat.compiling import dynamo_callback
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-# Torch's Python that calls operators, and is never called by one. The last wraps our own calls.
+# Torch's Python that calls operators, and is never called by one. The last two wrap our own calls.
 _ABOVE_OPERATORS = tuple(
     _TORCH + part
     for part in (
@@ -39,6 +41,6 @@ def may_interrupt() -> bool:
     """Stopping runs operators, which a tracer would put in its graph, and synchronises, which ruins a CUDA graph."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return False
-    if may_be_inside_an_operator():
+    if callable(dynamo_callback()) or may_be_inside_an_operator():
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,8 +1,5 @@
 """What we need of `torch.profiler.profile` beyond its public interface. Each function has its reason."""
 
-import contextlib
-import importlib
-import sys
 from typing import Any
 
 import torch
@@ -12,18 +9,6 @@ from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
 
 def is_profiling_this_thread() -> bool:
     return bool(torch.autograd._profiler_enabled())
-
-
-def import_ahead() -> None:
-    """Torch would import these hundreds of modules at the first window, in the middle of the job."""
-    # Each of its thousands of file operations would wait out the turns of the job's busy threads.
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(min(interval, 2e-4))
-    try:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("torch._inductor.config")
-    finally:
-        sys.setswitchinterval(interval)
 
 
 def experimental_config(**wanted: bool) -> Any:

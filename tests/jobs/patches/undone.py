@@ -43,7 +43,6 @@ def state():
         "signals": [id(signal._signal.getsignal(number)) for number in (signal.SIGUSR1, signal.SIGINT)],
         "sigterm": type(signal._signal.getsignal(signal.SIGTERM)),
         "wakeup": wakeup,
-        "switch interval": round(sys.getswitchinterval(), 5),
         "gc": list(gc.callbacks),
         "hooks": [
             dict(model._forward_hooks),

@@ -33,5 +33,6 @@ with make(0, 1, analyse_flag=True, top={"background_export": False}) as prof:
     prof.step()
     prof._lifecycle.session.publisher._has_worker.wait()
 busy.kill(), busy.wait()
+assert "torch._inductor" not in sys.modules
 assert priorities == [10, 0], priorities
 show(prof)

@@ -93,6 +93,14 @@ def test_the_gain_depends_on_where_in_the_step_a_rank_is_late(is_late, expected)
     assert capture_of(data_parallel([range(2)], actions)).findings[0].gain_us == pytest.approx(expected)
 
 
+def test_stages_that_are_late_in_turn_are_no_bubble():
+    programs = three_dimensional(1, 2, 1, lambda *_: [], steps=4, microbatches=16)
+    for rank, steps in enumerate(programs):
+        for actions in steps[rank::2]:
+            actions.insert(0, work("compute", 200_000))
+    assert blamed(capture_of(programs)) == [("imbalance", [0, 1])]
+
+
 def test_two_faults_that_hide_each_other_are_both_told():
     capture = capture_of(
         data_parallel(

@@ -59,19 +59,19 @@ class Graph:
         totals = [np.bincount(cells, column, len(self.ranks) * width) for column in work.T]
         return np.stack(totals, 1).reshape(len(self.ranks), width, len(COLUMNS))
 
-    def stretches(self) -> Any:
+    def stretches(self) -> tuple[Any, bool, bool]:
         """For each point, how many arrivals come before it in its step.
 
-        None unless all ranks make the same collectives, since only then is a stretch the same work on each.
+        Also whether a stretch is the same work on every rank, and whether it is in each of a rank's steps.
         """
         is_arrival = self.kind == ARRIVE
         before = np.cumsum(is_arrival) - is_arrival
         stretch = before - before[self.kind == BEGIN][np.cumsum(self.kind == BEGIN) - 1]
-        counts = stretch[self.kind == END]
-        if len(set(self.steps.tolist())) > 1 or any(match.kind == "send" for match in self.matches):
-            return None
-        by_rank = counts.reshape(len(self.ranks), -1)
-        return stretch if (by_rank == by_rank[0]).all() else None
+        if len(set(self.steps.tolist())) > 1:
+            return stretch, False, False
+        counts = stretch[self.kind == END].reshape(len(self.ranks), -1)
+        has_sends = any(match.kind == "send" for match in self.matches)
+        return stretch, not has_sends and bool((counts == counts[0]).all()), bool((counts == counts[:, :1]).all())
 
     def step_numbers(self, rank: int) -> list[int]:
         points = slice(self.first[rank], self.first[rank + 1])

@@ -62,7 +62,8 @@ def find_blame(model: Model) -> list[Finding]:
     if not findings and all(match.kind != "send" for match in model.graph.matches):
         # Most ranks may be slow, and then the median is too.
         findings, level = _stragglers(model, own, _compare(model, own, _low_quartile, 2 * LEAST_COMMON_GAIN))
-    return findings + find_imbalance(model, level) + find_bubble(model)
+    # Stages that are late in turn also wait for each other, which would pass for a bubble.
+    return findings + (find_imbalance(model, level) or find_bubble(model))
 
 
 def _low_quartile(values: Any) -> Any:

@@ -53,7 +53,7 @@ def among_peers(model: Model, values: Any, summarise: Any) -> Any:
 
 def levelled(model: Model, scenario: Scenario, excess: Any, usual_of: Any) -> Scenario:
     """Take `excess`, by rank and step, off the ranks' work, where that is above their peers'."""
-    if (stretches := _Stretches.of(model, scenario)) is None:
+    if not (stretches := _Stretches.of(model, scenario)).match_across_ranks:
         own = own_times(model, scenario)
         return scenario.scaled(1 - _removed(own, among_peers(model, own, usual_of), excess) / np.maximum(own, 1e-9))
     return stretches.changed_by(-_removed(stretches.own, among_peers(model, stretches.own, usual_of), excess))
@@ -62,12 +62,14 @@ def levelled(model: Model, scenario: Scenario, excess: Any, usual_of: Any) -> Sc
 def shared_evenly(model: Model, scenario: Scenario) -> Scenario:
     """Each rank keeps its steady difference from its peers, and what moves from step to step is shared out."""
     stretches = _Stretches.of(model, scenario)
-    own = stretches.own if stretches else own_times(model, scenario).sum(2, keepdims=True)
-    moving = own - own.mean(1, keepdims=True)
-    change = np.maximum(among_peers(model, moving, lambda values: values.mean(0)) - moving, -own)
-    if stretches:
-        return stretches.changed_by(change)
-    return scenario.scaled(np.where(IS_OWN, 1 + change / np.maximum(own, 1e-9), 1))
+    usual = stretches.own.mean(1, keepdims=True)
+    moving = stretches.own - usual
+    if stretches.match_across_ranks:
+        shared = among_peers(model, moving, lambda values: values.mean(0))
+    else:
+        shared = among_peers(model, moving.sum(2, keepdims=True), lambda values: values.mean(0))
+        shared = shared * usual / np.maximum(usual.sum(2, keepdims=True), 1e-9)
+    return stretches.changed_by(np.maximum(shared - moving, -stretches.own))
 
 
 def _removed(own: Any, usual: Any, excess: Any) -> Any:
@@ -83,18 +85,19 @@ class _Stretches:
     cell: Any
     own: Any
     whole: Any
+    match_across_ranks: bool
 
     @classmethod
-    def of(cls, model: Model, scenario: Scenario) -> "_Stretches | None":
+    def of(cls, model: Model, scenario: Scenario) -> "_Stretches":
         graph = model.graph
-        if (stretch := graph.stretches()) is None:
-            return None
+        stretch, across_ranks, across_steps = graph.stretches()
+        stretch *= across_ranks or across_steps
         shape, work = (*model.times.shape[:2], int(stretch.max()) + 1), scenario.work()
         cell = np.ravel_multi_index((graph.rank, graph.step, stretch), shape)
         own, whole = (
             np.bincount(cell, times, prod(shape)).reshape(shape) for times in (work @ _counted(model), work.sum(1))
         )
-        return cls(scenario, cell, own, whole)
+        return cls(scenario, cell, own, whole, across_ranks)
 
     def changed_by(self, change: Any) -> Scenario:
         return self.scenario.scaled_by_point((1 + change / np.maximum(self.whole, 1e-9)).ravel()[self.cell])

@@ -50,8 +50,9 @@ def test_holistic_trace_analysis_finds_both_ranks(demo):
     assert "{0: True, 1: True}" in job("commands/holistic_trace_analysis", traces(demo[0])[0].parent).stdout
 
 
-def test_analyse_prints_findings_first(demo):
-    assert "Rank 1" in cli("analyze", demo[0]).stdout.splitlines()[1]
+def test_analyse_prints_the_verdict_and_the_findings_first(demo):
+    verdict, first = cli("analyze", demo[0]).stdout.splitlines()[1:3]
+    assert "set by rank 1" in verdict and first.startswith("1. Rank 1")
 
 
 def test_exports_with_mindspeeds_flags_keep_names_as_text():

@@ -29,9 +29,10 @@ def test_faults_across_ranks():
         found = findings(folder)
         assert (found["straggler"].ranks, found["straggler"].cause) == ([rank], cause)
         assert "communication" not in found  # Waiting is not transfer.
+    assert list(findings("compute")) == ["straggler"]  # The other rank's wait is not its own Python.
     assert "aten::mm" in findings("compute")["straggler"].evidence[-1]
     assert next(iter(findings("communication"))) == "communication"
-    assert findings("healthy") == {}
+    assert {name: finding.ranks for name, finding in findings("even").items()} == {"python": [0, 1]}
 
 
 @pytest.mark.alone
@@ -86,6 +87,21 @@ def test_gpu_faults_and_the_same_events_hidden_behind_compute(fault):
     found = findings(write("planted.json", [step(1, 1000, 100_000), *events]))
     assert {name: finding.share for name, finding in found.items()} == {fault: pytest.approx(share, abs=0.002)}
     assert findings(write("hidden.json", [step(1, 1000, 100_000), *events, *busy_device(101_000)])) == {}
+
+
+@pytest.mark.parametrize("recorded_late_by", [-100, 800])
+def test_a_wait_is_a_wait_when_the_collectives_end_is_recorded_late(recorded_late_by):
+    for rank, arrival in enumerate((11_000, 90_000)):
+        events = [
+            step(1, 1000, 100_000),
+            event("aten::mm", 1000, arrival - 1000),
+            event("c10d::allreduce_", arrival, 20),
+            event("gloo:all_reduce", arrival + 30, 91_000 + recorded_late_by - arrival, "user_annotation", tid=2),
+            event("aten::add_", 91_030, 9970),
+        ]
+        write(f"job/rank{rank}.json", events, rank)
+    (finding,) = analyse("job").captures[0].findings
+    assert (finding.id, finding.ranks, finding.gain_us) == ("straggler", [1], pytest.approx(79_000, abs=1000))
 
 
 def test_a_gpu_straggler():

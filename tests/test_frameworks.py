@@ -185,7 +185,8 @@ def test_ddp_and_fsdp():
     python(*torchrun(2), job_file("frameworks/ddp_and_fsdp"))
     for folder in ("ddp", "fsdp"):
         summary = analyse(folder)
-        assert [(finding.id, finding.ranks) for finding in summary.captures[0].findings] == [("straggler", [1])]
+        found = [(finding.id, finding.ranks) for finding in summary.captures[0].findings]
+        assert sorted(found) == [("python", [1]), ("straggler", [1])]
         assert {timer.name for timer in summary.runs[0].ranks[0].timers} >= {"forward", "backward", "optimizer"}
 
 

@@ -15,6 +15,7 @@ from profiler.analysis.findings.by_cause import find_by_cause
 from profiler.analysis.findings.communication import find_communication
 from profiler.analysis.findings.memory_growth import find_memory_growth
 from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.taking_turns import without_python_that_is_imbalance
 from profiler.analysis.findings.verdict import distortions, notes, verdict
 from profiler.analysis.summary import CaptureSummary, RankSummary, Unreadable
 from profiler.analysis.wording import ranks_label
@@ -45,6 +46,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     model = Model(related, graph, Replay(graph), graph.by_step(graph.work), is_whole, bool(matching.contradicted))
     blame = find_blame(model)
     causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
+    causes = without_python_that_is_imbalance(causes, blame)
     findings = blame + causes + find_communication(model) + find_memory_growth(related)
     findings.sort(key=lambda finding: -finding.gain_us)
     times = time_on_path(graph)

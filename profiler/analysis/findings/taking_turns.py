@@ -56,6 +56,12 @@ def find_imbalance(model: Model, level: Scenario) -> list[Finding]:
     ]
 
 
+def without_python_that_is_imbalance(causes: list[Finding], blame: list[Finding]) -> list[Finding]:
+    """Where nearly all of the time in Python is what makes the ranks late in turn, the imbalance says more."""
+    gain = sum(finding.gain_us for finding in blame if (finding.id, finding.cause) == ("imbalance", "python"))
+    return [finding for finding in causes if not (finding.id == "python" and gain > 0.9 * finding.gain_us)]
+
+
 def find_bubble(model: Model) -> list[Finding]:
     """What the busiest stage waits for the others. A heavy stage is a finding of its own."""
     stages = {member.rank for match in model.graph.matches if match.kind == "send" for member in match.members}

@@ -109,7 +109,19 @@ class HostTime:
             is_waited &= ~explicit.has_start(gaps.end[gap])
             end = gaps.end[gap]
         unmarked = Intervals.covering(np.maximum(gaps.start[gap], table.start[rows])[is_waited], end[is_waited])
-        return explicit | calls | unmarked
+        return explicit | calls | unmarked | self._waits_that_end_early(table.start[rows], table.end(rows), explicit)
+
+    def _waits_that_end_early(self, start: Ints, end: Ints, explicit: Intervals) -> Intervals:
+        """A collective wakes the program before its own end is recorded, and the program may take its core."""
+        gaps = self.between_operators
+        gaps = gaps.where(gaps.end - gaps.start >= _WAKE_UP_NS)
+        if not len(gaps.end):
+            return Intervals.none()
+        gap = np.maximum(np.searchsorted(gaps.end, end, "left") - 1, 0)
+        first, last = np.maximum(gaps.start[gap], start), gaps.end[gap]
+        is_waited = (last < end) & (end - last < np.minimum((last - first) / 10, _WAKE_UP_NS))
+        is_waited &= ~explicit.has_start(last)
+        return Intervals.covering(first[is_waited], last[is_waited])
 
     def long_gaps(self, explained: Intervals) -> Intervals:
         """What is left of the time between operators, as far as it is still long."""

@@ -1,4 +1,4 @@
-"""Trains on two ranks with each fault between ranks planted, and once with none."""
+"""Trains on two ranks with each fault between ranks planted, and once with both equally slow."""
 
 import time
 
@@ -14,5 +14,5 @@ train("compute", lambda: is_second and [square @ square for _ in range(6)], net=
 train("sleep", lambda: is_second or time.sleep(0.4), net=ddp)
 train("communication", lambda: [dist.all_reduce(big) for _ in range(2)], net=ddp)
 # Long steps that a busy test machine cannot skew: both ranks end each one at the same tick of the clock.
-train("healthy", lambda: time.sleep(1 - time.time() % 1), net=ddp)
+train("even", lambda: time.sleep(1 - time.time() % 1), net=ddp)
 dist.barrier()

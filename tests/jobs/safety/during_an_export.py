@@ -41,6 +41,8 @@ with make(0, 1, top={"background_export": False}) as prof:
     heavy_window(prof)
     assert prof.captures[0].paths and not threads
 
+with torch.profiler.profile():  # Its first use imports the compiler, and that memory is not ours.
+    pass
 before = psutil.Process().memory_info().rss
 with make(0, 1, every=4, repeat=2) as prof:
     heavy_window(prof), loop(prof, 2)

@@ -51,7 +51,7 @@ def test_holistic_trace_analysis_finds_both_ranks(demo):
 
 
 def test_analyse_prints_the_verdict_and_the_findings_first(demo):
-    verdict, first = cli("analyze", demo[0]).stdout.splitlines()[1:3]
+    _, verdict, _, _, first, *_ = cli("analyze", demo[0]).stdout.splitlines()
     assert "set by rank 1" in verdict and first.startswith("1. Rank 1")
 
 

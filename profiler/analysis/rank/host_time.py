@@ -109,10 +109,16 @@ class HostTime:
             is_waited &= ~explicit.has_start(gaps.end[gap])
             end = gaps.end[gap]
         unmarked = Intervals.covering(np.maximum(gaps.start[gap], table.start[rows])[is_waited], end[is_waited])
-        return explicit | calls | unmarked | self._waits_that_end_early(table.start[rows], table.end(rows), explicit)
+        return explicit | calls | unmarked | self._waits_that_end_early(rows, explicit)
 
-    def _waits_that_end_early(self, start: Ints, end: Ints, explicit: Intervals) -> Intervals:
-        """A collective wakes the program before its own end is recorded, and the program may take its core."""
+    def _waits_that_end_early(self, rows: Ints, explicit: Intervals) -> Intervals:
+        """DDP's all-reduce wakes the program before its own end is recorded, and the program may take its core.
+
+        Other calls are left out: a send stays open through the work that follows it, and ends soon after.
+        """
+        table = self._table
+        rows = rows[table.name_flags(lambda name: classify.collective_kind(name) == "all_reduce")[table.name[rows]]]
+        start, end = table.start[rows], table.end(rows)
         gaps = self.between_operators
         gaps = gaps.where(gaps.end - gaps.start >= _WAKE_UP_NS)
         if not len(gaps.end):

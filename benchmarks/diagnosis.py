@@ -50,7 +50,8 @@ def judge(faults, folder):
     found = [finding_for(fault, findings) for fault in faults]
     # The answer must lead with a planted fault, or with the straggler that it makes.
     met["right"] = all(found) and (findings[0] in found or (findings[0].id == "straggler" and met["innocent"]))
-    mended = analyse(folder / "mended", processes=1).captures[0].step_us
+    mended, again = (analyse(folder / name, processes=1).captures[0].step_us for name in ("mended", "again"))
+    met["repeats"] = abs(again - mended) <= 0.1 * step
     met["gain"] = bool(found[0]) and abs(step - found[0].gain_us - mended) <= 0.1 * step
     return met, f"{said}, mending gained {1 - mended / step:.2f}"
 
@@ -86,6 +87,10 @@ def main(count=FAULTY_JOBS, first_seed=0):
     score("jobs in which an innocent rank is named", totals["innocent"], detail("innocent"), at_most=0)
     score("healthy jobs with a finding above 10%", totals["healthy"], detail("healthy"), at_most=0)
     score("gain right within 10% of the step, share of jobs", 1 - totals["gain"] / count, detail("gain"), at_least=0.9)
+    # No prediction can do much better than a measurement of the very same job.
+    score(
+        "the mended job agrees that well with itself, share of jobs", 1 - totals["repeats"] / count, detail("repeats")
+    )
     print(f"The traces of the misses are in {root}")
 
 

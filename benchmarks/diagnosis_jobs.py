@@ -101,7 +101,7 @@ def agreed(value):
 
 
 def job(shape, faults, rank):
-    """Captures with all faults into `faulty`, and then without the first into `mended`."""
+    """Captures with all faults into `faulty`, and then without the first into `mended` and once more into `again`."""
     train, data, actions, lengths = build(shape, rank), Batches(), fault_actions(), []
     batches, size = iter(torch.utils.data.DataLoader(data, batch_size=None)), SHAPES[shape]
     payload = torch.ones(2_000_000)
@@ -131,12 +131,12 @@ def job(shape, faults, rank):
         else:
             actions[fault.kind](seconds)
 
-    for folder in ("faulty", "mended")[: 1 + bool(faults)]:
+    for folder in ("faulty", "mended", "again") if faults else ["faulty"]:
         window = {"save_path": folder, "start_step": 1, "end_step": 1 + CAPTURED_STEPS, "analyse_flag": False}
         with Profiler({"static_param": window, "staging_path": "staging"}) as prof:
             for step in range(1 + CAPTURED_STEPS):
                 data.delay = 0.0
                 for fault in faults:
-                    plant(fault, step, folder == "mended" and fault is faults[0])
+                    plant(fault, step, folder != "faulty" and fault is faults[0])
                 train(next(batches))
                 prof.step()

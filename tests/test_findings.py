@@ -114,3 +114,19 @@ def test_a_gpu_straggler():
     assert [(finding.id, finding.ranks, finding.share, finding.cause) for finding in found.values()] == [
         ("straggler", [1], 0.4, "device_compute")
     ]
+
+
+@pytest.mark.parametrize(
+    ("scale", "rows", "is_named"), [(1, 2, False), (1, 3, True), (200, 2, True)], ids=["chance", "more work", "lasting"]
+)
+def test_a_rank_that_is_briefly_a_little_slower_at_the_same_work_is_not_blamed(scale, rows, is_named):
+    for rank, (compute, size) in enumerate(((80_000 * scale, 2), (95_000 * scale, rows))):
+        events = [
+            step(1, 1000, 100_000 * scale),
+            event("aten::mm", 1000, compute, **{"Input Dims": [[size, 3], [3, 4]]}),
+            event("gloo:all_reduce", 1000 + compute, 100_000 * scale - compute, "user_annotation", tid=2),
+        ]
+        write(f"job/rank{rank}.json", events, rank)
+    (capture,) = analyse("job").captures
+    assert [(finding.id, finding.ranks) for finding in capture.findings] == [("straggler", [1])] * is_named
+    assert any("cannot be told" in warning for warning in capture.warnings) != is_named

@@ -44,7 +44,8 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     related = with_waits(ranks, matching, graph.component.tolist())
     is_whole = len(ranks) >= max(rank.world_size or 1 for rank in ranks)
     model = Model(related, graph, Replay(graph), graph.by_step(graph.work), is_whole, bool(matching.contradicted))
-    blame = find_blame(model)
+    blame, doubts = find_blame(model)
+    warnings += doubts
     causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
     causes = without_python_that_is_imbalance(causes, blame)
     findings = blame + causes + find_communication(model) + find_memory_growth(related)

@@ -29,6 +29,8 @@ from profiler.trace import classify
 _ALIKE = 0.7
 _USUALLY = 0.75
 _HABIT_STEPS = 3
+# Cores share caches and hosts with other work, which changes their speed by this much for seconds at a time.
+_CHANCE_SHARE, _LASTING_US = 0.2, 10e6
 _PEERS_COMPARED = 16
 _MOST_STRAGGLERS = 3
 _COMPUTE_ADVICE = (
@@ -54,16 +56,33 @@ class _Comparison:
     """How late each rank must be, as a share of the step."""
 
 
-def find_blame(model: Model) -> list[Finding]:
+def find_blame(model: Model) -> tuple[list[Finding], list[str]]:
+    """Also returns warnings of ranks that were late, but perhaps by chance."""
     if len(set(model.graph.component.tolist())) == len(model.ranks):
-        return []
+        return [], []
     own = own_times(model)
     findings, level = _stragglers(model, own, _compare(model, own, low_median, LEAST_COMMON_GAIN))
     if not findings and all(match.kind != "send" for match in model.graph.matches):
         # Most ranks may be slow, and then the median is too.
         findings, level = _stragglers(model, own, _compare(model, own, _low_quartile, 2 * LEAST_COMMON_GAIN))
     # Stages that are late in turn also wait for each other, which would pass for a bubble.
-    return findings + (find_imbalance(model, level) or find_bubble(model))
+    findings += find_imbalance(model, level) or find_bubble(model)
+    doubted = [finding for finding in findings if _may_be_chance(model, finding)]
+    return [finding for finding in findings if finding not in doubted], [
+        f"{ranks_label(finding.ranks)} took {finding.share:.0%} of the step longer for the same operators. Over so "
+        f"short a time a core's speed varies as much, so whether that lasts cannot be told. Capture "
+        f"{duration(_LASTING_US)} or more."
+        for finding in doubted
+    ]
+
+
+def _may_be_chance(model: Model, finding: Finding) -> bool:
+    """A rank without a device was a little slower than the others at the same work, for a short time."""
+    if finding.id != "straggler" or finding.cause not in ("forward", "backward", "optimizer"):
+        return False
+    work = {(rank.step_flops, sum(one.count for one in rank.operators if one.flops)) for rank in model.ranks}
+    is_same_work = len(work) == 1 and bool(model.ranks[0].step_flops)
+    return is_same_work and finding.share < _CHANCE_SHARE and model.step_us * model.times.shape[1] < _LASTING_US
 
 
 def _low_quartile(values: Any) -> Any:

@@ -33,7 +33,8 @@ CAUSES = {
         "Fuse them with torch.compile, use a fused or foreach optimizer, replace Python loops by batched operators, "
         "or raise the batch size.",
         "operation",
-        LEAST_COMMON_GAIN,
+        # Dispatch and autograd take about a tenth of a healthy step, and no remedy takes all of that away.
+        0.15,
     ),
     "python": Cause(
         "in long stretches of Python, outside any operator",

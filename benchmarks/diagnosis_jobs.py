@@ -20,6 +20,16 @@ ROWS, WIDTH, HIDDEN, MICROBATCHES = 2040, 128, 512, 12
 # Each microbatch costs milliseconds of Python, so a stage needs this much work to be healthy.
 STAGE_HIDDEN = 8192
 TIMED_STEPS, CAPTURED_STEPS = 3, 4
+FUNCTIONS = {
+    "python": "add_up",
+    "gc_pause": "collect",
+    "small_ops": "negate",
+    "copies": "transpose",
+    "compute": "multiply",
+    "imbalance": "multiply",
+    "communication": "exchange",
+    "data_loading": "__getitem__",
+}
 
 
 @dataclass(frozen=True)
@@ -31,22 +41,41 @@ class Fault:
     """Of the faulty step."""
 
 
-def repeat_for(seconds, action):
+def turns_for(seconds):
     until = time.perf_counter() + seconds
-    while time.perf_counter() < until:
-        action()
+    return iter(lambda: time.perf_counter() < until, False)
 
 
 def fault_actions():
     """For each kind, what spends the given seconds in it."""
     tiny, square, wide, garbage = torch.ones(4), torch.ones(256, 256), torch.ones(700, 700), [[] for _ in range(30_000)]
-    return {
-        "python": lambda seconds: repeat_for(seconds, lambda: sum(range(1000))),
-        "gc_pause": lambda seconds: repeat_for(seconds, lambda: (gc.collect(), garbage)),
-        "small_ops": lambda seconds: repeat_for(seconds, tiny.neg),
-        "copies": lambda seconds: repeat_for(seconds, lambda: wide.t().contiguous()),
-        "compute": lambda seconds: repeat_for(seconds, lambda: square @ square),
-    }
+
+    def add_up(seconds):
+        for _ in turns_for(seconds):
+            sum(range(1000))
+
+    def collect(seconds):
+        for _ in turns_for(seconds):
+            gc.collect(), garbage
+
+    def negate(seconds):
+        for _ in turns_for(seconds):
+            tiny.neg()
+
+    def transpose(seconds):
+        for _ in turns_for(seconds):
+            wide.t().contiguous()
+
+    def multiply(seconds):
+        for _ in turns_for(seconds):
+            square @ square
+
+    return {"python": add_up, "gc_pause": collect, "small_ops": negate, "copies": transpose, "compute": multiply}
+
+
+def exchange(payload, times):
+    for _ in range(times):
+        dist.all_reduce(payload)
 
 
 class Batches(torch.utils.data.Dataset):
@@ -124,8 +153,7 @@ def job(shape, faults, rank):
         elif is_mended or fault.rank not in (None, rank):
             return
         elif fault.kind == "communication":
-            for _ in range(max(round(seconds / transfer_seconds), 1)):
-                dist.all_reduce(payload)
+            exchange(payload, max(round(seconds / transfer_seconds), 1))
         elif fault.kind == "data_loading":
             data.delay = seconds
         else:

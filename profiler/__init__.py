@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from profiler.config.schema import ProfilerConfig
     from profiler.errors import ConfigError, ProfilerError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ConfigError", "Profiler", "ProfilerConfig", "ProfilerError", "analyse", "load_config", "profile_model_time"]
 
 _MODULES = {

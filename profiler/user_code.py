@@ -1,4 +1,4 @@
-"""Whether a source file is the user's own. Findings and slow steps point at such files."""
+"""Whether a source file is the user's own, and how a line of it is named. Findings point at such files."""
 
 import functools
 import os
@@ -6,13 +6,23 @@ import re
 import sys
 
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
-_INSTALLED = re.compile(r"<frozen|.*(-packages|/lib(64)?/python3\.\d+t?|/profiler/capture)/")
-_KNOWN_LIBRARIES = {"torch", "profiler", "numpy", *sys.stdlib_module_names}
+_DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
+_INSTALLED = re.compile(
+    r"<frozen|<eval_with_key|.*(-packages|/lib(64)?/python3\.\d+t?|/profiler/capture|/torchinductor_[^/]*)/"
+)
+_KNOWN_LIBRARIES = {"torch", "profiler", "numpy", "transformers", "accelerate", "lightning", *sys.stdlib_module_names}
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_code(path: str) -> bool:
     """`path` is a running frame's file, or one from a trace, where torch has cut off its entry of `sys.path`."""
+    if path == _DEMO_JOB:
+        return True
     if _INSTALLED.match(path) or path.startswith(OUR_FOLDER):
         return False
     return os.path.isabs(path) or path.partition("/")[0].removesuffix(".py") not in _KNOWN_LIBRARIES
+
+
+def name_line(file: str, number: int | None, function: str) -> str:
+    """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
+    return f"{os.path.basename(file)}{'' if number is None else f':{number}'} in {function}"

@@ -13,6 +13,7 @@ from profiler.analysis.across_ranks.waits import with_waits
 from profiler.analysis.findings.blame import find_blame
 from profiler.analysis.findings.by_cause import find_by_cause
 from profiler.analysis.findings.communication import find_communication
+from profiler.analysis.findings.crowded_cores import find_crowded_cores
 from profiler.analysis.findings.memory_growth import find_memory_growth
 from profiler.analysis.findings.model import Model
 from profiler.analysis.findings.taking_turns import without_python_that_is_imbalance
@@ -48,7 +49,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     warnings += doubts
     causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
     causes = without_python_that_is_imbalance(causes, blame)
-    findings = blame + causes + find_communication(model) + find_memory_growth(related)
+    findings = blame + causes + find_communication(model) + find_crowded_cores(model) + find_memory_growth(related)
     findings.sort(key=lambda finding: -finding.gain_us)
     times = time_on_path(graph)
     path = path_parts(graph, times)

@@ -11,6 +11,7 @@ def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]
             straggler.id in ("straggler", "imbalance")
             and cause.id == straggler.cause
             and set(cause.ranks) <= set(straggler.ranks)
+            and (cause.where == straggler.where or sum(other.id == cause.id for other in findings) == 1)
         )
 
     items: list[tuple[Finding, Finding | None]] = []

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from profiler.store.manifest import Crowding
 from profiler.store.monitor_record import Hang, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
@@ -118,6 +119,8 @@ class Collective(Struct, gc=False):
 class Holder(Struct, gc=False):
     operator: str
     bytes: int
+    module: str | None = None
+    where: str | None = None
 
 
 class Memory(Struct):
@@ -133,12 +136,43 @@ class Memory(Struct):
 
 
 class CodeTime(Struct, gc=False):
-    """A module or a source line."""
+    """A module, a source line or a function, over the whole trace."""
 
     name: str
     count: int
+    """Calls of a module, samples of a line, or operators of a function."""
     host_us: float
     device_us: float
+    kind: str | None = None
+    """A module's class. Only a module has the times below, which add up to those above."""
+    forward_host_us: float = 0.0
+    backward_host_us: float = 0.0
+    recompute_host_us: float = 0.0
+    forward_device_us: float = 0.0
+    backward_device_us: float = 0.0
+    recompute_device_us: float = 0.0
+
+
+class Place(Struct):
+    """A function, a line of the loop or a range, with its time in one cause. Times are for one step."""
+
+    where: str
+    """Its costliest line."""
+    function: str
+    time_us: float
+    least_us: float
+    """In the step that has least of it."""
+    callers: list[str]
+    """Outermost first."""
+    lines: list[tuple[str, float]]
+    samples: int
+    """0 where it was not found by sampling."""
+
+
+class LoaderTrouble(Struct, gc=False):
+    kind: str
+    """`few_workers`, `slow_sample`, `epoch_start`, `handing_over`, or `not_followed` if no worker answered."""
+    workers: int | None
 
 
 class Symptom(Struct, gc=False):
@@ -213,6 +247,10 @@ class RankSummary(Struct, kw_only=True):
     """The pace of the steps just before the capture."""
     starved_share: float | None = None
     """The part of the capture in which its thread was ready to run but had no core."""
+    crowding: Crowding | None = None
+    places: dict[str, list[Place]] = {}
+    """For each cause, largest first."""
+    loader: LoaderTrouble | None = None
     warnings: list[str] = []
 
     @property

@@ -1,14 +1,21 @@
 """What may distort a capture: the pace before it, to set against its own, and a host that is short of cores."""
 
 import contextlib
+import os
+import threading
 import time
 from collections import deque
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
+
+import torch
+
+from profiler.capture.process.memory import ranks_on_host
+from profiler.store.manifest import Crowding
 
 # This many steps before a warm-up are timed too.
 TIMED_STEPS = 3
+_MOST_READING_SECONDS = 0.05
 
 
 class UnrecordedPace:
@@ -25,8 +32,34 @@ class UnrecordedPace:
         return round(median(lengths) * 1e3, 3) if len(lengths) > 1 else None
 
 
-def seconds_without_a_core() -> float:
-    """How long this thread has been ready to run but not running, as far as the kernel says."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    return 0.0
+class CoreWatch:
+    """How short of cores the process is from when this is made, as far as the kernel says."""
+
+    def __init__(self) -> None:
+        self._began, self._before = time.perf_counter(), _thread_times()
+
+    def take(self, world_size: int) -> tuple[float, Crowding]:
+        """Also returns the part of the time in which this thread was ready to run but had no core."""
+        elapsed, starved, runnable = (time.perf_counter() - self._began) * 1e9, 0, 0
+        for thread, (running, ready) in _thread_times().items():
+            ran_before, ready_before = self._before.get(thread, (running, ready))
+            runnable += running - ran_before + ready - ready_before
+            starved += (ready - ready_before) * (thread == str(threading.get_native_id()))
+        cores, threads = len(os.sched_getaffinity(0)), torch.get_num_threads()
+        crowding = Crowding(cores, threads, ranks_on_host(world_size), round(runnable / elapsed, 2))
+        return round(starved / elapsed, 3), crowding
+
+
+def _thread_times() -> dict[str, tuple[int, int]]:
+    """For each thread, the nanoseconds that it has run, and that it has waited for a core."""
+    times = {}
+    with contextlib.suppress(OSError):
+        # Beside a busy thread, each read waits for the interpreter lock.
+        until = time.monotonic() + _MOST_READING_SECONDS
+        for thread in [str(threading.get_native_id()), *os.listdir("/proc/self/task")]:
+            with contextlib.suppress(OSError, ValueError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:
+                running, ready, _ = map(int, file.read(100).split())
+                times[thread] = (running, ready)
+            if time.monotonic() > until:
+                break
+    return times

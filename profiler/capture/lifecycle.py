@@ -3,8 +3,11 @@
 import contextlib
 import os
 import threading
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any
+
+import torch
 
 from profiler.capture.clock import StepClock
 from profiler.capture.monitor.hooks import PhaseHooks
@@ -14,6 +17,7 @@ from profiler.capture.publishing.ledger import Capture
 from profiler.capture.recorders.allocator_setup import MemoryProfiling
 from profiler.capture.session import Session
 from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback
+from profiler.capture.torch_compat.loader_workers import follow_workers
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
 from profiler.logs import log
@@ -28,6 +32,8 @@ class Lifecycle:
         self.session: Session | None = None
         self.is_started = False
         self._hooks: list[PhaseHooks] = []
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._follows_workers = False
         self._early_triggers: list[int] = []
         self._undo_at_stop = contextlib.ExitStack()
         self._lock, self._lock_owner = threading.RLock(), os.getpid()
@@ -48,7 +54,11 @@ class Lifecycle:
             self.clock, self.session, self.is_started = clock, session, True
             if config.enable and not has_work:
                 self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
+            if has_work:
+                self.follow_loader_workers()
             if session:
+                if session.coordinator.driver:
+                    session.coordinator.driver.models = lambda: list(self._models.values())
                 while self._early_triggers:
                     self.trigger(self._early_triggers.pop(0))
                 for hooks in self._hooks:
@@ -74,7 +84,16 @@ class Lifecycle:
         elif session is None and not self.is_started:
             self._early_triggers.append(steps)
 
+    def follow_loader_workers(self) -> None:
+        """Until stop(). A trainer that starts its workers before the first step calls this earlier."""
+        if self.config.enable and not self._follows_workers:
+            self._follows_workers = True
+            self._undo_at_stop.callback(setattr, self, "_follows_workers", False)
+            self._undo_at_stop.callback(follow_workers())
+
     def attach(self, model: Any, optimizer: Any) -> None:
+        if isinstance(model, torch.nn.Module):
+            self._models[id(model)] = model
         if self.config.enable and self.config.monitor.enable and not any(hooks.model is model for hooks in self._hooks):
             self._hooks.append(PhaseHooks(model, optimizer, self.add_timing, lambda: self.clock.step))
             if self.is_started:

@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from profiler.capture.budget import WindowBudget, pause_budget
 from profiler.capture.clock import NEVER
-from profiler.capture.conditions import TIMED_STEPS, UnrecordedPace, seconds_without_a_core
+from profiler.capture.conditions import TIMED_STEPS, CoreWatch, UnrecordedPace
 from profiler.capture.process.gc_timer import CollectionTimer
 from profiler.capture.process.main_thread_call import call_on_main_thread
 from profiler.capture.process.sigterm import TerminationGuard
@@ -32,7 +33,7 @@ class _Recording:
     capture: Capture
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.perf_counter)
-    starved_before: float = field(default_factory=seconds_without_a_core)
+    cores: CoreWatch = field(default_factory=CoreWatch)
     collections: list[tuple[int, int, int, int]] = field(default_factory=list)
     end_asked: str | None = None
     """Why it should end at once. Another thread can only ask."""
@@ -58,6 +59,8 @@ class WindowDriver:
         self.recorder = recorder
         self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
+        self.models: Callable[[], list[Any]] = list
+        """Gives the models that the user has attached."""
         self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
         self._publisher, self._guard = publisher, guard
         self._on_thread_exit, self._end_if_asked = on_thread_exit, end_if_asked
@@ -229,7 +232,7 @@ class WindowDriver:
 
     def _save(self, window: Window, recording: _Recording, step: int, reason: str | None, job_goes_on: bool) -> None:
         paused = time.perf_counter()
-        capture, starved = recording.capture, seconds_without_a_core() - recording.starved_before
+        capture, cores = recording.capture, recording.cores.take(self._output.position.world_size)
         if self._budget:
             self._budget.close()
         written = self.recorder.end()
@@ -246,8 +249,8 @@ class WindowDriver:
         manifest.garbage_collections = recording.collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
         manifest.unrecorded_step_ms = self._pace.take_ms()
-        manifest.starved_share = round(starved / (paused - recording.began), 3)
-        self.recorder.add_notes(manifest)
+        manifest.starved_share, manifest.crowding = cores
+        self.recorder.add_notes(manifest, self.models())
         result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
         if result is None:
             capture.error = reason

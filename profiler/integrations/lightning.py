@@ -25,6 +25,9 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
     def __init__(self, config: object = None) -> None:
         self.profiler = TrainerProfiler(config)
 
+    def on_fit_start(self, *_: Any) -> None:
+        self.profiler.follow_loader_workers()
+
     def on_train_start(self, trainer: Any, *_: Any) -> None:
         self.profiler.restart(trainer.global_step)
 

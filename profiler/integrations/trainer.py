@@ -18,6 +18,9 @@ class TrainerProfiler(Profiler):
         self.end()
         self.start(step=global_step)
 
+    def follow_loader_workers(self) -> None:
+        self._own_lifecycle.follow_loader_workers()
+
     def follow(self, global_step: int) -> None:
         """Under gradient accumulation, most batches leave the trainer's step where it was."""
         while self._own_lifecycle.is_started and self._own_lifecycle.clock.step < global_step:

@@ -32,7 +32,7 @@ COLUMNS = {
         "collectives": _KEY
         + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second "
         + "bus_bytes_per_second",
-        "findings": "capture id ranks share message advice gain_us",
+        "findings": "capture id ranks share message advice gain_us where",
         "slow_steps": "rank step duration_us normal_us where",
     }.items()
 }
@@ -54,6 +54,7 @@ def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Cells]]]:
                     item.message,
                     item.advice,
                     item.gain_us,
+                    item.where,
                 )
                 for item in source.findings
             ],

@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from profiler.analysis.across_ranks.critical_path import time_by_cause
 from profiler.analysis.grouping import with_causes
 from profiler.analysis.summary import PHASES, CaptureSummary, Finding, MonitoredRun, RankSummary, Summary
 from profiler.analysis.wording import duration, size
@@ -44,12 +45,9 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
     if not capture.ranks:
         return
     say(console, capture.verdict, "bold")
-    parts = [part for part in capture.critical_path if part.time_us >= 0.005 * capture.step_us]
+    parts = [(cause, time) for cause, time in time_by_cause(capture.critical_path) if time >= 0.005 * capture.step_us]
     if parts:
-        say(
-            console,
-            "Critical path: " + ", ".join(f"{part.cause} {part.time_us / capture.step_us:.0%}" for part in parts),
-        )
+        say(console, "Critical path: " + ", ".join(f"{cause} {time / capture.step_us:.0%}" for cause, time in parts))
     console.print()
     if capture.findings or any(part.cause != "unknown" for part in capture.critical_path[:1]):
         render_findings(capture.findings, console)
@@ -75,6 +73,7 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
         say(console, f"{count - MAX_RANKS} more ranks are in --json and in the report.", "dim")
     _kernels(ranks[0], console)
     _operators(ranks[0], console)
+    _modules(ranks[0], console)
     for memory in ranks[0].memory[:2]:
         say(console, f"Peak {memory.device} memory: {size(memory.peak_bytes)}, reached in {memory.peak_operator}.")
     console.print()
@@ -134,6 +133,16 @@ def _operators(rank: RankSummary, console: Console) -> None:
         ],
         rows,
     )
+
+
+def _modules(rank: RankSummary, console: Console) -> None:
+    side, steps = "device" if rank.device else "host", max(len(rank.steps), 1)
+    phases = ("forward", "backward", "recompute")
+    rows = [
+        [module.name, *(duration(getattr(module, f"{phase}_{side}_us") / steps) for phase in phases)]
+        for module in sorted(rank.modules, key=lambda module: -getattr(module, f"{side}_us"))[:MAX_ROWS]
+    ]
+    _show(console, [f"Modules of rank {rank.number}, each step on the {side}", *map(str.capitalize, phases)], rows)
 
 
 def _run(run: MonitoredRun, console: Console) -> None:

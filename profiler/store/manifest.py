@@ -15,6 +15,17 @@ FORMAT_VERSION = 1
 Call = tuple[int, str, str, int | None]
 
 
+class Crowding(msgspec.Struct):
+    """The threads that wanted a core during a window, and the cores that the process may use."""
+
+    cores: int
+    operator_threads: int
+    """Torch's threads for one operator."""
+    ranks_on_host: int
+    runnable_threads: float
+    """How many of the process's threads were running or ready to run, on average."""
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     state: Literal["exported", "published"] = "exported"
@@ -48,6 +59,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     """Each wait for a collective that Python made is a range in the trace."""
     calls: list[Call] = []
     """What the trace does not say of host collectives. The worker moves it into the trace."""
+    samples: str = ""
+    """`Samples` as JSON, which the worker moves into the trace. As text they cost the job least to write."""
+    module_names: dict[str, str] = {}
+    """The user's name for each module that the trace has. The worker moves them into it."""
+    crowding: Crowding | None = None
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None
@@ -60,7 +76,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 def encode_manifest(manifest: Manifest) -> bytes:
     # json, unlike msgspec, can write paths that are not valid UTF-8.
-    return json.dumps(msgspec.structs.asdict(manifest), indent=1).encode()
+    return json.dumps(msgspec.structs.asdict(manifest), indent=1, default=msgspec.to_builtins).encode()
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:

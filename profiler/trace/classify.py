@@ -69,6 +69,7 @@ is_data_wait = re.compile(
 ).match
 is_forward_range = re.compile(r"(## )?forward( ##)?$|(Distributed|FullySharded)DataParallel\.forward", re.I).match
 is_backward = re.compile(r"autograd::engine::evaluate_function|\w+Backward\d*$|(?i:(## )?backward( ##)?$)").match
+is_autograd_node = re.compile(r"autograd::engine::evaluate_function").match
 is_optimizer = re.compile(r"Optimizer\.|(## )?optimizer( ##)?$", re.IGNORECASE).match
 is_module_call = re.compile(re.escape(MODULE_PREFIX)).match
 # Old traces call every host range an operator, and we publish the DataLoader's as one.
@@ -158,6 +159,11 @@ is_startup_call = re.compile(
 finds_work_in_export = re.compile(
     rb'"cat": "(cpu_op|kernel|gpu_mem)|"user_annotation",\s*"name": "(?!ProfilerStep#|enumerate\(|Profiler\.timed)'
 ).search
+
+
+def is_range_of_a_wait(name: str) -> bool:
+    """Torch or we put it around a wait, so it says what a thread does and not where."""
+    return name.startswith((LOADER_PREFIX, TIMED_LOADER, MARKED_WAIT)) or is_communication(name)
 
 
 def step_number(mark: str) -> int:

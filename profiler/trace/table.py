@@ -58,6 +58,8 @@ class EventTable:
     """Torch's id of the operator that it belongs to, or 0."""
     index: Ints
     """Torch numbers each thread's operators and ranges without gaps. Other events have -1."""
+    sequence: Ints
+    """Autograd's number, which joins an operator of the backward pass to the one that it differentiates. Else -1."""
     dims: Ints
     names: list[str]
     texts: list[bytes]

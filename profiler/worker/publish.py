@@ -1,5 +1,6 @@
 """Turn a raw export into a published trace: repaired, labelled, compressed and verified."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from profiler.store.span_names import decode_names
 from profiler.trace.classify import GC_CATEGORY, LOADER_PREFIX
 from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
 from profiler.trace.formats.chrome.writer import verify_trace, write_trace
+from profiler.worker.nesting import Nesting
 
 # torch-tb-profiler drops user annotations, and would show no time in the DataLoader.
 _LOADER_AS_ANNOTATION = b'"cat":"user_annotation","name":"' + LOADER_PREFIX.encode()
@@ -40,17 +42,18 @@ _CARRIED = (
     "starved_share",
     "marks_waits",
     "calls",
+    "module_names",
 )
 
 
 def publish_trace(raw: Path, files: RankFiles, manifest: Manifest) -> None:
-    with open_trace(str(raw)) as stream, temporary_beside(files.trace, files.meta) as temporary:
-        if "baseTimeNanoseconds" not in stream.metadata:
-            stream.metadata.update(_base_time_at_end(raw))
+    with _open_export(raw) as stream:
+        nesting = Nesting(_events(stream, manifest))
+    with _open_export(raw) as stream, temporary_beside(files.trace, files.meta) as temporary:
         if raw == files.cut_raw and not manifest.partial:
             manifest.partial = "the job ended while it was exporting"
         with temporary.open("wb") as file:
-            size = write_trace(file, _metadata(stream, manifest), _events(stream, manifest))
+            size = write_trace(file, _metadata(stream, manifest, nesting), nesting.apply(_events(stream, manifest)))
             file.flush()
             os.fsync(file.fileno())
         verify_trace(temporary, size)
@@ -60,6 +63,15 @@ def publish_trace(raw: Path, files: RankFiles, manifest: Manifest) -> None:
         manifest.repairs["cut_short"] = 1
         manifest.partial = manifest.partial or "the export was cut short"
     manifest.state, manifest.garbage_collections, manifest.calls = "published", [], []
+    manifest.samples, manifest.module_names = "", {}
+
+
+@contextlib.contextmanager
+def _open_export(raw: Path) -> Iterator[EventStream]:
+    with open_trace(str(raw)) as stream:
+        if "baseTimeNanoseconds" not in stream.metadata:
+            stream.metadata.update(_base_time_at_end(raw))
+        yield stream
 
 
 def _base_time_at_end(raw: Path) -> dict[str, int]:
@@ -70,12 +82,17 @@ def _base_time_at_end(raw: Path) -> dict[str, int]:
     return {"baseTimeNanoseconds": int(found[-1])} if found else {}
 
 
-def _metadata(stream: EventStream, manifest: Manifest) -> dict[str, Any]:
+def _metadata(stream: EventStream, manifest: Manifest, nesting: Nesting) -> dict[str, Any]:
     theirs = stream.metadata.get("distributedInfo")
     distributed = {"rank": manifest.rank, "world_size": manifest.world_size}
     if isinstance(theirs, dict):
         distributed |= {key: value for key, value in theirs.items() if key not in distributed}
-    ours = {"distributedInfo": distributed, "stepProfiler": {key: getattr(manifest, key) for key in _CARRIED}}
+    carried = {key: getattr(manifest, key) for key in _CARRIED} | {
+        "crowding": msgspec.to_builtins(manifest.crowding),
+        "extra_tracks": nesting.extra_tracks,
+        "samples": json.loads(manifest.samples or "null"),
+    }
+    ours = {"distributedInfo": distributed, "stepProfiler": carried}
     return ours | {key: value for key, value in {"displayTimeUnit": "ms", **stream.metadata}.items() if key not in ours}
 
 

@@ -1,15 +1,22 @@
 """The chain that sets the step's length. A wait is never a cause: the path goes on at the rank that came last."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from profiler.analysis.across_ranks.graph import BEFORE, COLUMN, COLUMNS, NEED, Graph
 from profiler.analysis.summary import PathPart
 
-_CAUSE = {"host_compute": "compute", "unfused": "compute", "slow_matmul": "compute", BEFORE: "unknown"}
+_CAUSE = {
+    "host_compute": "compute",
+    "unfused": "compute",
+    "slow_matmul": "compute",
+    "contention": "python",
+    BEFORE: "unknown",
+}
 # A rank with less than this of a cause's time on the path is not listed for it.
 _LEAST_SHARE_OF_RANK = 0.02
+_LEAST_SHARE_OF_STEP, _LEAST_SHARE_OF_CAUSE = 0.02, 0.25
 
 
 def time_on_path(graph: Graph) -> np.ndarray:
@@ -45,16 +52,42 @@ def time_on_path(graph: Graph) -> np.ndarray:
 
 
 def path_parts(graph: Graph, times: np.ndarray) -> list[PathPart]:
+    """One for each cause, with its largest place. Python at different places has different remedies, so it is split."""
     by_cause: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(graph.ranks)))
+    by_place: defaultdict[str, defaultdict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
+    wheres: dict[tuple[str, str], str] = {}
+    own = graph.by_step(graph.work).sum(1) / graph.steps[:, None]
     for column, name in enumerate(COLUMNS):
-        by_cause[_CAUSE.get(name, name)] += times[:, column]
-    parts = [
-        PathPart(
-            cause,
-            round(float(own.sum()), 3),
-            [graph.ranks[at].number for at in np.flatnonzero(own >= _LEAST_SHARE_OF_RANK * own.max())],
-        )
-        for cause, own in by_cause.items()
-        if own.sum() >= 0.001
-    ]
+        cause = _CAUSE.get(name, name)
+        by_cause[cause] += times[:, column]
+        for at in np.flatnonzero(times[:, column]).tolist():
+            places = graph.ranks[at].places.get(name, [])
+            whole = max(own[at, column], sum(place.time_us for place in places), 1e-9)
+            for place in places:
+                by_place[cause][place.function][at] += times[at, column] * place.time_us / whole
+                wheres.setdefault((cause, place.function), place.where)
+    parts = []
+    for cause, left in by_cause.items():
+        largest = sorted(by_place[cause].items(), key=lambda pair: -pair[1].total())
+        for function, by_rank in largest if cause == "python" else ():
+            if by_rank.total() >= _LEAST_SHARE_OF_STEP * graph.step_us:
+                part = np.bincount(list(by_rank), list(by_rank.values()), len(left))
+                parts.append(_part(graph, cause, part, wheres[cause, function]))
+                left = np.maximum(left - part, 0)
+        is_placed = cause != "python" and largest and largest[0][1].total() >= _LEAST_SHARE_OF_CAUSE * left.sum()
+        if left.sum() >= 0.001:
+            parts.append(_part(graph, cause, left, wheres[cause, largest[0][0]] if is_placed else None))
     return sorted(parts, key=lambda part: -part.time_us)
+
+
+def time_by_cause(path: list[PathPart]) -> list[tuple[str, float]]:
+    """Largest first."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    for part in path:
+        totals[part.cause] += part.time_us
+    return sorted(totals.items(), key=lambda pair: -pair[1])
+
+
+def _part(graph: Graph, cause: str, by_rank: np.ndarray, where: str | None) -> PathPart:
+    ranks = [graph.ranks[at].number for at in np.flatnonzero(by_rank >= _LEAST_SHARE_OF_RANK * by_rank.max())]
+    return PathPart(cause, round(float(by_rank.sum()), 3), ranks, where)

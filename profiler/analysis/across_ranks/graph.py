@@ -11,7 +11,7 @@ from profiler.analysis.summary import RankSummary, Skeleton
 BEFORE = "before"
 COLUMNS = (
     *("compute", "unfused", "slow_matmul", "small_ops", "python", "startup", "allocator", "data_loading", "copies"),
-    *("host_compute", "host_sync", "gc_pause", "recompile", "communication", "unknown", BEFORE),
+    *("host_compute", "host_sync", "gc_pause", "recompile", "contention", "communication", "unknown", BEFORE),
 )
 COLUMN = {name: index for index, name in enumerate(COLUMNS)}
 BEGIN, ARRIVE, NEED, END = b"bane"

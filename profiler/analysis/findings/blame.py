@@ -21,6 +21,7 @@ from profiler.analysis.findings.peers import (
     stage_count,
 )
 from profiler.analysis.findings.taking_turns import find_bubble, find_imbalance
+from profiler.analysis.findings.where import place_of_excess, placed
 from profiler.analysis.summary import Finding, RankSummary
 from profiler.analysis.wording import duration, ranks_label
 from profiler.ranks import format_ranks
@@ -172,7 +173,8 @@ def _describe(model: Model, excess: Any, is_named: Any, is_late: Any, name: str,
         evidence.append(f"The largest difference is {largest[0][:160]}: {duration(largest[1])} more a step.")
     numbers, share = model.numbers(late), min(delay / model.step_us, 1.0)
     who = _who(numbers, delays[worst], model.graph.step_numbers(worst), is_stage)
-    return Finding("straggler", numbers, share, f"{who} {why}", advice, evidence, cause, gain)
+    finding = Finding("straggler", numbers, share, f"{who} {why}", advice, evidence, cause, gain)
+    return placed(finding, place_of_excess(rank, peers, name, delay))
 
 
 def _who(numbers: list[int], delays: Any, steps: list[int], is_stage: bool) -> str:

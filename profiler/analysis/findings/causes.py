@@ -38,9 +38,16 @@ CAUSES = {
     ),
     "python": Cause(
         "in long stretches of Python, outside any operator",
-        "Look for preprocessing, logging, metrics, checkpoints, file access or sleeps on the training thread, and move "
-        "them off it. Wrap suspects in prof.span(), or capture at level2, to see where.",
+        "Make that code faster, run it less often, or move it off the training thread: preprocessing into the "
+        "DataLoader's workers, and logging, metrics and checkpoints into another process.",
         "such stretch",
+        LEAST_COMMON_GAIN,
+    ),
+    "contention": Cause(
+        "waiting for the interpreter lock, which another thread holds",
+        "Move that thread's work to another process, or have it do less. Threads that run Python take turns, and each "
+        "operator of the training thread has to wait for its turn again.",
+        "wait",
         LEAST_COMMON_GAIN,
     ),
     "host_sync": Cause(
@@ -101,9 +108,29 @@ CAUSES = {
 }
 
 
+_LOADER_ADVICE = {
+    "few_workers": "Its {workers} busy all the time, and cannot keep up. Raise num_workers, or make that code faster.",
+    "slow_sample": "Single slow samples hold it up, while the workers keep up otherwise. More workers would not help. "
+    "Prepare or leave out those samples, raise prefetch_factor, or set in_order=False.",
+    "epoch_start": "The wait is at the start of an epoch, until the workers have their first batch. Set "
+    "persistent_workers=True, or make epochs longer. If they are long already, capture steps in the middle of one.",
+    "handing_over": "The workers have the batch ready, and the time goes on handing it over. Return a few large "
+    "tensors rather than many small objects.",
+}
+
+
 def advice_for(name: str, rank: RankSummary) -> str:
     """The usual advice, unless the trace shows that it does not fit."""
     culprit = rank.symptoms[name].culprit if name in rank.symptoms else ""
+    if name == "data_loading" and rank.loader:
+        if rank.loader.kind == "not_followed":
+            return f"{CAUSES[name].advice} To see the workers' line, call start() before iterating over the loader."
+        workers = "one worker is" if rank.loader.workers == 1 else f"{rank.loader.workers} workers are"
+        return _LOADER_ADVICE.get(rank.loader.kind, CAUSES[name].advice).format(workers=workers)
+    if name == "data_loading" and "SingleProcess" in culprit:
+        return "The DataLoader has no workers, so the training thread loads each batch itself. Set num_workers."
+    if name == "python" and name not in rank.places:
+        return f"{CAUSES[name].advice} To see where it is, capture with this profiler, or with stacks."
     if name == "small_ops" and rank.device:
         if any(kernel.in_graph for kernel in rank.kernels):
             return "Part of the step is in a device graph. Bring the rest into it, or raise the batch size."

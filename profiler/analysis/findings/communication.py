@@ -8,6 +8,7 @@ import numpy as np
 
 from profiler.analysis.findings.causes import CAUSES
 from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.where import largest_place, placed
 from profiler.analysis.summary import Collective, Finding, RankSummary
 from profiler.analysis.wording import counted, duration, ranks_label, size
 from profiler.trace import classify
@@ -42,7 +43,7 @@ def find_communication(model: Model) -> list[Finding]:
     own = np.bincount(graph.rank, transfer) / graph.steps + model.mean("communication")
     rank, share = model.ranks[int(own.argmax())], min(float(own.max()) / model.step_us, 1.0)
     if slow := _slow_link(model, share, least):
-        return [slow]
+        return [placed(slow, largest_place(rank, "communication", float(own.max())))]
     costs = Counter[str]()
     for call in rank.collectives:
         costs[classify.collective_kind(call.name)] += _cost(call)
@@ -57,7 +58,8 @@ def find_communication(model: Model) -> list[Finding]:
         message += " How much of that is waiting for a slower rank cannot be told."
         evidence[0] = evidence[0].replace("Mending this", "At best, mending this")
         advice = f"Capture all ranks, to tell transfer from waiting. If it is transfer: {advice[0].lower()}{advice[1:]}"
-    return [Finding("communication", numbers, share, message, advice, evidence, gain_us=gain)]
+    finding = Finding("communication", numbers, share, message, advice, evidence, gain_us=gain)
+    return [placed(finding, largest_place(rank, "communication", float(own.max())))]
 
 
 def _cost(call: Collective) -> int:

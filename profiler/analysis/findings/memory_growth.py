@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from profiler.analysis.summary import Finding, Memory, RankSummary
+from profiler.analysis.summary import Finding, Holder, Memory, RankSummary
 from profiler.analysis.wording import ranks_label, size
 
 MIN_GROWTH_BYTES = 256 * 1024
@@ -29,11 +29,16 @@ def find_memory_growth(ranks: list[RankSummary]) -> list[Finding]:
     numbers, worst = sorted({rank.number for rank, _ in growing}), growing[0][1]
     evidence = [
         f"Rank {rank.number}, {memory.device}, after each step: {', '.join(map(size, memory.bytes_after_step[-6:]))}. "
-        f"Held at the peak by: {', '.join(holder.operator for holder in memory.holders[:3])}."
+        f"Held at the peak by: {', '.join(map(_name, memory.holders[:3]))}."
         for rank, memory in growing[:_EVIDENCE_RANKS]
     ]
     message = (
         f"{ranks_label(numbers)}: allocated {worst.device} memory grows by at least {size(_growth(worst))} in every "
         "step."
     )
-    return [Finding("memory_growth", numbers, 0.0, message, GROWTH_ADVICE, evidence)]
+    where = next((holder.where for holder in worst.holders[:1]), None)
+    return [Finding("memory_growth", numbers, 0.0, message, GROWTH_ADVICE, evidence, where=where)]
+
+
+def _name(holder: Holder) -> str:
+    return holder.operator + f" of {holder.module}" * bool(holder.module) + f" at {holder.where}" * bool(holder.where)

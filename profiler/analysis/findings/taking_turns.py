@@ -14,6 +14,7 @@ from profiler.analysis.findings.peers import (
     own_times,
     shared_evenly,
 )
+from profiler.analysis.findings.where import largest_place, most_uneven_place, placed
 from profiler.analysis.summary import Finding
 
 
@@ -49,17 +50,19 @@ def find_imbalance(model: Model, level: Scenario) -> list[Finding]:
     message = f"A different rank is late from step to step, and the others wait {share:.0%} of the step for it."
     evidence = [model.mending(gain), f"The late rank in each step: {order}. It spends the extra time {doing}."]
     cause = name if name in CAUSES or name == "compute" else "unknown"
-    return [
-        Finding(
-            "imbalance", model.numbers(set(latest.tolist())), share, message, advice, evidence, cause, round(gain, 3)
-        )
-    ]
+    late = sorted(set(latest.tolist()))
+    finding = Finding("imbalance", model.numbers(late), share, message, advice, evidence, cause, round(gain, 3))
+    return [placed(finding, most_uneven_place((model.ranks[at] for at in late[:16]), name))]
 
 
 def without_python_that_is_imbalance(causes: list[Finding], blame: list[Finding]) -> list[Finding]:
     """Where nearly all of the time in Python is what makes the ranks late in turn, the imbalance says more."""
-    gain = sum(finding.gain_us for finding in blame if (finding.id, finding.cause) == ("imbalance", "python"))
-    return [finding for finding in causes if not (finding.id == "python" and gain > 0.9 * finding.gain_us)]
+    uneven = next((finding for finding in blame if (finding.id, finding.cause) == ("imbalance", "python")), None)
+    if uneven is None:
+        return causes
+    python = [finding for finding in causes if finding.id == "python"]
+    same = [one for one in python if len(python) == 1 or one.where == uneven.where]
+    return [finding for finding in causes if not (finding in same and uneven.gain_us > 0.9 * finding.gain_us)]
 
 
 def find_bubble(model: Model) -> list[Finding]:
@@ -73,4 +76,5 @@ def find_bubble(model: Model) -> list[Finding]:
     share = gain / model.step_us
     message = f"Even the busiest pipeline stage idles for {share:.0%} of the step while the pipeline fills and drains."
     advice = "Use more and smaller microbatches, fewer stages, or an interleaved or zero-bubble schedule."
-    return [Finding("bubble", model.numbers(stages), share, message, advice, [model.mending(gain)], gain_us=gain)]
+    finding = Finding("bubble", model.numbers(stages), share, message, advice, [model.mending(gain)], gain_us=gain)
+    return [placed(finding, largest_place(model.ranks[min(stages)], "communication", gain))]

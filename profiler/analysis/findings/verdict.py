@@ -4,6 +4,7 @@ from collections import Counter
 from statistics import median
 from typing import Any
 
+from profiler.analysis.across_ranks.critical_path import time_by_cause
 from profiler.analysis.across_ranks.graph import COLUMN
 from profiler.analysis.findings.causes import CAUSES
 from profiler.analysis.findings.model import Model
@@ -47,7 +48,10 @@ def verdict(model: Model, times: Any, path: list[PathPart], findings: list[Findi
         return f"{subject} is set by {ranks_label(first.ranks).lower()}, where {why} makes the other ranks wait."
     if first and first.id == "imbalance":
         return f"{subject} is set by whichever rank is late in it, and that changes from step to step."
-    largest, share = path[0].cause, path[0].time_us / model.step_us
+    if first and first.id == "contention":
+        return f"{subject} loses {first.share:.0%} to {_named(first.id)}."
+    largest, time = time_by_cause(path)[0]
+    share = time / model.step_us
     if largest == "unknown":
         return f"What bounds the {duration(model.step_us)} {model.unit} cannot be told: {share:.0%} of it is unknown."
     bound = _BOUND_BY.get(largest, "computation")
@@ -70,6 +74,7 @@ def _named(finding: str | None) -> str:
         "unfused": "operators that are not fused",
         "slow_matmul": "slow matrix products",
         "host_compute": "computation on the host",
+        "contention": "threads that compete",
         "bubble": "the pipeline's fill and drain",
     }
     return (_BOUND_BY | names)[finding or ""]

@@ -1,5 +1,7 @@
 """For each cause: how long it went on, hidden or not, how often, and the name that has most of it."""
 
+from collections import Counter
+
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
@@ -7,6 +9,7 @@ from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import on_axis
+from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.rank.wasteful_compute import Waste
 from profiler.analysis.summary import Symptom
 from profiler.trace import classify
@@ -15,7 +18,7 @@ from profiler.trace.table import Ints
 
 
 def gather_evidence(
-    activity: Activity, measured: Intervals, host: HostTime, causes: Causes, waste: dict[str, Waste]
+    activity: Activity, measured: Intervals, host: HostTime, causes: Causes, waste: dict[str, Waste], sampled: Sampled
 ) -> dict[str, Symptom]:
     table, tree = activity.table, activity.host
 
@@ -61,9 +64,17 @@ def gather_evidence(
         ),
         "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
         "python": _longest_stretch(activity, causes.of("python") & measured),
+        "contention": _lock_holder(sampled, causes.of("contention") & measured),
         **{name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit) for name, one in waste.items()},
     }
     return {name: found for name, found in symptoms.items() if found.time_us}
+
+
+def _lock_holder(sampled: Sampled, time: Intervals) -> Symptom:
+    threads = Counter[str]()
+    for busy in sampled.samples.busy_threads:
+        threads[busy.name] += busy.held_up_ns
+    return Symptom(time.total / 1e3, len(time.start), max(threads, key=threads.__getitem__, default=""))
 
 
 def _longest_stretch(activity: Activity, python: Intervals) -> Symptom:

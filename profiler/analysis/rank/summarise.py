@@ -1,6 +1,9 @@
 """Summarise one rank's trace."""
 
+import contextlib
 from statistics import fmean
+
+import msgspec
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import find_causes
@@ -9,15 +12,22 @@ from profiler.analysis.rank.device import device_name, summarise_device, summari
 from profiler.analysis.rank.evidence import gather_evidence
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.loader import find_loader_trouble
+from profiler.analysis.rank.locator import Locator
 from profiler.analysis.rank.memory import summarise_memory
+from profiler.analysis.rank.modules import Modules
 from profiler.analysis.rank.operators import summarise_operators
+from profiler.analysis.rank.other_threads import explain_gaps
 from profiler.analysis.rank.phases import split_steps
+from profiler.analysis.rank.places import find_places
+from profiler.analysis.rank.sampled import read_samples
 from profiler.analysis.rank.skeleton import build_skeleton
-from profiler.analysis.rank.stacks import summarise_stacks
+from profiler.analysis.rank.sources import summarise_sources
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank.wasteful_compute import find_slow_products, find_unfused
 from profiler.analysis.summary import PHASES, Breakdown, RankSummary
 from profiler.ranks import MAX_RANK
+from profiler.store.manifest import Crowding
 from profiler.trace import classify
 from profiler.trace.table import EventTable
 
@@ -27,14 +37,17 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     windows = StepWindows(activity)
     host = HostTime(activity)
     causes = find_causes(activity, windows, host)
+    sampled, starved_share = read_samples(table), _positive(table.meta("stepProfiler", "starved_share", float))
+    explain_gaps(causes, sampled, windows.measured, starved_share or 0)
     waste = {"slow_matmul": find_slow_products(activity, device_name(table)), "unfused": find_unfused(activity)}
     for name, found in waste.items():
         causes.move(found.time, "compute", name)
     steps = split_steps(activity, windows, causes.of("communication"))
     collectives, groups = list_collectives(activity, windows, causes.of("communication"))
     measured = [step for step in steps if step.complete]
-    code = summarise_stacks(activity)
-    operators, shapes, step_flops = summarise_operators(activity, windows, code.operator_sources)
+    locator, modules = Locator(activity, sampled), Modules(activity)
+    sources, operator_sources = summarise_sources(activity, sampled, locator)
+    operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
     return RankSummary(
         rank=rank,
@@ -59,10 +72,10 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         kernels=summarise_kernels(activity, windows),
         device=summarise_device(activity),
         collectives=collectives,
-        memory=summarise_memory(activity, windows),
-        modules=code.modules,
-        sources=code.sources,
-        symptoms=gather_evidence(activity, windows.measured, host, causes, waste),
+        memory=summarise_memory(activity, windows, locator, modules),
+        modules=modules.summarise(),
+        sources=sources,
+        symptoms=gather_evidence(activity, windows.measured, host, causes, waste, sampled),
         skeleton=build_skeleton(
             [step.step for step in measured],
             Intervals(windows.own_start, windows.own_end).where(windows.complete),
@@ -76,11 +89,21 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
         groups=groups,
         unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
-        starved_share=_positive(table.meta("stepProfiler", "starved_share", float)),
+        starved_share=starved_share,
+        crowding=_crowding(table),
+        places=find_places(activity, windows, host, causes, sampled, locator),
+        loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),
         warnings=table.warnings
+        + sampled.warnings
         + causes.warnings
         + ["Step marks that are empty or overlap were dropped or cut."] * bool(windows.odd_marks),
     )
+
+
+def _crowding(table: EventTable) -> Crowding | None:
+    with contextlib.suppress(msgspec.ValidationError):
+        return msgspec.convert(table.meta("stepProfiler", "crowding", dict), Crowding)
+    return None
 
 
 def _plausible(rank: int | None) -> int | None:

@@ -82,7 +82,7 @@ class Monitor:
         self._places_logged: set[str] = set()
         self._hung_step = self._ignored_step = -1
         now = self._sampled_at = self._drain_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
-        self._last_mark = (clock.step, now)
+        self._last_mark, self._delay = (clock.step, now), float(_OVERDUE_SAMPLE_NS)
         self._marks = clock.marks = deque(maxlen=_QUEUE_LENGTH)
         self._timings = clock.timings = deque(maxlen=_QUEUE_LENGTH)
         clock.thread = threading.get_ident()
@@ -119,15 +119,15 @@ class Monitor:
             self._ledger.warn(f"The monitor's last figures are not written: {self._folder} does not answer.")
 
     def _run(self) -> None:
-        delay = float(_OVERDUE_SAMPLE_NS)
-        while not self._closing.acquire(timeout=delay / 1e9):
+        while not self._closing.acquire(timeout=self._delay / 1e9):
             try:
-                delay = self._tick(perf_counter_ns())
+                self._delay = self._tick(perf_counter_ns())
             except Exception as error:
-                delay = _DRAIN_NS
+                self._delay = _DRAIN_NS
                 self._ledger.fault(
                     f"The monitor failed: {type(error).__name__}: {error}. The job goes on.", f"monitor {type(error)}"
                 )
+        self._sampler.close()
         with self._ledger.absorbing("Writing the monitor's figures"):
             self._drain()
             self._flush()
@@ -161,7 +161,7 @@ class Monitor:
         if normal is None or threshold is None:
             return _SAMPLE_NS / 2
         # Every step is sampled, since what made one slow may be over by the time that it is overdue.
-        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed))
+        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed), since_sample - self._delay)
         is_overdue = elapsed > max(0.5 * threshold, 1.25 * normal)
         if is_overdue:
             self._drain_at = min(self._drain_at, now + _DRAIN_NS)

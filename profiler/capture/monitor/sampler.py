@@ -1,38 +1,41 @@
 """Where in the user's code the training thread is, and which place a slow step spent its extra time in."""
 
-import os
 import threading
 import traceback
-from types import CodeType, FrameType
 
-from profiler.capture.process.frames import current_frames
-from profiler.user_code import is_user_code
+from profiler.capture.process.frames import Lines, current_frames, lines_of
+from profiler.capture.sampling.other_threads import OtherThreads
+from profiler.capture.torch_compat.loader_workers import WorkerStacks, awaited_loader
+from profiler.store.places import printable
+from profiler.user_code import is_user_code, name_line
 
 NOT_SAMPLED = "not sampled: the step was too short, or native code held the interpreter"
 _MAX_FRAMES = 40
 _MAX_PLACES = 200
 _USUAL_WEIGHT = 0.1
 
-
-# Samples are frequent and slow steps are rare, so a sample keeps code objects, and text is only made on demand.
-_Line = tuple[CodeType, int]
 _Place = tuple[str, int, str]
-_StepSamples = dict[_Place, tuple[int, list[_Line]]]
 
 
 class Sampler:
     def __init__(self) -> None:
-        self._steps: dict[int, _StepSamples] = {}
+        self._steps: dict[int, dict[_Place, tuple[int, Lines]]] = {}
         self._usual: dict[_Place, float] = {}
+        self._others, self._workers = OtherThreads(), WorkerStacks()
 
-    def sample(self, thread: int, step: int, nanoseconds: int) -> None:
-        """Charge `nanoseconds` of a running step to the place where `thread` is now."""
-        if found := _look_at(thread):
-            place, stack = found
-            samples = self._steps.setdefault(step, {})
+    def sample(self, thread: int, step: int, nanoseconds: int, waited_ns: float) -> None:
+        """Charge `nanoseconds` of a running step to where `thread` is, or to the worker or thread that holds it up."""
+        frames, rival = current_frames(), self._others.busiest(thread, waited_ns)
+        is_held_up = rival is not None and rival.held_up_ns > nanoseconds / 2
+        lines = lines_of(frames.get(rival.thread.ident or 0 if rival and is_held_up else thread))
+        loader = awaited_loader(frames.get(thread))
+        del frames
+        lines = (loader and self._workers.ask(loader).lines) or lines
+        if lines:
+            place, samples = _place_in(lines), self._steps.setdefault(step, {})
             if place in samples or len(samples) < _MAX_PLACES:
-                before, stack = samples.get(place, (0, stack))
-                samples[place] = (before + nanoseconds, stack)
+                before, lines = samples.get(place, (0, lines))
+                samples[place] = (before + nanoseconds, lines)
 
     def blame(self, step: int) -> tuple[str, list[str]]:
         """The place that took the most time beyond what it takes in a normal step."""
@@ -40,8 +43,10 @@ class Sampler:
         if not samples:
             return NOT_SAMPLED, []
         place = max(samples, key=lambda place: samples[place][0] - self._usual.get(place, 0))
-        stack = reversed(samples[place][1])
-        return _describe(*place), [_describe(code.co_filename, line, code.co_name) for code, line in stack]
+        return _describe(place), list(map(_describe, samples[place][1][-_MAX_FRAMES:]))
+
+    def close(self) -> None:
+        self._workers.close()
 
     def learn_from_steps_before(self, step: int) -> None:
         """Finished steps that were not blamed were normal."""
@@ -55,8 +60,8 @@ class Sampler:
 
 
 def place_of(thread: int) -> str | None:
-    found = _look_at(thread)
-    return _describe(*found[0]) if found else None
+    lines = lines_of(current_frames().get(thread))
+    return _describe(_place_in(lines)) if lines else None
 
 
 def all_stacks() -> str:
@@ -68,21 +73,9 @@ def all_stacks() -> str:
     )
 
 
-def _look_at(thread: int) -> tuple[_Place, list[_Line]] | None:
-    """The innermost line of the user's code, and the stack from the inside out."""
-    frame: FrameType | None = current_frames().get(thread)
-    stack: list[_Line] = []
-    own = None
-    while frame and (own is None or len(stack) < _MAX_FRAMES):
-        stack.append((frame.f_code, frame.f_lineno))
-        if own is None and is_user_code(frame.f_code.co_filename):
-            own = stack[-1]
-        frame = frame.f_back
-    if not stack:
-        return None
-    code, line = own or stack[0]
-    return (code.co_filename, line, code.co_name), stack[:_MAX_FRAMES]
+def _place_in(lines: Lines) -> _Place:
+    return next((line for line in reversed(lines) if is_user_code(line[0])), lines[-1])
 
 
-def _describe(path: str, line: int, function: str) -> str:
-    return f"{os.path.basename(path)}:{line} in {function}"
+def _describe(place: _Place) -> str:
+    return printable(name_line(*place))

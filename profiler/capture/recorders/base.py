@@ -42,8 +42,8 @@ class Recorder:
     def set_paused(self, is_paused: bool) -> None:
         """Stop or resume collecting events, where the recorder can."""
 
-    def add_notes(self, manifest: Manifest) -> None:
-        """After `end`: add what the recorder knows and its trace does not say."""
+    def add_notes(self, manifest: Manifest, models: list[Any]) -> None:
+        """After `end`: add what the recorder knows and its trace does not say. `models` were given to `attach`."""
 
     def take_result(self, in_background: bool | None) -> RawResult | None:
         """After `end`: a Chrome trace for the worker. None where the vendor's tool writes its own output."""

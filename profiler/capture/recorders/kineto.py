@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch.profiler import ProfilerActivity
 
@@ -14,11 +15,13 @@ from profiler.capture.process.exit_and_fork import set_children_would_hang
 from profiler.capture.process.memory import address_space_limit
 from profiler.capture.recorders.base import Recorder
 from profiler.capture.recorders.kineto_result import KinetoResult
+from profiler.capture.recorders.python_samples import PythonSampler
 from profiler.capture.schedule import Window
 from profiler.capture.torch_compat import profile_internals as internals
 from profiler.capture.torch_compat.collective_notes import CollectiveNotes
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
+from profiler.capture.torch_compat.module_names import name_modules
 from profiler.capture.torch_compat.open_ranges import OpenRanges
 from profiler.capture.torch_compat.other_profilers import OtherProfilers
 from profiler.capture.torch_compat.range_names import RangeNames
@@ -38,6 +41,8 @@ class KinetoRecorder(Recorder):
         self._others = OtherProfilers(is_ours=lambda inner: internals.is_inner_profiler(self._profile, inner))
         self._ranges, self._names, self._notes = OpenRanges(), RangeNames(), CollectiveNotes()
         self._said_cpu_is_all = False
+        self._sampler: PythonSampler | None = None
+        self._window: Window | None = None
 
     def attach(self, make_way: Callable[[], None]) -> None:
         self._others.watch(make_way)
@@ -70,9 +75,17 @@ class KinetoRecorder(Recorder):
         self._notes.watch()
         with _quietly():
             start_at(self._profile, step)
+        self._window = window
+        self._sample_if_recording(step)
 
     def step(self, step: int) -> None:
         step_to(self._profile, step)
+        self._sample_if_recording(step)
+
+    def _sample_if_recording(self, step: int) -> None:
+        # After torch has begun, since it traces the calls of all threads that exist by then.
+        if self._window and step >= self._window.start and self._sampler is None:
+            self._sampler = PythonSampler()
 
     def set_paused(self, is_paused: bool) -> None:
         if is_paused != self._is_paused:
@@ -80,6 +93,8 @@ class KinetoRecorder(Recorder):
             self._profile.toggle_collection_dynamic(not is_paused, list(self._profile.activities))
 
     def end(self) -> list[Path]:
+        if self._sampler:
+            self._sampler.end()
         self.set_paused(False)
         self._ranges.close_all()
         if internals.is_profiling_this_thread() and not cut_off_handed_on_work():
@@ -88,8 +103,13 @@ class KinetoRecorder(Recorder):
             self._profile.stop()
         return []
 
-    def add_notes(self, manifest: Manifest) -> None:
+    def add_notes(self, manifest: Manifest, models: list[Any]) -> None:
         manifest.calls, manifest.marks_waits = self._notes.take(), self._notes.marks_waits
+        if self._sampler:
+            manifest.samples = msgspec.json.encode(self._sampler.take()).decode()
+        if self._window and self._window.options.stacks:
+            with contextlib.suppress(AttributeError, RuntimeError):  # The trace is worth more than its names.
+                manifest.module_names = name_modules(self._profile, models)
 
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background
@@ -107,6 +127,9 @@ class KinetoRecorder(Recorder):
         abandon_displaced(profile)
 
     def release(self) -> None:
+        sampler, self._sampler = self._sampler, None
+        if sampler:
+            sampler.end()
         self._names.unwatch()
         self._notes.unwatch()
         self._ranges.close_all()
@@ -121,6 +144,8 @@ class KinetoRecorder(Recorder):
         return torch.profiler.record_function(name)
 
     def leave_in_child(self) -> None:
+        if self._sampler:
+            self._sampler.leave_in_child()
         self._ranges.forget()
         self._names.unwatch()
         self._notes.unwatch()

@@ -1,4 +1,4 @@
-"""Replace an attribute of a class, and put it back."""
+"""Replace an attribute of a class or a module, and put it back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ Undo = Callable[[], None]
 _ABSENT = object()
 
 
-def patch(owner: type, name: str, replacement: Any) -> Undo:
+def patch(owner: object, name: str, replacement: Any) -> Undo:
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
 

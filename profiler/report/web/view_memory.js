@@ -9,7 +9,7 @@ function memoryCard(rank, memory) {
     yFormat: bytes,
     stepped: true,
   });
-  const columns = [["Held at the peak by", "operator"], ["Size", "bytes", bytes], ["Share", (row) => row.bytes / (memory.peak_bytes || 1), percent]];
+  const columns = [["Held at the peak by", "operator"], ["Module", "module"], ["Source", "where"], ["Size", "bytes", bytes], ["Share", (row) => row.bytes / (memory.peak_bytes || 1), percent]];
   return card(
     `Memory of rank ${rank.rank}: ${memory.device}`,
     el(

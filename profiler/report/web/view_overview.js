@@ -71,7 +71,7 @@ function overviewView(app) {
   const findings = findingList(capture.items, (finding) => app.go(evidenceFor(capture, finding)));
   const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
   const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
-  const path = capture.critical_path.filter((part) => part.time_us >= 0.005 * capture.step_us).map((part) => `${part.cause} ${percent(part.time_us / capture.step_us)}`);
+  const path = capture.critical_path.filter((part) => part.time_us >= 0.005 * capture.step_us).map((part) => `${part.cause} ${percent(part.time_us / capture.step_us)}${part.where ? ` (${part.where})` : ""}`);
   return [
     card("Verdict", el("h3", {}, capture.verdict), note(`Critical path: ${path.join(", ")}.`), capture.notes.map((line) => note(line))),
     card("Findings", findings.length ? findings : note("Nothing stands out: nothing that the trace shows would shorten the step by much.")),

@@ -8,12 +8,15 @@ const OPERATOR_TIMES = [
   ["Total device", "device_us", duration],
   ["Achieved", "flops_per_second", flopRate],
 ];
-const CODE_TIMES = [["Calls", "count", count], ["Host", "host_us", duration], ["Device", "device_us", duration]];
+const CODE_TIMES = [["Host", "host_us", duration], ["Device", "device_us", duration]];
+const MODULE_PHASES = ["host", "device"].flatMap((side) =>
+  ["Forward", "Backward", "Recompute"].map((phase) => [`${phase} ${side}`, `${phase.toLowerCase()}_${side}_us`, duration]),
+);
 const GROUPINGS = {
   operators: ["Operator", [["Operator", "name"], ...OPERATOR_TIMES, ["Source", "source"]], "Check that the CPU was recorded (with_cpu: true)."],
   shapes: ["Input shape", [["Operator", "name"], ["Input shapes", "shapes"], ...OPERATOR_TIMES], "Capture at level1, or set record_shapes: true."],
-  modules: ["Module", [["Module", "name"], ...CODE_TIMES], "Capture at level2, or set with_stack: true."],
-  sources: ["Source line", [["Source", "name"], ...CODE_TIMES], "Capture at level2, or set with_stack: true."],
+  modules: ["Module", [["Module", "name"], ["Class", "kind"], ["Calls", "count", count], ...CODE_TIMES, ...MODULE_PHASES], "Capture at level2, or set with_stack: true."],
+  sources: ["Source line", [["Line or function", "name"], ["Samples or operators", "count", count], ...CODE_TIMES], "Capture with this profiler, or with stacks."],
 };
 
 async function operatorsView(app) {

@@ -12,6 +12,7 @@ _NOTHING = Raw(b"")
 class Arguments(Struct, gc=False, frozen=True):
     # In the order in which torch writes them, which is the order in which the decoder tries them.
     external: int = field(name="External id", default=0)
+    sequence: int = field(name="Sequence number", default=-1)
     concrete: Raw = field(name="Concrete Inputs", default=_NOTHING)
     types: Raw = field(name="Input type", default=_NOTHING)
     dims: Raw = field(name="Input Dims", default=_NOTHING)

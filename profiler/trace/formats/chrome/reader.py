@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import Raw
 
@@ -43,6 +44,7 @@ _COLUMNS = {
     "correlation": "i8",
     "external": "i4",
     "index": "i4",
+    "sequence": "i4",
     "dims": "i4",
 }
 _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
@@ -116,6 +118,7 @@ class _TableBuilder:
         columns["dims"] = self._shapes(arguments, role)
         columns["external"] = _integers([item.external for item in arguments])
         columns["index"] = _integers([item.index for item in arguments])
+        columns["sequence"] = _integers([item.sequence for item in arguments])
         is_linked = (kind >= Kind.RUNTIME) & (kind <= Kind.COPY)
         columns["correlation"] = (
             _integers([item.correlation for item in arguments]) if is_linked.any() else np.full(count, -1)
@@ -191,6 +194,7 @@ class _TableBuilder:
         table.kind[table.of_kind(Kind.OPERATOR) & table.named(classify.is_range)] = Kind.ANNOTATION
         table.kind[table.of_kind(Kind.OPERATOR, Kind.ANNOTATION) & table.named(classify.is_step_mark)] = Kind.STEP
         table.kind[table.of_kind(Kind.KERNEL) & table.named(classify.is_device_note)] = Kind.DEVICE_NOTE
+        _rejoin_extra_tracks(table)
         return table
 
     def _allocations(self, origin: int) -> Allocations:
@@ -206,6 +210,16 @@ class _TableBuilder:
         if "cpu" in devices:
             _count_own_allocations(allocations, np.flatnonzero(allocations.device == devices.index("cpu")))
         return allocations
+
+
+def _rejoin_extra_tracks(table: EventTable) -> None:
+    """We publish ranges that do not nest on tracks of their own. Analysis needs them on their thread."""
+    with contextlib.suppress(msgspec.ValidationError):
+        threads = dict(msgspec.convert(table.meta("stepProfiler", "extra_tracks", list) or [], list[tuple[int, int]]))
+        if threads:
+            lanes = {lane: at for at, lane in enumerate(table.lanes[:MAX_LANES])}
+            homes = [lanes.get((process, threads.get(thread)), at) for (process, thread), at in lanes.items()]
+            table.lane[:] = np.array(homes)[table.lane]
 
 
 def _count_own_allocations(allocations: Allocations, events: Ints) -> None:

@@ -1,0 +1,1 @@
+"""Looking at the job's threads, for captures and for the monitor."""

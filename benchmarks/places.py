@@ -1,5 +1,6 @@
 """What sampling stacks costs a recorded step, and whether our shares of a Trainer job are py-spy's."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,9 @@ def shares(folder):
     in_loop = [(stack, int(count)) for stack, _, count in stacks if "_inner_training_loop (" in stack]
     findings = analyse(Path(folder, "profiling")).captures[0].findings
     for function in FUNCTIONS:
-        theirs = sum(count for stack, count in in_loop if f";{function} (" in stack) / sum(one[1] for one in in_loop)
+        theirs = sum(count for stack, count in in_loop if re.search(rf"[;.]{function} \(", stack)) / sum(
+            one[1] for one in in_loop
+        )
         found = [finding for finding in findings if (finding.where or "").endswith(f" in {function}")]
         ours = sum(finding.share for finding in found)
         detail = f"{ours:.1%} against {theirs:.1%}, at {found[0].where if found else 'no place'}"

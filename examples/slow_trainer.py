@@ -48,6 +48,7 @@ class WeightLogger(TrainerCallback):
 
 def main():
     draw = random.Random(0)
+    torch.manual_seed(0)
     words = ["".join(draw.choices("abcdefgh", k=8)) for _ in range(1000)]
     samples = [{"text": " ".join(draw.choices(words, k=4000)), "label": draw.randrange(2)} for _ in range(8 * STEPS)]
     config = BertConfig(

@@ -18,6 +18,7 @@ from profiler.analysis.wording import counted, duration, ranks_label
 _EVIDENCE_RANKS = 2
 _MOST_PLACES = 6
 _LEAST_GAIN_OF_PLACE = 0.03
+_LONG_CALL_US = 100_000
 _CULPRIT_LEADS = {
     "python": "The longest is",
     "small_ops": "The most frequent is",
@@ -73,7 +74,9 @@ def _by_place(model: Model, name: str) -> list[_Part]:
     times: defaultdict[str, Any] = defaultdict(lambda: np.zeros(len(model.ranks)))
     for at, rank in enumerate(model.ranks):
         for place in rank.places.get(name, ()):
-            times[place.function][at] = place.time_us
+            # One or two samples may have fallen there by chance, unless they stand for one long native call.
+            if place.samples not in (1, 2) or place.time_us * rank.measured_steps >= _LONG_CALL_US:
+                times[place.function][at] = place.time_us
     whole = np.maximum(np.maximum(model.mean(name), sum(times.values())), 1e-9)
     largest = sorted(times, key=lambda function: -times[function].max())[:_MOST_PLACES]
     return [

@@ -56,10 +56,11 @@ def placed(finding: Finding, place: Place | None) -> Finding:
     """The finding with its `where`, and the callers as evidence."""
     if place is None:
         return finding
-    text = f"{duration(place.time_us)} a step {'is in' if place.where.startswith('the ') else 'is at'} {place.where}"
+    text = f"The place is {place.where}"
     if others := [where.rpartition(" in ")[0].rpartition(":")[2] for where, _ in place.lines[1:] if ":" in where]:
         text += f" and line{'s' * (len(others) > 1)} {' and '.join(others)}"
+    text += f", with {duration(place.time_us)}"
     if place.samples:
-        text += f", by {counted(place.samples, 'sample')}"
+        text += f" by {counted(place.samples, 'sample')}"
     text += "." + (f" It is called from {', from '.join(reversed(place.callers))}." if place.callers else "")
     return replace(finding, where=place.where, evidence=[*finding.evidence[:2], text, *finding.evidence[2:]])

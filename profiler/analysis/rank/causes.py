@@ -42,7 +42,8 @@ class Causes:
         return self.times.get(cause, Intervals.none())
 
 
-def find_causes(activity: Activity, windows: StepWindows, host: HostTime) -> Causes:
+def find_causes(activity: Activity, windows: StepWindows, host: HostTime, works_alone: bool) -> Causes:
+    """`works_alone` says that samples show no other thread at work."""
     causes = Causes(Intervals.covering(windows.own_start, windows.own_end))
     specific = {
         "gc_pause": activity.garbage_collection,
@@ -65,7 +66,7 @@ def find_causes(activity: Activity, windows: StepWindows, host: HostTime) -> Cau
     causes.claim("host_compute" if activity.has_device else "compute", host.computing)
     causes.claim("python", long_gaps)
     causes.claim("small_ops", causes.unclaimed)
-    _doubt_what_is_missing(causes, activity, windows, host)
+    _doubt_what_is_missing(causes, activity, windows, host, works_alone)
     if activity.has_device:
         _charge_lost_lead(causes, activity, host)
     return causes
@@ -123,13 +124,15 @@ def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> Non
     causes.move(lost & covered, "python", "host_sync")
 
 
-def _doubt_what_is_missing(causes: Causes, activity: Activity, windows: StepWindows, host: HostTime) -> None:
+def _doubt_what_is_missing(
+    causes: Causes, activity: Activity, windows: StepWindows, host: HostTime, works_alone: bool
+) -> None:
     """Time that shows no work is only the program's if the trace would have shown the work."""
     table, steps = activity.table, Intervals(windows.own_start, windows.own_end)
     doubts = {"events are missing from the trace": steps if table.is_damaged else host.with_missing_events}
     is_empty = (~host.between_operators | activity.data_wait).within(windows.start, windows.end) == 0
     doubts["the trace shows no work of the host there. It may be on a thread that was not recorded"] = steps.where(
-        is_empty
+        is_empty & (activity.has_device or not works_alone)
     )
     is_backward = activity.host_named(classify.is_backward)
     if not (is_backward & (activity.host.kind == Kind.OPERATOR)).any():

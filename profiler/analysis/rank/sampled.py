@@ -11,6 +11,8 @@ from profiler.analysis.stack_names import StackNames
 from profiler.store.samples import Samples
 from profiler.trace.table import EventTable, Ints
 
+_ENOUGH_SAMPLES = 5
+
 
 @dataclass
 class Sampled:
@@ -21,6 +23,10 @@ class Sampled:
     """When the sample before was taken."""
     stack: Ints
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def works_alone(self) -> bool:
+        return len(self.at) >= _ENOUGH_SAMPLES and not self.samples.busy_threads
 
     def time_of(self, chosen: Ints | list[int]) -> Intervals:
         return Intervals.covering(self.since[chosen], self.at[chosen])

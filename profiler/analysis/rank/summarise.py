@@ -36,8 +36,8 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     activity = Activity(table)
     windows = StepWindows(activity)
     host = HostTime(activity)
-    causes = find_causes(activity, windows, host)
     sampled, starved_share = read_samples(table), _positive(table.meta("stepProfiler", "starved_share", float))
+    causes = find_causes(activity, windows, host, sampled.works_alone)
     explain_gaps(causes, sampled, windows.measured, starved_share or 0)
     waste = {"slow_matmul": find_slow_products(activity, device_name(table)), "unfused": find_unfused(activity)}
     for name, found in waste.items():

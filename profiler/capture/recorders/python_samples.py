@@ -15,7 +15,7 @@ from profiler.store.samples import NO_STACK, BusyThread, LoaderWait, Samples
 
 _INTERVAL_NS = 5_000_000
 # The interval is at least this many times what a sample costs, which grows with the threads and the depth of the stack.
-_TIMES_ITS_COST = 50
+_TIMES_ITS_COST = 70
 # Each sample hands the interpreter lock on, which would relieve a job that is short of it.
 _TIMES_THE_HOLD_UP = 5
 # After this many samples, and again after each as many more, the interval doubles.
@@ -55,14 +55,15 @@ class PythonSampler:
         try:
             self._others.busiest(self._stepping, 0)
             self._switch_interval.shorten()
+            used = time.thread_time_ns()
             while True:
                 delay = interval * jitter.uniform(0.5, 1.5)
                 due = time.perf_counter_ns() + delay
                 if self._ending.acquire(timeout=delay / 1e9):
                     return
-                waited, began = time.perf_counter_ns() - due, time.thread_time_ns()
-                is_held_up = self._sample(waited)
-                cost += (time.thread_time_ns() - began - cost) / 4
+                is_held_up = self._sample(time.perf_counter_ns() - due)
+                before, used = used, time.thread_time_ns()
+                cost += (used - before - cost) / min(len(self._samples.stack), 4)
                 usual = _INTERVAL_NS << len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
                 interval = max(usual, _TIMES_ITS_COST * cost, _TIMES_THE_HOLD_UP * _INTERVAL_NS * is_held_up)
         except Exception:

@@ -43,6 +43,7 @@ def state():
         "signals": [id(signal._signal.getsignal(number)) for number in (signal.SIGUSR1, signal.SIGINT)],
         "sigterm": type(signal._signal.getsignal(signal.SIGTERM)),
         "wakeup": wakeup,
+        "worker loop": torch.utils.data._utils.worker._worker_loop,
         "gc": list(gc.callbacks),
         "hooks": [
             dict(model._forward_hooks),

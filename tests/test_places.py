@@ -1,0 +1,194 @@
+"""Findings name the user's line. The jobs mark each line that a test expects with a comment."""
+
+import gzip
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from built_traces import event, launch, step, write
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, cli, job, job_file, load, python, traces
+
+from profiler import analyse
+from profiler.worker.nesting import Nesting
+
+
+def line(script, mark, function):
+    lines = job_file(f"places/{script}").read_text().splitlines()
+    (number,) = [at for at, text in enumerate(lines, 1) if text.endswith(f"# marks: {mark}")]
+    return f"{script}.py:{number} in {function}"
+
+
+def first_capture(path):
+    return analyse(path).captures[0]
+
+
+def crossings(events):
+    tracks, found = defaultdict(list), []
+    for one in events:
+        if one["ph"] == "X":
+            start = round(one["ts"] * 1e3)
+            tracks[one["pid"], one["tid"]].append((start, -start - round(one["dur"] * 1e3), one["name"]))
+    for track in tracks.values():
+        ends = []
+        for start, end, name in sorted(track):
+            ends = [later for later in ends if later > start]
+            found += [name] * bool(ends and -end > min(ends))
+            ends.append(-end)
+    return found
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("places")
+    job("places/one_rank", cwd=folder)
+    return folder
+
+
+@pytest.mark.alone
+def test_python_at_two_places_is_two_findings_with_their_own_gains(jobs):
+    capture = first_capture(jobs / "two places")
+    spin, log = capture.findings
+    assert (spin.id, spin.where.partition(" in ")[2], log.where) == ("python", "spin", line("one_rank", "log", "记录"))
+    assert (spin.gain_us, log.gain_us) == pytest.approx((60_000, 30_000), rel=0.25)
+    assert "in work, from one_rank.py" in " ".join(log.evidence)
+    product = line("one_rank", "product", "work")
+    assert {part.where for part in capture.critical_path} >= {spin.where, log.where, product}
+    assert sum(part.time_us for part in capture.critical_path) == pytest.approx(capture.step_us)
+    assert {one.name: one.source for one in capture.ranks[0].operators}["aten::mm"] == product
+    assert log.where in cli("analyse", jobs / "two places").stdout
+
+
+@pytest.mark.alone
+def test_stretches_shorter_than_pythons_switch_interval_are_placed(jobs):
+    assert first_capture(jobs / "short stretches").findings[0].where.endswith(" in spin")
+
+
+@pytest.mark.alone
+def test_another_tools_stacks_give_functions_and_no_line(jobs):
+    capture = first_capture(jobs / "stock.json")
+    assert capture.findings[0].where == "one_rank.py in spin"
+    assert {one.name: one.source for one in capture.ranks[0].operators}["aten::mm"] == "one_rank.py in work"
+
+
+@pytest.mark.alone
+def test_modules_have_the_users_names_and_three_phases(jobs):
+    (rank,) = first_capture(jobs / "modules").ranks
+    modules = {one.name: one for one in rank.modules}
+    phases = {
+        name: [round(time / 60_000) for time in (one.forward_host_us, one.backward_host_us, one.recompute_host_us)]
+        for name, one in modules.items()
+    }
+    assert phases["layers.0.mlp"] == [0, 0, 0]
+    assert phases["layers.1.mlp"] == phases["layers.1 (Block)"] == [1, 4, 0]
+    assert phases["layers.2.mlp"] == [1, 4, 1]
+    assert phases["Net_0"][1:] == [8, 1]
+    assert (modules["layers.2.mlp"].kind, modules["layers.2.mlp"].count) == ("Mlp", 6)
+    holder = rank.memory[0].holders[0]
+    assert (holder.operator, holder.module, holder.where) == (
+        "aten::rand",
+        "Net_0",
+        line("one_rank", "kept", "forward"),
+    )
+
+
+@pytest.mark.alone
+def test_contention_names_the_thread_that_holds_the_lock_and_no_other(jobs):
+    finding = first_capture(jobs / "lock").findings[0]
+    assert finding.id == "contention"
+    assert finding.where.endswith(" in encode_metrics")
+    assert "the thread metrics" in finding.evidence[1]
+    assert [finding.id for finding in first_capture(jobs / "no lock").findings] == ["python"]
+    crowded = first_capture(jobs / "crowded").findings[0]
+    assert crowded.id == "contention"
+    assert "at most 1" in crowded.advice
+
+
+@pytest.mark.alone
+def test_a_model_on_another_thread_is_unknown_time_with_a_remedy(jobs):
+    capture = first_capture(jobs / "executor")
+    assert capture.critical_path[0].cause == "unknown"
+    assert any("asyncio_0" in text and "Call start() and step()" in text for text in capture.warnings)
+
+
+@pytest.mark.alone
+def test_deep_recursion_and_thousands_of_threads_give_bounded_samples(jobs):
+    (trace,) = traces(jobs / "deep and wide")
+    assert 0 < len(load(trace)["stepProfiler"]["samples"]["stacks"]["frames"]) < 2000
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("folder", ["modules", "coroutines"])
+def test_published_ranges_nest(jobs, folder):
+    events = load(traces(jobs / folder)[0])["traceEvents"]
+    assert crossings(events) == []
+    counts = {one.name: one.count for one in first_capture(jobs / folder).ranks[0].operators}
+    assert {count for name, count in counts.items() if name.startswith(("work", "request"))} == {6}
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("damage", [{"stack": [0]}, {"stacks": {"frames": [[5, 0, 1, "f"]]}}, {"after_ns": "x"}])
+def test_damaged_samples_cost_only_the_lines(jobs, damage):
+    trace = load(traces(jobs / "two places")[0])
+    trace["stepProfiler"]["samples"] |= damage
+    Path("damaged.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode()))
+    capture = first_capture("damaged.json.gz")
+    assert [(finding.id, finding.where) for finding in capture.findings] == [("python", None)]
+    assert "samples are damaged" in capture.warnings[0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 200)), max_size=8), st.integers(1, 90))
+def test_any_ranges_are_made_to_nest_and_keep_their_times(spans, width):
+    ranges = [event(f"span {at}", 1000 + ts, dur, "user_annotation") for at, (ts, dur) in enumerate(spans)]
+    calls = [event("call", 1000 + ts, width, "python_function") for ts in range(0, 400, 100)]
+    operators = [event("aten::mm", 1000.25 + ts, 0.5) for ts in range(0, 400, 100)]
+    batches = [json.dumps(events).encode() for events in (ranges, calls, operators, [step(1, 1050.5, 200)])]
+    events = [one for batch in Nesting(batches).apply(batches) for one in json.loads(batch)]
+    assert crossings(events) == []
+    assert [(one["ts"], one["dur"]) for one in events if one["name"].startswith("span")] == [
+        (one["ts"], one["dur"]) for one in ranges
+    ]
+    assert sum(one["dur"] for one in events if one["name"] == "call") == pytest.approx(4 * width, abs=0.1)
+
+
+def test_a_wait_for_data_is_followed_into_the_worker():
+    job("places/loaders")
+    for folder, kind in {"few_workers": None, "spawned": "few_workers", "slow_sample": None}.items():
+        capture = first_capture(folder)
+        assert capture.ranks[0].loader.kind == (kind or folder)
+        assert (capture.findings[0].id, capture.findings[0].where) == (
+            "data_loading",
+            line("loaders", "decode", "decode"),
+        )
+    assert "persistent_workers" in first_capture("epoch_start").findings[0].advice
+    assert "call start() before" in first_capture("not_followed").findings[0].advice
+    assert "RuntimeError" in first_capture("dies").ranks[0].partial
+
+
+def test_on_a_device_time_is_placed_at_its_launch_and_modules_get_their_kernels():
+    forward, backward = launch("aten::mm", 1100, "gemm", 1200, 30_000), launch("aten::mm", 2100, "gemm", 31_200, 60_000)
+    forward[0]["args"]["Sequence number"] = 7
+    events = [
+        step(1, 1000, 90_200),
+        event("train.py(3): train", 1000, 90_000, "python_function"),
+        event("nn.Module: Linear_0", 1050, 200, "python_function"),
+        event("autograd::engine::evaluate_function: MmBackward0", 2000, 300, **{"Sequence number": 7}),
+    ]
+    capture = first_capture(write("trace.json", [*events, *forward, *backward]))
+    (module,) = capture.ranks[0].modules
+    assert (module.forward_device_us, module.backward_device_us, module.device_us) == (30_000, 60_000, 90_000)
+    assert capture.critical_path[0].where == "train.py in train"
+
+
+def test_without_stacks_the_enclosing_range_is_the_place():
+    events = [step(1, 1000, 100_000), event("aten::mm", 1000, 40_000), event("log", 41_000, 60_000, "user_annotation")]
+    assert first_capture(write("trace.json", events)).findings[0].where == "the range log"
+
+
+@pytest.mark.alone
+def test_the_trainer_example_gets_all_four_causes():
+    python(ROOT / "examples" / "slow_trainer.py", env={"HF_HUB_OFFLINE": "1"})
+    places = {finding.where.rpartition(" in ")[2] for finding in first_capture("profiling").findings if finding.where}
+    assert places >= {"tokenise", "similarity_metric", "on_log", "_save_checkpoint"}

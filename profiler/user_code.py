@@ -8,7 +8,7 @@ import sys
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
 _INSTALLED = re.compile(
-    r"<frozen|<eval_with_key|.*(-packages|/lib(64)?/python3\.\d+t?|/profiler/capture|/torchinductor_[^/]*)/"
+    r"<frozen|.*/bin/profiler$|<eval_with_key|.*(-packages|/lib(64)?/python3\.\d+t?|/profiler/capture|/torchinductor_[^/]*)/"
 )
 _KNOWN_LIBRARIES = {"torch", "profiler", "numpy", "transformers", "accelerate", "lightning", *sys.stdlib_module_names}
 

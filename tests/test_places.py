@@ -67,6 +67,12 @@ def test_stretches_shorter_than_pythons_switch_interval_are_placed(jobs):
 
 
 @pytest.mark.alone
+def test_a_native_call_that_holds_the_lock_does_not_take_the_time_of_what_follows(jobs):
+    places = {place.where: place.time_us for place in first_capture(jobs / "native").ranks[0].places["python"]}
+    assert places[line("one_rank", "log", "记录")] == pytest.approx(30_000, rel=0.25)
+
+
+@pytest.mark.alone
 def test_another_tools_stacks_give_functions_and_no_line(jobs):
     capture = first_capture(jobs / "stock.json")
     assert capture.findings[0].where == "one_rank.py in spin"
@@ -88,7 +94,7 @@ def test_modules_have_the_users_names_and_three_phases(jobs):
     assert (modules["layers.2.mlp"].kind, modules["layers.2.mlp"].count) == ("Mlp", 6)
     holder = rank.memory[0].holders[0]
     assert (holder.operator, holder.module, holder.where) == (
-        "aten::rand",
+        "aten::empty",
         "Net_0",
         line("one_rank", "kept", "forward"),
     )
@@ -100,7 +106,7 @@ def test_contention_names_the_thread_that_holds_the_lock_and_no_other(jobs):
     assert finding.id == "contention"
     assert finding.where.endswith(" in encode_metrics")
     assert "the thread metrics" in finding.evidence[1]
-    assert [finding.id for finding in first_capture(jobs / "no lock").findings] == ["python"]
+    assert {finding.id for finding in first_capture(jobs / "no lock").findings} == {"python"}
     crowded = first_capture(jobs / "crowded").findings[0]
     assert crowded.id == "contention"
     assert "at most 1" in crowded.advice
@@ -162,6 +168,7 @@ def test_a_wait_for_data_is_followed_into_the_worker():
             "data_loading",
             line("loaders", "decode", "decode"),
         )
+    assert [one.gain_us for one in first_capture("spawned").findings if one.id == "python"] == [0]
     assert "persistent_workers" in first_capture("epoch_start").findings[0].advice
     assert "call start() before" in first_capture("not_followed").findings[0].advice
     assert "RuntimeError" in first_capture("dies").ranks[0].partial

@@ -42,6 +42,7 @@ class WindowBudget:
         self._began: tuple[float, float] | None = None
         self._steps = 0
         self._checked_at = 0.0
+        self._allowed = self._bytes or self._spare()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="profiler-budget", daemon=True).start()
 
@@ -64,9 +65,15 @@ class WindowBudget:
         while not self._closed.wait(_LOOK_SECONDS):
             if self._began is None:
                 self._warm_up_peak = max(self._warm_up_peak, memory.resident_bytes())
+                continue
+            # This reads many files. Beside a busy thread each read waits for the interpreter, so step() must not.
+            self._allowed = self._bytes or max(memory.resident_bytes() - self._baseline, 0) + self._spare()
             # In the middle of a step the job's own tensors are alive, as they were during the warm-up.
-            elif reason := self._excess(max(self._baseline, self._warm_up_peak), 1):
+            if reason := self._excess(max(self._baseline, self._warm_up_peak), 1):
                 self._on_excess(reason)
+
+    def _spare(self) -> float:
+        return _SHARE_OF_SPARE_MEMORY * max(memory.spare_bytes(self._ranks_on_host), 0)
 
     def _excess(self, baseline: int, scale: float) -> str | None:
         """`scale` is how many times as long the window would be by the next check."""
@@ -78,7 +85,7 @@ class WindowBudget:
         held = max(memory.resident_bytes() - baseline, 0)
         recorded = min(held * scale, cpu_seconds * _MOST_RECORDED_BYTES_PER_CPU_SECOND)
         needed = held * scale + recorded * _STOP_BYTES_PER_BYTE[self._stacks]
-        allowed = self._bytes or held + _SHARE_OF_SPARE_MEMORY * max(memory.spare_bytes(self._ranks_on_host), 0)
+        allowed = self._allowed
         if needed > allowed:
             return (
                 f"going on would need about {needed / MB:,.0f} MB of memory, and its budget is {allowed / MB:,.0f} MB. "

@@ -63,6 +63,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     """`Samples` as JSON, which the worker moves into the trace. As text they cost the job least to write."""
     module_names: dict[str, str] = {}
     """The user's name for each module that the trace has. The worker moves them into it."""
+    call_lines: list[tuple[int, int]] = []
+    """Likewise, when each call from the user's code began, in Unix nanoseconds, and the line that made it."""
     crowding: Crowding | None = None
     repairs: dict[str, int] = {}
     error: str | None = None

@@ -46,11 +46,13 @@ class BusyThread(Struct, array_like=True, gc=False):
 
 
 class Samples(Struct):
-    """Of the thread that steps. Each stands for the time since the one before."""
+    """Of the thread that steps."""
 
     began_ns: int = 0
     """Unix time."""
     after_ns: list[int] = []
+    weight_ns: list[int] = []
+    """How much time each stands for."""
     stack: list[int] = []
     stacks: Stacks = field(default_factory=Stacks)
     loop_stack: int = NO_STACK

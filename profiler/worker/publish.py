@@ -43,6 +43,7 @@ _CARRIED = (
     "marks_waits",
     "calls",
     "module_names",
+    "call_lines",
 )
 
 
@@ -63,7 +64,7 @@ def publish_trace(raw: Path, files: RankFiles, manifest: Manifest) -> None:
         manifest.repairs["cut_short"] = 1
         manifest.partial = manifest.partial or "the export was cut short"
     manifest.state, manifest.garbage_collections, manifest.calls = "published", [], []
-    manifest.samples, manifest.module_names = "", {}
+    manifest.samples, manifest.module_names, manifest.call_lines = "", {}, []
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ class Graph:
         """Each point's step, counted from its rank's first."""
         self.steps = self.step[self.first[1:] - 1] + 1
         self.issuing = np.array([skeleton.issuing_us for skeleton in skeletons])
+        self.is_bound_by_loader = np.array([bool(one.loader and one.loader.kind == "few_workers") for one in ranks])
         self._link(matching.shifts)
         self._add_late_starts()
         self.step_of_rank = np.bincount(self.rank, self.work.sum(1) + self.waited) / self.steps

@@ -89,7 +89,15 @@ class Replay:
                     now = done
                 clocks[rank] = now + latency
         steps = (np.array(clocks) - began) / graph.steps
-        return float(np.maximum(steps, self._issuing(scenario)).max())
+        return float(np.max([steps, self._issuing(scenario), self._loading(scenario)]))
+
+    def _loading(self, scenario: Scenario) -> Any:
+        """Workers that are busy all the time deliver no faster when the rest of the step gets shorter."""
+        graph, column = self.graph, COLUMN["data_loading"]
+        if not graph.is_bound_by_loader.any():
+            return np.zeros(len(graph.ranks))
+        left, recorded = (np.bincount(graph.rank, work[:, column]) for work in (scenario.work(), graph.work))
+        return graph.step_of_rank * graph.is_bound_by_loader * np.minimum(left / np.maximum(recorded, 1e-9), 1)
 
     def _issuing(self, scenario: Scenario) -> Any:
         """A rank that is rid of some cause on the host issues its work that much sooner."""

@@ -154,13 +154,16 @@ def _describe(model: Model, excess: Any, is_named: Any, is_late: Any, name: str,
         cause, doing, advice = name, CAUSES[name].doing, advice_for(name, rank)
     spent = model.times[:, :, COMPUTE if name == "compute" else [COLUMN[name]]].sum((1, 2)) / model.graph.steps
     subject, delay = "It" if len(late) == 1 else f"Rank {rank.number}", float(delays[worst].mean())
-    evidence = [mending]
+    evidence, place = [mending], place_of_excess(rank, peers, name, delay)
     if name == BEFORE:
         why = f"{subject} begins its step {duration(spent[worst])} after the first rank."
     else:
         why = f"{subject} spends {spent[worst] / model.step_us:.0%} of its step {doing}."
+        if name == "python" and place:
+            why = f"{subject} spends {place.time_us / model.step_us:.0%} of its step in Python at {place.where}."
+        whole = "All of its Python" if name == "python" else "That"
         evidence.append(
-            f"That is {duration(spent[worst])} a step, against {duration(median(spent[on_time]))} on the others."
+            f"{whole} is {duration(spent[worst])} a step, against {duration(median(spent[on_time]))} on the others."
         )
     if is_stage and name == "compute":
         evidence.append("The gain is for this stage at the others' pace. Work that is only moved to them gains less.")
@@ -174,7 +177,7 @@ def _describe(model: Model, excess: Any, is_named: Any, is_late: Any, name: str,
     numbers, share = model.numbers(late), min(delay / model.step_us, 1.0)
     who = _who(numbers, delays[worst], model.graph.step_numbers(worst), is_stage)
     finding = Finding("straggler", numbers, share, f"{who} {why}", advice, evidence, cause, gain)
-    return placed(finding, place_of_excess(rank, peers, name, delay))
+    return placed(finding, place)
 
 
 def _who(numbers: list[int], delays: Any, steps: list[int], is_stage: bool) -> str:

@@ -91,6 +91,11 @@ def _mended(model: Model, part: _Part, least_gain: float, is_wanted: bool = Fals
     gain = model.replay.gain(part.taken_from(model.replay.recorded))
     if is_wanted or model.is_worth_telling(gain, least_gain):
         return gain, model.mending(gain)
+    if model.graph.is_bound_by_loader.any() and part.cause != "data_loading":
+        fed = model.replay.recorded.without("data_loading")
+        before, after = model.replay.gain(fed), model.replay.gain(part.taken_from(fed))
+        if model.is_worth_telling(after - before, least_gain):
+            return gain, model.mending_both(gain, after, "the DataLoader's workers cannot deliver any faster")
     # Two troubles on different ranks can hide each other.
     own = model.mean(part.cause) * part.fraction
     if own.min() > own.max() / 2:
@@ -124,6 +129,8 @@ def _describe(model: Model, part: _Part, gain: float, mending: str) -> Finding:
         place, doing = None, "in Python at other places"
     else:
         place, doing = largest_place(worst, name, own.max()), CAUSES[name].doing
+        if name == "python" and place and place.time_us >= 0.8 * own.max():
+            doing = f"in Python at {place.where}"
         others = [one for one in places_of(worst, name)[1:4] if one.time_us >= _LEAST_GAIN_OF_PLACE * model.step_us]
         if place and others:
             evidence.append(f"Next: {', '.join(f'{one.where} ({duration(one.time_us)})' for one in others)}.")

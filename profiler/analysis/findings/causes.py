@@ -113,7 +113,8 @@ _LOADER_ADVICE = {
     "slow_sample": "Single slow samples hold it up, while the workers keep up otherwise. More workers would not help. "
     "Prepare or leave out those samples, raise prefetch_factor, or set in_order=False.",
     "epoch_start": "The wait is at the start of an epoch, until the workers have their first batch. Set "
-    "persistent_workers=True, or make epochs longer. If they are long already, capture steps in the middle of one.",
+    "persistent_workers=True if it is off, and do less before the first batch. If epochs are long, it matters little: "
+    "capture steps in the middle of one.",
     "handing_over": "The workers have the batch ready, and the time goes on handing it over. Return a few large "
     "tensors rather than many small objects.",
 }

@@ -49,10 +49,11 @@ class Model:
         after = duration(self.step_us - gain_us)
         return f"Mending this would take the {self.unit} from {duration(self.step_us)} to {after}."
 
-    def mending_both(self, alone_us: float, together_us: float) -> str:
-        return (
-            f"Alone, mending this gains {duration(alone_us)}, since another rank is about as slow for another reason. "
-            + self.mending(together_us).replace("this", "both")
+    def mending_both(
+        self, alone_us: float, together_us: float, why: str = "another rank is about as slow for another reason"
+    ) -> str:
+        return f"Alone, mending this gains {duration(alone_us)}, since {why}. " + self.mending(together_us).replace(
+            "this", "both"
         )
 
     @property

@@ -48,6 +48,8 @@ def verdict(model: Model, times: Any, path: list[PathPart], findings: list[Findi
         return f"{subject} is set by {ranks_label(first.ranks).lower()}, where {why} makes the other ranks wait."
     if first and first.id == "imbalance":
         return f"{subject} is set by whichever rank is late in it, and that changes from step to step."
+    if first and first.id == "data_loading" and model.graph.is_bound_by_loader.any():
+        return f"{subject} is set by data loading, whose workers cannot keep up."
     if first and first.id == "contention":
         return f"{subject} loses {first.share:.0%} to {_named(first.id)}."
     largest, time = time_by_cause(path)[0]

@@ -16,7 +16,7 @@ _STEPS_FOR_A_PATTERN = 3
 
 def find_loader_trouble(sampled: Sampled, waiting: Intervals, steps: int) -> LoaderTrouble | None:
     """None unless the samples show that most of the waiting was for workers."""
-    is_waiting, weight = waiting.holds(sampled.at), sampled.at - sampled.since
+    is_waiting, weight = waiting.holds(sampled.at), sampled.weight
     waits = [wait for wait in sampled.samples.loader_waits if is_waiting[wait.sample]]
     stacks = [stack for stack in set(sampled.samples.stack) if sampled.names.starts_or_ends_workers(stack)]
     by_batch = Counter[int]({0: int(weight[is_waiting & np.isin(sampled.stack, stacks)].sum())})

@@ -1,9 +1,11 @@
 """Where in the code an operator was called, or a moment was spent.
 
 A sample gives a line. Torch's stacks give only a function: the line in their names is not the one that was running.
+Our own captures add the line of each call.
 Without either, the range around it is the best that a trace has.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from functools import cached_property
@@ -30,6 +32,7 @@ class Locator:
     def __init__(self, activity: Activity, sampled: Sampled) -> None:
         self.spots: list[Spot] = []
         self._numbers: dict[Spot, int] = {}
+        self._exact: set[int] = set()
         self._activity, self._table, self._sampled = activity, activity.table, sampled
         table = activity.table
         self.functions = CallTree(table, table.of_kind(Kind.PYTHON) & table.named(_user_function))
@@ -57,12 +60,14 @@ class Locator:
         for tree, describe in ((self.functions, self._function), (self._ranges, self._range)):
             for lane in candidates if len(tree) else ():
                 open_ = np.flatnonzero(found == NOWHERE)
-                nodes = tree.enclosing(on_axis(lane[open_], times[open_]))
+                nodes = tree.enclosing(positions := on_axis(lane[open_], times[open_]))
                 # Of the calls of one function, the first stands for all.
                 is_inside = nodes >= 0
                 _, first, index = np.unique(tree.name[nodes[is_inside]], return_index=True, return_inverse=True)
                 spots = [self.number(describe(node)) for node in nodes[is_inside][first].tolist()]
                 found[open_[is_inside]] = np.array(spots, np.int64)[index]
+                if tree is self.functions:
+                    self._add_lines(found, open_[is_inside], positions[is_inside], nodes[is_inside])
         return found
 
     def of_calls(self, nodes: Ints) -> Ints:
@@ -71,7 +76,9 @@ class Locator:
         found = self.of_moments(self._table.start[rows], self._table.lane[rows])
         if len(self._sampled.at) and len(self._activity.top_operators):
             lines = [self._line_of_call.get(key, NOWHERE) for key in self._call_keys(self._activity.callers(nodes))]
-            found = np.where(np.array(lines, np.int64) == NOWHERE, found, lines).astype(np.int64)
+            found = np.where(
+                (np.array(lines, np.int64) == NOWHERE) | np.isin(found, [*self._exact]), found, lines
+            ).astype(np.int64)
         return found
 
     @cached_property
@@ -103,6 +110,30 @@ class Locator:
         turn = np.searchsorted(top, host.start[nodes]) - np.searchsorted(top, functions.start[call])
         columns = (name, dims, np.where(call >= 0, functions.name[call], -1), turn * (call >= 0))
         return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def _add_lines(self, found: Ints, chosen: Ints, positions: Ints, functions: Ints) -> None:
+        """Inside a call that a function makes, our own captures know the line of that call."""
+        calls, lines = self._calls_with_lines
+        nodes = calls.enclosing(positions)
+        is_own = np.append(calls.start, -1)[nodes] > self.functions.start[functions]
+        for at, row in zip(chosen[is_own].tolist(), calls.rows[nodes[is_own]].tolist(), strict=True):
+            spot = self.spots[found[at]]
+            file, _, function = spot.where.rpartition(" in ")
+            found[at] = self.number(Spot(f"{file}:{lines[row]} in {function}", spot.function, spot.callers))
+            self._exact.add(int(found[at]))
+
+    @cached_property
+    def _calls_with_lines(self) -> tuple[CallTree, Ints]:
+        """With each row's line."""
+        table, lines = self._table, np.zeros(len(self._table), np.int64)
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            noted = np.array(table.meta("stepProfiler", "call_lines", list) or [], np.int64).reshape(-1, 2)
+            rows = np.flatnonzero(table.of_kind(Kind.PYTHON))
+            rows = rows[np.argsort(table.start[rows], kind="stable")]
+            starts = noted[:, 0] - table.base_ns - table.origin_ns
+            rows = rows[np.minimum(np.searchsorted(table.start[rows], starts), len(rows) - 1)]
+            lines[rows] = noted[:, 1] * (table.start[rows] == starts)
+        return CallTree(table, lines > 0), lines
 
     def _function(self, node: int) -> Spot:
         names: list[str] = []

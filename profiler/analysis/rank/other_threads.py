@@ -39,7 +39,7 @@ def _doubt_unrecorded_work(causes: Causes, sampled: Sampled, measured: Intervals
     lengths = (sampled.at - sampled.since).tolist()
     running = [one for one in running if 2 * one.stepping_cpu_ns < lengths[one.sample]]
     waited_at = sampled.at[np.isin(sampled.stack, sampled.stack[[one.sample for one in running]])]
-    gaps = causes.of("python") | causes.of("contention")
+    gaps = causes.of("python") | causes.of("contention") | causes.of("unknown")
     waits = gaps.where(np.searchsorted(waited_at, gaps.end) > np.searchsorted(waited_at, gaps.start))
     if running and (waits & measured).total >= _WORTH_A_WARNING * measured.total:
         waits |= gaps.where(np.searchsorted(sampled.at, gaps.end) == np.searchsorted(sampled.at, gaps.start))

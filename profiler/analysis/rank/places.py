@@ -54,7 +54,7 @@ def _spread_over(time: Intervals) -> tuple[Ints, Ints]:
 
 
 def _from_samples(cause: str, sampled: Sampled, locator: Locator, time: Intervals) -> Probes:
-    stack, weight = sampled.stack.copy(), (sampled.at - sampled.since) * time.holds(sampled.at)
+    stack, weight = sampled.stack.copy(), sampled.weight * time.holds(sampled.at)
     if cause == "gc_pause":
         # No sample can be taken during a collection. The next finds the thread still on the line that set it off.
         weight = time.within(sampled.since, sampled.at)

@@ -21,6 +21,7 @@ class Sampled:
     at: Ints
     since: Ints
     """When the sample before was taken."""
+    weight: Ints
     stack: Ints
     warnings: list[str] = field(default_factory=list)
 
@@ -45,12 +46,12 @@ def read_samples(table: EventTable) -> Sampled:
 def _on_clock(samples: Samples, table: EventTable) -> Sampled:
     count = len(samples.stack)
     noted = [*(wait.sample for wait in samples.loader_waits), *(busy.sample for busy in samples.busy_threads)]
-    if len(samples.after_ns) != count or not all(0 <= number < count for number in noted):
+    if {len(samples.after_ns), len(samples.weight_ns)} != {count} or not all(0 <= number < count for number in noted):
         raise ValueError("their columns differ in length")
     times = np.maximum.accumulate(np.array([0, *samples.after_ns], np.int64))
     times += samples.began_ns - table.base_ns - table.origin_ns
     weights = Counter[int]()
-    for stack, weight in zip(samples.stack, np.diff(times).tolist(), strict=True):
+    for stack, weight in zip(samples.stack, samples.weight_ns, strict=True):
         weights[stack] += weight
     names = StackNames(samples.stacks, samples.loop_stack, weights)
-    return Sampled(samples, names, times[1:], times[:-1], np.array(samples.stack, np.int64))
+    return Sampled(samples, names, times[1:], times[:-1], *np.array([samples.weight_ns, samples.stack], np.int64))

@@ -38,7 +38,7 @@ def summarise_sources(activity: Activity, sampled: Sampled, locator: Locator) ->
             *(values[of_inner != NOWHERE] for values in (host.name[inner], of_inner, host.duration[inner]))
         )
     if has_samples:
-        spots, weight = locator.of_stacks(sampled.stack), sampled.at - sampled.since
+        spots, weight = locator.of_stacks(sampled.stack), sampled.weight
         add(spots, count=np.ones(len(spots)), host=weight)
         nodes, pieces = np.where(spots == NOWHERE, -1, locator.sampled_operators), []
         while (is_open := nodes >= 0).any():

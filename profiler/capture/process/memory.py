@@ -23,7 +23,12 @@ _RANKS_ON_HOST = (
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    """In as few calls as can be, since each lets go of the interpreter lock."""
+    file = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(file, 256).split()[1]) * resource.getpagesize()
+    finally:
+        os.close(file)
 
 
 def address_space_limit() -> int | None:

@@ -21,9 +21,9 @@ from profiler.capture.torch_compat import profile_internals as internals
 from profiler.capture.torch_compat.collective_notes import CollectiveNotes
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
-from profiler.capture.torch_compat.module_names import name_modules
 from profiler.capture.torch_compat.open_ranges import OpenRanges
 from profiler.capture.torch_compat.other_profilers import OtherProfilers
+from profiler.capture.torch_compat.python_calls import describe_calls
 from profiler.capture.torch_compat.range_names import RangeNames
 from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, stop_recording_in_child
 from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
@@ -109,7 +109,7 @@ class KinetoRecorder(Recorder):
             manifest.samples = msgspec.json.encode(self._sampler.take()).decode()
         if self._window and self._window.options.stacks:
             with contextlib.suppress(AttributeError, RuntimeError):  # The trace is worth more than its names.
-                manifest.module_names = name_modules(self._profile, models)
+                manifest.module_names, manifest.call_lines = describe_calls(self._profile, models)
 
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background

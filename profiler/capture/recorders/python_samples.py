@@ -15,7 +15,8 @@ from profiler.store.samples import NO_STACK, BusyThread, LoaderWait, Samples
 
 _INTERVAL_NS = 5_000_000
 # The interval is at least this many times what a sample costs, which grows with the threads and the depth of the stack.
-_TIMES_ITS_COST = 70
+_TIMES_ITS_COST = 60
+_SHORT_WAIT_NS = 2_000_000
 # Each sample hands the interpreter lock on, which would relieve a job that is short of it.
 _TIMES_THE_HOLD_UP = 5
 # After this many samples, and again after each as many more, the interval doubles.
@@ -55,15 +56,19 @@ class PythonSampler:
         try:
             self._others.busiest(self._stepping, 0)
             self._switch_interval.shorten()
-            used = time.thread_time_ns()
-            while True:
-                delay = interval * jitter.uniform(0.5, 1.5)
-                due = time.perf_counter_ns() + delay
-                if self._ending.acquire(timeout=delay / 1e9):
-                    return
-                is_held_up = self._sample(time.perf_counter_ns() - due)
-                before, used = used, time.thread_time_ns()
-                cost += (used - before - cost) / min(len(self._samples.stack), 4)
+            used, covered = time.thread_time_ns(), float(time.perf_counter_ns())
+            due = covered + interval
+            while not self._ending.acquire(timeout=max(due - time.perf_counter_ns(), 0) / 1e9):
+                now, before = time.perf_counter_ns(), covered
+                waited = now - due
+                # The times that are due never depend on when the lock was won, or samples would follow native calls.
+                while due <= now or covered == before:
+                    covered, due = due, due + interval * jitter.uniform(0.5, 1.5)
+                is_held_up = self._sample(waited, int(covered - before))
+                spent, used = time.thread_time_ns() - used, time.thread_time_ns()
+                # A long wait for the lock uses this thread's time, and none of the job's.
+                if waited < _SHORT_WAIT_NS:
+                    cost += (spent - cost) / (4 if cost else 1)
                 usual = _INTERVAL_NS << len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
                 interval = max(usual, _TIMES_ITS_COST * cost, _TIMES_THE_HOLD_UP * _INTERVAL_NS * is_held_up)
         except Exception:
@@ -72,12 +77,13 @@ class PythonSampler:
             self._switch_interval.restore()
             self._workers.close()
 
-    def _sample(self, waited_ns: float) -> bool:
+    def _sample(self, waited_ns: float, weight_ns: int) -> bool:
         """Returns whether another thread keeps the interpreter lock from the sampled one."""
         samples, number = self._samples, len(self._samples.stack)
         now, frames = time.time_ns(), current_frames()
         stack = self._tree.add(lines_of(frames.get(self._stepping)))
         samples.after_ns.append(now - samples.began_ns)
+        samples.weight_ns.append(weight_ns)
         samples.stack.append(stack)
         if rival := self._others.busiest(self._stepping, waited_ns):
             stack = self._tree.add(lines_of(frames.get(rival.thread.ident or 0)))

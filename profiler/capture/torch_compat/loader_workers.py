@@ -121,7 +121,7 @@ class WorkerStacks:
         if self._socket is None:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
             self._socket.bind("")
-        asked, answers = {}, {}
+        asked, answers = {}, dict[int, Lines]()
         for process in processes:
             with contextlib.suppress(ConnectionRefusedError):  # It has died, or began before start().
                 with contextlib.suppress(BlockingIOError):  # It has yet to answer earlier questions.

@@ -34,19 +34,19 @@ def open_files(_):
     time.sleep(0.3)
 
 
-def capture(folder, loader, epochs=1, start=4):
+def capture(folder, loader, epochs=1, start=4, work=0.005):
     window = {"save_path": folder, "start_step": start, "end_step": start + 8, "analyse_flag": False}
     with Profiler({"strict": True, "static_param": window}) as prof:
         for _ in range(epochs):
             for batch in loader:
                 batch.sum()
-                time.sleep(0.005)
+                time.sleep(work)
                 prof.step()
 
 
 if __name__ == "__main__":
     capture("few_workers", DataLoader(Samples([0.08] * 24), num_workers=2))
-    capture("spawned", DataLoader(Samples([0.08] * 24), num_workers=1, multiprocessing_context="spawn"))
+    capture("spawned", DataLoader(Samples([0.08] * 24), num_workers=1, multiprocessing_context="spawn"), work=0.03)
     capture("slow_sample", DataLoader(Samples([0] * 8 + [0.6] + [0] * 20), num_workers=2))
     capture("epoch_start", DataLoader(Samples([0] * 6), num_workers=2, worker_init_fn=open_files), epochs=3)
     capture("not_followed", iter(DataLoader(Samples([0.08] * 24), num_workers=2)))

@@ -44,6 +44,11 @@ def two_places(_):
     return work
 
 
+def after_a_native_call(_):
+    numbers, weight = [at * 7919 % 100_003 for at in range(200_000)], torch.ones(64, 64)
+    return lambda: (sorted(numbers), 记录(), weight @ weight)
+
+
 def short_stretches(_):
     weight = torch.ones(300, 300)
     return lambda: [(spin(0.002), weight @ weight) for _ in range(40)]
@@ -81,7 +86,7 @@ class Net(nn.Module):
         self.layers, self.kept = nn.ModuleList([Block(nn.Linear), Block(Mlp), Block(Mlp)]), []
 
     def forward(self, x):
-        self.kept.append(torch.rand(4_000_000))  # marks: kept
+        self.kept.append(torch.empty(4_000_000))  # marks: kept
         return checkpoint(self.layers[2], self.layers[1](self.layers[0](x)), use_reentrant=False)
 
 
@@ -118,8 +123,8 @@ def multiply_without_the_lock(done):
 
 
 def on_an_executor(_):
-    model = nn.Linear(1024, 1024)
-    return lambda: asyncio.run(asyncio.to_thread(model, torch.ones(2048, 1024)))
+    model, batch = nn.Linear(1024, 1024), torch.ones(2048, 1024)
+    return lambda: asyncio.run(asyncio.to_thread(model, batch))
 
 
 def coroutines(prof):
@@ -154,6 +159,7 @@ def crowded(_):
 
 interval = sys.getswitchinterval()
 capture("two places", two_places)
+capture("native", after_a_native_call, steps=40)
 capture("short stretches", short_stretches)
 capture("modules", modules, level="level2")
 capture("executor", on_an_executor)

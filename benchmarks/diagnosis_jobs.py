@@ -83,7 +83,7 @@ class Batches(torch.utils.data.Dataset):
         self.delay, self._batch = 0.0, torch.randn(ROWS, WIDTH)
 
     def __len__(self):
-        return 100
+        return 100_000
 
     def __getitem__(self, index):
         time.sleep(self.delay)
@@ -129,8 +129,8 @@ def agreed(value):
     return float(value)
 
 
-def job(shape, faults, rank):
-    """Captures with all faults into `faulty`, and then without the first into `mended` and once more into `again`."""
+def faulty_training(shape, faults, rank):
+    """Returns what trains a numbered step, with all faults or without the first."""
     train, data, actions, lengths = build(shape, rank), Batches(), fault_actions(), []
     batches, size = iter(torch.utils.data.DataLoader(data, batch_size=None)), SHAPES[shape]
     payload = torch.ones(2_000_000)
@@ -159,12 +159,21 @@ def job(shape, faults, rank):
         else:
             actions[fault.kind](seconds)
 
+    def faulty_step(step, is_mended=False):
+        data.delay = 0.0
+        for fault in faults:
+            plant(fault, step, is_mended and fault is faults[0])
+        train(next(batches))
+
+    return faulty_step, faulty_seconds
+
+
+def job(shape, faults, rank):
+    """Captures with all faults into `faulty`, and then without the first into `mended` and once more into `again`."""
+    train, _ = faulty_training(shape, faults, rank)
     for folder in ("faulty", "mended", "again") if faults else ["faulty"]:
         window = {"save_path": folder, "start_step": 1, "end_step": 1 + CAPTURED_STEPS, "analyse_flag": False}
         with Profiler({"static_param": window, "staging_path": "staging"}) as prof:
             for step in range(1 + CAPTURED_STEPS):
-                data.delay = 0.0
-                for fault in faults:
-                    plant(fault, step, folder != "faulty" and fault is faults[0])
-                train(next(batches))
+                train(step, is_mended=folder != "faulty")
                 prof.step()

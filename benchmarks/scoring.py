@@ -5,7 +5,19 @@ import subprocess
 import sys
 import time
 
-NAMES = ("capture", "monitor", "analysis", "viewing", "harness", "scale", "blame", "diagnosis", "places", "soak")
+NAMES = (
+    "capture",
+    "monitor",
+    "analysis",
+    "viewing",
+    "harness",
+    "scale",
+    "blame",
+    "diagnosis",
+    "places",
+    "always_on",
+    "soak",
+)
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.
 _MEASURE = """
 import resource, subprocess, sys, time

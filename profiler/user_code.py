@@ -26,3 +26,8 @@ def is_user_code(path: str) -> bool:
 def name_line(file: str, number: int | None, function: str) -> str:
     """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
     return f"{os.path.basename(file)}{'' if number is None else f':{number}'} in {function}"
+
+
+def own_line(lines: list[tuple[str, int, str]]) -> tuple[str, int, str]:
+    """The innermost of the user's own in a stack, or else the innermost."""
+    return next((line for line in reversed(lines) if is_user_code(line[0])), lines[-1])

@@ -83,19 +83,12 @@ def test_timers_scalars_and_a_hang_on_a_run_without_a_trace():
         ["step", "data", "forward", "backward", "optimizer", "gc", "span/训练"], 30
     )
     assert rank.samples_per_second == 4 * rank.steps_per_second
-    assert [finding.id for finding in summary.runs[0].findings] == ["data_loading"]
+    assert [finding.id for finding in summary.runs[0].findings] == ["hang", "data_loading"]
     assert min(slow.step for slow in summary.slow_steps) >= 10
     assert "hung in step 30" in cli("analyse", "out").stdout
     scalars = EventAccumulator(str(next(Path("out").rglob("events.*")).parent)).Reload()
     assert scalars.Scalars("data_ms/p50")[-1].value >= 19.5
     assert {"step_ms/p99", "throughput/samples_per_second", "memory/host_mb"} <= set(scalars.Tags()["scalars"])
-
-
-def test_phases_of_short_steps_are_sampled_in_whole_steps():
-    result = job("monitor/short_steps")
-    counts = {timer.name: timer.count for timer in analyse("out").runs[0].ranks[0].timers}
-    assert counts["step"] == 900
-    assert 102 <= counts["forward"] == counts["backward"] == counts["optimizer"] <= 100 + 5 * float(result.stdout)
 
 
 def test_the_profilers_own_pause_is_not_a_slow_step():

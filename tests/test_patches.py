@@ -13,7 +13,7 @@ def test_every_patch_is_made_and_undone():
         "in a window": sorted(
             [
                 *("ProcessGroup", "Work", "emit_itt", "emit_nvtx", "profile", "record_function"),
-                *("gc", "hooks", "signals", "sigterm", "threads", "wakeup", "worker loop"),
+                *("backward", "loader", "gc", "hooks", "signals", "sigterm", "threads", "wakeup", "worker loop"),
             ]
         ),
         "after stop": [],

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from profiler.store.manifest import Crowding
-from profiler.store.monitor_record import Hang, SlowStep, Stretch
+from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
@@ -266,7 +266,7 @@ class Finding(Struct):
     advice: str
     evidence: list[str] = []
     cause: str | None = None
-    """For a straggler: the phase, or the id of the finding, that makes it late."""
+    """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`."""
     gain_us: float = 0.0
     """How much shorter a step would be without it."""
     where: str | None = None
@@ -324,12 +324,17 @@ class MonitoredRank(Struct):
     hangs: list[Hang]
     captures: list[tuple[int, int]]
     stretches: list[Stretch]
+    incidents: list[Incident] = []
+    recent_steps: list[RecentStep] = []
+    ended: str | None = None
 
 
 class MonitoredRun(Struct):
     name: str
     ranks: list[MonitoredRank]
     findings: list[Finding]
+    verdict: str = ""
+    warnings: list[str] = []
 
 
 class Summary(Struct, kw_only=True):

@@ -34,3 +34,10 @@ def counted(count: float, thing: str) -> str:
     """`thing` is singular, and its last word takes the plural."""
     plural = f"{thing[:-1]}ies" if thing.endswith("py") else f"{thing}es" if thing.endswith("ch") else f"{thing}s"
     return f"{round(count, 1):,g} {thing if round(count, 1) == 1 else plural}"
+
+
+def long_time(seconds: float) -> str:
+    for scale, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= 2 * scale:
+            return counted(round(seconds / scale), unit)
+    return counted(round(seconds), "second")

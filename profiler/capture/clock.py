@@ -2,8 +2,13 @@
 
 import sys
 from collections import deque
+from typing import Protocol
 
 NEVER = sys.maxsize
+
+
+class Marks(Protocol):
+    def append(self, mark: tuple[int, int, int], /) -> None: ...
 
 
 class StepClock:
@@ -15,7 +20,7 @@ class StepClock:
         self.wake = NEVER
         # Whether a window is being recorded, so that spans must open a range.
         self.is_recording = False
-        # With the monitor on: (step, when it began), (step, name, nanoseconds), and the thread that steps.
-        self.marks: deque[tuple[int, int]] | None = None
+        # With the monitor on: (step, when it began, thread), (step, name, nanoseconds), and the thread that steps.
+        self.marks: Marks | None = None
         self.timings: deque[tuple[int, str, int]] | None = None
         self.thread = 0

@@ -37,6 +37,8 @@ class Coordinator:
         """`earlier` were stopped with a capture still open. This one's steps give them the chance to end it."""
         self.ledger = ledger
         self.driver: WindowDriver | None = None
+        self.stop_reason = ""
+        self.before_termination: Callable[[], None] = lambda: None
         self.guard = TerminationGuard(
             self._save_before_termination, lambda: clock.is_recording and may_be_inside_an_operator()
         )
@@ -91,6 +93,7 @@ class Coordinator:
             if self.is_finished:
                 return
             was_stopped, self._is_stopped = self._is_stopped, True
+            self.stop_reason = self.stop_reason or reason
             if self.driver and may_act:
                 self.driver.close(self._clock.step, reason)
             if self.driver and self.driver.window:
@@ -130,6 +133,7 @@ class Coordinator:
 
     def _save_before_termination(self, is_fatal: bool) -> None:
         deadline, ended = Deadline(_SIGTERM_SECONDS), None
+        self.before_termination()
         if driver := self.driver:
             with self._exclusively() as may_act:
                 if is_fatal or (may_act and not may_be_inside_an_operator()):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from contextlib import AbstractContextManager
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from profiler.capture.clock import StepClock
-from profiler.capture.monitor.hooks import PhaseHooks
+from profiler.capture.events import Events
+from profiler.capture.monitor.hooks import ForwardHooks, require_model
 from profiler.capture.position import Position, find_position
 from profiler.capture.process.capture_signal import absorb_signal
 from profiler.capture.publishing.ledger import Capture
@@ -31,7 +33,8 @@ class Lifecycle:
         self.captures: list[Capture] = []
         self.session: Session | None = None
         self.is_started = False
-        self._hooks: list[PhaseHooks] = []
+        self.events = Events()
+        self._hooks: list[ForwardHooks] = []
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._follows_workers = False
         self._early_triggers: list[int] = []
@@ -54,6 +57,9 @@ class Lifecycle:
             self.clock, self.session, self.is_started = clock, session, True
             if config.enable and not has_work:
                 self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
+            if session:
+                self.events.open()
+                session.ledger.on_event = self.events.send
             if has_work:
                 self.follow_loader_workers()
             if session:
@@ -68,6 +74,13 @@ class Lifecycle:
     def stop(self, error: type[BaseException] | None = None) -> None:
         """`error` is the exception that is ending the job. Even under `strict`, it comes before any of ours."""
         if error is None:
+            # From a `finally` block, the job may be ending with an exception all the same.
+            if (
+                self.session
+                and (passing := sys.exc_info()[0])
+                and not issubclass(passing, GeneratorExit | StopIteration)
+            ):
+                self.session.coordinator.stop_reason = f"the job ended with {passing.__name__}"
             self._stop("stop() was called")
         else:
             with contextlib.suppress(ProfilerError):
@@ -95,7 +108,8 @@ class Lifecycle:
         if isinstance(model, torch.nn.Module):
             self._models[id(model)] = model
         if self.config.enable and self.config.monitor.enable and not any(hooks.model is model for hooks in self._hooks):
-            self._hooks.append(PhaseHooks(model, optimizer, self.add_timing, lambda: self.clock.step))
+            require_model(model, optimizer)
+            self._hooks.append(ForwardHooks(model, self.mark_phase))
             if self.is_started:
                 self._hooks[-1].register()
 
@@ -104,6 +118,10 @@ class Lifecycle:
         timings = clock.timings
         if timings is not None:
             timings.append((clock.step, timer, nanoseconds))
+
+    def mark_phase(self, phase: str, is_beginning: bool) -> None:
+        if self.is_started and self.session and (monitor := self.session.monitor):
+            (monitor.marks.begin if is_beginning else monitor.marks.end)(phase)
 
     def ignore_step(self) -> None:
         """The monitor takes the current step for neither slow nor hung."""
@@ -125,6 +143,7 @@ class Lifecycle:
             unfinished = session.coordinator.unfinished()
             for stopping in unfinished:
                 stopping.stop(reason)
+            self.events.close()
             for stopped in (*unfinished, session.coordinator):
                 stopped.ledger.raise_if_strict()
 

@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from types import TracebackType
 from typing import Any, TypeVar
 
+from profiler.capture.events import Event
 from profiler.capture.lifecycle import Lifecycle
 from profiler.capture.publishing.ledger import Capture
 from profiler.capture.spans import Span, TimedLoader
@@ -17,6 +18,7 @@ from profiler.config.loading import load_config
 from profiler.errors import ProfilerError
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Callable[[Event], object])
 
 
 class Profiler:
@@ -53,8 +55,8 @@ class Profiler:
         clock.step = step = clock.step + 1
         marks = clock.marks
         if marks is not None:
-            marks.append((step, perf_counter_ns()))
-            clock.thread = get_ident()
+            clock.thread = thread = get_ident()
+            marks.append((step, perf_counter_ns(), thread))
         if step >= clock.wake and (session := self._lifecycle.session):
             (call_directly if dynamo_callback() is None else call_outside_graph)(session.coordinator.advance, step)
 
@@ -77,8 +79,20 @@ class Profiler:
         return TimedLoader(self, loader)
 
     def attach(self, model: Any, optimizer: Any = None) -> None:
-        """Time forward, backward and optimizer for the monitor. The hooks come off at stop()."""
+        """Time the model's forward pass for the monitor, which times the rest by itself. Hooks come off at stop()."""
         self._lifecycle.attach(model, optimizer)
+
+    def metrics(self) -> dict[str, float]:
+        """The monitor's current figures on this rank. Empty while it is off."""
+        session = self._lifecycle.session
+        return session.monitor.metrics() if session and session.monitor else {}
+
+    def on_event(self, callback: C) -> C:
+        """Call back with an `Event` on a slow step, a slowdown, a hang and a finished capture, on another thread."""
+        if not callable(callback):
+            raise ProfilerError(f"on_event() cannot take {callback!r}: give it a function that takes one event.")
+        self._lifecycle.events.add(callback)
+        return callback
 
     def __enter__(self) -> "Profiler":
         return self.start()

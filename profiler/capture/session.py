@@ -73,6 +73,10 @@ class Session:
                 with ledger.absorbing("Starting the monitor"):
                     self.monitor = Monitor(config, output, clock, ledger, publisher, self.listener.ask)
                     self.requests.on_window = self.monitor.ignore_window
+                    self.listener.records = self.monitor.shared_folder
+                    coordinator.before_termination = self.monitor.save_at_sigterm
+                    coordinator.guard.save_from_any_thread, coordinator.guard.stays = self._save_while_stuck, True
+                    coordinator.guard.install()
             self.listener.start()
 
     def _state(self) -> str:
@@ -85,12 +89,19 @@ class Session:
             is_armed=bool(driver and self._schedule.pending()),
         )
 
+    def _save_while_stuck(self) -> bool:
+        self.coordinator.before_termination()
+        return self._state() in ("idle", "armed", "hanging")
+
     def _after_sigterm(self, is_fatal: bool, seconds: float) -> None:
         if self.publisher:
             self.publisher.wait_after_sigterm(is_fatal, min(seconds, self._config.stop_timeout))
 
     def _leave_in_child(self) -> None:
         self.coordinator.leave_in_child()
+        self.ledger.on_event = lambda _: None
+        if self.monitor:
+            self.monitor.unpatch()
         if self.listener:
             self.listener.release_signal()
             absorb_signal(self._config.dynamic_param.signal)
@@ -101,7 +112,7 @@ class Session:
         self._hooks.remove()
         with ledger.absorbing("Stopping the monitor"):
             if self.monitor:
-                self.monitor.close(deadline)
+                self.monitor.close(deadline, self.coordinator.stop_reason)
         with ledger.absorbing("Writing the memory snapshot"):
             if self._snapshots:
                 self._snapshots.close()

@@ -150,7 +150,8 @@ class WindowDriver:
         is_unpublished = self._guard.is_fatal and self._publisher.has_exports
         if not (self._recording or self.exporter.is_busy or is_unpublished):
             self._is_guarding = False
-            self._guard.uninstall()
+            if not self._guard.stays:
+                self._guard.uninstall()
 
     def leave_in_child(self) -> None:
         self._gc_timer.stop()

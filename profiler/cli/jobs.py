@@ -17,6 +17,8 @@ _JOBS_CHECKED = 16
 
 def choose_job(folder: Path, name: str | None, must_be_running: bool) -> JobChannel:
     jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
+    if len(jobs) == 1 and not must_be_running:
+        return jobs[0]
     running = [job for job in jobs[-_JOBS_CHECKED:] if any(seen.alive for seen in job.read_statuses().values())]
     if len(running) > 1:
         raise ProfilerError(

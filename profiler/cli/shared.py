@@ -59,6 +59,9 @@ def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | N
     for capture in summary.captures:
         for text in capture.warnings:
             tell(f"warning: {capture.name}: {text}")
+    for run in summary.runs:
+        for text in run.warnings:
+            tell(f"warning: {run.name}: {text}")
     return summary
 
 

@@ -1,56 +1,84 @@
 """`profiler status`."""
 
-from typing import Any
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Annotated
 
-import msgspec
+import typer
 
+from profiler.analysis.loading.job_status import JobStatus, read_job_status
 from profiler.cli.jobs import ControlFolder, JobName, choose_job
-from profiler.cli.shared import Json, print_json
-from profiler.ranks import parse_ranks
-from profiler.report.console import new_console, new_table, say
-from profiler.store.control import SeenStatus
+from profiler.cli.shared import Json, print_json, tell
+from profiler.errors import ProfilerError
+from profiler.report import status_terminal
+from profiler.report.console import new_console
+
+_WATCH_SECONDS = 2.0
+_ADDRESS = re.compile(r"(?:\[?([^/]*?)\]?:)?(\d+)")
 
 
-def command(folder: ControlFolder, job: JobName = None, as_json: Json = False) -> None:
-    """Show each rank's step, speed, state and last error."""
-    channel = choose_job(folder, job, must_be_running=False)
-    statuses = channel.read_statuses()
-    expected = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
-    ranks = [_describe(rank, statuses.get(rank)) for rank in sorted({*expected, *statuses})]
-    if as_json:
-        print_json({"job": channel.run, "ranks": ranks})
-        return
-    console = new_console()
-    say(console, f"Job {channel.run}", "bold")
-    rows = [
-        [
-            str(rank["rank"]),
-            rank["host"] or "-",
-            rank["state"],
-            _figure(rank["step"], "d"),
-            _figure(rank["steps_per_second"], ".3g"),
-            _figure(rank["age_seconds"], ".0f"),
-        ]
-        for rank in ranks
-    ]
-    console.print(new_table(["Rank", "Host", "State", "Step", "Steps/s", "Heard (s ago)"], rows, text_columns=3))
-    for rank in ranks:
-        if rank["last_error"]:
-            say(console, f"Rank {rank['rank']}, last error: {rank['last_error']}", "yellow")
+def command(
+    folder: ControlFolder,
+    job: JobName = None,
+    as_json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 on a hang, a silent rank or a straggler.")] = False,
+    prometheus: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|[HOST:]PORT", help="Write metrics to a file, or serve them. HOST is 127.0.0.1."),
+    ] = None,
+) -> None:
+    """Say what is wrong with a running job, and show each rank's step, speed and state."""
+
+    def read() -> JobStatus:
+        return read_job_status(choose_job(folder, job, must_be_running=False))
+
+    status, console = read(), new_console()
+    if prometheus and (address := _ADDRESS.fullmatch(prometheus)):
+        _serve(read, address[1] or "127.0.0.1", int(address[2]))
+        if not watch:
+            threading.Event().wait()
+        prometheus = None
+    while True:
+        if prometheus:
+            _write(status, prometheus)
+        if as_json:
+            print_json({key: getattr(status, key) for key in ("job", "verdict", "ranks", "findings", "warnings")})
+        else:
+            with console:  # All at once, so that the screen does not flicker.
+                if watch:
+                    console.clear()
+                status_terminal.render(status, console)
+        sys.stdout.flush()
+        if check and not status.is_well:
+            raise typer.Exit(1)
+        if not watch:
+            return
+        time.sleep(_WATCH_SECONDS)
+        status = read()
 
 
-def _describe(rank: int, seen: SeenStatus | None) -> dict[str, Any]:
-    shown = ("host", "pid", "step", "steps_per_second", "last_error")
-    if seen is None:
-        return {"rank": rank, "state": "silent", "age_seconds": None, **dict.fromkeys(shown)}
-    status = msgspec.structs.asdict(seen.status)
-    return {
-        "rank": rank,
-        "state": "silent" if seen.silent else seen.status.state,
-        "age_seconds": seen.age_seconds,
-        **{key: status[key] for key in shown},
-    }
+def _serve(read: Callable[[], JobStatus], host: str, port: int) -> None:
+    from prometheus_client import start_http_server
+
+    from profiler.report.prometheus import registry_of
+
+    try:
+        server, _ = start_http_server(port, host, registry_of(read))
+    except (OSError, OverflowError) as error:
+        raise ProfilerError(f"Cannot serve on {host}:{port} ({error}). Choose another port or host.") from None
+    tell(f"Serving metrics at http://{host}:{server.server_port}/metrics until Ctrl-C.")
 
 
-def _figure(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+def _write(status: JobStatus, path: str) -> None:
+    from prometheus_client import write_to_textfile
+
+    from profiler.report.prometheus import registry_of
+
+    try:
+        write_to_textfile(path, registry_of(lambda: status))
+    except OSError as error:
+        raise ProfilerError(f"Cannot write {path} ({error.strerror}). Give a file in a folder that exists.") from None

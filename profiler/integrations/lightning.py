@@ -32,23 +32,20 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
         self.profiler.restart(trainer.global_step)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self.profiler.enter_phase("forward")
+        self.profiler.enter_phase(None)
+        self.profiler.mark_phase("forward", True)
 
     def on_before_backward(self, *_: Any) -> None:
-        self.profiler.enter_phase("backward")
-
-    def on_after_backward(self, *_: Any) -> None:
-        self.profiler.enter_phase(None)
-
-    def on_before_optimizer_step(self, *_: Any) -> None:
-        self.profiler.enter_phase("optimizer")
+        self.profiler.mark_phase("forward", False)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self.profiler.enter_phase(None)
-        self.profiler.follow(trainer.global_step)
-        self.profiler.enter_phase("data")
+        is_new = self.profiler.follow(trainer.global_step)
+        if is_new and trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
+            for logger in trainer.loggers if (metrics := self.profiler.metrics_for_loggers()) else ():
+                logger.log_metrics(metrics, step=trainer.global_step - 1)
 
     def on_validation_start(self, *_: Any) -> None:
+        self.profiler.enter_phase(None)
         self.profiler.begin_interlude("validation")
 
     def on_validation_end(self, *_: Any) -> None:
@@ -56,6 +53,8 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_save_checkpoint(self, *_: Any) -> None:
         self.profiler.ignore_step()
+        # Nothing is called when the file is written, so the time runs until the next batch or validation.
+        self.profiler.enter_phase("checkpoint")
 
     def on_train_end(self, *_: Any) -> None:
         self.profiler.end()

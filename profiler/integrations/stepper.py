@@ -27,7 +27,7 @@ class Stepper:
         self._pid = os.getpid()
         self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._patches = contextlib.ExitStack()
-        self._patches.callback(watch_loaders(self._start, lambda waited: self._profiler.add_time("data", waited)))
+        self._patches.callback(watch_loaders(self._start))
         self._patches.callback(watch_optimizers(self._start, self._after_optimizer))
         if on_forward or config.monitor.enable:
             self._patches.callback(watch_models(self._consider_model))
@@ -45,8 +45,7 @@ class Stepper:
                     raise
                 log.warning("%s The script goes on without profiling.", error)
 
-    def _after_optimizer(self, optimizer: Any, nanoseconds: int) -> None:
-        self._profiler.add_time("optimizer", nanoseconds)
+    def _after_optimizer(self, optimizer: Any) -> None:
         if not self._on_forward and self._is_counted(optimizer):
             self._step()
 

@@ -4,6 +4,7 @@ import contextlib
 from time import perf_counter_ns
 
 from profiler.capture.profiler import Profiler, lifecycle_of
+from profiler.capture.spans import Span
 
 
 class TrainerProfiler(Profiler):
@@ -21,34 +22,50 @@ class TrainerProfiler(Profiler):
     def follow_loader_workers(self) -> None:
         self._own_lifecycle.follow_loader_workers()
 
-    def follow(self, global_step: int) -> None:
-        """Under gradient accumulation, most batches leave the trainer's step where it was."""
+    def follow(self, global_step: int) -> bool:
+        """Under gradient accumulation, most batches leave the trainer's step where it was. Then this is False."""
+        before = self._own_lifecycle.clock.step
         while self._own_lifecycle.is_started and self._own_lifecycle.clock.step < global_step:
             self.step()
+        return self._own_lifecycle.clock.step > before
 
     def end(self, error: BaseException | None = None) -> None:
         self.end_interlude()
+        self.enter_phase(None)
         self._own_lifecycle.stop(type(error) if error else None)
 
-    def add_time(self, timer: str, nanoseconds: int) -> None:
-        self._own_lifecycle.add_timing(timer, nanoseconds)
+    def mark_phase(self, phase: str, is_beginning: bool) -> None:
+        self._own_lifecycle.mark_phase(phase, is_beginning)
 
     def enter_phase(self, timer: str | None) -> None:
-        """The time until the next call goes to the monitor's `timer`."""
+        """The host's time until the next call goes to the monitor's `timer`."""
         (previous, began), now = self._phase, perf_counter_ns()
         self._phase = (timer, now)
         if previous:
             self._own_lifecycle.add_timing(previous, now - began)
 
+    def metrics_for_loggers(self) -> dict[str, float]:
+        """Medians and rates, which are few enough for a line of a log."""
+        figures = self.metrics()
+        return {
+            f"profiler/{name}": round(value, 3)
+            for name, value in figures.items()
+            if name != "step" and (name == "step_ms/p99" or not name.endswith(("/p90", "/p99")))
+        }
+
     def ignore_step(self) -> None:
         self._own_lifecycle.ignore_step()
+
+    @property
+    def is_in_interlude(self) -> bool:
+        return self._interlude is not None
 
     def begin_interlude(self, name: str) -> None:
         """Work that is no part of a step, such as validation. A trace shows it as one empty range."""
         if self._own_lifecycle.is_started and self._interlude is None:
             self.ignore_step()
             self._interlude = contextlib.ExitStack()
-            self._interlude.enter_context(self.span(name))
+            self._interlude.enter_context(Span(self, name, name))
             self._own_lifecycle.set_paused(True)
             self._interlude.callback(self._own_lifecycle.set_paused, False)
 

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from profiler.capture.process.frames import owner_of_caller
 from profiler.errors import import_extra
 from profiler.integrations.trainer import TrainerProfiler
 
+_Callback: Any = import_extra("transformers", "transformers").TrainerCallback
 
-class ProfilerCallback(import_extra("transformers", "transformers").TrainerCallback):  # type: ignore[misc]
+
+class ProfilerCallback(_Callback):
     """Takes the same config as Profiler. Steps are `state.global_step`."""
 
     def __init__(self, config: object = None) -> None:
@@ -15,28 +18,32 @@ class ProfilerCallback(import_extra("transformers", "transformers").TrainerCallb
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self.profiler.restart(state.global_step)
         self.profiler.attach(model)
+        # Loggers come before the user's callbacks, and the Trainer hands a callback no way to reach them.
+        handler = owner_of_caller("callbacks")
+        if handler and self.profiler.config.monitor.enable:
+            others = [callback for callback in handler.callbacks if not isinstance(callback, _MetricsForLoggers)]
+            handler.callbacks = [_MetricsForLoggers(self.profiler), *others]
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.profiler.end_interlude()
         self.profiler.enter_phase(None)
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.profiler.enter_phase("optimizer")
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.profiler.enter_phase(None)
-
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.profiler.follow(state.global_step)
-        # The Trainer fetches all of a step's batches before the step begins.
-        self.profiler.enter_phase("data")
         self._before_saving_or_evaluating(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._before_saving_or_evaluating(control)
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._time_checkpoint_if_next(control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.profiler.end_interlude()
+        self._time_checkpoint_if_next(control)
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.profiler.enter_phase(None)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.profiler.end()
@@ -46,3 +53,21 @@ class ProfilerCallback(import_extra("transformers", "transformers").TrainerCallb
             self.profiler.ignore_step()
         if control.should_evaluate:
             self.profiler.begin_interlude("validation")
+        if not control.should_log:
+            self._time_checkpoint_if_next(control)
+
+    def _time_checkpoint_if_next(self, control: Any) -> None:
+        """The Trainer logs, evaluates and saves in that order, and calls back only after each."""
+        if control.should_save and not self.profiler.is_in_interlude:
+            self.profiler.enter_phase("checkpoint")
+
+
+class _MetricsForLoggers(_Callback):
+    def __init__(self, profiler: TrainerProfiler) -> None:
+        self._profiler = profiler
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if logs and "loss" in logs:
+            logs.update(metrics := self._profiler.metrics_for_loggers())
+            for latest in state.log_history[-1:]:
+                latest.update(metrics)

@@ -77,7 +77,11 @@ def trimmed_run(run: MonitoredRun) -> MonitoredRun:
         rank.rank for rank in run.ranks[:_CHARTED_RANKS]
     ]
     ranks = [
-        rank if rank.rank in charted else msgspec.structs.replace(rank, stretches=[], slow_steps=rank.slow_steps[-5:])
+        rank
+        if rank.rank in charted
+        else msgspec.structs.replace(
+            rank, stretches=[], slow_steps=rank.slow_steps[-5:], incidents=[], recent_steps=[], hangs=[]
+        )
         for rank in run.ranks
     ]
     return msgspec.structs.replace(run, ranks=ranks)

@@ -28,7 +28,12 @@ def render_findings(findings: list[Finding], console: Console) -> None:
         say(console, "No findings: nothing that the trace shows would shorten the step by much.", "green")
     for number, (finding, cause) in enumerate(with_causes(findings), 1):
         label = finding.id + (f" and {cause.id}" if cause else "")
-        say(console, f"{number}. {finding.message} [{label}, {finding.share:.0%} of the time]", "bold")
+        share = finding.share and finding.id != "hang"
+        say(
+            console,
+            f"{number}. {finding.message} [{label}{f', {finding.share:.0%} of the time' * bool(share)}]",
+            "bold",
+        )
         for line in [*finding.evidence, *(cause.evidence[1:2] if cause else ())]:
             say(console, f"   {line}", "dim")
         say(console, f"   {finding.advice}")
@@ -149,14 +154,9 @@ def _run(run: MonitoredRun, console: Console) -> None:
     say(console, f"Monitor of {run.name}: {len(run.ranks)} rank{'s' * (len(run.ranks) != 1)}", "bold cyan")
     if run.findings:
         render_findings(run.findings, console)
-    for rank in run.ranks:
-        for hang in rank.hangs[-2:]:
-            say(
-                console,
-                f"Rank {rank.rank} hung in step {hang.step}, at {hang.where}. All stacks are in {hang.file}, "
-                "beside its record.",
-                "bold",
-            )
+    else:
+        say(console, run.verdict, "green")
+    _incident(run, console)
     slow_steps = sorted((slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: -slow.duration_us)[
         :MAX_ROWS
     ]
@@ -184,6 +184,25 @@ def _run(run: MonitoredRun, console: Console) -> None:
             f"{size(rank.peak_host_bytes)}.",
         )
     console.print()
+
+
+def _incident(run: MonitoredRun, console: Console) -> None:
+    """The steps before the latest, side by side for the blamed ranks and a few more."""
+    latest = max((one for rank in run.ranks for one in rank.incidents), key=lambda one: one.step, default=None)
+    if latest is None:
+        return
+    blamed = {rank for finding in run.findings[:1] for rank in finding.ranks[:2]}
+    ranks = sorted(sorted(run.ranks, key=lambda rank: rank.rank not in blamed)[:4], key=lambda rank: rank.rank)
+    columns = [
+        {one.step: one for steps in (rank.recent_steps, *(own.steps for own in rank.incidents)) for one in steps}
+        for rank in ranks
+    ]
+    rows = [
+        [str(step), *(duration(column[step].duration_us) if step in column else "-" for column in columns)]
+        for step in range(latest.step - MAX_ROWS + 1, latest.step + 1)
+        if any(step in column for column in columns)
+    ]
+    _show(console, [f"Steps up to {latest.step}: {latest.reason}", *(f"Rank {rank.rank}" for rank in ranks)], rows)
 
 
 def _show(console: Console, headers: list[str], rows: list[list[str]], text_columns: int = 1) -> None:

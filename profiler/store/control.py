@@ -81,6 +81,8 @@ class Status(msgspec.Struct, kw_only=True):
     interval_seconds: float
     outcomes: dict[int, Outcome] = {}
     """What became of the latest plans on this rank, by plan number."""
+    records: str | None = None
+    """The folder that has the monitor's records of all ranks."""
 
 
 class SeenStatus(msgspec.Struct):

@@ -15,6 +15,7 @@ RAW_SUFFIX = ".raw.json"
 MANIFEST_SUFFIX = ".manifest.json"
 RANK_SUMMARY_SUFFIX = ".summary.json"
 MONITOR_SUFFIX = ".monitor.json"
+STUCK_SUFFIX = ".stuck.txt"
 CAPTURE_SUMMARY = "summary.json"
 CAPTURE_REPORT = "report.html"
 

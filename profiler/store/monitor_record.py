@@ -1,12 +1,16 @@
 """What the monitor keeps of one rank. The record is bounded in size however long the job runs."""
 
+import contextlib
 import math
+import re
 
 import msgspec
 
 from profiler.errors import ProfilerError
 from profiler.store.files import require_known_version
-from profiler.store.places import read_bytes
+from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
+from profiler.store.places import printable, read_bytes
+from profiler.user_code import name_line, own_line
 
 FORMAT_VERSION = 1
 # Buckets 2% wide, so a percentile is within 1% of the true one.
@@ -30,7 +34,7 @@ class Histogram(msgspec.Struct):
         return 0.0
 
 
-class Stretch(msgspec.Struct, array_like=True):
+class Stretch(msgspec.Struct, array_like=True, gc=False):
     """Consecutive steps: one point of the step-time chart."""
 
     first_step: int
@@ -50,12 +54,110 @@ class SlowStep(msgspec.Struct):
     gc_us: float = 0.0
     stack: list[str] = []
     """The stack that was sampled most often, outermost frame first."""
+    only_waited: bool = False
+    """The rank was waiting for other ranks."""
+
+
+class Stall(msgspec.Struct):
+    """All slow steps that were blamed on one function."""
+
+    where: str
+    stack: list[str]
+    count: int = 0
+    extra_us: float = 0.0
+    steps: list[int] = []
+    """The latest."""
+
+
+class Slowdown(msgspec.Struct):
+    step: int
+    at: float
+    """Unix time."""
+    before_us: float
+    after_us: float
+    where: str | None = None
+    """The line that grew most."""
+    grew_us: float = 0.0
+    only_waited: bool = False
+    ended_step: int | None = None
+
+
+class Call(msgspec.Struct, array_like=True):
+    """A collective, or a send or a receive."""
+
+    at: float
+    group: str
+    """The same on all of its ranks."""
+    label: str
+    members: str
+    """Global ranks. For a send or a receive, the two ends."""
+    number: int
+    """Counted within the group, or 0 for a send or a receive."""
+    operation: str
+    sizes: str
+    is_pending: bool
 
 
 class Hang(msgspec.Struct):
     step: int
     where: str
     file: str
+    began_at: float = 0.0
+    noticed_at: float = 0.0
+    ended_at: float | None = None
+    stack: list[str] = []
+    state: str = "own"
+    """In its `own` code, waiting for `peers`, `idle` until a request comes, or in `native` code that holds the lock."""
+    calls: list[Call] = []
+    """For each group, its first pending call and its last."""
+
+
+class RecentStep(msgspec.Struct, array_like=True, gc=False):
+    step: int
+    at: float
+    duration_us: float
+    timers: dict[str, float]
+    where: str | None
+
+
+class Incident(msgspec.Struct):
+    """The steps that led up to a slow step, a hang, an exception or SIGTERM."""
+
+    reason: str
+    step: int
+    steps: list[RecentStep]
+    calls: list[Call] = []
+
+
+class SampledPlace(msgspec.Struct, array_like=True, gc=False):
+    where: str
+    function: str
+    callers: list[str]
+    step_us: float
+    """The mean for one step."""
+    samples: int
+
+
+# The columns of `Arrivals.calls`. Times are microseconds. A rank can have waited for a call until it did anything else.
+CALL_COLUMNS = ("step_index", "group_index", "number", "since_step_began", "until_next_act")
+
+
+class Arrivals(msgspec.Struct):
+    """When a rank reached which collective, in some usual steps."""
+
+    steps: list[int]
+    began_us: list[int]
+    """Unix time."""
+    duration_us: list[float]
+    timers: dict[str, list[float]]
+    """As in the record. `waits` is the time in waits for collectives that Python made."""
+    groups: list[tuple[str, str]]
+    """Name and members."""
+    calls: bytes
+    """Rows of CALL_COLUMNS, as little-endian 32-bit integers."""
+    places: list[SampledPlace]
+    starved_share: float = 0.0
+    on_device: bool = False
 
 
 class MonitorRecord(msgspec.Struct, kw_only=True):
@@ -65,7 +167,7 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     host: str
     samples_per_step: float | None = None
     timers: dict[str, Histogram] = {}
-    """`step`, `data`, `forward`, `backward`, `optimizer`, `gc` and `span/NAME`, each summed over a step."""
+    """`step`, `data`, `forward`, `backward`, `optimizer`, `gc`, `checkpoint`, `validation` and `span/NAME`, by step."""
     stretches: list[Stretch] = []
     slow_step_count: int = 0
     slow_steps: list[SlowStep] = []
@@ -73,12 +175,59 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     captures: list[tuple[int, int]] = []
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
+    world_size: int = 0
+    step: int = 0
+    began_at: float = 0.0
+    written_at: float = 0.0
+    ended: str | None = None
+    """Why the rank stopped, if it lived to say so."""
+    busy_us: float = 0.0
+    """The wall time of the counted steps. With several threads that step, it is less than their sum."""
+    thread: int = 0
+    stalls: dict[str, Stall] = {}
+    slowdowns: list[Slowdown] = []
+    recent: list[RecentStep] = []
+    incidents: list[Incident] = []
+    arrivals: list[Arrivals] = []
+    spare_host_bytes: int | None = None
+    spare_device_bytes: int | None = None
+
+
+_decode = msgspec.json.Decoder(MonitorRecord).decode
 
 
 def read_monitor_record(path: str) -> MonitorRecord:
     try:
-        record = msgspec.json.decode(read_bytes(path), type=MonitorRecord)
-    except msgspec.DecodeError as error:
-        raise ProfilerError(f"The monitor record {path} is damaged ({error}).") from None
+        record = _decode(read_bytes(path))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ProfilerError(
+            f"The monitor record {path} is damaged ({error}), so that rank is left out. A running job writes it again."
+        ) from None
     require_known_version(record.format_version, FORMAT_VERSION, path)
+    if record.written_at and record.ended is None:
+        with contextlib.suppress(OSError):
+            dump = read_bytes(path.removesuffix(MONITOR_SUFFIX) + STUCK_SUFFIX)
+            if hang := hang_in_dump(dump, record):
+                record.hangs.append(hang)
     return record
+
+
+def hang_in_dump(dump: bytes, record: MonitorRecord) -> Hang | None:
+    """faulthandler writes all stacks when the interpreter lock has been held for too long. It escapes other scripts."""
+    text = dump.partition(b"%016x (most recent call first):\n" % record.thread)[2].partition(b"\n\n")[0]
+    lines = [
+        (_unescape(file), int(number), _unescape(function))
+        for file, number, function in re.findall(rb'File "(.*)", line (\d+) in (.*)', text)
+    ][::-1]
+    if not lines:
+        return None
+    where, stack = name_line(*own_line(lines)), [name_line(*line) for line in lines]
+    file = RANK_NAME.format(rank=record.rank) + STUCK_SUFFIX
+    return Hang(record.step, where, file, record.written_at, record.written_at, None, stack, "native")
+
+
+def _unescape(text: bytes) -> str:
+    def character(found: re.Match[str]) -> str:
+        return chr(min(int(found[0][2:], 16), 0x10FFFF))
+
+    return printable(re.sub(r"\\(x[\da-f]{2}|u[\da-f]{4}|U[\da-f]{8})", character, text.decode("ascii", "replace")))

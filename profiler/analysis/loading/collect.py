@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from profiler.analysis.combine import combine_ranks
-from profiler.analysis.findings.monitored import summarise_run
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
+from profiler.analysis.monitored.run import summarise_run
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary, Summary, Unreadable
 from profiler.errors import ProfilerError, describe
 from profiler.store import places

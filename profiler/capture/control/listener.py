@@ -85,6 +85,7 @@ class Listener:
         self._edits: deque[tuple[str, Request | str]] = deque(maxlen=16)
         self._reported: tuple[float, Any] = (0.0, None)
         self.release_signal: Callable[[], None] = lambda: None
+        self.records: str | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="profiler-listener", daemon=True)
 
@@ -267,10 +268,11 @@ class Listener:
                 host=socket.gethostname(),
                 pid=os.getpid(),
                 step=self._clock.step,
-                steps_per_second=self._pace.steps_per_second,
+                steps_per_second=0.0 if state == "hanging" else self._pace.steps_per_second(time.monotonic()),
                 state=state,
                 last_error=self._ledger.last_error,
                 interval_seconds=self._status_seconds,
                 outcomes=outcomes,
+                records=self.records,
             )
         )

@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 _SAMPLES = 8
+_STILL_STEPS, _STILL_SECONDS = 5, 1.5
 
 
 class Pace:
@@ -23,9 +24,12 @@ class Pace:
                     self._rates.popleft()
             self._step, self._changed_at, self._has_stepped = step, now, True
 
-    @property
-    def steps_per_second(self) -> float | None:
-        return sorted(self._rates)[len(self._rates) // 2] if self._rates else None
+    def steps_per_second(self, now: float) -> float | None:
+        """0 once the job has stood still for several steps' time."""
+        if not self._rates:
+            return None
+        rate = sorted(self._rates)[len(self._rates) // 2]
+        return 0.0 if now - self._changed_at > max(_STILL_STEPS / rate, _STILL_SECONDS) else rate
 
     def steps_ahead(self, seconds: float, now: float) -> int | None:
         """How far ahead a step must be to begin no sooner than `seconds` from now. None while that is unknown."""

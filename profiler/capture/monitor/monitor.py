@@ -1,48 +1,54 @@
-"""The monitor's thread. The training thread only appends to two queues; all the rest happens here."""
+"""The monitor's thread: when it samples, counts and writes. The job's threads only append to queues."""
 
 import contextlib
-import itertools
+import random
 import socket
 import threading
-from collections import defaultdict, deque
+import time
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
 
 import msgspec
-import numpy as np
-import psutil
-from numpy.typing import NDArray
 
-from profiler.capture import devices
 from profiler.capture.clock import StepClock
-from profiler.capture.monitor.ignored_steps import IgnoredSteps
-from profiler.capture.monitor.sampler import NOT_SAMPLED, Sampler, all_stacks, place_of
-from profiler.capture.monitor.slow_steps import SlowStepDetector
-from profiler.capture.monitor.tally import Tally
+from profiler.capture.events import Event
+from profiler.capture.monitor.accounts import Accounts
+from profiler.capture.monitor.activities import activity_of
+from profiler.capture.monitor.arrivals import ArrivalLog
+from profiler.capture.monitor.hangs import Hangs
+from profiler.capture.monitor.marks import QUEUE_LENGTH, Marks
+from profiler.capture.monitor.sampler import Sampler
+from profiler.capture.monitor.step_log import unix_offset_ns
+from profiler.capture.process import memory
 from profiler.capture.process.gc_timer import CollectionTimer
+from profiler.capture.process.stuck_timer import StuckTimer
 from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.schedule import Window
+from profiler.capture.torch_compat.peer_waits import PeerWaits
+from profiler.capture.torch_compat.phase_calls import watch_phases
 from profiler.config.schema import ProfilerConfig
-from profiler.logs import log
+from profiler.store.control import JOBS_FOLDER
 from profiler.store.files import make_shared_folder, write_atomic
-from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, monitor_folder
-from profiler.store.monitor_record import Hang, MonitorRecord, SlowStep
+from profiler.store.flight_entries import standing
+from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, STUCK_SUFFIX, monitor_folder
+from profiler.store.monitor_record import MonitorRecord
 from profiler.store.staging import note_destination
 
 MS = 1_000_000
-_QUEUE_LENGTH = 1 << 17
 # How soon finished steps are counted: after an overdue one, and otherwise.
-_DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 2000 * MS
+_DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 2500 * MS
 # Each sample of the stack takes the interpreter from the job for a moment, so they are rare until a step is overdue.
-_SAMPLE_NS = 50 * MS
-_OVERDUE_SAMPLE_NS = 5 * MS
+_OVERDUE_SAMPLE_NS, _LEAST_SAMPLE_NS, _MOST_SAMPLE_NS = 5 * MS, 50 * MS, 200 * MS
 _UPLOAD_NS = 300_000 * MS
 _FLUSHES_PER_SECOND = 32
-_MAX_KEPT = 100
+# Reading the collectives is dear. All ranks do it at the same multiples of the time, and so get the same steps.
+_EARLY_READ_SECONDS, _READ_SECONDS, _EARLY_SECONDS = 5, 30, 20
+_SIGTERM_SECONDS = 3.0
+_USUAL_END = "stop() was called"
 
 
 class Monitor:
@@ -58,213 +64,238 @@ class Monitor:
         # Imported here, so that jobs without the monitor do not load TensorBoard.
         from profiler.capture.monitor.scalars import ScalarFile
 
-        options = self._options = config.monitor
-        self._clock, self._ledger, self._publisher, self._ask = clock, ledger, publisher, ask
-        self._rank = output.position.rank
-        self._folder = monitor_folder(output.root, output.run, self._rank)
+        options, position = config.monitor, output.position
+        self._options, self._clock, self._ledger, self._publisher, self._ask = options, clock, ledger, publisher, ask
+        self._folder = monitor_folder(output.root, output.run, position.rank)
         make_shared_folder(output.root / MONITOR_FOLDER)
+        # Ranks cannot see each other's staging folders, so `status` then reads a copy in the control folder.
+        shared = self._folder.parent
         if destination := output.destination(self._folder):
             note_destination(self._folder, destination)
+            shared = Path(config.dynamic_param.config_path).absolute() / JOBS_FOLDER / output.run / MONITOR_FOLDER
+        self.shared_folder, self._copy = str(shared), shared / self._folder.name
         self._scalars = ScalarFile(self._folder)
-        self._flush_ns = max(options.flush_seconds, output.position.world_size / _FLUSHES_PER_SECOND) * 1e9
-        self._ignored = IgnoredSteps(
-            clock.step + options.ignore_steps, config.static_param if config.profile_type == "static" else None
+        self._flush_ns = max(options.flush_seconds, position.world_size / _FLUSHES_PER_SECOND) * 1e9
+        record = self._record = MonitorRecord(
+            run=output.run,
+            rank=position.rank,
+            host=socket.gethostname(),
+            samples_per_step=options.samples_per_step,
+            world_size=position.world_size,
+            step=clock.step,
+            began_at=time.time(),
         )
-        self._detector, self._sampler = SlowStepDetector(options), Sampler()
-        self._tally = Tally(
-            MonitorRecord(
-                run=output.run, rank=self._rank, host=socket.gethostname(), samples_per_step=options.samples_per_step
-            )
+        marks = self.marks = Marks(clock)
+        self._sampler = Sampler(
+            lambda lines: activity_of(lines, record.world_size > 1, marks.on_device, marks.has_trained)
         )
-        self._process, self._device = psutil.Process(), devices.accelerator()
-        self._memory: dict[str, int | None] = {}
-        self._unfinished: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
-        self._places_logged: set[str] = set()
-        self._hung_step = self._ignored_step = -1
-        now = self._sampled_at = self._drain_at = self._flushed_at = self._uploaded_at = perf_counter_ns()
-        self._last_mark, self._delay = (clock.step, now), float(_OVERDUE_SAMPLE_NS)
-        self._marks = clock.marks = deque(maxlen=_QUEUE_LENGTH)
-        self._timings = clock.timings = deque(maxlen=_QUEUE_LENGTH)
-        clock.thread = threading.get_ident()
-        self._gc_timer = CollectionTimer(
-            lambda start, end, _: self._timings.append((clock.step, "gc", max(end - start, 0)))
-        )
-        self._gc_timer.start()
+        self._accounts = Accounts(config, record, marks, self._sampler, self._send)
+        waits = PeerWaits(clock, position.rank)
+        self._arrivals = ArrivalLog(marks, waits, self._sampler, position.world_size)
+        self._hangs = Hangs(record, self._folder, self._arrivals, self._send)
+        self._stuck: StuckTimer | None = None
+        self._ignored_step, self._ending, self._is_closing = -1, "", False
+        self._saved, self._jitter = threading.Event(), random.Random(position.rank)
+        now = self._sampled_at = self._drain_at = self._uploaded_at = perf_counter_ns()
+        self._flushed_at, self._read_at, self._delay = now - self._flush_ns, 0.0, float(_OVERDUE_SAMPLE_NS)
+        clock.marks, clock.timings, clock.thread = marks.steps, marks.timings, threading.get_ident()
+        timer = CollectionTimer(lambda start, end, _: marks.timings.append((clock.step, "gc", max(end - start, 0))))
+        timer.start()
+        self._patches = contextlib.ExitStack()
+        for undo in (timer.stop, waits.close, watch_phases(marks.begin, marks.end)):
+            self._patches.callback(undo)
         # A held lock is much cheaper to wait on than an Event.
-        self._closing = threading.Lock()
-        self._closing.acquire()
+        self._wake = threading.Lock()
+        self._wake.acquire()
         self._thread = threading.Thread(target=self._run, name="profiler-monitor", daemon=True)
         self._thread.start()
 
     @property
     def is_hanging(self) -> bool:
-        return self._hung_step == self._clock.step
+        hang = self._hangs.open
+        return hang is not None and hang.step == self._clock.step and hang.state != "idle"
 
     def ignore_window(self, window: Window) -> None:
-        self._ignored.add_window(window)
-        self._mark_capture(window)
+        self._accounts.ignored.add_window(window)
+        self._accounts.mark_capture(window)
 
     def ignore_step(self) -> None:
         """The current step holds work such as validation: it is neither slow nor a hang."""
         self._ignored_step = self._clock.step
-        self._ignored.add_step(self._clock.step)
+        self._accounts.ignored.add_step(self._clock.step)
 
-    def close(self, deadline: Deadline) -> None:
+    def metrics(self) -> dict[str, float]:
+        accounts = self._accounts
+        with accounts.lock:
+            with self._ledger.absorbing("Counting the monitor's steps"):
+                accounts.update(self._publisher.is_busy)
+            figures = {"step": self._clock.step, "slow_steps": self._record.slow_step_count}
+            sizes = {f"memory/{name}_mb": size / 1e6 for name, size in accounts.memory.items() if size is not None}
+            return {**figures, **accounts.log.figures(self._options.samples_per_step), **sizes}
+
+    def save_at_sigterm(self) -> None:
+        self._saved.clear()
+        self._wake_for("the job got SIGTERM")
+        self._saved.wait(_SIGTERM_SECONDS * self._thread.is_alive())
+
+    def unpatch(self) -> None:
+        self._patches.close()
+
+    def close(self, deadline: Deadline, reason: str) -> None:
+        self.marks.read_last_events()
         self._clock.marks = self._clock.timings = None
-        self._gc_timer.stop()
-        with contextlib.suppress(RuntimeError):
-            self._closing.release()
+        self.unpatch()
+        self._is_closing = True
+        self._wake_for(reason or _USUAL_END)
         self._thread.join(min(max(deadline.left, 0.5), 10))
         if self._thread.is_alive():
             self._ledger.warn(f"The monitor's last figures are not written: {self._folder} does not answer.")
 
+    def _send(self, event: Event) -> None:
+        self._ledger.on_event(event)
+
+    def _wake_for(self, ending: str) -> None:
+        self._ending = ending
+        with contextlib.suppress(RuntimeError):
+            self._wake.release()
+
     def _run(self) -> None:
-        while not self._closing.acquire(timeout=self._delay / 1e9):
+        with contextlib.suppress(OSError, AttributeError):  # A rank that holds the lock then merely falls silent.
+            self._stuck = StuckTimer(self._copy / (self._copy.name + STUCK_SUFFIX))
+        is_over = False
+        while not is_over:
+            self._wake.acquire(timeout=self._delay / 1e9)
+            (ending, self._ending), is_over = (self._ending, ""), self._is_closing
             try:
-                self._delay = self._tick(perf_counter_ns())
+                if ending or is_over:
+                    self._save_at_end(ending or self._ending or _USUAL_END)
+                else:
+                    self._delay = self._tick(perf_counter_ns())
             except Exception as error:
                 self._delay = _DRAIN_NS
                 self._ledger.fault(
                     f"The monitor failed: {type(error).__name__}: {error}. The job goes on.", f"monitor {type(error)}"
                 )
+            if ending:
+                self._saved.set()
         self._sampler.close()
-        with self._ledger.absorbing("Writing the monitor's figures"):
-            self._drain()
-            self._flush()
-            self._publisher.copy_out(self._folder)
+        if self._stuck:
+            self._stuck.close()
 
     def _tick(self, now: int) -> float:
         """Returns the nanoseconds until there is something to do again."""
-        step, began = self._marks[-1] if self._marks else self._last_mark
-        delay = self._watch(step, now - began, now)
-        is_filling = len(self._marks) + len(self._timings) > _QUEUE_LENGTH // 16
-        is_flushing = now - self._flushed_at >= self._flush_ns
-        if now >= self._drain_at or is_filling or is_flushing or (self._detector.threshold is None and self._marks):
-            self._drain_at = now + _CALM_DRAIN_NS
-            self._drain()
-        if is_flushing:
-            self._flushed_at = now
-            self._flush()
-        if now - self._uploaded_at >= _UPLOAD_NS:
-            self._uploaded_at = now
-            self._publisher.copy_out(self._folder)
-        return min(delay, _DRAIN_NS)
-
-    def _watch(self, step: int, elapsed: int, now: int) -> float:
-        since_sample, self._sampled_at = now - self._sampled_at, now
-        normal, threshold = self._detector.normal, self._detector.threshold
-        if elapsed > max(self._options.hang_seconds * 1e9, threshold or 0) and step not in (
-            self._hung_step,
-            self._ignored_step,
-        ):
-            self._report_hang(step, elapsed)
-        if normal is None or threshold is None:
-            return _SAMPLE_NS / 2
-        # Every step is sampled, since what made one slow may be over by the time that it is overdue.
-        self._sampler.sample(self._clock.thread, step, min(since_sample, elapsed), since_sample - self._delay)
-        is_overdue = elapsed > max(0.5 * threshold, 1.25 * normal)
-        if is_overdue:
-            self._drain_at = min(self._drain_at, now + _DRAIN_NS)
-        return max(_OVERDUE_SAMPLE_NS if is_overdue else _SAMPLE_NS, normal / 10, elapsed / 50)
-
-    def _drain(self) -> None:
-        marks = [self._last_mark, *_take(self._marks)]
-        for step, timer, nanoseconds in _take(self._timings):
-            self._unfinished[timer][step] += nanoseconds
-        if len(marks) == 1:
-            return
-        self._last_mark = marks[-1]
-        table = np.fromiter(itertools.chain.from_iterable(marks), np.int64, 2 * len(marks)).reshape(-1, 2)
-        # A full queue drops marks, and racing threads can swap them. Only two marks in order make a step.
-        is_step = (np.diff(table[:, 0]) == 1) & (np.diff(table[:, 1]) >= 0)
-        steps, durations = table[:-1, 0][is_step], np.diff(table[:, 1])[is_step]
-        if len(steps):
-            self._account(steps, durations)
-        self._sampler.learn_from_steps_before(self._last_mark[0])
-
-    def _account(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
-        counted = self._ignored.counts(steps)
-        self._memory = {"host": self._process.memory_info().rss, "device": devices.allocated_bytes(self._device)}
-        self._tally.add_to_chart(steps, durations / 1e3, self._memory["host"] or 0, self._memory["device"])
-        for window in self._ignored.scheduled_between(int(steps[0]), int(steps[-1])):
-            self._mark_capture(window)
-        steps, durations = steps[counted], durations[counted]
-        self._tally.add_durations("step", durations / 1e3)
-        self._find_slow_steps(steps, durations)
-        running = self._last_mark[0]
-        for timer, by_step in list(self._unfinished.items()):
-            numbers = np.fromiter(by_step, np.int64, len(by_step))
-            totals = np.fromiter(by_step.values(), np.int64, len(by_step))
-            if len(steps):
-                is_counted = steps[np.minimum(np.searchsorted(steps, numbers), len(steps) - 1)] == numbers
-                self._tally.add_durations(timer, totals[is_counted] / 1e3)
-            del self._unfinished[timer]
-            for step in numbers[numbers >= running].tolist():
-                self._unfinished[timer][step] = by_step[step]
-
-    def _find_slow_steps(self, steps: NDArray[np.int64], durations: NDArray[np.int64]) -> None:
-        normal, threshold = self._detector.normal, self._detector.threshold
-        if normal is not None and threshold is not None:
-            for index in np.flatnonzero(durations > threshold).tolist():
-                self._report_slow_step(int(steps[index]), int(durations[index]), normal)
-        # The worker competes for the processor. A slowdown that it causes must not ask for more captures.
-        if self._publisher.is_busy and normal is not None:
-            return
-        if slowdown := self._detector.observe(durations):
-            log.warning(
-                "Rank %d: steps have slowed from %.1f ms to %.1f ms, as of step %d.",
-                self._rank,
-                slowdown[0] / MS,
-                slowdown[1] / MS,
-                steps[-1],
-            )
+        accounts, marks = self._accounts, self.marks
+        if self._stuck and (dump := self._stuck.take_dump()):
+            self._hangs.note_stuck(dump, self._record.step, (self._sampled_at + unix_offset_ns()) / 1e9)
+            accounts.has_news = True
+        with accounts.lock:
+            step, began, _ = marks.last_on_host or (marks.steps[-1] if marks.steps else accounts.log.last_mark)
+            is_new_hang, delay = self._watch(step, now - began, now)
+            is_filling = len(marks.steps) + len(marks.timings) > QUEUE_LENGTH // 16
+            is_reading = self._record.world_size > 1 and time.time() >= self._read_at
+            is_flushing = now - self._flushed_at >= self._flush_ns / (10 if accounts.has_news else 1) or is_new_hang
+            is_learning = accounts.detector.threshold is None and len(marks.steps) > 0
+            if now >= self._drain_at or is_filling or is_flushing or is_reading or is_learning:
+                self._drain_at = now + _CALM_DRAIN_NS
+                accounts.update(self._publisher.is_busy)
+            if is_reading:
+                is_flushing |= self._read_arrivals() and self._flush_ns <= self._options.flush_seconds * 1e9
+        if accounts.has_slowed:
+            accounts.has_slowed, accounts.has_news = False, True
             self._ask("monitor")
+        if is_new_hang:
+            self._report_hang(step, (now - began) / 1e9)
+        if is_flushing:
+            self._flush(uploads=is_new_hang or now - self._uploaded_at >= _UPLOAD_NS)
+        if self._stuck:
+            self._stuck.set(max(self._hang_ns() / 1e9, 1) + _DRAIN_NS / 1e9)
+        until_read = (self._read_at - time.time()) * 1e9 if self._record.world_size > 1 else _DRAIN_NS
+        return max(min(delay, _DRAIN_NS, until_read), MS)
 
-    def _report_slow_step(self, step: int, duration: int, normal: float) -> None:
-        where, stack = self._sampler.blame(step)
-        collecting = self._unfinished.get("gc", {step: 0}).get(step, 0)
-        if collecting > (duration - normal) / 2:
-            where = "garbage collection" if where == NOT_SAMPLED else f"garbage collection, at {where}"
-        self._tally.add_slow_step(
-            SlowStep(self._rank, step, duration / 1e3, where, normal / 1e3, collecting / 1e3, stack)
-        )
-        if where not in self._places_logged and len(self._places_logged) < _MAX_KEPT:
-            self._places_logged.add(where)
-            log.warning(
-                "Rank %d: step %d took %.0f ms, where %.1f ms is normal: %s",
-                self._rank,
-                step,
-                duration / MS,
-                normal / MS,
-                where,
-            )
+    def _hang_ns(self) -> float:
+        return max(self._options.hang_seconds * 1e9, self._accounts.detector.threshold or 0)
 
-    def _report_hang(self, step: int, elapsed: int) -> None:
-        self._hung_step = step
-        hangs = self._tally.record.hangs
-        if len(hangs) < _MAX_KEPT:
-            path = self._folder / f"hang-step{step}.txt"
-            where = place_of(self._clock.thread) or "a thread that has ended"
-            self._ledger.warn(
-                f"Step {step} has run for {elapsed / 1e9:.0f} s, at {where}. The job is left running. All stacks: "
-                f"{path}"
-            )
-            write_atomic(path, all_stacks().encode(errors="replace"))
-            hangs.append(Hang(step, where, path.name))
-            self._flush()
+    def _watch(self, step: int, elapsed: int, now: int) -> tuple[bool, float]:
+        """Take a sample. Returns whether a hang has begun, and the time until the next sample."""
+        accounts, hang, thread = self._accounts, self._hangs.open, self._clock.thread
+        since_sample, self._sampled_at = now - self._sampled_at, now
+        self._record.step = step
+        if hang and hang.step != step:
+            self._hangs.end(time.time() - elapsed / 1e9)
+            accounts.has_news = True
+        is_new_hang = elapsed > self._hang_ns() and step != self._ignored_step and not (hang and hang.step == step)
+        # Every step is sampled, since what made one slow may be over by the time that it is overdue.
+        spot = self._sampler.sample(thread, step, since_sample, elapsed, since_sample - self._delay)
+        is_idle = spot.activity == "idle" if spot else not self.marks.has_trained
+        accounts.troubles.serves_requests = (
+            accounts.troubles.serves_requests or is_idle
+        ) and not self.marks.has_trained
+        normal, threshold = accounts.detector.normal, accounts.detector.threshold
+        if normal is None or threshold is None:
+            return is_new_hang, max(_LEAST_SAMPLE_NS / 2, elapsed / 10)
+        if elapsed > max(0.5 * threshold, 1.25 * normal) and not is_idle:
+            self._drain_at = min(self._drain_at, now + _DRAIN_NS)
+            return is_new_hang, max(_OVERDUE_SAMPLE_NS, normal / 5, elapsed / 25)
+        usual = max(min(2 * normal, _MOST_SAMPLE_NS), _LEAST_SAMPLE_NS, normal / 5, elapsed / 10)
+        return is_new_hang, usual * self._jitter.uniform(0.5, 1.5)
+
+    def _report_hang(self, step: int, seconds: float) -> None:
+        self._pause_stuck_timer()
+        with self._accounts.lock:
+            spot = self._sampler.look(self._clock.thread)
+        # A server's thread ends with its request.
+        activity = spot.activity if spot else "own" if self.marks.has_trained else "idle"
+        self._hangs.begin(step, seconds, spot, "own" if activity == "checkpoint" else activity)
+        if activity != "idle" and self._hangs.open:
+            with self._accounts.lock:
+                self._accounts.add_incident("a hang", step, self._hangs.open.calls)
+
+    def _read_arrivals(self) -> bool:
+        now = time.time()
+        period = _EARLY_READ_SECONDS if now - self._record.began_at < _EARLY_SECONDS else _READ_SECONDS
+        self._read_at, step = (now // period + 1) * period, self._clock.step
+        found = self._arrivals.take(list(self._accounts.log.kept), self._clock.thread)
+        # The reading holds the interpreter, on all ranks at once.
+        if time.time() - now > 0.005:
+            self._accounts.troubles.disturbed_steps = range(step - 1, self._clock.step + 2)
+        if found:
+            self._record.arrivals = [*self._record.arrivals[-1:], found]
+        return found is not None
+
+    def _save_at_end(self, reason: str) -> None:
+        record, step = self._record, self._clock.step
+        if self._stuck and (dump := self._stuck.take_dump()):
+            self._hangs.note_stuck(dump, record.step, (self._sampled_at + unix_offset_ns()) / 1e9)
+        with self._accounts.lock:
+            record.ended, record.step = reason, step
+            self._accounts.update(self._publisher.is_busy)
+            if self._hangs.open and self._hangs.open.step != step:
+                self._hangs.end(time.time())
+            if record.world_size > 1:
+                self._read_arrivals()
+            if reason != _USUAL_END:
+                calls = standing(self._arrivals.latest_calls()[0]) if record.world_size > 1 else []
+                self._accounts.add_incident(reason, step, calls)
+        self._flush(uploads=True)
+
+    def _pause_stuck_timer(self) -> None:
+        """Storage may hold this thread up while the others run, and their stacks cannot be read safely then."""
+        if self._stuck:
+            self._stuck.set(0)
+
+    def _flush(self, uploads: bool) -> None:
+        accounts, record = self._accounts, self._record
+        self._pause_stuck_timer()
+        self._flushed_at, record.written_at, record.thread = perf_counter_ns(), time.time(), self._clock.thread
+        record.spare_host_bytes = max(memory.spare_bytes(memory.ranks_on_host(record.world_size)), 0)
+        with accounts.lock:
+            accounts.has_news = False
+            accounts.prepare_writing()
+            text, interval = msgspec.json.encode(record), accounts.tally.take_interval()
+        for folder in {self._folder, self._copy}:
+            write_atomic(folder / (folder.name + MONITOR_SUFFIX), text)
+        if interval:
+            self._scalars.write(record.step, interval, self._options.samples_per_step, accounts.memory)
+        if uploads:
+            self._uploaded_at = perf_counter_ns()
             self._publisher.copy_out(self._folder)
-
-    def _mark_capture(self, window: Window) -> None:
-        captures = self._tally.record.captures
-        if (window.start, window.end) not in captures:
-            captures[:] = [*captures[1 - _MAX_KEPT :], (window.start, window.end)]
-
-    def _flush(self) -> None:
-        write_atomic(self._folder / (self._folder.name + MONITOR_SUFFIX), msgspec.json.encode(self._tally.record))
-        if interval := self._tally.take_interval():
-            self._scalars.write(self._last_mark[0], interval, self._options.samples_per_step, self._memory)
-
-
-def _take(queue: deque[Any]) -> list[Any]:
-    take = queue.popleft
-    return [take() for _ in range(len(queue))]

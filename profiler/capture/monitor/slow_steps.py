@@ -24,8 +24,8 @@ class SlowStepDetector:
         self._options = options
         self._history: NDArray[Any] = np.empty(0)
 
-    def observe(self, durations: NDArray[np.int64]) -> tuple[float, float] | None:
-        """Take the steps that count. Returns the earlier and the present step time if a lasting slowdown began."""
+    def observe(self, durations: NDArray[np.int64]) -> tuple[float, float, int] | None:
+        """Take the steps that count. Of a lasting slowdown, returns the pace before and now, and its length."""
         span = self._options.slowdown_steps
         durations = durations[-_BASELINE:]
         slowdown = None
@@ -33,7 +33,10 @@ class SlowStepDetector:
         for start in range(0, len(durations), stride):
             self._history = np.concatenate([self._history, durations[start : start + stride]])[-_BASELINE - span :]
             if found := self._find_slowdown(span):
-                slowdown = found
+                # It began where the steps so far are furthest below the middle between the two paces.
+                is_slower = np.where(self._history > sum(found) / 2, 1, -1)
+                since = len(is_slower) - int(np.append(0, np.cumsum(is_slower)).argmin())
+                slowdown = (*found, since + max(len(durations) - start - stride, 0))
                 self._history = self._history[-span:]  # The new normal.
         if len(durations) and len(self._history) >= MIN_HISTORY:
             self.normal, high = _quantiles(self._history[-_RECENT:], 0.5, 0.75)

@@ -3,6 +3,7 @@
 import gc
 import sys
 from types import FrameType
+from typing import Any
 
 Lines = list[tuple[str, int, str]]
 MOST_DEPTH = 200
@@ -22,6 +23,18 @@ def current_frames() -> dict[int, FrameType]:
 
 def own_frame() -> FrameType:
     return sys._getframe(1)
+
+
+def owner_of_caller(attribute: str) -> Any:
+    """The nearest `self` with this attribute among the few methods that called the caller, or None."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(3):
+        if frame is None:
+            break
+        if isinstance(getattr(frame.f_locals.get("self"), attribute, None), list):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
 
 
 def lines_of(frame: FrameType | None) -> Lines:

@@ -18,11 +18,11 @@ from profiler.capture.process.threads import on_main_thread
 from profiler.logs import log
 
 # A Python handler only runs when the main thread is back in the interpreter, which one stuck in a collective never is.
-STUCK_SECONDS = 10.0
+STUCK_SECONDS, _PROMPT_SECONDS = 10.0, 0.1
 # At a bad moment for stopping torch's profiler, a fatal signal is sent again a little later.
 _RETRY_SECONDS, _MOST_RETRIES = 0.002, 50
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
-_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_native_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
 
 
@@ -45,6 +45,10 @@ class TerminationGuard:
         self._is_bad_moment = is_bad_moment
         self.is_fatal = False
         """Whether the job has left SIGTERM to end it."""
+        self.stays = False
+        """Whether it is wanted between captures too."""
+        self.save_from_any_thread: Callable[[], bool] = lambda: False
+        """Called as soon as SIGTERM comes. True means that nothing is left to wait for the main thread for."""
         self._save = save
         self._handler: Any = None
         self._previous: Any = None
@@ -63,7 +67,7 @@ class TerminationGuard:
             self.uninstall()  # The job has installed a handler since the last window.
         if self._handler is not None or self._interception or not hasattr(socket, "SO_PASSCRED"):
             return
-        previous, native = signal.getsignal(signal.SIGTERM), _native_handler(signal.SIGTERM)
+        previous, native = signal.getsignal(signal.SIGTERM), native_handler(signal.SIGTERM)
         is_default = previous == signal.SIG_DFL and not native
         if not is_default and not callable(previous):
             return  # Ignored, or handled by native code that Python could not put back.
@@ -158,8 +162,11 @@ class TerminationGuard:
 
         def end_if_stuck(numbers: bytes) -> None:
             is_ours = signal.SIGTERM in numbers and _signal.getsignal(signal.SIGTERM) is handler
-            if is_ours and not self._is_handling.wait(STUCK_SECONDS):
-                log.warning("SIGTERM came while the main thread is stuck in native code. An open capture is lost.")
+            if not is_ours or self._is_handling.wait(_PROMPT_SECONDS):
+                return
+            if (is_saved := self.save_from_any_thread()) or not self._is_handling.wait(STUCK_SECONDS):
+                if not is_saved:
+                    log.warning("SIGTERM came while the main thread is stuck in native code. An open capture is lost.")
                 _set_native_handler(signal.SIGTERM, None)
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -172,7 +179,7 @@ def _faulthandlers_own() -> int:
     """The native handler that faulthandler installs, read from a signal that programs leave alone."""
     faulthandler.register(signal.SIGRTMAX, 2)
     try:
-        return int(_native_handler(signal.SIGRTMAX))
+        return int(native_handler(signal.SIGRTMAX))
     finally:
         faulthandler.unregister(signal.SIGRTMAX)
 
@@ -189,12 +196,12 @@ class _Interception:
         self._socket = SignalSocket(self._on_signal)
         # Reading the stacks of other threads, which go on running, would crash.
         faulthandler.register(signal.SIGTERM, self._socket.fileno(), all_threads=False)
-        self._handler = _native_handler(signal.SIGTERM)
+        self._handler = native_handler(signal.SIGTERM)
 
     def end(self) -> None:
         handler, self._handler = self._handler, None
         if handler:
-            current = _native_handler(signal.SIGTERM)
+            current = native_handler(signal.SIGTERM)
             faulthandler.unregister(signal.SIGTERM)
             if current != handler:  # The job has installed a handler since, which unregistering has just removed.
                 _set_native_handler(signal.SIGTERM, current)

@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from profiler.capture.clock import StepClock
+from profiler.capture.events import Event
 from profiler.errors import ProfilerError, describe
 from profiler.logs import log
 
@@ -33,6 +34,7 @@ class Ledger:
         """Those of this session, out of all the profiler's."""
         self.by_plan: dict[int, Capture] = {}
         self.last_error: str | None = None
+        self.on_event: Callable[[Event], None] = lambda _: None
         self._all_captures = captures
         self._clock = clock
         self._rank = rank
@@ -67,9 +69,16 @@ class Ledger:
             self._unraised.append(message)
             self._clock.wake = 0
 
+    def settle(self, capture: Capture, state: State) -> None:
+        """The capture has reached its last state."""
+        is_news, capture.state = state != capture.state or state in ("missed", "skipped", "failed"), state
+        if is_news:
+            message = f"The capture at step {capture.steps[0]}: {state}{f' ({capture.error})' * bool(capture.error)}."
+            self.on_event(Event("capture", self._rank, capture.steps[0], message, paths=tuple(capture.paths)))
+
     def fail(self, capture: Capture, state: State, cause: str) -> None:
         capture.error = cause
-        capture.state = state
+        self.settle(capture, state)
         verb = {"skipped": "was skipped", "missed": "was missed", "failed": "failed"}.get(state, "has a fault")
         self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", re.sub(r"\d+", "", cause))
 

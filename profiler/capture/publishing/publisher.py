@@ -89,7 +89,7 @@ class Publisher:
         if moves:
             self._add_copies(_Copies(moves, capture))
         else:
-            capture.state = "partial" if capture.error else "published"
+            self._ledger.settle(capture, "partial" if capture.error else "published")
 
     def copy_out(self, folder: Path) -> None:
         """Have a folder copied to save_path, if it is in the staging folder."""
@@ -183,7 +183,7 @@ class Publisher:
             self._ledger.fault(f"{cause}.")
         elif capture := copies.capture:
             capture.paths = [place for _, place, _ in copies.folders]
-            capture.state = "partial" if capture.error else "published"
+            self._ledger.settle(capture, "partial" if capture.error else "published")
         with self._changed:
             if copies in self._copies:
                 self._copies.remove(copies)
@@ -241,7 +241,7 @@ class Publisher:
         if manifest.state == "published" and (manifest.delivered or not manifest.destination):
             capture.paths = [f"{manifest.destination or files.folder}/{files.trace.name}"]
             capture.error = manifest.partial
-            capture.state = "partial" if manifest.partial else "published"
+            self._ledger.settle(capture, "partial" if manifest.partial else "published")
             if trouble:
                 self._ledger.fail(capture, capture.state, trouble + ("" if manifest.finished else self._remedy()))
             if manifest.destination and manifest.finished:

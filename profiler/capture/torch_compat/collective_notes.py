@@ -30,7 +30,7 @@ class CollectiveNotes:
 
     def watch(self) -> None:
         self._calls, self._since = [], time.time_ns()
-        self.marks_waits = bool(_gloo_groups())
+        self.marks_waits = bool(gloo_groups())
         if self.marks_waits:
             for name in ("send", "recv"):
                 self._patches.callback(patch(dist.ProcessGroup, name, self._noting(name)))
@@ -43,7 +43,7 @@ class CollectiveNotes:
         calls, self._calls = self._calls, []
         dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None) if self.marks_waits else None
         # Reading a full recorder takes about 60 ms, and one group needs no telling apart.
-        if dump and len(_gloo_groups()) > 1:
+        if dump and len(gloo_groups()) > 1:
             with contextlib.suppress(RuntimeError, ValueError, LookupError):
                 calls += [
                     (entry["time_created_ns"], entry["profiling_name"], entry["process_group"][0], None)
@@ -76,7 +76,7 @@ def _marking(wait: Any) -> Any:
     return marked
 
 
-def _gloo_groups() -> list[Any]:
+def gloo_groups() -> list[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return []
     return [group for group, (backend, _) in dist.distributed_c10d._world.pg_map.items() if backend != "nccl"]

@@ -1,4 +1,4 @@
-"""Time the waits for a DataLoader in a script that we cannot change. Only `profiler run` does this.
+"""Notice the first fetch from a DataLoader in a script that we cannot change. Only `profiler run` does this.
 
 No release has a hook for a fetch, so we wrap the private base class of the loader's iterators.
 """
@@ -11,6 +11,6 @@ from profiler.capture.torch_compat.outermost_call import Depth, around_outermost
 from profiler.capture.torch_compat.patch import Undo, patch
 
 
-def watch_loaders(before_fetch: Callable[[], None], after_fetch: Callable[[int], None]) -> Undo:
-    fetch = around_outermost(_BaseDataLoaderIter.__next__, Depth(), before_fetch, lambda _, waited: after_fetch(waited))
+def watch_loaders(before_fetch: Callable[[], None]) -> Undo:
+    fetch = around_outermost(_BaseDataLoaderIter.__next__, Depth(), before_fetch, lambda _: None)
     return patch(_BaseDataLoaderIter, "__next__", fetch)

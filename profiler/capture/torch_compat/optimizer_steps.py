@@ -14,7 +14,7 @@ from profiler.capture.torch_compat.outermost_call import Depth, around_outermost
 from profiler.capture.torch_compat.patch import Undo, patch
 
 
-def watch_optimizers(on_first_use: Callable[[], None], after_step: Callable[[Any, int], None]) -> Undo:
+def watch_optimizers(on_first_use: Callable[[], None], after_step: Callable[[Any], None]) -> Undo:
     add_range, depth = Optimizer.profile_hook_step, Depth()
     without_watching: dict[object, Any] = {}
 

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable
-from time import perf_counter_ns
 from typing import Any
 
 from profiler.capture.torch_compat.compiling import call_outside_graph
@@ -14,29 +13,29 @@ class Depth(threading.local):
 
 
 def around_outermost(
-    function: Callable[..., Any], depth: Depth, before: Callable[[], None], after: Callable[[Any, int], None]
+    function: Callable[..., Any], depth: Depth, before: Callable[[], None], after: Callable[[Any], None]
 ) -> Callable[..., Any]:
-    """`after` is given the method's owner and the nanoseconds that the call took."""
+    """`after` is given the method's owner."""
 
-    def enter() -> int:
+    def enter() -> None:
         if depth.value == 0:
             before()
         depth.value += 1
-        return perf_counter_ns()
 
-    def leave(owner: Any, began: int, has_finished: bool) -> None:
+    def leave(owner: Any, has_finished: bool) -> None:
         depth.value -= 1
         if depth.value == 0 and has_finished:
-            after(owner, perf_counter_ns() - began)
+            after(owner)
 
     @functools.wraps(function)
     def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        began, has_finished = call_outside_graph(enter), False
+        call_outside_graph(enter)
+        has_finished = False
         try:
             result = function(owner, *args, **kwargs)
             has_finished = True
             return result
         finally:
-            call_outside_graph(leave, owner, began, has_finished)
+            call_outside_graph(leave, owner, has_finished)
 
     return wrapper

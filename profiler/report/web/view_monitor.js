@@ -22,6 +22,17 @@ function monitorCharts(rank) {
   ];
 }
 
+/** The steps that led up to each slow step, hang, exception or SIGTERM, on all ranks. */
+function incidentCard(run) {
+  // A step is [number, when it began, its length, its timers, where].
+  const rows = run.ranks.flatMap((one) =>
+    one.incidents.flatMap(({ reason, step: last, steps }) => steps.map(([step, , took, timers, where]) => ({ incident: `Step ${last}: ${reason}`, rank: String(one.rank), step, took, where, ...timers }))),
+  );
+  const phases = ["data", "forward", "backward", "optimizer"].map((name) => [name, name, duration]);
+  const columns = [["Before", "incident"], ["Rank", "rank"], ["Step", "step", count], ["Took", "took", duration], ...phases, ["Sampled at", "where"]];
+  return rows.length > 0 && card("The steps that led up to it", dataTable("steps", rows, columns, { sortBy: "Step" }));
+}
+
 async function monitorView(app) {
   const runs = await app.source.runs();
   if (!runs.length) return emptyState("The monitor has no figures here", "Set monitor.enable: true, and open the job's whole save_path rather than one capture.");
@@ -31,7 +42,7 @@ async function monitorView(app) {
   const slowColumns = [["Where", "where"], ["Rank", (row) => String(row.rank)], ["Step", "step", count], ["Took", "duration_us", duration], ["Normal", "normal_us", duration]];
   const timerColumns = [["Timer", "name"], ["Steps", "count", count], ...["mean", "p50", "p90", "p99", "max"].map((key) => [key, `${key}_us`, duration])];
   return [
-    run.ranks.flatMap((one) => one.hangs.map((hang) => warning(`Rank ${one.rank} hung in step ${hang.step}, at ${hang.where}.`))).slice(0, 8),
+    run.warnings.map((text) => warning(text)),
     run.findings.length > 0 && card("Findings over the whole run", findingList(run.findings.map((finding) => [finding]))),
     card(
       "Step time",
@@ -51,6 +62,7 @@ async function monitorView(app) {
       monitorCharts(rank),
     ),
     slowSteps.length > 0 && card("Slow steps", dataTable("slow steps", slowSteps, slowColumns, { sortBy: "Took" })),
+    incidentCard(run),
     rank.timers.length > 0 && card(`Time in each step on rank ${rank.rank}`, dataTable("timers", rank.timers, timerColumns)),
   ];
 }

@@ -1,0 +1,88 @@
+"""What a running job's control folder and monitor records say of it now."""
+
+import glob
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from profiler.analysis.monitored.hang import is_ongoing
+from profiler.analysis.monitored.run import judge_run
+from profiler.analysis.summary import Finding
+from profiler.analysis.wording import ranks_label
+from profiler.errors import ProfilerError, describe
+from profiler.ranks import parse_ranks
+from profiler.store.control import JobChannel, SeenStatus
+from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX
+from profiler.store.monitor_record import MonitorRecord, read_monitor_record
+from profiler.store.places import printable
+
+
+@dataclass
+class JobStatus:
+    job: str
+    verdict: str
+    ranks: list[dict[str, Any]]
+    findings: list[Finding]
+    warnings: list[str]
+    is_well: bool
+    """It has no hang, no silent rank and no straggler."""
+    records: list[MonitorRecord] = field(default_factory=list)
+
+
+def read_job_status(channel: JobChannel) -> JobStatus:
+    statuses, warnings = channel.read_statuses(), list[str]()
+    expected = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
+    records = _read_records(channel, statuses, warnings)
+    findings: list[Finding] = []
+    verdict = "The job is running. Set monitor.enable: true to learn which rank holds it up."
+    if records:
+        run = judge_run(channel.run, records, {rank for rank, seen in statuses.items() if seen.alive})
+        findings, verdict, warnings = run.findings, run.verdict, warnings + run.warnings
+    elif any(seen.status.records for seen in statuses.values()):
+        verdict = "The monitor has no record that can be read."
+    ended = {record.rank: record.ended for record in records if record.ended}
+    ranks = [_describe(rank, statuses.get(rank), rank in ended) for rank in sorted({*expected, *statuses})]
+    silent, hang = [one["rank"] for one in ranks if one["state"] == "silent"], next(filter(is_ongoing, findings), None)
+    current = next((finding.message for finding in findings if finding.id != "hang"), None)
+    if all(one["state"] in ("silent", "stopped") for one in ranks):
+        how = (
+            "has died or is frozen: it is silent"
+            if silent
+            else f"has stopped: {next(iter(ended.values()), 'it is done')}"
+        )
+        verdict = f"The job {how}." + (f" It last hung. {hang.message}" if hang else f" {current}" if current else "")
+    elif hang:
+        verdict = hang.message
+    elif silent:
+        verdict = f"{ranks_label(silent)}: silent. A silent rank is dead, frozen, or cut off from the control folder."
+    elif findings:
+        verdict = current or "The job is running again, after a hang."
+    is_well = not (hang or silent or any(finding.id == "straggler" for finding in findings))
+    return JobStatus(channel.run, verdict, ranks, findings, warnings, is_well, records)
+
+
+def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings: list[str]) -> list[MonitorRecord]:
+    """The folder may have been moved, or be mounted elsewhere than on the job's hosts."""
+    job, said = channel.statuses.parent, next((seen.status.records for seen in statuses.values()), None)
+    folders = [
+        job / MONITOR_FOLDER,
+        *(above / MONITOR_FOLDER / channel.run for above in job.absolute().parents[1:3]),
+        said,
+    ]
+    folder = next((str(folder) for folder in folders if folder and os.path.isdir(folder)), None)
+    records = []
+    for path in sorted(glob.glob(f"{glob.escape(folder)}/*/*{MONITOR_SUFFIX}")) if folder else ():
+        try:
+            records.append(read_monitor_record(path))
+        except (ProfilerError, OSError) as error:
+            warnings.append(printable(describe(error)))
+    return records
+
+
+def _describe(rank: int, seen: SeenStatus | None, has_ended: bool) -> dict[str, Any]:
+    shown = ("host", "pid", "step", "steps_per_second", "last_error")
+    if seen is None:
+        return {"rank": rank, "state": "silent", "age_seconds": None, **dict.fromkeys(shown)}
+    state = ("stopped" if has_ended else "silent") if seen.silent else seen.status.state
+    figures = {key: getattr(seen.status, key) for key in shown} | ({} if seen.alive else {"steps_per_second": None})
+    return {"rank": rank, "state": state, "age_seconds": seen.age_seconds, **figures}

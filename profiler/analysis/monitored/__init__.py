@@ -1,0 +1,1 @@
+"""Findings from the monitor's records, which need no trace."""

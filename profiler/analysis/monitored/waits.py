@@ -1,0 +1,87 @@
+"""Set all ranks' arrivals at collectives side by side, to see how long each rank waited in each step."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from profiler.store.monitor_record import CALL_COLUMNS, Arrivals, MonitorRecord
+
+# Ranks times steps. A large job is judged on fewer steps.
+_MOST_CELLS = 16_384
+_LEAST_STEPS = 2
+
+
+@dataclass
+class Waits:
+    """Arrays are by rank and step, in microseconds."""
+
+    records: list[MonitorRecord]
+    steps: list[int]
+    duration: Any
+    waited: Any
+    timers: dict[str, Any]
+    component: list[int]
+    """Ranks have the same number here if a chain of groups joins them."""
+
+
+def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
+    """Over the latest steps that most ranks have. Raises ValueError or LookupError if arrivals are damaged."""
+    counts = Counter(step for record in records for part in record.arrivals for step in part.steps)
+    by_count = Counter(counts.values())
+    most = max((count for count, steps in by_count.items() if steps >= _LEAST_STEPS), default=0)
+    steps = sorted(step for step, count in counts.items() if count >= most)[-max(_MOST_CELLS // len(records), 4) :]
+    records = [one for one in records if {step for part in one.arrivals for step in part.steps}.issuperset(steps)]
+    if len(records) < 2 or not steps:
+        return None
+    column, shape = {step: at for at, step in enumerate(steps)}, (len(records), len(steps) + 1)
+    duration, timers, groups, calls = np.zeros(shape), dict[str, Any](), dict[tuple[str, str], int](), []
+    for index, record in enumerate(records):
+        for part in record.arrivals:
+            # Steps that are not wanted go to a last column.
+            columns = np.array([column.get(step, len(steps)) for step in part.steps], np.int64)
+            duration[index, columns] = part.duration_us
+            for name, times in part.timers.items():
+                (timers[name] if name in timers else timers.setdefault(name, np.zeros(shape)))[index, columns] = times
+            calls.append(_calls(part, index * shape[1] + columns, groups))
+    cell, group, number, at, may_wait = np.concatenate(calls, 1)
+    _, call = np.unique((group << 32) + number, return_inverse=True)
+    last = np.zeros(len(call), np.int64)
+    np.maximum.at(last, call, at)
+    # A rank that did something else before the last had come was not waiting.
+    late_by = last[call] - at
+    waited = np.bincount(cell, late_by * (late_by <= may_wait), duration.size).reshape(shape) + timers.pop("waits", 0)
+    return Waits(
+        records,
+        steps,
+        duration[:, :-1],
+        np.minimum(waited, duration)[:, :-1],
+        {name: times[:, :-1] for name, times in timers.items()},
+        _components(records, has_calls=len(call) > 0),
+    )
+
+
+def _calls(part: Arrivals, cells: Any, groups: dict[tuple[str, str], int]) -> Any:
+    step, group, number, since, may_wait = np.frombuffer(part.calls, "<i4").reshape(-1, len(CALL_COLUMNS)).T
+    numbers = np.array([groups.setdefault(one, len(groups)) for one in part.groups], np.int64)
+    return np.stack([cells[step], numbers[group], number, np.array(part.began_us, np.int64)[step] + since, may_wait])
+
+
+def _components(records: list[MonitorRecord], has_calls: bool) -> list[int]:
+    """Without a flight recorder, ranks that wait are taken to wait for each other."""
+    roots, first_of = list(range(len(records))), dict[tuple[str, str], int]()
+
+    def root(at: int) -> int:
+        while roots[at] != at:
+            roots[at] = roots[roots[at]]
+            at = roots[at]
+        return at
+
+    for index, record in enumerate(records):
+        groups = {group for part in record.arrivals for group in part.groups}
+        if not has_calls and any("waits" in part.timers for part in record.arrivals):
+            groups = {("", "")}
+        for group in groups:
+            roots[root(index)] = root(first_of.setdefault(group, index))
+    return list(map(root, range(len(records))))

@@ -1,0 +1,129 @@
+"""What the job's threads note for the monitor: when each step and each phase begins and ends.
+
+Beside a device, that is when the device gets there, since a host that runs ahead says little. Its events are read at a
+later step, once they have happened. Only the job's threads touch them: a query from another would ruin a graph capture.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+from profiler.capture.clock import StepClock
+from profiler.capture.torch_compat.backward import in_backward
+from profiler.logs import log
+
+QUEUE_LENGTH = 1 << 17
+_MOST_UNREAD = 4096
+_ANCHOR_NS = 1_000_000_000
+
+
+class _Anchor(NamedTuple):
+    """An event on a stream with no work, which therefore happens as it is recorded."""
+
+    event: Any
+    at: int
+
+
+class Marks:
+    def __init__(self, clock: StepClock) -> None:
+        self.steps: deque[tuple[int, int, int]] = deque(maxlen=QUEUE_LENGTH)
+        self.timings: deque[tuple[int, str, int]] = deque(maxlen=QUEUE_LENGTH)
+        self.edges: deque[tuple[int, int]] = deque(maxlen=_MOST_UNREAD * 4)
+        """When the host came to the edge of a phase or a step, and when the device did."""
+        self.on_device = self.has_trained = False
+        self.last_on_host: tuple[int, int, int] | None = None
+        """With a device, the latest step's mark, which reaches `steps` later."""
+        self._clock = clock
+        self._began: dict[tuple[int, str], int] = {}
+        self._device: Any = None
+        self._index = 0
+        self._idle_stream: Any = None
+        self._anchor: _Anchor | None = None
+        self._unread: deque[tuple[Any, _Anchor, int, Callable[[int], None]]] = deque()
+        self._lock = threading.RLock()
+
+    def follow_device(self, device: Any, index: int) -> None:
+        """Once, from any thread."""
+        if self._device is None and self._clock.marks is self.steps:
+            self._device, self._index, self.on_device, self._clock.marks = device, index, True, self
+
+    def append(self, mark: tuple[int, int, int]) -> None:
+        """What step() calls while a device is followed."""
+        self.last_on_host = mark
+        self._when_reached(mark[1], lambda at: self.steps.append((mark[0], at, mark[2])), reads=True)
+
+    def begin(self, phase: str) -> None:
+        self._note(self._begin, phase)
+
+    def end(self, phase: str) -> None:
+        self._note(self._end, phase)
+
+    def read_last_events(self) -> None:
+        if self.on_device:
+            self._when_reached(perf_counter_ns(), lambda _: None, reads=True)
+
+    def _note(self, action: Callable[[int, int, str, int], None], phase: str) -> None:
+        clock, thread = self._clock, threading.get_ident()
+        # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
+        if clock.timings is None or in_backward() or (phase == "loader" and thread != clock.thread):
+            return
+        now = perf_counter_ns()
+        if self.on_device:
+            self._when_reached(now, partial(action, clock.step, thread, phase))
+        else:
+            action(clock.step, thread, phase, now)
+            self.edges.append((now, now))
+
+    def _begin(self, _step: int, thread: int, phase: str, at: int) -> None:
+        if len(self._began) > _MOST_UNREAD:
+            self._began.clear()  # Of threads that have ended in the middle of a phase.
+        self._began[thread, phase] = at
+
+    def _end(self, step: int, thread: int, phase: str, at: int) -> None:
+        if (began := self._began.pop((thread, phase), None)) is not None:
+            self.timings.append((step, phase, max(at - began, 0)))
+        if phase == "backward":
+            self.has_trained = True
+            # With a closure, forward and backward run inside the optimizer's step.
+            if (thread, "optimizer") in self._began:
+                self._began[thread, "optimizer"] = at
+
+    def _when_reached(self, now: int, action: Callable[[int], None], reads: bool = False) -> None:
+        with self._lock:
+            try:
+                if not self.on_device:
+                    action(now)
+                elif not self._device.is_current_stream_capturing():
+                    if len(self._unread) < _MOST_UNREAD:
+                        anchor = self._fresh_anchor(now)
+                        self._unread.append(
+                            (self._record(self._device.current_stream(self._index)), anchor, now, action)
+                        )
+                    if reads:
+                        self._read()
+            except Exception:
+                log.debug("The device's events failed. The monitor goes on with the host's times.", exc_info=True)
+                self.on_device = False
+                self._unread.clear()
+
+    def _fresh_anchor(self, now: int) -> _Anchor:
+        """The time between two events is a short float, and the two clocks drift."""
+        if self._anchor is None or now - self._anchor.at > _ANCHOR_NS:
+            self._idle_stream = self._idle_stream or self._device.Stream(self._index)
+            self._anchor = _Anchor(self._record(self._idle_stream), perf_counter_ns())
+        return self._anchor
+
+    def _record(self, stream: Any) -> Any:
+        event = self._device.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    def _read(self) -> None:
+        while self._unread and self._unread[0][0].query() and self._unread[0][1].event.query():
+            event, anchor, on_host, action = self._unread.popleft()
+            at = max(anchor.at + int(anchor.event.elapsed_time(event) * 1e6), on_host)
+            self.edges.append((on_host, at))
+            action(at)

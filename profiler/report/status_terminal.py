@@ -1,0 +1,52 @@
+"""A job's status for a terminal, the verdict first."""
+
+from collections import defaultdict
+from typing import Any
+
+from rich.console import Console
+
+from profiler.analysis.loading.job_status import JobStatus
+from profiler.analysis.wording import ranks_label
+from profiler.report.console import new_table, say
+from profiler.report.terminal import render_findings
+
+_MOST_ROWS = 16
+
+
+def render(status: JobStatus, console: Console) -> None:
+    say(console, status.verdict, "bold green" if status.is_well else "bold red")
+    say(console, f"Job {status.job}", "bold")
+    if status.findings:
+        render_findings(status.findings, console)
+    for text in status.warnings[:_MOST_ROWS]:
+        say(console, f"warning: {text}", "yellow")
+    blamed = {rank for finding in status.findings for rank in finding.ranks[:4]}
+    telling = sorted(status.ranks, key=lambda rank: (rank["rank"] not in blamed, rank["state"] != "silent"))
+    rows = [
+        [
+            str(rank["rank"]),
+            rank["host"] or "-",
+            rank["state"],
+            _figure(rank["step"], "d"),
+            _figure(rank["steps_per_second"], ".3g"),
+            _figure(rank["age_seconds"], ".0f"),
+        ]
+        for rank in sorted(telling[:_MOST_ROWS], key=lambda rank: rank["rank"])
+    ]
+    console.print(new_table(["Rank", "Host", "State", "Step", "Steps/s", "Heard (s ago)"], rows, text_columns=3))
+    for state, ranks in _by(telling[_MOST_ROWS:], "state").items():
+        say(console, f"{ranks_label(ranks)}, not shown: {state}.", "dim")
+    for error, ranks in list(_by(status.ranks, "last_error").items())[:_MOST_ROWS]:
+        say(console, f"{ranks_label(ranks)}, last error: {error}", "yellow")
+
+
+def _by(ranks: list[dict[str, Any]], key: str) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for rank in ranks:
+        if rank[key]:
+            groups[rank[key]].append(rank["rank"])
+    return groups
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

@@ -1,0 +1,40 @@
+"""The entries of torch's flight recorder, from the running job or from a dump, as our own calls."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from profiler.ranks import format_ranks
+from profiler.store.monitor_record import Call
+
+_POINT_TO_POINT = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
+
+
+def call_of(entry: Mapping[str, Any], members: Sequence[int], members_text: str) -> Call | None:
+    """None for an entry that only sums up a batch of sends and receives."""
+    backend, _, operation = entry["profiling_name"].partition(":")
+    name, description = entry["process_group"]
+    label = name if description in ("", "undefined") else description
+    is_pending = not entry.get("retired") and entry.get("state") != "completed"
+    at, sizes = entry["time_created_ns"] / 1e9, str(entry.get("input_sizes", ""))
+    if not entry.get("is_p2p"):
+        number = entry.get("collective_seq_id", entry.get("seq_id", 0))
+        return Call(at, f"{backend}:{name}", label, members_text, number, operation.strip("_"), sizes, is_pending)
+    found = _POINT_TO_POINT.match(operation)
+    if not found or max(int(found[2]), int(found[3])) >= len(members):
+        return None
+    return message_call(at, name, label, found[1], members[int(found[2])], members[int(found[3])], is_pending)
+
+
+def message_call(at: float, group: str, label: str, operation: str, rank: int, peer: int, is_pending: bool) -> Call:
+    """Each direction between two ranks counts as a group of its own."""
+    direction = f"{rank}->{peer}" if operation == "send" else f"{peer}->{rank}"
+    return Call(at, f"{group}:{direction}", label, format_ranks([rank, peer]), 0, operation, "", is_pending)
+
+
+def standing(calls: Sequence[Call]) -> list[Call]:
+    """Where a rank stands: for each group, its first pending call and its last."""
+    first_pending = {call.group: call for call in reversed(calls) if call.is_pending}
+    last = {call.group: call for call in calls if call.number}
+    kept = {id(call): call for call in (*first_pending.values(), *last.values())}
+    return sorted(kept.values(), key=lambda call: call.at)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-SECONDS, WARM_UP_SECONDS = 60, 25
+SECONDS, WARM_UP_SECONDS = 60, 10
 tool, step_seconds, folder = sys.argv[1], float(sys.argv[2]) / 1e3, sys.argv[3]
 torch.set_num_threads(1)
 model, weight = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.ones(256, 256)

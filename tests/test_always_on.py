@@ -83,7 +83,7 @@ def test_a_hang_has_one_verdict(ranks):
     assert (finding.id, finding.ranks) == ("hang", [1])
     assert finding.message == f"Rank 1 is at {finding.where}. Ranks 0,2 wait for it in all_reduce 16 of group tp."
     assert finding.where.endswith(" in read_shard")
-    native = run_of(ranks, "native").findings[0]
+    (native,) = run_of(ranks, "native").findings
     assert (native.id, native.ranks, native.where.partition(" in ")[2]) == ("hang", [2], "解析")
     assert blamed(run_of(ranks, "stuck stage"))[0] == ("hang", [0])
 

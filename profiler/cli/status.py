@@ -1,5 +1,6 @@
 """`profiler status`."""
 
+import gc
 import re
 import sys
 import threading
@@ -34,7 +35,12 @@ def command(
     """Say what is wrong with a running job, and show each rank's step, speed and state."""
 
     def read() -> JobStatus:
-        return read_job_status(choose_job(folder, job, must_be_running=False))
+        # A large job's records are millions of objects without cycles, and collecting would double the time.
+        gc.disable()
+        try:
+            return read_job_status(choose_job(folder, job, must_be_running=False))
+        finally:
+            gc.enable()
 
     status, console = read(), new_console()
     if prometheus and (address := _ADDRESS.fullmatch(prometheus)):

@@ -16,6 +16,7 @@ from profiler.analysis.across_ranks.replay import Replay
 from profiler.analysis.findings.blame import find_blame
 from profiler.analysis.findings.causes import CAUSES
 from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.where import time_at
 from profiler.analysis.monitored.waits import Waits, work_out_waits
 from profiler.analysis.summary import Breakdown, Collective, Finding, Place, RankSummary, Skeleton, Step
 from profiler.analysis.wording import duration, ranks_label
@@ -44,7 +45,30 @@ def find_late_ranks(records: list[MonitorRecord]) -> tuple[list[Finding], list[s
     judged = {record.rank for record in waits.records}
     left_out = [record.rank for record in records if record.rank not in judged]
     warnings = [f"{ranks_label(left_out)}: other steps than the rest, so not compared."] if left_out else []
-    return [_reworded(finding, waits) for finding in find_blame(_model(waits))[0]], warnings
+    model = _model(waits)
+    findings = [_reworded(finding, waits) for finding in find_blame(model)[0]]
+    if len(judged) < max(record.world_size for record in records):
+        findings = [finding for one in findings if (finding := _without_doubtful_ranks(one, model))]
+    return findings, warnings
+
+
+def _without_doubtful_ranks(finding: Finding, model: Model) -> Finding | None:
+    """A wait for a rank that is missing passes for own work. So a rank's samples must bear the blame out."""
+    late = set(finding.ranks)
+    peers, delay = [rank for rank in model.ranks if rank.number not in late][:16], finding.share * model.step_us
+    shown = [
+        rank.number
+        for rank in model.ranks
+        if rank.number in late
+        and any(
+            place.time_us - median([time_at(peer, "compute", place.function) for peer in peers] or [0]) >= delay / 2
+            for place in rank.places["compute"]
+        )
+    ]
+    if finding.id != "straggler" or not shown:
+        return None
+    before, after = (f"{ranks_label(ranks)} hold{'s' * (len(ranks) == 1)}" for ranks in (finding.ranks, shown))
+    return replace(finding, ranks=shown, message=finding.message.replace(before, after))
 
 
 def _model(waits: Waits) -> Model:
@@ -130,7 +154,7 @@ def _reworded(finding: Finding, waits: Waits) -> Finding:
     phase = next((phase for phase, time in extra.items() if time >= (own[is_late].mean() - usual) / 2), None)
     message = finding.message.partition(". ")[0] + "."
     message += f" The extra time is in {_PHASES[phase]}." if phase else ""
-    message += f" It has more than the others at {finding.where}." if finding.where else ""
+    message += f" The place is {finding.where}." if finding.where else ""
     evidence.insert(
         1, f"Its own work takes {duration(own[is_late].max())} a step, against {duration(usual)} on the others."
     )

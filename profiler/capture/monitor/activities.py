@@ -17,7 +17,7 @@ _saves = re.compile(r".*/(torch/serialization\.py|torch/distributed/checkpoint/|
 
 def activity_of(lines: Lines, has_peers: bool, on_device: bool, has_trained: bool) -> str:
     """`own`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called."""
-    called = []
+    called: list[tuple[str, str]] = []
     for file, number, function in reversed(lines):
         if is_user_code(file):
             if not called and has_peers and on_device and _waits_for_the_device(linecache.getline(file, number)):

@@ -13,6 +13,7 @@ from profiler.capture.monitor.sampler import Sampler
 from profiler.capture.monitor.step_log import KEPT_STEPS, KeptStep, unix_offset_ns
 from profiler.capture.torch_compat.flight_recorder import recent_calls
 from profiler.capture.torch_compat.peer_waits import PeerWaits
+from profiler.logs import log
 from profiler.store.monitor_record import Arrivals, Call
 
 _LEAST_STEPS = 4
@@ -33,7 +34,12 @@ class ArrivalLog:
 
     def latest_calls(self, since: float = 0) -> tuple[list[Call], float]:
         """Also returns the Unix time from which none is missing."""
-        (calls, first), (messages, second) = recent_calls(since, _MOST_CALLS), self._waits.messages(since)
+        calls, first = list[Call](), since
+        try:
+            calls, first = recent_calls(since, _MOST_CALLS)
+        except Exception:  # The rest of the record must still be written. Analysis says what is missing.
+            log.debug("Torch's flight recorder could not be read.", exc_info=True)
+        messages, second = self._waits.messages(since)
         return sorted(calls + messages, key=lambda call: call.at), max(first, second)
 
     def take(self, kept: list[KeptStep], thread: int) -> Arrivals | None:

@@ -37,9 +37,11 @@ class Hangs:
             self.open.ended_at, self.open = at, None
 
     def note_stuck(self, dump: bytes, step: int, since: float) -> None:
-        """The interpreter lock was held for a hang's time, and is free again."""
+        """The interpreter lock was held for a hang's time, and is free again. The hang ends with its step."""
         if hang := hang_in_dump(dump, self._record):
-            hang.step, hang.began_at, hang.noticed_at, hang.ended_at = step, since, since, time.time()
+            hang.step, hang.began_at, hang.noticed_at = step, since, since
+            self.end(since)
+            self.open = hang
             self._keep(hang)
             self._tell(hang, time.time() - since, dump)
 

@@ -185,9 +185,7 @@ class Monitor:
     def _tick(self, now: int) -> float:
         """Returns the nanoseconds until there is something to do again."""
         accounts, marks = self._accounts, self.marks
-        if self._stuck and (dump := self._stuck.take_dump()):
-            self._hangs.note_stuck(dump, self._record.step, (self._sampled_at + unix_offset_ns()) / 1e9)
-            accounts.has_news = True
+        self._look_for_dump()
         with accounts.lock:
             step, began, _ = marks.last_on_host or (marks.steps[-1] if marks.steps else accounts.log.last_mark)
             is_new_hang, delay = self._watch(step, now - began, now)
@@ -208,6 +206,7 @@ class Monitor:
         if is_flushing:
             self._flush(uploads=is_new_hang or now - self._uploaded_at >= _UPLOAD_NS)
         if self._stuck:
+            self._look_for_dump()
             self._stuck.set(max(self._hang_ns() / 1e9, 1) + _DRAIN_NS / 1e9)
         until_read = (self._read_at - time.time()) * 1e9 if self._record.world_size > 1 else _DRAIN_NS
         return max(min(delay, _DRAIN_NS, until_read), MS)
@@ -264,8 +263,7 @@ class Monitor:
 
     def _save_at_end(self, reason: str) -> None:
         record, step = self._record, self._clock.step
-        if self._stuck and (dump := self._stuck.take_dump()):
-            self._hangs.note_stuck(dump, record.step, (self._sampled_at + unix_offset_ns()) / 1e9)
+        self._look_for_dump()
         with self._accounts.lock:
             record.ended, record.step = reason, step
             self._accounts.update(self._publisher.is_busy)
@@ -277,6 +275,11 @@ class Monitor:
                 calls = standing(self._arrivals.latest_calls()[0]) if record.world_size > 1 else []
                 self._accounts.add_incident(reason, step, calls)
         self._flush(uploads=True)
+
+    def _look_for_dump(self) -> None:
+        if self._stuck and (dump := self._stuck.take_dump()):
+            self._hangs.note_stuck(dump, self._clock.step, (self._sampled_at + unix_offset_ns()) / 1e9)
+            self._accounts.has_news = True
 
     def _pause_stuck_timer(self) -> None:
         """Storage may hold this thread up while the others run, and their stacks cannot be read safely then."""

@@ -11,7 +11,7 @@ from profiler.capture.sampling.other_threads import OtherThreads
 from profiler.capture.torch_compat.loader_workers import WorkerStacks, awaited_loader
 from profiler.store.monitor_record import SampledPlace
 from profiler.store.places import printable
-from profiler.user_code import is_user_code, name_line, own_line
+from profiler.user_code import OUR_FOLDER, is_user_code, name_line, own_line
 
 _MAX_FRAMES = 40
 _MAX_SPOTS = 500
@@ -96,9 +96,12 @@ class Sampler:
             if len(self._spots) >= _MAX_SPOTS:
                 self._spots.clear()
             where, own = printable(name_line(*line)), [one for one in lines if is_user_code(one[0])]
+            theirs = [one for one in lines if not one[0].startswith(OUR_FOLDER) or one is line]
             # The lines of an outermost function, which has the loop, have nothing in common.
             function = where if line[2] in ("<module>", "main") else printable(name_line(line[0], None, line[2]))
-            stack, callers = ([printable(name_line(*one)) for one in part] for part in (lines[-_MAX_FRAMES:], own[:-1]))
+            stack, callers = (
+                [printable(name_line(*one)) for one in part] for part in (theirs[-_MAX_FRAMES:], own[:-1])
+            )
             self._spots[line, activity] = Spot(where, function, activity, stack, callers[-_CALLERS_KEPT:])
         return self._spots[line, activity]
 

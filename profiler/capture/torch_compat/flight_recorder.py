@@ -20,6 +20,7 @@ def recent_calls(since: float, most: int) -> tuple[list[Call], float]:
     members = {
         group.group_name: sorted(ranks, key=ranks.get)
         for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items())
+        if isinstance(group, dist.ProcessGroup)  # A number stands for the groups that this rank is not in.
     }
     texts: dict[str, str] = {}
     calls, whole_from = [], since

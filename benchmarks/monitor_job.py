@@ -6,6 +6,7 @@ products that fill the step.
 
 import contextlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import torch
 
 SECONDS, WARM_UP_SECONDS = 60, 10
+CORES = sorted(os.sched_getaffinity(0))[:2]
 tool, step_seconds, folder = sys.argv[1], float(sys.argv[2]) / 1e3, sys.argv[3]
 torch.set_num_threads(1)
 model, weight = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.ones(256, 256)
@@ -37,6 +39,8 @@ elif tool == "traceml":
 
 def train():
     """Returns the CPU time of all but the filling, so that the machine's drift is a drift of little."""
+    # The job with no tool runs beside the other, and they keep swapping cores, whose speeds differ.
+    os.sched_setaffinity(0, {CORES[(int(time.time()) + (tool == "none")) % len(CORES)]})
     ends, began = time.perf_counter() + step_seconds, time.thread_time()
     batch = next(batches)
     with around_step():

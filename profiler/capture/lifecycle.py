@@ -121,7 +121,7 @@ class Lifecycle:
 
     def mark_phase(self, phase: str, is_beginning: bool) -> None:
         if self.is_started and self.session and (monitor := self.session.monitor):
-            (monitor.marks.begin if is_beginning else monitor.marks.end)(phase)
+            monitor.marks.note(phase, is_beginning)
 
     def ignore_step(self) -> None:
         """The monitor takes the current step for neither slow nor hung."""

@@ -67,7 +67,7 @@ class Listener:
         everyone = list(range(self._world_size))
         self._listening = everyone if config.monitor.enable else select_ranks(config.ranks, self._world_size)
         self._poll_seconds = 0.25 if len(self._listening) <= SMALL_JOB_RANKS else 0.5
-        self._status_seconds = max(1.0, len(self._listening) / STATUS_WRITES_PER_SECOND)
+        self._status_seconds = max(2.0, len(self._listening) / STATUS_WRITES_PER_SECOND)
         control = Path(config.dynamic_param.config_path).absolute()
         self._channel = JobChannel(control, output.run)
         with contextlib.suppress(OSError):  # The next line says what is wrong.
@@ -86,7 +86,9 @@ class Listener:
         self._reported: tuple[float, Any] = (0.0, None)
         self.release_signal: Callable[[], None] = lambda: None
         self.records: str | None = None
-        self._closing = threading.Event()
+        # A held lock is much cheaper to wait on than an Event.
+        self._closing = threading.Lock()
+        self._closing.acquire()
         self._thread = threading.Thread(target=self._run, name="profiler-listener", daemon=True)
 
     @property
@@ -109,7 +111,8 @@ class Listener:
 
     def close(self, deadline: Deadline) -> None:
         self.release_signal()
-        self._closing.set()
+        with contextlib.suppress(RuntimeError):
+            self._closing.release()
         self._thread.join(min(max(deadline.left, 0.5), 5))
         if self._own_requests:
             self._ledger.warn(
@@ -127,7 +130,7 @@ class Listener:
             self.release_signal = take_signal(name, lambda: self.ask("signal"))
 
     def _run(self) -> None:
-        while not self._closing.wait(self._poll_seconds):
+        while not self._closing.acquire(timeout=self._poll_seconds):
             with self._ledger.absorbing("Reading the control folder"):
                 self._poll()
             with self._ledger.absorbing("Writing the status"):

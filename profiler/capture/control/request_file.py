@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from profiler.ranks import format_ranks
 from profiler.store.control import OptionChanges, Request, read_limited
 from profiler.store.files import create_once
 
+_CALM_SECONDS = 0.9
 FILE_NAME = "profiler_config.json"
 _SWITCHES = {
     "analyse": "analyse_flag",
@@ -42,6 +44,7 @@ _KEYS = [
 class RequestFile:
     def __init__(self, control: Path, defaults: StaticParam) -> None:
         self._path = control / FILE_NAME
+        self._look_at = 0.0
         self._template = json.dumps(_template(defaults), indent=4).encode() + b"\n"
         if not self._path.exists():
             create_once(self._path, self._template)
@@ -49,7 +52,10 @@ class RequestFile:
 
     def new_edit(self) -> str | None:
         """An id for an edit that has stood still for one poll. It is the same on every rank."""
-        seen, before = self._fingerprint(), self._last_seen
+        # Reading the file is much of an idle job's cost, so it is rare until a change is seen.
+        if self._last_seen == self._handled and time.monotonic() < self._look_at:
+            return None
+        seen, before, self._look_at = self._fingerprint(), self._last_seen, time.monotonic() + _CALM_SECONDS
         self._last_seen = seen
         if seen is None and before is None:  # For two polls, since some editors delete a file to save it.
             create_once(self._path, self._template)

@@ -55,27 +55,21 @@ class Marks:
         self.last_on_host = mark
         self._when_reached(mark[1], lambda at: self.steps.append((mark[0], at, mark[2])), reads=True)
 
-    def begin(self, phase: str) -> None:
-        self._note(self._begin, phase)
-
-    def end(self, phase: str) -> None:
-        self._note(self._end, phase)
-
-    def read_last_events(self) -> None:
-        if self.on_device:
-            self._when_reached(perf_counter_ns(), lambda _: None, reads=True)
-
-    def _note(self, action: Callable[[int, int, str, int], None], phase: str) -> None:
+    def note(self, phase: str, is_beginning: bool) -> None:
         clock, thread = self._clock, threading.get_ident()
         # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
         if clock.timings is None or in_backward() or (phase == "loader" and thread != clock.thread):
             return
-        now = perf_counter_ns()
+        now, action = perf_counter_ns(), self._begin if is_beginning else self._end
         if self.on_device:
             self._when_reached(now, partial(action, clock.step, thread, phase))
         else:
             action(clock.step, thread, phase, now)
             self.edges.append((now, now))
+
+    def read_last_events(self) -> None:
+        if self.on_device:
+            self._when_reached(perf_counter_ns(), lambda _: None, reads=True)
 
     def _begin(self, _step: int, thread: int, phase: str, at: int) -> None:
         if len(self._began) > _MOST_UNREAD:

@@ -40,9 +40,9 @@ from profiler.store.staging import note_destination
 
 MS = 1_000_000
 # How soon finished steps are counted: after an overdue one, and otherwise.
-_DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 2500 * MS
+_DRAIN_NS, _CALM_DRAIN_NS = 500 * MS, 3500 * MS
 # Each sample of the stack takes the interpreter from the job for a moment, so they are rare until a step is overdue.
-_OVERDUE_SAMPLE_NS, _LEAST_SAMPLE_NS, _MOST_SAMPLE_NS = 5 * MS, 50 * MS, 200 * MS
+_OVERDUE_SAMPLE_NS, _LEAST_SAMPLE_NS, _MOST_SAMPLE_NS = 5 * MS, 50 * MS, 300 * MS
 _UPLOAD_NS = 300_000 * MS
 _FLUSHES_PER_SECOND = 32
 # Reading the collectives is dear. All ranks do it at the same multiples of the time, and so get the same steps.
@@ -102,7 +102,7 @@ class Monitor:
         timer = CollectionTimer(lambda start, end, _: marks.timings.append((clock.step, "gc", max(end - start, 0))))
         timer.start()
         self._patches = contextlib.ExitStack()
-        for undo in (timer.stop, waits.close, watch_phases(marks.begin, marks.end)):
+        for undo in (timer.stop, waits.close, watch_phases(marks.note)):
             self._patches.callback(undo)
         # A held lock is much cheaper to wait on than an Event.
         self._wake = threading.Lock()
@@ -235,7 +235,7 @@ class Monitor:
         if elapsed > max(0.5 * threshold, 1.25 * normal) and not is_idle:
             self._drain_at = min(self._drain_at, now + _DRAIN_NS)
             return is_new_hang, max(_OVERDUE_SAMPLE_NS, normal / 5, elapsed / 25)
-        usual = max(min(2 * normal, _MOST_SAMPLE_NS), _LEAST_SAMPLE_NS, normal / 5, elapsed / 10)
+        usual = max(min(3 * normal, _MOST_SAMPLE_NS), _LEAST_SAMPLE_NS, normal / 5, elapsed / 10)
         return is_new_hang, usual * self._jitter.uniform(0.5, 1.5)
 
     def _report_hang(self, step: int, seconds: float) -> None:

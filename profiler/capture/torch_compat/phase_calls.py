@@ -12,31 +12,33 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from profiler.capture.torch_compat.compiling import is_compiling
+from profiler.capture.torch_compat.compiling import dynamo_callback, is_compiling
 from profiler.capture.torch_compat.eager_hook import EagerHook
 from profiler.capture.torch_compat.patch import Undo, patch
 
 
-def watch_phases(begin: Callable[[str], None], end: Callable[[str], None]) -> Undo:
+def watch_phases(note: Callable[[str, bool], None]) -> Undo:
+    """`note` is given the phase, and whether it begins."""
+
     def wrap(owner: Any, name: str, phase: str) -> Undo:
         function = getattr(owner, name)
-        before, after = EagerHook(begin), EagerHook(end)
 
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
-            before(phase)
+            mark = note if dynamo_callback() is None else EagerHook(note)
+            mark(phase, True)
             try:
                 return function(*args, **kwargs)
             finally:
-                after(phase)
+                mark(phase, False)
 
         return patch(owner, name, timed)
 
     undo = contextlib.ExitStack()
     undo.callback(wrap(_BaseDataLoaderIter, "__next__", "loader"))
     undo.callback(wrap(torch.autograd, "_engine_run_backward", "backward"))
-    undo.callback(register_optimizer_step_pre_hook(EagerHook(lambda *_: begin("optimizer"))).remove)
-    undo.callback(register_optimizer_step_post_hook(EagerHook(lambda *_: end("optimizer"))).remove)
+    undo.callback(register_optimizer_step_pre_hook(EagerHook(lambda *_: note("optimizer", True))).remove)
+    undo.callback(register_optimizer_step_post_hook(EagerHook(lambda *_: note("optimizer", False))).remove)
     return undo.close

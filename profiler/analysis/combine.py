@@ -16,6 +16,7 @@ from profiler.analysis.findings.communication import find_communication
 from profiler.analysis.findings.crowded_cores import find_crowded_cores
 from profiler.analysis.findings.memory_growth import find_memory_growth
 from profiler.analysis.findings.model import Model
+from profiler.analysis.findings.serving import by_kind_of_step
 from profiler.analysis.findings.taking_turns import without_python_that_is_imbalance
 from profiler.analysis.findings.verdict import distortions, notes, verdict
 from profiler.analysis.summary import CaptureSummary, RankSummary, Unreadable
@@ -53,12 +54,15 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     findings.sort(key=lambda finding: -finding.gain_us)
     times = time_on_path(graph)
     path = path_parts(graph, times)
+    leading = int(times.sum(1).argmax())
+    kinds = by_kind_of_step(graph, leading)
     return CaptureSummary(
         *(name, related, findings, missing, unreadable, warnings + _doubts(ranks, matching) + distortions(model)),
         step_us=round(graph.step_us, 3),
-        verdict=verdict(model, times, path, findings),
+        verdict=verdict(model, times, path, findings)
+        + f" That is a mean over unlike steps. {' '.join(kinds)}" * (len(kinds) > 1),
         critical_path=path,
-        notes=notes(related[int(times.sum(1).argmax())], model, findings),
+        notes=kinds * (len(kinds) == 1) + notes(related[leading], model, findings),
     )
 
 

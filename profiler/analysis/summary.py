@@ -36,6 +36,8 @@ class Step(Struct, gc=False):
     gc_us: float = 0.0
     wait_us: float | None = None
     """The part of communication spent waiting for other ranks."""
+    kind: str | None = None
+    """In a server: `prefill`, `decode` or `mixed`."""
 
 
 class Operator(Struct, gc=False):
@@ -251,6 +253,11 @@ class RankSummary(Struct, kw_only=True):
     places: dict[str, list[Place]] = {}
     """For each cause, largest first."""
     loader: LoaderTrouble | None = None
+    run: str | None = None
+    """Of one of our own captures."""
+    worker: str | None = None
+    """Its name in the file that `tensorboard_trace_handler` wrote."""
+    length_us: float = 0.0
     warnings: list[str] = []
 
     @property

@@ -66,9 +66,9 @@ def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | N
 
 
 def load_latest_capture(path: str) -> CaptureSummary:
-    captures = [capture for capture in analyse_and_warn(path).captures if capture.ranks]
+    captures = [capture for capture in analyse_and_warn(path).captures if any(one.event_count for one in capture.ranks)]
     if not captures:
-        raise ProfilerError(f"{path} holds no trace. Give a trace file or a capture folder.")
+        raise ProfilerError(f"{path} holds no trace with a timeline. Give a trace file or a capture folder.")
     captures.sort(key=lambda capture: capture.ranks[0].origin_ns)
     if len(captures) > 1:
         tell(f"{path} holds {len(captures)} captures. Using the latest, {captures[-1].name}.")

@@ -74,7 +74,7 @@ def _whole_traces(ranks: dict[str, RankSummary]) -> dict[str, bytes]:
     blobs, room = {}, MAX_EMBEDDED_TRACE_BYTES
     for key, rank in ranks.items():
         with contextlib.suppress(ProfilerError, OSError):
-            if (size := places.file_size(rank.trace)) <= room:
+            if ".json" in rank.trace and (size := places.file_size(rank.trace)) <= room:
                 room -= size
                 blobs[f"trace/{key}"] = places.read_bytes(rank.trace)
     return blobs

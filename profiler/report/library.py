@@ -7,12 +7,17 @@ import threading
 import time
 from typing import Any
 
-from profiler.analysis.loading.collect import captures_in, monitored_runs, summarise_traces
+from msgspec.structs import replace
+
+from profiler.analysis.loading.captures import captures_in
+from profiler.analysis.loading.collect import monitored_runs, summarise_traces
+from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.rank.timeline import Timeline, lay_out
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary
 from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.discovery import Found, TraceFolder, discover
+from profiler.store.nsight_export import split_part
 from profiler.store.places import printable
 from profiler.trace.formats import read_trace
 from profiler.urls import is_url
@@ -34,15 +39,16 @@ class Library:
         """A version changes whenever the files do, which is how late ranks get picked up."""
         found = self._scan()
         folders = [
-            {"name": printable(folder.name), "version": _version(folder.traces + folder.manifests)}
+            {"name": printable(folder.name), "version": _version(folder.traces + folder.manifests + folder.snapshots)}
             for folder in found.folders
         ]
-        return {"folders": folders, "monitor": _version(found.monitor_records) if found.monitor_records else None}
+        records = found.monitor_records + found.flight_dumps
+        return {"folders": folders, "monitor": _version(records) if records else None}
 
     def captures(self, folder_name: str) -> list[CaptureSummary]:
         folder = self._folder(folder_name)
         with self._lock:
-            return self._analysed(folder_name, _version(folder.traces + folder.manifests))
+            return self._analysed(folder_name, _version(folder.traces + folder.manifests + folder.snapshots))
 
     def rank(self, folder_name: str, index: int, number: int) -> RankSummary:
         return {rank.number: rank for rank in self.captures(folder_name)[index].ranks}[number]
@@ -57,11 +63,13 @@ class Library:
         return rank.trace
 
     def runs(self) -> list[MonitoredRun]:
-        return monitored_runs(self._scan().monitor_records, [])
+        found, warnings = self._scan(), list[str]()
+        runs = monitored_runs(found.monitor_records, warnings) + runs_of_dumps(found.flight_dumps, self._root, warnings)
+        return [replace(run, warnings=run.warnings + warnings) for run in runs]
 
     def _analyse(self, folder_name: str, _version: str) -> list[CaptureSummary]:
         folder = self._folder(folder_name)
-        return list(captures_in(folder, summarise_traces([folder])))
+        return list(captures_in([folder], summarise_traces([folder])))
 
     def _folder(self, name: str) -> TraceFolder:
         return {printable(folder.name): folder for folder in self._scan().folders}[name]
@@ -78,7 +86,7 @@ class Library:
         """A link may point anywhere."""
         if is_url(self._root):
             return path.startswith(self._root)
-        root = os.path.realpath(self._root)
+        root, path = os.path.realpath(self._root), split_part(path)[0]
         return not os.path.islink(path) or os.path.commonpath([root, os.path.realpath(path)]) == root
 
 

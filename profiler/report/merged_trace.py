@@ -10,9 +10,9 @@ from typing import BinaryIO
 import msgspec
 
 from profiler.analysis.summary import CaptureSummary, RankSummary
-from profiler.store.discovery import MERGED_KEY
+from profiler.store.file_kinds import MERGED_KEY
+from profiler.trace.formats import open_events
 from profiler.trace.formats.chrome.repair import encode
-from profiler.trace.formats.chrome.stream import open_trace
 from profiler.trace.formats.chrome.writer import write_trace
 
 _PROCESSES_PER_RANK = 1000
@@ -61,7 +61,7 @@ def _events(rank: RankSummary, start_us: float, flow_ids: Iterator[int]) -> Iter
     labels: dict[object, str] = {}
     flows: defaultdict[object, int] = defaultdict(lambda: next(flow_ids))
     shift = Decimal(round(start_us * 1e3) - (rank.origin_ns - rank.base_ns)) / 1000
-    with open_trace(rank.trace) as stream:
+    with open_events(rank.trace) as stream:
         for events in stream.batches(_decode):
             kept = []
             for event in events:

@@ -84,6 +84,8 @@ def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Cells]]]:
         ],
     )
 
+    if not rank.event_count:
+        return  # An allocator's snapshot.
     try:
         activity = Activity(read_trace(rank.trace))
     except FileNotFoundError:

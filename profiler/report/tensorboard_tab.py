@@ -14,6 +14,7 @@ from profiler.errors import ProfilerError, describe
 from profiler.report.library import Library
 from profiler.report.page_data import capture_overview, rank_details, script_for, trimmed_run, web_file
 from profiler.store import places
+from profiler.store.nsight_export import split_part
 from profiler.trace.table import MAX_TIME_NS
 
 EVENTS_PER_REQUEST = 60_000
@@ -61,7 +62,7 @@ class StepProfilerPlugin(base_plugin.TBPlugin):
         )
 
     def _trace(self, request: Request) -> Response:
-        trace = self._library.trace_of(self._rank(request))
+        trace = split_part(self._library.trace_of(self._rank(request)))[0]
 
         def chunks() -> Iterator[bytes]:
             with places.open_bytes(trace) as file:

@@ -5,7 +5,7 @@ from rich.console import Console
 from profiler.analysis.across_ranks.critical_path import time_by_cause
 from profiler.analysis.grouping import with_causes
 from profiler.analysis.summary import PHASES, CaptureSummary, Finding, MonitoredRun, RankSummary, Summary
-from profiler.analysis.wording import duration, size
+from profiler.analysis.wording import counted, duration, size
 from profiler.ranks import format_ranks
 from profiler.report.console import new_table, say
 
@@ -50,6 +50,13 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
     if not capture.ranks:
         return
     say(console, capture.verdict, "bold")
+    if not capture.ranks[0].event_count:  # An allocator's snapshot has no times.
+        for finding in capture.findings:
+            for line in (*finding.evidence, finding.advice):
+                say(console, line)
+        for line in (*capture.notes, ""):
+            say(console, line)
+        return
     parts = [(cause, time) for cause, time in time_by_cause(capture.critical_path) if time >= 0.005 * capture.step_us]
     if parts:
         say(console, "Critical path: " + ", ".join(f"{cause} {time / capture.step_us:.0%}" for cause, time in parts))
@@ -151,7 +158,10 @@ def _modules(rank: RankSummary, console: Console) -> None:
 
 
 def _run(run: MonitoredRun, console: Console) -> None:
-    say(console, f"Monitor of {run.name}: {len(run.ranks)} rank{'s' * (len(run.ranks) != 1)}", "bold cyan")
+    title = (
+        f"Monitor of {run.name}: {counted(len(run.ranks), 'rank')}" if run.ranks else f"Flight recorder of {run.name}"
+    )
+    say(console, title, "bold cyan")
     if run.findings:
         render_findings(run.findings, console)
     else:

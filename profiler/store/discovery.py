@@ -1,25 +1,32 @@
-"""Find the traces and monitor records at a path, ours and other tools'."""
+"""Find the recordings and monitor records at a path, ours and other tools'."""
 
-import json
 import os
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from profiler.errors import ProfilerError
-from profiler.store import places
+from profiler.store import archives, places
+from profiler.store.file_kinds import FileKind, kind_of_file
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, RANK_SUMMARY_SUFFIX, TRACE_SUFFIX
+from profiler.store.nsight_export import open_export, parts_of
 
-_NAMED_AS_TRACE = re.compile(r".*\.pt\.trace\.json(\.gz)?")
-_NEVER_A_TRACE = re.compile(rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json")
-_SIGN_OF_TRACE = re.compile(r'"traceEvents"\s*:|\A\s*\[\s*\{[^\]]*"ph"\s*:')
+_COMPRESSED = r"(\.(gz|bz2|xz|zst|lz4))?"
+_NAMED_AS_TRACE = re.compile(rf".*\.pt\.trace\.json{_COMPRESSED}")
+# Flight recorder dumps have no suffix, and end in their rank.
+_MAY_BE_A_RECORDING = re.compile(
+    rf"(.*\.(json|pickle|pkl|sqlite3?|nsys-rep|qdrep|xplane\.pb|pftrace|rpd)|[^.]*\d){_COMPRESSED}"
+)
+_NEVER_A_TRACE = re.compile(
+    rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json|.*{re.escape(MONITOR_SUFFIX)}"
+)
 # Other tools often give each rank or node its own folder.
 _FOLDER_OF_ONE_RANK = re.compile(r"(rank|node|worker|gpu)[-_]?\d+", re.IGNORECASE)
-_SNIFF_BYTES = 256 * 1024
-# `profiler merge` writes this key first. Its output holds no rank of its own.
-MERGED_KEY = "mergedRanks"
+_IN_ASCEND_FOLDER = re.compile(r"(.*_ascend_pt)/(.*)")
+_ASCEND_TRACE = re.compile(rf"ASCEND_PROFILER_OUTPUT/trace_view\.json{_COMPRESSED}")
+_OWN_CAPTURE = re.compile(r"\d{8}-\d{6}-\w+_step\d{8,}")
+_TRACES = (FileKind.CHROME, FileKind.ASCEND)
 
 
 @dataclass
@@ -29,44 +36,36 @@ class TraceFolder:
     traces: list[str] = field(default_factory=list)
     manifests: list[str] = field(default_factory=list)
     summaries: list[str] = field(default_factory=list)
+    snapshots: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Found:
     folders: list[TraceFolder]
     monitor_records: list[str]
+    flight_dumps: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+    """Recordings that are not read, each with the reason."""
 
 
 def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
-    """`path` is a trace file, a capture folder or any folder above."""
+    """`path` is a recording, an archive, a capture folder or any folder above."""
     try:
-        files = [file for file in places.list_files(path) if file.endswith((".json", ".gz")) or file == path]
-        files = list(filter(is_allowed, files))
+        files = list(filter(is_allowed, places.list_files(path)))
+        if files == [path] and archives.is_archive(path):
+            files = places.list_files(path := f"{path}!")
     except OSError as error:
         raise ProfilerError(f"Cannot list {path} ({error}). Check the path and your access to it.") from None
-    if files == [path]:
-        return Found([TraceFolder(os.path.basename(path), os.path.dirname(path), [path])], [])
-    by_folder: defaultdict[str, list[str]] = defaultdict(list)
-    for file in files:
-        parent = os.path.dirname(file)
-        is_one_ranks = parent != path and _FOLDER_OF_ONE_RANK.fullmatch(os.path.basename(parent))
-        by_folder[os.path.dirname(parent) if is_one_ranks else parent].append(file)
-    folders = []
-    for folder in sorted(
-        {parent.removesuffix(f"/{META_FOLDER}") if parent != path else parent for parent in by_folder},
-        key=_numbers_in_order,
-    ):
-        meta = by_folder.get(f"{folder}/{META_FOLDER}", [])
-        found = TraceFolder(
-            name=folder[len(path) + 1 :] or os.path.basename(path),
-            path=folder,
-            traces=_traces_among(by_folder.get(folder, []), path),
-            manifests=[file for file in meta if file.endswith(MANIFEST_SUFFIX)],
-            summaries=[file for file in meta if file.endswith(RANK_SUMMARY_SUFFIX)],
-        )
-        if found.traces or found.manifests or found.summaries:
-            folders.append(found)
-    return Found(folders, [file for file in files if file.endswith(MONITOR_SUFFIX)])
+    found = Found([], [file for file in files if file.endswith(MONITOR_SUFFIX)])
+    if files == [path] and not found.monitor_records:
+        found.folders = [TraceFolder(os.path.basename(path), os.path.dirname(path))]
+        _sort_files(files, found.folders[0], found, is_asked_for=True)
+    else:
+        _sort_folders(files, path, found)
+    found.folders = _joined(
+        [one for one in found.folders if one.traces + one.manifests + one.summaries + one.snapshots]
+    )
+    return found
 
 
 def summary_beside(trace: str) -> str:
@@ -79,20 +78,90 @@ def orphaned_summaries(folder: TraceFolder) -> list[str]:
     return sorted(set(folder.summaries) - set(map(summary_beside, folder.traces)))
 
 
-def _traces_among(files: list[str], root: str) -> list[str]:
-    candidates = [
-        file
-        for file in files
-        if file.endswith((".json", ".json.gz"))
-        and not file.endswith(MONITOR_SUFFIX)
-        and not _NEVER_A_TRACE.fullmatch(file[len(root) :])
+def _sort_folders(files: list[str], root: str, found: Found) -> None:
+    by_folder: defaultdict[str, list[str]] = defaultdict(list)
+    is_parsed: dict[str, bool] = {}
+    for file in files:
+        parent = os.path.dirname(file)
+        if ascend := _IN_ASCEND_FOLDER.fullmatch(file):
+            is_trace = bool(_ASCEND_TRACE.fullmatch(ascend[2]))
+            is_parsed[ascend[1]] = is_parsed.get(ascend[1], False) or is_trace
+            if not is_trace:
+                continue
+            parent = max(os.path.dirname(ascend[1]), root, key=len)
+        if parent != root and _FOLDER_OF_ONE_RANK.fullmatch(os.path.basename(parent)):
+            parent = os.path.dirname(parent)
+        by_folder[parent].append(file)
+    found.refused += [
+        f"{folder} has no trace_view.json. On a host with CANN, make it with "
+        "torch_npu.profiler.profiler.analyse(FOLDER, export_type='text')."
+        for folder, has_trace in is_parsed.items()
+        if not has_trace
     ]
-    heads = {file: _head(file) for file in candidates if not _NAMED_AS_TRACE.fullmatch(file)}
-    candidates = [file for file in candidates if MERGED_KEY not in heads.get(file, "")[:40]]
-    traces = {file for file in candidates if file not in heads or _SIGN_OF_TRACE.search(heads[file])}
-    # A file that is named like the traces beside it is a rank, even if nothing of it can be read.
-    patterns = {_without_digits(file) for file in traces}
-    return [file for file in candidates if file in traces or _without_digits(file) in patterns]
+    folders = {parent.removesuffix(f"/{META_FOLDER}") if parent != root else parent for parent in by_folder}
+    for path in sorted(folders, key=_numbers_in_order):
+        meta = by_folder.get(f"{path}/{META_FOLDER}", [])
+        folder = TraceFolder(
+            name=path[len(root) + 1 :] or os.path.basename(root).removesuffix("!"),
+            path=path,
+            manifests=[file for file in meta if file.endswith(MANIFEST_SUFFIX)],
+            summaries=[file for file in meta if file.endswith(RANK_SUMMARY_SUFFIX)],
+        )
+        own = [file for file in by_folder.get(path, []) if not _NEVER_A_TRACE.fullmatch(file[len(root) :])]
+        found.refused += [
+            f"{file} is an archive. Give it by itself, or unpack it." for file in filter(archives.is_archive, own)
+        ]
+        _sort_files([file for file in own if _MAY_BE_A_RECORDING.fullmatch(os.path.basename(file))], folder, found)
+        found.folders.append(folder)
+
+
+def _sort_files(files: list[str], folder: TraceFolder, found: Found, is_asked_for: bool = False) -> None:
+    kinds: dict[str, FileKind] = {}
+    for file in files:
+        try:
+            kinds[file] = FileKind.CHROME if _NAMED_AS_TRACE.fullmatch(file) else kind_of_file(file)
+            if kinds[file] == FileKind.NSIGHT:
+                folder.traces += _nsight_parts(file, is_asked_for)
+        except ProfilerError as error:
+            if f"{os.path.splitext(file)[0]}.sqlite" not in files or file.endswith(".sqlite"):
+                found.refused.append(f"{file}: {error}")
+        except OSError:
+            kinds[file] = FileKind.UNKNOWN
+    # A file that is named like the recordings beside it is a rank, even if nothing of it can be read.
+    like = {_without_digits(file): kind for file, kind in kinds.items() if kind in (*_TRACES, FileKind.FLIGHT_DUMP)}
+    for file, kind in kinds.items():
+        if kind == FileKind.UNKNOWN:
+            kind = like.get(_without_digits(file), kind)
+        if is_asked_for and kind in (FileKind.UNKNOWN, FileKind.MERGED):
+            kind = FileKind.SNAPSHOT if file.endswith((".pickle", ".pkl")) else FileKind.CHROME
+        lists = {FileKind.FLIGHT_DUMP: found.flight_dumps, FileKind.SNAPSHOT: folder.snapshots}
+        (folder.traces if kind in _TRACES else lists.get(kind, [])).append(file)
+
+
+def _nsight_parts(file: str, is_asked_for: bool) -> list[str]:
+    with open_export(file) as (database, tables):
+        count = len(parts_of(database, tables))
+    if not count and (is_asked_for or "StringIds" in tables):
+        raise ProfilerError("It holds no kernel and no NVTX range of Nsight Systems. Record with --trace=cuda,nvtx.")
+    return [file] if count == 1 else [f"{file}#{part}" for part in range(count)]
+
+
+def _joined(folders: list[TraceFolder]) -> list[TraceFolder]:
+    """Ranks whose working folders differ write one capture to several places. A copy of a capture stays apart."""
+    joined: list[TraceFolder] = []
+    first_of: dict[str, tuple[TraceFolder, set[str]]] = {}
+    for folder in folders:
+        name, files = os.path.basename(folder.path), set(map(os.path.basename, folder.traces + folder.manifests))
+        first, taken = first_of.setdefault(name, (folder, files))
+        if first is folder or not _OWN_CAPTURE.fullmatch(name) or not taken.isdisjoint(files):
+            joined.append(folder)
+            continue
+        first.name = name
+        taken |= files
+        first.traces += folder.traces
+        first.manifests += folder.manifests
+        first.summaries += folder.summaries
+    return joined
 
 
 def _numbers_in_order(path: str) -> str:
@@ -101,20 +170,3 @@ def _numbers_in_order(path: str) -> str:
 
 def _without_digits(path: str) -> str:
     return re.sub(r"\d+", "", os.path.basename(path))
-
-
-def _head(path: str) -> str:
-    try:
-        with places.open_bytes(path) as file:
-            head = file.read(_SNIFF_BYTES)
-    except OSError:
-        return ""
-    if head.startswith(b"\x1f\x8b"):
-        inflater, parts = zlib.decompressobj(31), []
-        try:
-            for offset in range(0, min(len(head), 32768), 256):
-                parts.append(inflater.decompress(head[offset : offset + 256]))
-        except zlib.error:
-            pass
-        head = b"".join(parts)
-    return head.decode(json.detect_encoding(head), "replace")

@@ -18,7 +18,7 @@ def call_of(entry: Mapping[str, Any], members: Sequence[int], members_text: str)
     is_pending = not entry.get("retired") and entry.get("state") != "completed"
     at, sizes = entry["time_created_ns"] / 1e9, str(entry.get("input_sizes", ""))
     if not entry.get("is_p2p"):
-        number = entry.get("collective_seq_id", entry.get("seq_id", 0))
+        number = entry["collective_seq_id"]
         return Call(at, f"{backend}:{name}", label, members_text, number, operation.strip("_"), sizes, is_pending)
     found = _POINT_TO_POINT.match(operation)
     if not found or max(int(found[2]), int(found[3])) >= len(members):

@@ -21,8 +21,14 @@ CAPTURE_REPORT = "report.html"
 
 
 def rank_in_name(path: str) -> int | None:
-    found = re.match(r"rank[-_]?(\d{1,7})\b", os.path.basename(path))
+    found = re.search(r"(?<![a-z])rank[-_]?(\d{1,7})(?![\da-z])", os.path.basename(path))
     return int(found[1]) if found else None
+
+
+def worker_in_name(path: str) -> str | None:
+    """Torch's TensorBoard handler names a file by its worker and the time."""
+    found = re.match(r"(.+)\.\d+\.pt\.trace\.json", os.path.basename(path))
+    return found[1] if found else None
 
 
 def monitor_folder(root: Path, run: str, rank: int) -> Path:

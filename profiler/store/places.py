@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from profiler.errors import ProfilerError, describe, import_extra
+from profiler.store import archives
 from profiler.store.files import atomic_file
 from profiler.urls import is_url, without_secrets
 
@@ -50,6 +56,11 @@ def _remote(url: str) -> Iterator[tuple[Any, str]]:
         raise OSError(without_secrets(f"{url} : {describe(error)}")) from None
 
 
+def _in_archive(path: str) -> tuple[Any, dict[str, tuple[str, int]], str] | None:
+    found = archives.split_member(path)
+    return (*archives.members_of(found[0], os.getpid(), file_size(found[0])), found[1]) if found else None
+
+
 def absolute(path: str | os.PathLike[str]) -> str:
     text = os.fspath(path).removeprefix("file://")
     return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
@@ -57,7 +68,16 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 @contextlib.contextmanager
 def open_bytes(path: str) -> Iterator[BinaryIO]:
-    if is_url(path):
+    if inside := _in_archive(path):
+        system, members, name = inside
+        if name not in members:
+            raise FileNotFoundError(f"{path} does not exist")
+        try:
+            with system.open(members[name][0], "rb") as file:
+                yield file
+        except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, NotImplementedError, RuntimeError) as error:
+            raise OSError(f"{path} cannot be unpacked ({error})") from None
+    elif is_url(path):
         with _remote(path) as (system, inner), system.open(inner, "rb") as file:
             yield file
     else:
@@ -75,6 +95,18 @@ def create(path: str) -> Iterator[BinaryIO]:
             yield file
 
 
+@contextlib.contextmanager
+def local_file(path: str) -> Iterator[str]:
+    """A copy, where `path` is remote or in an archive."""
+    if not (is_url(path) or archives.split_member(path)):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, open_bytes(path) as file:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield copy.name
+
+
 def read_bytes(path: str) -> bytes:
     with open_bytes(path) as file:
         return file.read()
@@ -87,6 +119,8 @@ def write_bytes(path: str, data: bytes) -> None:
 
 def list_files(path: str) -> list[str]:
     """Every file at or below `path`, hidden ones left out. Links to folders are not followed."""
+    if inside := _in_archive(path):
+        return sorted(f"{path.removesuffix(f'/{inside[2]}')}/{name}" for name in inside[1] if inside[2] in ("", name))
     if is_url(path):
         with _remote(path) as (system, inner):
             return sorted(path + name[len(inner) :] for name in system.find(inner) if "/." not in name[len(inner) :])
@@ -100,6 +134,8 @@ def list_files(path: str) -> list[str]:
 
 
 def list_names(folder: str) -> list[str]:
+    if inside := _in_archive(folder):
+        return sorted(os.path.basename(name) for name in inside[1] if os.path.dirname(name) == inside[2])
     try:
         if not is_url(folder):
             return sorted(os.listdir(folder))
@@ -110,6 +146,8 @@ def list_names(folder: str) -> list[str]:
 
 
 def file_size(path: str) -> int:
+    if inside := _in_archive(path):
+        return inside[1].get(inside[2], ("", 0))[1]
     if not is_url(path):
         return os.path.getsize(path)
     with _remote(path) as (system, inner):

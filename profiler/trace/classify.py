@@ -19,6 +19,9 @@ class Kind(IntEnum):
     PYTHON = 7
     GC = 8
     DEVICE_NOTE = 9
+    # These two never reach a table: one becomes a kernel, and the other is left out with a warning.
+    COLLECTIVE = 10
+    UNKNOWN = 11
 
 
 _KINDS = {
@@ -27,30 +30,36 @@ _KINDS = {
     "operator": Kind.OPERATOR,
     "node": Kind.OPERATOR,  # ONNX Runtime's own traces.
     "user_annotation": Kind.ANNOTATION,
-    "cuda_runtime": Kind.RUNTIME,
-    "cuda_driver": Kind.RUNTIME,
-    "runtime": Kind.RUNTIME,
-    "xpu_runtime": Kind.RUNTIME,
-    "xpu_driver": Kind.RUNTIME,
-    "mtia_runtime": Kind.RUNTIME,
-    "privateuse1_runtime": Kind.RUNTIME,
-    "privateuse1_driver": Kind.RUNTIME,
+    "hpu_op": Kind.RUNTIME,
     "kernel": Kind.KERNEL,
     "mtia_ccp_events": Kind.KERNEL,
-    "gpu_memcpy": Kind.COPY,
-    "gpu_memset": Kind.COPY,
-    "memcpy": Kind.COPY,
-    "memset": Kind.COPY,
+    "collective_comm": Kind.COLLECTIVE,
     "python_function": Kind.PYTHON,
     "python": Kind.PYTHON,
     "python_gc": Kind.GC,
-    "gpu_user_annotation": Kind.DEVICE_NOTE,
-    "cuda_sync": Kind.DEVICE_NOTE,
+    # Arrows, counters, and the profiler's own doings.
+    **dict.fromkeys(
+        (
+            *("ac2g", "async_gpu", "async_cpu_to_gpu", "fwdbwd", "forward_backward_trace", "external_correlation"),
+            *("cpu_instant_event", "cuda_event", "mtia_counters", "mtia_insight", "xpu_scope_profiler"),
+            *("trace", "overhead", "session"),
+        ),
+        Kind.IGNORED,
+    ),
+}
+# Each vendor puts its own name before these, as in `xpu_runtime` and `mlu_memcpy`.
+_KINDS_BY_ENDING = {
+    ("runtime", "driver"): Kind.RUNTIME,
+    ("memcpy", "memset"): Kind.COPY,
+    ("_user_annotation", "_sync"): Kind.DEVICE_NOTE,
+    ("_profiler_range",): Kind.IGNORED,
 }
 
 
 def kind_of_category(category: str | None) -> Kind:
-    return _KINDS.get((category or "").lower(), Kind.IGNORED)
+    name = (category or "").lower()
+    by_ending = next((kind for endings, kind in _KINDS_BY_ENDING.items() if name.endswith(endings)), Kind.UNKNOWN)
+    return _KINDS.get(name, by_ending)
 
 
 # Names that we write ourselves.
@@ -72,6 +81,15 @@ is_backward = re.compile(r"autograd::engine::evaluate_function|\w+Backward\d*$|(
 is_autograd_node = re.compile(r"autograd::engine::evaluate_function").match
 is_optimizer = re.compile(r"Optimizer\.|(## )?optimizer( ##)?$", re.IGNORECASE).match
 is_module_call = re.compile(re.escape(MODULE_PREFIX)).match
+_VLLM_STEP = re.compile(r"execute_(?:\d+_)?(?:context|new)_(\d{1,9})(?:\([^)]*\))?_(?:generation|cached)_(\d{1,9})")
+_SGLANG_STEP = re.compile(r"step\[([A-Z_]+) bs=")
+_SGLANG_MODES = {
+    "EXTEND": "prefill",
+    "SPLIT_PREFILL": "prefill",
+    "MIXED": "mixed",
+    "DECODE": "decode",
+    "TARGET_VERIFY": "decode",
+}
 # Old traces call every host range an operator, and we publish the DataLoader's as one.
 is_range = re.compile(r"enumerate\(DataLoader\)|Optimizer\.|nccl:|gloo:|DistributedDataParallel\.|## ").match
 # MTIA lists these among its kernels, though they do no work.
@@ -79,7 +97,7 @@ is_device_note = re.compile(r"event_(wait|record)$").match
 
 # Communication.
 is_communication_kernel = re.compile(
-    r"""(void\ )?(\w+::)?[nr]ccl | msccl
+    r"""(void\ )?(\w+::)?[nr]ccl | msccl | collective_comm:
     | [^<(]*?(\(anonymous\ namespace\)::)?\w*(
         multimem_\w*(all_?reduce|all_?gather|reduce_?scatter) | (one|two)_?shot_?all_?reduce | cross_device_reduce
         | allreduce_fusion | quickreduce | nvshmem | oneccl | mscclpp | hcom_ | hccl | userbuffers_
@@ -143,7 +161,9 @@ is_kernel_without_tensor_cores = re.compile(r"sgemm|_simt_|f32f32_f32f32.*ffma")
 
 # Calls into the device's runtime.
 _RUNTIME = r"(cuda|hip|cu)"
-is_synchronize_call = re.compile(rf"{_RUNTIME}(Stream|Device|Event|Ctx)Synchronize|synchronize").match
+is_synchronize_call = re.compile(
+    rf"{_RUNTIME}(Stream|Device|Event|Ctx)Synchronize|synchronize|ur(EventWait|QueueFinish)$|ze\w+Synchronize"
+).match
 is_copy_call = re.compile(rf"{_RUNTIME}Memcpy").match
 is_launch_call = re.compile(rf"{_RUNTIME}\w*Launch(Cooperative)?Kernel").match
 is_graph_launch = re.compile(rf"{_RUNTIME}GraphLaunch").match
@@ -159,6 +179,19 @@ is_startup_call = re.compile(
 finds_work_in_export = re.compile(
     rb'"cat": "(cpu_op|kernel|gpu_mem)|"user_annotation",\s*"name": "(?!ProfilerStep#|enumerate\(|Profiler\.timed)'
 ).search
+
+
+def serving_step_kind(name: str) -> str | None:
+    """`prefill`, `decode` or `mixed`, for the range that vLLM or SGLang puts around each run of its model."""
+    if found := _VLLM_STEP.match(name):
+        prompts, continued = (int(count) > 0 for count in found.groups())
+        return "mixed" if prompts and continued else "prefill" if prompts else "decode" if continued else None
+    found = _SGLANG_STEP.match(name)
+    return _SGLANG_MODES.get(found[1]) if found else None
+
+
+def as_communication_kernel(name: str) -> str:
+    return name if is_communication_kernel(name) else f"collective_comm:{name}"
 
 
 def is_range_of_a_wait(name: str) -> bool:
@@ -191,7 +224,7 @@ def is_on_training_thread(name: str) -> bool:
 
 def collective_in_name(name: str) -> str:
     """`all_reduce` from `gloo:all_reduce`, and `AllReduce` from `ncclDevKernel_AllReduce_Sum_f32`."""
-    if is_backend_range(name):
+    if is_backend_range(name) or name.startswith("collective_comm:"):
         return name.partition(":")[2]
     found = re.match(r"\w*?Kernel_([A-Za-z]+)", name) or re.search(r"(\w+)[<(]", name.replace("(anonymous", ""))
     return found[1] if found else name

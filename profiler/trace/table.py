@@ -1,5 +1,6 @@
 """A trace as columns. Times are whole nanoseconds since the trace's first event."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,4 +102,11 @@ class EventTable:
         """A value from the metadata, or None if it is absent or of another type."""
         holder = self.metadata.get(block) if block else self.metadata
         value = holder.get(key) if isinstance(holder, dict) else None
+        # Tools that rewrite a trace may save a whole number as "0" or 0.0.
+        if (
+            kind is int
+            and type(value) in (str, float)
+            and (found := re.fullmatch(r"(\d{1,18})(\.0*)?", str(value).strip()))
+        ):
+            return int(found[1])
         return value if type(value) is kind else None

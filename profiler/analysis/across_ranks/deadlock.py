@@ -65,6 +65,10 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Fin
     return Finding("hang", sorted(named), 1.0, " ".join(lines), advice, _stacks(culprits + others), where=where)
 
 
+def has_waiting_ranks(standings: list[Standing]) -> bool:
+    return bool(_who_waits({one.rank: one for one in standings})[0])
+
+
 def _who_waits(by_rank: dict[int, Standing]) -> tuple[dict[int, Call], set[int]]:
     """For each rank that waits, its first call that another has not come to. And all ranks that are waited for."""
     reached: defaultdict[str, dict[int, int]] = defaultdict(dict)

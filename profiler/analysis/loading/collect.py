@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from profiler.analysis.combine import combine_ranks
+from profiler.analysis.loading.captures import captures_in
+from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
 from profiler.analysis.monitored.run import summarise_run
-from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary, Summary, Unreadable
+from profiler.analysis.summary import MonitoredRun, Summary
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
+from profiler.store.archives import split_member
 from profiler.store.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
-from profiler.store.layout import rank_in_name
 from profiler.store.monitor_record import MonitorRecord, read_monitor_record
 from profiler.store.places import printable
 from profiler.urls import is_url
@@ -24,7 +24,7 @@ OnFractionDone = Callable[[float], None]
 
 
 def analyse(path: str | os.PathLike[str], *, processes: int | None = None, scheduler: str | None = None) -> Summary:
-    """Summarise a trace file, a capture folder or a whole save_path, local or an fsspec URL.
+    """Summarise a recording, an archive, a capture folder or a whole save_path, local or an fsspec URL.
 
     Traces are read by up to `processes` local processes, or on the Dask cluster at `scheduler`.
     """
@@ -38,13 +38,12 @@ def collect_summary(
     progress: OnFractionDone | None = None,
 ) -> Summary:
     place = places.absolute(path)
-    if not is_url(place) and not os.path.exists(place):
+    if not is_url(place) and not os.path.exists((split_member(place) or (place,))[0]):
         raise ProfilerError(f"{place} does not exist. Give a trace file, a capture folder or a save_path.")
     found = discover(place)
     results = summarise_traces(found.folders, processes, scheduler, progress)
-    captures = [capture for folder in found.folders for capture in captures_in(folder, results)]
-    warnings: list[str] = []
-    runs = monitored_runs(found.monitor_records, warnings)
+    captures, warnings = list(captures_in(found.folders, results)), list(map(printable, found.refused))
+    runs = monitored_runs(found.monitor_records, warnings) + runs_of_dumps(found.flight_dumps, place, warnings)
     if not runs and not any(capture.ranks for capture in captures):
         errors = [bad.error for capture in captures for bad in capture.unreadable] + warnings
         raise ProfilerError(
@@ -110,32 +109,6 @@ def summarise_traces(
         for trace in sizes:
             done(trace, summarise_file(trace, report))
     return results
-
-
-def captures_in(folder: TraceFolder, results: dict[str, Result]) -> Iterator[CaptureSummary]:
-    """Other tools put several windows in one folder: a rank's n-th trace belongs to the n-th capture."""
-    read = [path for path in (*folder.traces, *orphaned_summaries(folder)) if path in results]
-    own = [results[path] for path in read]
-    rounds: list[dict[int, RankSummary]] = [{}]
-    for rank in sorted((result for result in own if isinstance(result, RankSummary)), key=lambda rank: rank.origin_ns):
-        if rank.rank is None and len(own) > 1:
-            rank.rank = rank_in_name(rank.trace)
-        if all(rank.number in taken for taken in rounds):
-            rounds.append({})
-        next(taken for taken in rounds if rank.number not in taken)[rank.number] = rank
-    unreadable = [result for result in own if isinstance(result, Unreadable)]
-    published = {rank_in_name(trace) for trace in read}
-    advice = (
-        f"Its trace is not published. If the job has ended, run: profiler recover {shlex.quote(printable(folder.path))}"
-    )
-    unreadable += [
-        Unreadable(rank_in_name(manifest), printable(manifest), advice)
-        for manifest in folder.manifests
-        if rank_in_name(manifest) not in published
-    ]
-    for index, taken in enumerate(rounds):
-        name = printable(folder.name) + (f" #{index + 1}" if len(rounds) > 1 else "")
-        yield combine_ranks(name, list(taken.values()), unreadable if index == 0 else ())
 
 
 def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:

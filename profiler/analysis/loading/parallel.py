@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import loky
 
@@ -70,9 +71,28 @@ def on_dask(traces: list[str], scheduler: str, done: Done) -> None:
                 f"The Dask cluster at {scheduler} has no workers. Start some with `dask worker`."
             ) from None
         futures = dict(zip(client.map(summarise_file, traces, pure=False), traces, strict=True))
-        for future in distributed.as_completed(list(futures), loop=client.loop):
+        for future in _while_it_has_workers(
+            client, distributed.as_completed(list(futures), loop=client.loop), scheduler
+        ):
             try:
                 result = future.result()
             except Exception as error:
                 result = unreadable(futures[future], f"The Dask cluster failed on {futures[future]}: {describe(error)}")
             done(futures.pop(future), result)
+
+
+def _while_it_has_workers(client: Any, completed: Any, scheduler: str) -> Iterator[Any]:
+    """Dask itself would wait for ever for a worker to come back."""
+    last_seen = time.monotonic()
+    while not completed.is_empty():
+        if batch := completed.next_batch(block=False):
+            last_seen = time.monotonic()
+            yield from batch
+        elif client.nthreads():
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > _CONNECT_SECONDS:
+            raise ProfilerError(
+                f"The Dask cluster at {scheduler} has had no worker for {_CONNECT_SECONDS} s. Start some with "
+                "`dask worker`, or leave out --scheduler."
+            )
+        time.sleep(0.1)

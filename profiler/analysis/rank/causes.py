@@ -97,7 +97,9 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
     is_short = stalled.end - stalled.start <= _TURNAROUND_NS
     # On a device that was idle at the launch, a short wait is the launch's own latency.
     causes.claim("compute", stalled.where(is_short & (~activity.device_busy).has_start(stalled.start)))
-    causes.claim("unknown", stalled.where(~is_short))
+    # On Ascend a launch first waits for a thread of the host, which is part of issuing it.
+    is_issuing = table.meta("", "hostQueuesLaunches", bool)
+    causes.claim("small_ops" if is_issuing else "unknown", stalled.where(~is_short))
     if causes.of("unknown").total > 0.1 * steps_ns:
         causes.warnings.append(
             "Its device stands idle while launched work is waiting, which is counted as unknown. It may be running "

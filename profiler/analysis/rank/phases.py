@@ -32,6 +32,7 @@ def split_steps(activity: Activity, windows: StepWindows, communication: Interva
             complete=bool(windows.complete[index]),
             breakdown=Breakdown(**{name: round(float(values[index]), 3) for name, values in parts.items()}),
             gc_us=float(collecting[index]),
+            kind=windows.kinds[index],
         )
         for index, number in enumerate(windows.numbers or [0])
     ]

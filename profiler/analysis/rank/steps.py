@@ -11,6 +11,7 @@ from profiler.trace.table import MAX_TIME_NS, Ints
 _STUB_FRACTION = 0.02
 _ROUNDING_NS = 1000
 _QUEUED_NS = 1_000_000
+_IDLE_NS = 50_000_000
 
 
 class StepWindows:
@@ -19,22 +20,38 @@ class StepWindows:
     def __init__(self, activity: Activity) -> None:
         table = activity.table
         rows = np.flatnonzero(table.of_kind(Kind.STEP))
+        serving = np.flatnonzero(
+            table.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & table.named(classify.serving_step_kind)
+        )
+        is_served, rows = not len(rows), rows if len(rows) else serving
         rows = rows[np.lexsort((-table.duration[rows], table.start[rows]))]
         # Two profilers in one job, or a damaged file, can leave marks that are empty or lie inside another.
         is_distinct = (table.duration[rows] > 0) & (
             table.end(rows) > np.append(-1, np.maximum.accumulate(table.end(rows))[:-1])
         )
         self.odd_marks, rows = int((~is_distinct).sum()), rows[is_distinct]
-        self.numbers = [classify.step_number(table.names[name]) for name in table.name[rows]]
+        self.numbers = [
+            turn if is_served else classify.step_number(table.names[name]) for turn, name in enumerate(table.name[rows])
+        ]
         if self.numbers:
             self.start, self.end = table.start[rows], table.end(rows)
             self.odd_marks += int((self.end[:-1] > self.start[1:] + _ROUNDING_NS).sum())
             self.end[:-1] = np.minimum(self.end[:-1], self.start[1:])
+            if is_served:
+                # Sampling and scheduling come between two marks. A long gap is a server that has no request.
+                is_busy = self.start[1:] - self.end[:-1] < np.maximum(_IDLE_NS, (self.end - self.start)[:-1])
+                self.end[:-1] = np.where(is_busy, self.start[1:], self.end[:-1])
         else:
             self.start, self.end = (
                 np.zeros(1, np.int64),
                 np.array([table.end(table.kind != Kind.IGNORED).max(initial=0)]),
             )
+        self.kinds: list[str | None] = [None] * len(self.start)
+        """In a server: `prefill`, `decode` or `mixed`."""
+        for at, row in zip(np.searchsorted(self.start, table.start[serving], "right").tolist(), serving, strict=True):
+            if at:
+                kind = classify.serving_step_kind(table.names[table.name[row]])
+                self.kinds[at - 1] = kind if self.kinds[at - 1] in (None, kind) else "mixed"
         self.complete = np.ones(len(self.start), bool)
         if len(rows) > 1:
             # Stopping torch's profiler right after step() leaves the stub of one more step.

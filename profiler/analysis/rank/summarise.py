@@ -27,8 +27,10 @@ from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank.wasteful_compute import find_slow_products, find_unfused
 from profiler.analysis.summary import PHASES, Breakdown, RankSummary
 from profiler.ranks import MAX_RANK
+from profiler.store.layout import worker_in_name
 from profiler.store.manifest import Crowding
 from profiler.trace import classify
+from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
 
 
@@ -90,6 +92,9 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         groups=groups,
         unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
         starved_share=starved_share,
+        run=table.meta("stepProfiler", "run", str),
+        worker=worker_in_name(trace),
+        length_us=float(table.end(table.kind != Kind.IGNORED).max(initial=0) / 1e3),
         crowding=_crowding(table),
         places=find_places(activity, windows, host, causes, sampled, locator),
         loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),

@@ -37,6 +37,11 @@ async function monitorView(app) {
   const runs = await app.source.runs();
   if (!runs.length) return emptyState("The monitor has no figures here", "Set monitor.enable: true, and open the job's whole save_path rather than one capture.");
   const run = runs.find((one) => one.name === app.state.run) ?? runs.find((one) => app.capture?.name.includes(one.name)) ?? runs.at(-1);
+  if (!run.ranks.length) {
+    const choice = runs.length > 1 && picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name }));
+    const findings = run.findings.length ? findingList(run.findings.map((finding) => [finding])) : note(run.verdict);
+    return [run.warnings.map((text) => warning(text)), card(`Flight recorder of ${run.name}`, choice, findings)];
+  }
   const rank = run.ranks.find((one) => one.rank === (app.state.rank ?? app.rank?.rank)) ?? run.ranks[0];
   const slowSteps = run.ranks.flatMap((one) => one.slow_steps);
   const slowColumns = [["Where", "where"], ["Rank", (row) => String(row.rank)], ["Step", "step", count], ["Took", "duration_us", duration], ["Normal", "normal_us", duration]];

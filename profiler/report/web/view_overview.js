@@ -15,6 +15,7 @@ const EVIDENCE = {
   copies: { tab: "Timeline", byCulprit: true },
   small_ops: { tab: "Operators" },
   memory_growth: { tab: "Memory" },
+  out_of_memory: { tab: "Memory" },
 };
 
 const isStraggler = (capture, rank) => capture.findings.some((finding) => finding.id === "straggler" && finding.ranks.includes(rank));
@@ -69,6 +70,7 @@ function deviceCard({ rank, device }) {
 function overviewView(app) {
   const { capture, rank } = app;
   const findings = findingList(capture.items, (finding) => app.go(evidenceFor(capture, finding)));
+  if (!rank.event_count) return [card("Verdict", el("h3", {}, capture.verdict), capture.notes.map((line) => note(line))), findings.length > 0 && card("Findings", findings)];
   const steps = rank.steps.map((step) => ({ label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step) }));
   const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
   const path = capture.critical_path.filter((part) => part.time_us >= 0.005 * capture.step_us).map((part) => `${part.cause} ${percent(part.time_us / capture.step_us)}${part.where ? ` (${part.where})` : ""}`);

@@ -1,16 +1,57 @@
-"""One reader for each format. Analysis reads every recording through `read_trace`."""
+"""One reader for each format. Each gives Kineto's events, from which the table and a merged trace are built."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from profiler.trace.formats.chrome.source import Damage
     from profiler.trace.table import EventTable
 
 OnBytesRead = Callable[[int], None]
+T = TypeVar("T")
+
+
+class Events(Protocol):
+    metadata: dict[str, Any]
+    damage: "Damage"
+
+    def batches(self, decode: Callable[[bytes], T]) -> Iterator[T]:
+        """`decode` is given JSON arrays of events."""
+
+
+@contextlib.contextmanager
+def open_events(path: str, progress: OnBytesRead | None = None) -> Iterator[Events]:
+    """A reader is imported on first use, since publishing needs none."""
+    from profiler.errors import ProfilerError
+    from profiler.store.file_kinds import FileKind, kind_of_file
+    from profiler.store.nsight_export import split_part
+    from profiler.trace.formats.chrome.stream import open_trace
+
+    file, part = split_part(path)
+    opened: contextlib.AbstractContextManager[Events]
+    try:
+        kind = kind_of_file(file)
+        if kind in (FileKind.SNAPSHOT, FileKind.FLIGHT_DUMP):
+            raise ProfilerError("It has no timeline. Give a trace.")
+    except ProfilerError as error:
+        raise ProfilerError(f"{path}: {error}") from None
+    if kind == FileKind.NSIGHT:
+        from profiler.trace.formats.nsight import open_nsight
+
+        opened = open_nsight(file, part)
+    elif kind == FileKind.ASCEND:
+        from profiler.trace.formats.ascend import open_ascend
+
+        opened = open_ascend(file, progress)
+    else:
+        opened = open_trace(file, progress)
+    with opened as events:
+        yield events
 
 
 def read_trace(path: str, progress: OnBytesRead | None = None) -> "EventTable":
-    """Chrome's is the only format so far. A reader is imported on first use, since publishing needs none."""
-    from profiler.trace.formats.chrome.reader import read_chrome_trace
+    from profiler.trace.formats.chrome.reader import build_table
 
-    return read_chrome_trace(path, progress)
+    with open_events(path, progress) as events:
+        return build_table(events)

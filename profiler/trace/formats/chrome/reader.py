@@ -1,9 +1,9 @@
-"""Read any PyTorch Chrome trace into an EventTable."""
+"""Build an EventTable from Kineto's events."""
 
 import contextlib
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,9 +15,10 @@ from profiler.accelerators import ACCELERATORS
 from profiler.errors import ProfilerError
 from profiler.trace import classify
 from profiler.trace.classify import Kind
-from profiler.trace.formats import OnBytesRead
+from profiler.trace.formats import Events
 from profiler.trace.formats.chrome.events import NO_ARGUMENTS, Arguments, Event, decode_events, decode_exact_times
-from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
+from profiler.trace.formats.chrome.pairs import Pairs
+from profiler.trace.formats.chrome.stream import base_time_ns
 from profiler.trace.table import (
     ARGUMENTS_MARK,
     MAX_LANES,
@@ -50,12 +51,11 @@ _COLUMNS = {
 _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "device")
 
 
-def read_chrome_trace(path: str, progress: OnBytesRead | None = None) -> EventTable:
+def build_table(stream: Events) -> EventTable:
     builder = _TableBuilder()
-    with open_trace(path, progress) as stream:
-        for text, events in stream.batches(lambda text: (text, decode_events(text))):
-            builder.add(text, events)
-        return builder.finish(stream)
+    for text, events in stream.batches(lambda text: (text, decode_events(text))):
+        builder.add(text, events)
+    return builder.finish(stream)
 
 
 class _Numbering(dict[Any, int]):
@@ -87,6 +87,7 @@ class _TableBuilder:
         self._lane_names: dict[tuple[Any, Any], str] = {}
         self._transfers: dict[int, Transfer] = {}
         self._rows = self._events = 0
+        self._pairs, self._unknown, self._unknown_us = Pairs(), Counter[int](), 0.0
 
     def add(self, text: bytes, events: list[Event]) -> None:
         count = len(events)
@@ -105,6 +106,7 @@ class _TableBuilder:
             & (dur >= 0)
             & (dur < MAX_TIME_NS / 4e3)
             & (kind != Kind.IGNORED)
+            & (kind != Kind.UNKNOWN)
             & (role != _MEMORY)
             & ((ts != 0) | (dur != 0))
         )
@@ -119,6 +121,10 @@ class _TableBuilder:
         columns["external"] = _integers([item.external for item in arguments])
         columns["index"] = _integers([item.index for item in arguments])
         columns["sequence"] = _integers([item.sequence for item in arguments])
+        for index in np.flatnonzero(kind == Kind.COLLECTIVE).tolist():
+            # The category says what it is, where its name may not.
+            name[index] = self._names[classify.as_communication_kernel(events[index].name)]
+            kind[index], role[index] = Kind.KERNEL, _TRANSFER
         is_linked = (kind >= Kind.RUNTIME) & (kind <= Kind.COPY)
         columns["correlation"] = (
             _integers([item.correlation for item in arguments]) if is_linked.any() else np.full(count, -1)
@@ -133,6 +139,25 @@ class _TableBuilder:
             self._lane_names[events[index].pid, events[index].tid] = _text(arguments[index].name)
         if len(memory := np.flatnonzero((role == _MEMORY) & is_timed)):
             self._add_allocations([arguments[index] for index in memory.tolist()], start[memory], lane[memory])
+        if (is_unknown := (kind == Kind.UNKNOWN) & (dur >= 0)).any():
+            self._unknown.update(category[is_unknown].tolist())
+            self._unknown_us += float(dur[is_unknown].sum())
+        may_be_paired = np.isnan(dur) & is_timed & (kind != Kind.IGNORED) & (role != _MEMORY)
+        if text and may_be_paired.any() and (whole := self._pairs.completed(text, events)):
+            self._events -= 2 * len(whole)
+            self.add(b"", whole)
+
+    def _left_out(self) -> list[str]:
+        notes, categories = [], list(self._categories)
+        if count := self._unknown.total():
+            names = ", ".join(str(categories[at])[:60] for at, _ in self._unknown.most_common(4))
+            notes.append(
+                f"{count:,} events ({count / (count + self._rows):.0%} of all, lasting {self._unknown_us / 1e3:,.1f} "
+                f"ms together) were left out, since their categories are not understood: {names}."
+            )
+        if self._pairs.unpaired:
+            notes.append(f"{self._pairs.unpaired:,} events were left out, since they lack their begin or their end.")
+        return notes
 
     def _shapes(self, arguments: list[Arguments], role: Ints) -> Ints:
         # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
@@ -153,12 +178,11 @@ class _TableBuilder:
         for column, values in zip(_MEMORY_COLUMNS, (time, lane, *figures.T, device), strict=True):
             self._memory[column] += values.astype(np.int64).tobytes()
 
-    def finish(self, stream: EventStream) -> EventTable:
-        warnings = stream.damage.describe(self._events)
+    def finish(self, stream: Events) -> EventTable:
+        warnings = stream.damage.describe(self._events) + self._left_out()
         if not self._rows:
-            raise ProfilerError(
-                " ".join(["The trace holds no timed events. Check that work was done inside the window.", *warnings])
-            )
+            remedy = "Record with torch.profiler" if self._unknown else "Check that work was done inside the window"
+            raise ProfilerError(" ".join([f"The trace holds no timed events that we can read. {remedy}.", *warnings]))
         columns = {column: np.frombuffer(self._columns[column], dtype) for column, dtype in _COLUMNS.items()}
         start = columns["start"]
         sample = np.sort(start[:: len(start) // 1000 + 1])

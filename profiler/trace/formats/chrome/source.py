@@ -12,6 +12,7 @@ from typing import BinaryIO
 from isal import isal_zlib
 
 from profiler.errors import ProfilerError
+from profiler.store.archives import compression_of, decompressed
 from profiler.trace.formats import OnBytesRead
 
 BLOCK_BYTES = 1 << 19
@@ -19,7 +20,6 @@ MAX_EXPANDED_BYTES = 64 << 30
 # Real traces compress 10 to 40 times. Files that expand to less than the floor are never refused.
 MAX_EXPANSION_RATIO = 300
 _RATIO_FLOOR_BYTES = 256 << 20
-_GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 31
 
 
@@ -31,6 +31,7 @@ class Damage:
     is_cut: bool = False
     bytes_read: int = 0
     bytes_skipped: int = 0
+    limits: set[str] = field(default_factory=set)
 
     def describe(self, events: int) -> list[str]:
         notes = []
@@ -44,6 +45,7 @@ class Damage:
                 f"The trace is damaged: {dropped:,} stretches ({share:.2%} of its bytes) were skipped, and "
                 f"{events:,} events read."
             )
+        notes += [f"An event was skipped, since it is past the limit of {limit}." for limit in sorted(self.limits)]
         if self.repairs["bad_compression"]:
             notes.append(
                 f"The trace's gzip data is damaged after {self.bytes_read / 1e6:,.2f} MB. What came before may be "
@@ -61,9 +63,13 @@ class Damage:
 
 
 def text_blocks(file: BinaryIO, damage: Damage, progress: OnBytesRead | None = None) -> Iterator[bytes]:
-    is_gzip = file.read(2) == _GZIP_MAGIC
-    file.seek(0)
-    blocks = _inflate(file, damage) if is_gzip else iter(lambda: file.read(BLOCK_BYTES), b"")
+    compression = compression_of(file)
+    if compression == "gzip":
+        blocks = _inflate(file, damage)
+    elif compression:
+        blocks = _until_damage(decompressed(file, compression), damage)
+    else:
+        blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
     for block in _as_utf8(blocks, damage):
         damage.bytes_read += len(block)
         position = file.tell()
@@ -76,6 +82,13 @@ def text_blocks(file: BinaryIO, damage: Damage, progress: OnBytesRead | None = N
         if progress:
             progress(position)
         yield block
+
+
+def _until_damage(file: BinaryIO, damage: Damage) -> Iterator[bytes]:
+    try:
+        yield from iter(lambda: file.read(BLOCK_BYTES // 8), b"")
+    except Exception:  # Each compression has errors of its own.
+        damage.is_cut = True
 
 
 def _inflate(file: BinaryIO, damage: Damage) -> Iterator[bytes]:

@@ -52,7 +52,12 @@ class EventStream:
 
     def _find_events(self) -> None:
         while not (start := EVENTS_START.search(self._text)):
-            if len(self._text) > MAX_METADATA_BYTES or not self._read_more(len(self._text)):
+            if len(self._text) > MAX_METADATA_BYTES:
+                raise ProfilerError(
+                    f'It has no "traceEvents" list within the limit of {MAX_METADATA_BYTES >> 20} MiB of metadata. '
+                    "Give a Chrome trace from torch.profiler, with less metadata."
+                )
+            if not self._read_more(len(self._text)):
                 if not self._text.strip():
                     raise ProfilerError("The file is empty, or cut before its first byte of trace. Capture it again.")
                 raise ProfilerError(
@@ -109,6 +114,8 @@ class EventStream:
             # Whether a quote ends a string depends on what follows it, which may not have been read yet.
             needs_more = isinstance(failure, OutOfText) or len(self._text) - parser.position < _LOOKAHEAD_BYTES
             waiting = len(self._text) - self._position
+            if needs_more and waiting > MAX_EVENT_BYTES:
+                self.damage.limits.add(f"{MAX_EVENT_BYTES >> 20} MiB for one event")
             if not needs_more or waiting > MAX_EVENT_BYTES or not self._read_more(waiting):
                 self._skip()
             return []

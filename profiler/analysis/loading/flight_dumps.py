@@ -1,0 +1,126 @@
+"""The verdict on a hang from torch's flight recorder dumps. The dumps of one folder are one run."""
+
+import contextlib
+import os
+import re
+import reprlib
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from profiler.analysis.across_ranks.deadlock import Standing, find_deadlock, has_waiting_ranks
+from profiler.analysis.loading.frames import lines_in
+from profiler.analysis.summary import MonitoredRun
+from profiler.analysis.wording import ranks_label
+from profiler.errors import ProfilerError, describe
+from profiler.ranks import MAX_RANK, format_ranks
+from profiler.store.flight_entries import call_of, standing
+from profiler.store.places import printable
+from profiler.store.plain_data import read_plain_data
+from profiler.user_code import name_line, own_line
+
+MOST_ENTRIES = 1_000_000
+_DEFAULT_GROUP = "0"
+
+
+class _Entry(msgspec.Struct, gc=False):
+    profiling_name: str
+    process_group: tuple[str, str]
+    time_created_ns: int = 0
+    collective_seq_id: int | None = None
+    seq_id: int = 0
+    is_p2p: bool = False
+    retired: bool = False
+    state: str = ""
+    input_sizes: Any = None
+    frames: Any = None
+
+
+class _Group(msgspec.Struct):
+    ranks: str = "[]"
+
+
+class _Dump(msgspec.Struct):
+    version: str
+    entries: list[_Entry] = []
+    pg_config: dict[str, _Group] = {}
+
+
+def runs_of_dumps(paths: list[str], root: str, warnings: list[str]) -> list[MonitoredRun]:
+    runs: defaultdict[str, dict[int, _Dump]] = defaultdict(dict)
+    unreadable: defaultdict[str, set[int]] = defaultdict(set)
+    for path in paths:
+        # Each node often has a folder of its own.
+        folder, file = os.path.split(re.sub(r"/(rank|node|worker|gpu)[-_]?\d+(?=/[^/]*$)", "", path))
+        numbers, name = (
+            re.findall(r"\d{1,7}", file.partition(".")[0]),
+            folder[len(root) + 1 :] or os.path.basename(folder),
+        )
+        rank = int(numbers[-1]) if numbers else 0
+        try:
+            if rank in runs[name]:
+                raise ProfilerError(f"Another dump there is rank {rank}'s too. Give each run a folder of its own.")
+            runs[name][rank] = _read(path)
+        except (ProfilerError, OSError) as error:
+            warnings.append(printable(f"{path}: {describe(error)}"))
+            unreadable[name].add(rank)
+    return [_judge(printable(name), dumps, unreadable[name] - set(dumps)) for name, dumps in runs.items() if dumps]
+
+
+def _read(path: str) -> _Dump:
+    data = read_plain_data(path)
+    if isinstance(data, dict) and isinstance(data.get("entries"), list) and len(data["entries"]) > MOST_ENTRIES:
+        raise ProfilerError(f"It has more than the limit of {MOST_ENTRIES:,} entries. Lower TORCH_FR_BUFFER_SIZE.")
+    try:
+        return msgspec.convert(data, _Dump, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ProfilerError(f"It is no flight recorder dump of torch 2.3 or later ({error}).") from None
+
+
+def _members(dumps: dict[int, _Dump]) -> dict[str, list[int]]:
+    """Gloo's dumps list no members. A group then has the ranks that were seen to use it, and the default group all."""
+    seen, listed = defaultdict(set, {_DEFAULT_GROUP: set(dumps)}), {}
+    for rank, dump in dumps.items():
+        for entry in dump.entries:
+            seen[entry.process_group[0]].add(rank)
+        for name, group in dump.pg_config.items():
+            if name not in listed:
+                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                    ranks = msgspec.json.decode(group.ranks, type=list[int])
+                    listed |= {name: ranks} if ranks and 0 <= min(ranks) <= max(ranks) <= MAX_RANK else {}
+    return {name: sorted(ranks) for name, ranks in seen.items()} | listed
+
+
+def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> MonitoredRun:
+    members = _members(dumps)
+    texts = {group: format_ranks(ranks) for group, ranks in members.items()}
+    standings = [_standing(rank, dump, members, texts) for rank, dump in sorted(dumps.items())]
+    absent = sorted({rank for ranks in members.values() for rank in ranks} - set(dumps))
+    warnings = [f"{ranks_label(absent)}: no dump. A rank that has died leaves none."] if absent else []
+    is_pending = any(one.waits for one in standings)
+    if not is_pending and not has_waiting_ranks(standings):
+        return MonitoredRun(name, [], [], "No rank was waiting in a collective when these dumps were taken.", warnings)
+    if not is_pending:
+        warnings.append("No call is pending, and only the ranks' counts differ. If the job was running, it is no hang.")
+    # A rank whose dump was not given is only blamed if none that is there can be.
+    finding = find_deadlock(standings, [*absent, *unreadable])
+    if not finding.ranks:
+        finding = find_deadlock(standings, unreadable)
+    return MonitoredRun(name, [], [finding], finding.message, warnings)
+
+
+def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict[str, str]) -> Standing:
+    calls = []
+    for entry in dump.entries:
+        group, fields = entry.process_group[0], msgspec.structs.asdict(entry)
+        fields["collective_seq_id"] = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+        fields["input_sizes"] = reprlib.repr(entry.input_sizes)
+        calls.append(call_of(fields, members[group], texts[group]))
+    own = standing([call for call in calls if call])
+    waits = any(call.is_pending for call in own)
+    latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)
+    lines = lines_in((latest or dump.entries[-1]).frames) if dump.entries else []
+    where = name_line(*own_line(lines)) if lines else None
+    condition = "" if waits or not where else f"has not come, and made its last call at {where}"
+    return Standing(rank, own, where, [name_line(*line) for line in lines], None, waits, condition)

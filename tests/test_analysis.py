@@ -195,11 +195,11 @@ def test_memory_modules_and_source_lines():
 
     rank = captured(my_forward, level="level2")
     (memory,) = rank.memory
-    held = {holder.operator: holder.bytes for holder in memory.holders}
+    held = {holder.operator: holder.bytes for holder in reversed(memory.holders)}
     assert (held["aten::linear"], held["aten::relu"], held["aten::ones"]) == (4_096_000, 4_096_000, 1_024_000)
     assert (memory.peak_operator, max(level for _, level in memory.timeline)) == ("aten::relu", memory.peak_bytes)
-    assert {"Sequential_0", "Linear_0", "ReLU_0"} <= {module.name for module in rank.modules}
-    assert rank.sources[0].name.endswith("in my_forward")
+    assert {"Sequential_0", "0 (Linear)", "1 (ReLU)"} <= {module.name for module in rank.modules}
+    assert {holder.where.partition(" in ")[2] for holder in memory.holders if holder.module} == {"my_forward"}
     assert "test_analysis.py" in next(operator.source for operator in rank.operators if operator.name == "aten::addmm")
 
 

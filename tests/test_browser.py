@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from built_recordings import write_dumps, write_snapshot
 from built_traces import event, launch, step, write, write_job
 from support import cli, get, load, serving, traces
 
+from benchmarks.simulated_records import write_job as write_records
 from profiler import analyse
 from profiler.report import html
 
@@ -195,3 +197,20 @@ def test_the_tab_serves_nothing_outside_the_log_folder(tensorboard, demo):
     for folder in ("linked", "folder", "../outside", Path("outside").absolute()):
         with pytest.raises(urllib.error.HTTPError, match="404"):
             get(f"{address}/data/plugin/step_profiler/trace?folder={folder}&rank=0")
+
+
+@pytest.mark.parametrize("delivery", ["file", "tensorboard"])
+def test_other_formats_and_the_monitors_findings(page, tensorboard, delivery):
+    write_records(Path("logs"), 16, slow=3)
+    write_dumps("logs/dumps")
+    write_snapshot("logs/oom.pickle", 500_000_000)
+    view = open_report(page, "logs") if delivery == "file" else open_tab(page, tensorboard("logs"))
+    expect(view.locator(".finding", has_text="Memory ran out")).to_be_visible()
+    show(view, "Memory")
+    expect(view.locator("main")).to_contain_text("model.py:12 in forward")
+    show(view, "Monitor")
+    expect(view.locator(".finding", has_text="Rank 2 waits for it in all_reduce 21")).to_be_visible()
+    view.get_by_label("Run").select_option("simulated")
+    expect(view.locator(".finding", has_text="Rank 3 holds back the others")).to_contain_text("data.py:12 in decode")
+    for tab in TABS:
+        show(view, tab)

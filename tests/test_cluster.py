@@ -157,3 +157,21 @@ def test_dask_gives_the_same_result_with_a_worker_killed():
     assert os.path.exists(marker)
     assert on_cluster == cli("analyse", folder, "--json").stdout
     assert [7] in [finding.ranks for finding in analyse(folder).captures[0].findings]
+
+
+def test_a_dask_cluster_that_loses_its_last_worker_is_an_error():
+    from distributed import LocalCluster
+
+    folder, addresses = write_job("job", ranks=150).absolute(), {"worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(
+            n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, **addresses
+        ) as cluster,
+        serving() as start,
+    ):
+        command = start(
+            ["-m", "profiler", "analyse", folder, "--scheduler", cluster.scheduler_address], stderr=subprocess.PIPE
+        )
+        wait_for(lambda: cluster.scheduler.tasks)
+        cluster.scale(0)
+        assert "has had no worker" in command.stderr.read()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,6 +39,8 @@ def check_training(folder, steps):
         "forward",
         "backward",
         "optimizer",
+        "checkpoint",
+        "validation",
     }
 
 
@@ -67,10 +70,12 @@ def test_lightning_with_accumulation_epochs_validation_and_resume():
             accumulate_grad_batches=2,
             callbacks=[callback],
             accelerator="cpu",
-            logger=False,
+            logger=lightning.pytorch.loggers.CSVLogger("logs"),
+            log_every_n_steps=2,
             enable_progress_bar=False,
         )
         trainer.fit(Module(), loader, loader, **resume)
+        assert "profiler/step_ms/p50" in Path(trainer.log_dir, "metrics.csv").read_text()
         assert [capture.state for capture in callback.profiler.captures] == ["published"]
         return trainer.checkpoint_callback.best_model_path
 
@@ -101,6 +106,7 @@ def test_the_transformers_trainer_with_accumulation_epochs_validation_and_resume
             "gradient_accumulation_steps": 2,
             "eval_strategy": "epoch",
             "save_strategy": "epoch",
+            "logging_steps": 2,
         }
         arguments = transformers.TrainingArguments(
             "saved",
@@ -111,9 +117,13 @@ def test_the_transformers_trainer_with_accumulation_epochs_validation_and_resume
             disable_tqdm=True,
             **schedule,
         )
-        transformers.Trainer(Model(), arguments, train_dataset=data, eval_dataset=data, callbacks=[callback]).train(
+        seen, logger = set(), transformers.TrainerCallback()
+        logger.on_log = lambda *_, logs, **__: seen.update(logs)
+        callbacks = [logger, callback]
+        transformers.Trainer(Model(), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks).train(
             **resume
         )
+        assert "profiler/step_ms/p50" in seen
 
     train(ProfilerCallback(config(3, 6, "first")), 3)
     check_training("first", [3, 4, 5])

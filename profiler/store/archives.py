@@ -41,7 +41,7 @@ def decompressed(file: BinaryIO, compression: str) -> BinaryIO:
 
 
 @functools.lru_cache(maxsize=2)
-def members_of(archive: str, _process: int, _size: int) -> tuple[Any, dict[str, tuple[str, int]]]:
+def members_of(archive: str, _version: object) -> tuple[Any, dict[str, tuple[str, int]]]:
     """Its file system, and each file's own name and size by its plain path. Listing a tar reads all of it."""
     import fsspec
 

@@ -58,7 +58,11 @@ def _remote(url: str) -> Iterator[tuple[Any, str]]:
 
 def _in_archive(path: str) -> tuple[Any, dict[str, tuple[str, int]], str] | None:
     found = archives.split_member(path)
-    return (*archives.members_of(found[0], os.getpid(), file_size(found[0])), found[1]) if found else None
+    if found is None:
+        return None
+    archive, name = found
+    changed = None if is_url(archive) else os.stat(archive).st_mtime_ns
+    return (*archives.members_of(archive, (os.getpid(), file_size(archive), changed)), name)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

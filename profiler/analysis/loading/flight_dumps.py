@@ -80,7 +80,7 @@ def _read(path: str) -> _Dump:
 
 def _members(dumps: dict[int, _Dump]) -> dict[str, list[int]]:
     """Gloo's dumps list no members. A group then has the ranks that were seen to use it, and the default group all."""
-    seen, listed = defaultdict(set, {_DEFAULT_GROUP: set(dumps)}), {}
+    seen, listed = defaultdict(set, {_DEFAULT_GROUP: set(dumps)}), dict[str, list[int]]()
     for rank, dump in dumps.items():
         for entry in dump.entries:
             seen[entry.process_group[0]].add(rank)

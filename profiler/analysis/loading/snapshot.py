@@ -86,11 +86,16 @@ def summarise_snapshot(path: str, folder: str) -> CaptureSummary:
     if not devices:
         return CaptureSummary(name, [rank], [], verdict="The allocator held no memory, and has no history.")
     first, holders = devices[0], devices[0].memory.holders
-    held = [f"{size(holder.bytes)} is held by {holder.where or holder.operator}." for holder in holders[:5]]
+    held = [
+        f"{size(holder.bytes)} {f'was allocated at {holder.where}' if holder.where else 'has no stack'}."
+        for holder in holders[:5]
+    ]
     state = f"{size(first.allocated)} was allocated and {size(first.reserved)} reserved on {first.memory.device}"
     warnings = []
     if not any(holder.where for holder in holders):
         warnings = ["It has no stacks. Call torch.cuda.memory._record_memory_history() first, or use memory_profile."]
+    if first.allocated > first.reserved:
+        warnings.append("Its history has more allocated than was reserved, so the peak is in doubt.")
     if first.failure:
         lines = lines_in(first.failure.frames)
         where = name_line(*own_line(lines)) if lines else None

@@ -59,7 +59,7 @@ class _Layout:
         self.threads: dict[tuple[Any, Any], str] = {}
         self.host_process: Any = None
         self.base_ns = 0
-        begins, ends = {}, {}
+        begins, ends = dict[Any, tuple[Any, Any, int]](), dict[Any, tuple[Any, Any, int]]()
         for event in (event for batch in batches for event in batch):
             start, name = event.start_ns, str((event.args or {}).get("name"))
             if event.name == "process_name":
@@ -111,7 +111,7 @@ def _converted(event: _Event, start: int, layout: _Layout) -> Iterator[KinetoEve
     times = (start - layout.base_ns, round(event.dur * 1e3))
     link = {"correlation": layout.launch_of.get((*lane, start), -1)}
     if event.cat in ("cpu_op", "python_function", "user_annotation"):
-        said = {"Input Dims": _shapes(args["Input Dims"])} if args.get("Input Dims") else {}
+        said: dict[str, Any] = {"Input Dims": _shapes(args["Input Dims"])} if args.get("Input Dims") else {}
         if type(sequence := args.get("Sequence number")) is int:
             said["Sequence number"] = sequence
         yield timed(event.cat, event.name, lane, *times, **said)

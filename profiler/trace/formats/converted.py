@@ -29,7 +29,9 @@ class Converted:
                 self.damage.bytes_skipped += 1
 
 
-def timed(category: str, name: str, lane: tuple[Any, Any], start_ns: int, length_ns: int, **args: Any) -> KinetoEvent:
+def timed(
+    category: str, name: str, lane: tuple[Any, Any], start_ns: int, length_ns: int, /, **args: Any
+) -> KinetoEvent:
     times = {"ts": start_ns / 1e3, "dur": length_ns / 1e3}
     return {"ph": "X", "cat": category, "name": name, "pid": lane[0], "tid": lane[1], **times, "args": args}
 

@@ -108,7 +108,7 @@ class KinetoRecorder(Recorder):
         if self._sampler:
             manifest.samples = msgspec.json.encode(self._sampler.take()).decode()
         if self._window and self._window.options.stacks:
-            with contextlib.suppress(AttributeError, RuntimeError):  # The trace is worth more than its names.
+            with contextlib.suppress(Exception):  # The trace is worth more than its names.
                 manifest.module_names, manifest.call_lines = describe_calls(self._profile, models)
 
     def take_result(self, in_background: bool | None) -> KinetoResult:

@@ -24,7 +24,10 @@ def describe_calls(profile: Any, attached: list[Any]) -> tuple[dict[str, str], l
     left = [(root, False) for root in profile.profiler.kineto_results.experimental_event_tree()[::-1]]
     while left and time.monotonic() < until:
         event, is_in_user_code = left.pop()
-        name = event.name
+        try:
+            name = event.name
+        except UnicodeDecodeError:  # Torch mangles the name of code that has been freed since.
+            name = ""
         if name.startswith("aten::"):
             continue
         if name.startswith(MODULE_PREFIX):

@@ -1,6 +1,7 @@
 // The timeline view: zoom, pan, search and hover.
 
 async function timelineView(app) {
+  if (!app.rank.event_count) return emptyState("No timeline", "An allocator snapshot has none. See Memory.");
   const { capture, rank, source } = app;
   const numbers = app.state.alone ? [rank.rank] : [...new Set([rank.rank, ...capture.telling])].slice(0, 4);
   const wanted = capture.ranks.filter((one) => numbers.includes(one.rank));

@@ -102,8 +102,8 @@ def _events(batches: Iterator[list[_Event]], layout: _Layout) -> Iterator[Kineto
         if name in ("Python", "Ascend Hardware", *_COMMUNICATION):
             yield label(process, name)
     for event in (event for batch in batches for event in batch):
-        if event.ph == "X" and (start := event.start_ns):
-            yield from _converted(event, start, layout)
+        if event.ph == "X" and (began := event.start_ns):
+            yield from _converted(event, began, layout)
 
 
 def _converted(event: _Event, start: int, layout: _Layout) -> Iterator[KinetoEvent]:

@@ -116,6 +116,20 @@ def test_status_of_a_job_that_hangs_for_good(fault, words):
     assert (blamed(run)[0], run.ranks[0].ended) == (("hang", [1]), "the job got SIGTERM")
 
 
+def test_a_rank_that_is_killed_is_named_though_its_peers_end_with_an_error():
+    with serving() as start:
+        processes = [start([job_file("monitor/hangs_for_good"), rank, "killed"]) for rank in range(3)]
+        assert processes[1].wait(120) == -signal.SIGKILL
+        assert all(process.wait(120) for process in processes)
+    assert blamed(analyse("out").runs[0]) == [("hang", [1])]
+
+
+@pytest.mark.alone
+def test_a_rank_that_waits_for_a_request_is_only_hung_if_others_wait_to_compute(ranks):
+    assert blamed(run_of(ranks, "idle server")) == []
+    assert blamed(run_of(ranks, "stuck queue"))[0] == ("hang", [0])
+
+
 @pytest.mark.alone
 def test_no_false_alarms_in_servers_or_beside_a_device(alone):
     for name in ("idle", "ahead"):

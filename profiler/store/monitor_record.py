@@ -98,6 +98,10 @@ class Call(msgspec.Struct, array_like=True):
     is_pending: bool
 
 
+# States of a `Hang` that are no hang by themselves.
+QUIET_STATES = ("idle", "listening")
+
+
 class Hang(msgspec.Struct):
     step: int
     where: str
@@ -107,7 +111,8 @@ class Hang(msgspec.Struct):
     ended_at: float | None = None
     stack: list[str] = []
     state: str = "own"
-    """In its `own` code, waiting for `peers`, `idle` until a request comes, or in `native` code that holds the lock."""
+    """In its `own` code, waiting for `peers`, in `native` code that holds the lock, `idle` until a request comes, or
+    `listening` for another rank to pass one on."""
     calls: list[Call] = []
     """For each group, its first pending call and its last."""
 
@@ -181,6 +186,10 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     written_at: float = 0.0
     ended: str | None = None
     """Why the rank stopped, if it lived to say so."""
+    has_lost_a_peer: bool = False
+    """It stopped on an error that says so."""
+    interlude_steps: dict[str, list[int]] = {}
+    """The latest steps with a checkpoint, and with validation."""
     busy_us: float = 0.0
     """The wall time of the counted steps. With several threads that step, it is less than their sum."""
     thread: int = 0

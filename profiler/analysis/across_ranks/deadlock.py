@@ -43,6 +43,9 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Fin
     guilty = sorted(awaited - set(waiting) - set(excused))
     if not awaited and any(one.waits for one in standings):
         guilty = [one.rank for one in standings if not one.waits and one.rank not in excused]
+    if not guilty and (unheard := sorted(awaited - set(waiting))):
+        message = f"Ranks wait for {ranks_label(unheard).lower()}, of which nothing more is known."
+        return Finding("hang", [], 1.0, message, _ADVICE, _stacks(standings))
     if not guilty and (waiting or any(one.waits for one in standings)):
         return _mismatch(standings, waiting, is_cycle=bool(waiting) and awaited <= set(waiting))
     culprits = [by_rank.get(rank) or Standing(rank, condition="has left no record") for rank in guilty] or standings

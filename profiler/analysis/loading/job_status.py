@@ -41,7 +41,8 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     elif any(seen.status.records for seen in statuses.values()):
         verdict = "The monitor has no record that can be read."
     ended = {record.rank: record.ended for record in records if record.ended}
-    ranks = [_describe(rank, statuses.get(rank), rank in ended) for rank in sorted({*expected, *statuses})]
+    by_rank = {record.rank: record for record in records}
+    ranks = [_describe(rank, statuses.get(rank), by_rank.get(rank)) for rank in sorted({*expected, *statuses})]
     silent, hang = [one["rank"] for one in ranks if one["state"] == "silent"], next(filter(is_ongoing, findings), None)
     current = next((finding.message for finding in findings if finding.id != "hang"), None)
     if all(one["state"] in ("silent", "stopped") for one in ranks):
@@ -50,7 +51,7 @@ def read_job_status(channel: JobChannel) -> JobStatus:
             if silent
             else f"has stopped: {next(iter(ended.values()), 'it is done')}"
         )
-        verdict = f"The job {how}." + (f" It last hung. {hang.message}" if hang else f" {current}" if current else "")
+        verdict = f"The job {how}." + (f" {hang.message}" if hang else f" {current}" if current else "")
     elif hang:
         verdict = hang.message
     elif silent:
@@ -79,10 +80,15 @@ def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings
     return records
 
 
-def _describe(rank: int, seen: SeenStatus | None, has_ended: bool) -> dict[str, Any]:
+def _describe(rank: int, seen: SeenStatus | None, record: MonitorRecord | None) -> dict[str, Any]:
     shown = ("host", "pid", "step", "steps_per_second", "last_error")
     if seen is None:
         return {"rank": rank, "state": "silent", "age_seconds": None, **dict.fromkeys(shown)}
-    state = ("stopped" if has_ended else "silent") if seen.silent else seen.status.state
-    figures = {key: getattr(seen.status, key) for key in shown} | ({} if seen.alive else {"steps_per_second": None})
+    # SIGTERM leaves time for the record, and none for the status.
+    has_ended = record and record.ended and (seen.silent or record.step > seen.status.step)
+    state = "stopped" if has_ended else "silent" if seen.silent else seen.status.state
+    figures = {key: getattr(seen.status, key) for key in shown} | (
+        {"steps_per_second": None} if state in ("stopped", "silent") else {}
+    )
+    figures["step"] = max(seen.status.step, record.step if record else 0)
     return {"rank": rank, "state": state, "age_seconds": seen.age_seconds, **figures}

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from profiler.analysis.across_ranks.deadlock import Standing, find_deadlock
 from profiler.analysis.summary import Finding
-from profiler.analysis.wording import long_time
-from profiler.store.monitor_record import Hang, MonitorRecord
+from profiler.analysis.wording import long_time, ranks_label
+from profiler.store.monitor_record import QUIET_STATES, Hang, MonitorRecord
 
 _MOST_HANGS = 3
 
@@ -25,7 +25,36 @@ def find_hangs(records: list[MonitorRecord], alive: Container[int]) -> list[Find
         episodes[-1][rank] = hang
         reach = max(reach, hang.ended_at or math.inf if hang.noticed_at else at)
     findings = [_judge(episode, records, alive) for episode in reversed(episodes)]
-    return [finding for finding in findings if finding][:_MOST_HANGS]
+    found = [finding for finding in findings if finding][:_MOST_HANGS]
+    return found if any(map(is_ongoing, found)) else _find_killed(records, alive) + found
+
+
+def idle_ranks(records: list[MonitorRecord]) -> str | None:
+    """A sentence on the ranks that are taken for an idle server, since a stuck queue would look the same."""
+    idle = [
+        (one.rank, hang) for one in records for hang in one.hangs[-1:] if hang.state == "idle" and not hang.ended_at
+    ]
+    if not idle:
+        return None
+    return (
+        f"{ranks_label([rank for rank, _ in idle])}: waiting for a request since step {idle[0][1].step}, at "
+        f"{idle[0][1].where}. That is taken for an idle server, and no hang."
+    )
+
+
+def _find_killed(records: list[MonitorRecord], alive: Container[int]) -> list[Finding]:
+    """On gloo a dead rank hangs nobody: its peers end with an error."""
+    bereft = [record for record in records if record.has_lost_a_peer]
+    ended_at = min((record.written_at for record in bereft), default=0)
+    killed = [one.rank for one in records if not one.ended and one.rank not in alive and one.written_at < ended_at]
+    if not killed:
+        return []
+    message = (
+        f"{ranks_label(killed)} died without a word. {ranks_label([one.rank for one in bereft])} then ended in step "
+        f"{bereft[0].step}, with a broken connection."
+    )
+    advice = "Look in that host's system log for the out-of-memory killer, and in that rank's log for a crash."
+    return [Finding("hang", killed, 1.0, message, advice)]
 
 
 def is_ongoing(finding: Finding) -> bool:
@@ -33,15 +62,15 @@ def is_ongoing(finding: Finding) -> bool:
 
 
 def _judge(notes: dict[int, Hang], records: list[MonitorRecord], alive: Container[int]) -> Finding | None:
-    idle = [rank for rank, hang in notes.items() if hang.state == "idle"]
-    if idle and all(hang.state in ("idle", "peers") for hang in notes.values()):
-        return None  # A server, whose other ranks wait for the one that takes the requests.
+    states = {hang.state for hang in notes.values()}
+    if states <= set(QUIET_STATES):
+        return None
     noticed = max(hang.noticed_at for hang in notes.values())
-    standings, excused = [], list(idle)
+    standings, excused = [], list[int]()
     for record in records:
         if hang := notes.get(record.rank):
             native = f"is at {hang.where}, in native code that holds the interpreter lock" * (hang.state == "native")
-            waits = hang.state == "peers"
+            waits = hang.state in ("peers", "listening")
             standings.append(Standing(record.rank, hang.calls, hang.where, hang.stack, hang.step, waits, native))
         elif record.ended and record.written_at <= noticed:
             condition = f"has stopped after {record.step} steps, since {record.ended}"
@@ -49,7 +78,7 @@ def _judge(notes: dict[int, Hang], records: list[MonitorRecord], alive: Containe
         elif record.rank in alive or record.written_at > noticed or not noticed:
             excused.append(record.rank)
         else:
-            condition = f"has not been heard from since step {record.step}, and may be dead or frozen"
+            condition = f"has not been heard from since step {record.step} or soon after, and may be dead or frozen"
             standings.append(Standing(record.rank, step=record.step, condition=condition))
     if not any(one.waits or one.calls for one in standings):
         standings = [one for one in standings if one.rank in notes]

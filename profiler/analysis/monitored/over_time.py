@@ -42,7 +42,7 @@ def find_stalls(records: list[MonitorRecord]) -> list[Finding]:
         ranks = [rank for rank, stall in by_rank.items() if stall.extra_us >= worst.extra_us / 2]
         share, verb = min(worst.extra_us / total, 1), "stalls" if len(ranks) == 1 else "stall"
         message = (
-            f"{ranks_label(ranks)} {verb} for {duration(worst.extra_us / max(worst.count, 1))} {_period(worst)}, at "
+            f"{ranks_label(ranks)} {verb} for {duration(worst.extra_us / max(worst.count, 1))} {_period(worst.steps)}, at "
             f"{worst.where}. That is {duration(worst.extra_us)} in all, {share:.0%} of the run."
         )
         evidence = [f"{counted(worst.count, 'slow step')}. The latest: {', '.join(map(str, worst.steps[-6:]))}."]
@@ -54,10 +54,10 @@ def find_stalls(records: list[MonitorRecord]) -> list[Finding]:
     return findings + _interludes(records, total, steps, [finding.share for finding in findings])
 
 
-def _period(stall: Stall) -> str:
-    if stall.count == 1:
-        return f"once, in step {stall.steps[0]}" if stall.steps else "once"
-    gaps = [after - before for before, after in pairwise(stall.steps)] or [0]
+def _period(steps: list[int]) -> str:
+    if len(steps) < 2:
+        return f"once, in step {steps[0]}" if steps else "once"
+    gaps = [after - before for before, after in pairwise(steps)]
     usual = sorted(gaps)[len(gaps) // 2]
     return f"{'' if gaps.count(usual) > len(gaps) / 2 else 'about '}every {counted(usual, 'step')}"
 
@@ -71,10 +71,10 @@ def _interludes(records: list[MonitorRecord], total: float, steps: int, told: li
         if worst and worst.count and worst.total >= max(2 * LEAST_GAIN * total, _LEAST_STALL_US):
             share = min(worst.total / total, 1)
             ranks = [rank for rank, timer in timers.items() if timer.total >= worst.total / 2]
+            period = _period(max((record.interlude_steps.get(name, []) for record in records), key=len))
             message = (
-                f"A {name} takes {duration(worst.total / worst.count)} about every "
-                f"{counted(round(steps / worst.count), 'step')}. That is {duration(worst.total)} in all, {share:.0%} "
-                "of the run."
+                f"A {name} takes {duration(worst.total / worst.count)} {period}. That is {duration(worst.total)} in "
+                f"all, {share:.0%} of the run."
             )
             # In a plain loop, a checkpoint is a slow step and has been told with its line.
             if all(abs(share - other) > 0.01 for other in told):

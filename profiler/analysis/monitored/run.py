@@ -4,12 +4,12 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from profiler.analysis.monitored.hang import find_hangs
+from profiler.analysis.monitored.hang import find_hangs, idle_ranks
 from profiler.analysis.monitored.lateness import find_late_ranks
 from profiler.analysis.monitored.over_time import find_growth, find_slowdowns, find_stalls, find_timed_causes
 from profiler.analysis.summary import Finding, MonitoredRank, MonitoredRun, Timer
 from profiler.analysis.wording import ranks_label
-from profiler.store.monitor_record import Histogram, MonitorRecord
+from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 
@@ -33,6 +33,8 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
     ]
     hangs = find_hangs(records, alive)
     findings = hangs + sorted(others, key=lambda finding: -finding.gain_us)
+    if not hangs and (idle := idle_ranks(records)):
+        warnings.append(idle)
     if missing := sorted(set(range(max(record.world_size for record in records))) - {one.rank for one in records}):
         warnings.append(f"{ranks_label(missing)}: no monitor record. A missing rank may be the slow one.")
     return MonitoredRun(name, [], findings, _verdict(findings, warnings), warnings)
@@ -66,7 +68,7 @@ def _summarise(record: MonitorRecord, owned: set[int]) -> MonitoredRank:
         peak_device_bytes=record.peak_device_bytes,
         slow_step_count=record.slow_step_count - len(record.slow_steps) + len(slow_steps),
         slow_steps=slow_steps,
-        hangs=[hang for hang in record.hangs if hang.state != "idle"],
+        hangs=[hang for hang in record.hangs if hang.state not in QUIET_STATES],
         captures=record.captures,
         stretches=record.stretches,
         incidents=record.incidents,

@@ -89,6 +89,9 @@ class Accounts:
         for timer, by_step in finished.timers.items():
             times = [value for step, value in by_step.items() if step in wanted or timer in _INTERLUDES]
             self.tally.add_durations(timer, np.array(times) / 1e3)
+            if timer in _INTERLUDES:
+                earlier = self.record.interlude_steps.get(timer, [])
+                self.record.interlude_steps[timer] = [*earlier, *sorted(by_step)][-_RECENT_STEPS:]
         if not is_disturbed or self.detector.normal is None:
             self.has_slowed |= self.troubles.find_slowdown(counted, durations[is_counted])
 

@@ -10,7 +10,7 @@ from profiler.capture.monitor.sampler import Spot, all_stacks
 from profiler.logs import log
 from profiler.store.files import write_atomic
 from profiler.store.flight_entries import standing
-from profiler.store.monitor_record import Hang, MonitorRecord, hang_in_dump
+from profiler.store.monitor_record import QUIET_STATES, Hang, MonitorRecord, hang_in_dump
 
 _MOST_HANGS = 8
 
@@ -22,14 +22,18 @@ class Hangs:
         self.open: Hang | None = None
         self._record, self._folder, self._arrivals, self._send = record, folder, arrivals, send
 
-    def begin(self, step: int, seconds: float, spot: Spot | None, activity: str) -> None:
+    def begin(self, step: int, seconds: float, spot: Spot | None, activity: str, has_trained: bool) -> None:
         """An idle rank is noted too, since others may be waiting for it, but nothing is said."""
         now, where = time.time(), spot.where if spot else "a thread that has ended"
         hang = self.open = Hang(step, where, "", now - seconds, now, None, spot.stack if spot else [], activity)
         self._keep(hang)
         if self._record.world_size > 1:
             hang.calls = standing(self._arrivals.latest_calls()[0])
-        if activity != "idle":
+        # A server's other ranks wait for the next request to be passed on to them.
+        pending = {call.operation for call in hang.calls if call.is_pending}
+        if activity == "peers" and not has_trained and pending and pending <= {"broadcast", "recv"}:
+            hang.state = "listening"
+        if hang.state not in QUIET_STATES:
             self._tell(hang, seconds, all_stacks().encode(errors="replace"))
 
     def end(self, at: float) -> None:
@@ -46,7 +50,7 @@ class Hangs:
             self._tell(hang, time.time() - since, dump)
 
     def _keep(self, hang: Hang) -> None:
-        earlier = [one for one in self._record.hangs if one.state != "idle" or self._record.world_size > 1]
+        earlier = [one for one in self._record.hangs if one.state not in QUIET_STATES or self._record.world_size > 1]
         self._record.hangs = [*earlier[1 - _MOST_HANGS :], hang]
 
     def _tell(self, hang: Hang, seconds: float, stacks: bytes) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import re
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -35,7 +37,7 @@ from profiler.store.control import JOBS_FOLDER
 from profiler.store.files import make_shared_folder, write_atomic
 from profiler.store.flight_entries import standing
 from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, STUCK_SUFFIX, monitor_folder
-from profiler.store.monitor_record import MonitorRecord
+from profiler.store.monitor_record import QUIET_STATES, MonitorRecord
 from profiler.store.staging import note_destination
 
 MS = 1_000_000
@@ -48,6 +50,7 @@ _FLUSHES_PER_SECOND = 32
 # Reading the collectives is dear. All ranks do it at the same multiples of the time, and so get the same steps.
 _EARLY_READ_SECONDS, _READ_SECONDS, _EARLY_SECONDS = 5, 30, 20
 _SIGTERM_SECONDS = 3.0
+_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit")
 _USUAL_END = "stop() was called"
 
 
@@ -113,7 +116,7 @@ class Monitor:
     @property
     def is_hanging(self) -> bool:
         hang = self._hangs.open
-        return hang is not None and hang.step == self._clock.step and hang.state != "idle"
+        return hang is not None and hang.step == self._clock.step and hang.state not in QUIET_STATES
 
     def ignore_window(self, window: Window) -> None:
         self._accounts.ignored.add_window(window)
@@ -142,6 +145,8 @@ class Monitor:
         self._patches.close()
 
     def close(self, deadline: Deadline, reason: str) -> None:
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self._record.has_lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
         self.marks.read_last_events()
         self._clock.marks = self._clock.timings = None
         self.unpatch()
@@ -218,7 +223,9 @@ class Monitor:
         """Take a sample. Returns whether a hang has begun, and the time until the next sample."""
         accounts, hang, thread = self._accounts, self._hangs.open, self._clock.thread
         since_sample, self._sampled_at = now - self._sampled_at, now
-        self._record.step = step
+        if step != self._record.step:
+            # A job with a handler of its own may go on after SIGTERM.
+            self._record.step, self._record.ended = step, None
         if hang and hang.step != step:
             self._hangs.end(time.time() - elapsed / 1e9)
             accounts.has_news = True
@@ -241,11 +248,11 @@ class Monitor:
     def _report_hang(self, step: int, seconds: float) -> None:
         self._pause_stuck_timer()
         with self._accounts.lock:
-            spot = self._sampler.look(self._clock.thread)
+            spot = self._sampler.look_closely(self._clock.thread)
         # A server's thread ends with its request.
         activity = spot.activity if spot else "own" if self.marks.has_trained else "idle"
-        self._hangs.begin(step, seconds, spot, "own" if activity == "checkpoint" else activity)
-        if activity != "idle" and self._hangs.open:
+        self._hangs.begin(step, seconds, spot, "own" if activity == "checkpoint" else activity, self.marks.has_trained)
+        if self._hangs.open and self._hangs.open.state not in QUIET_STATES:
             with self._accounts.lock:
                 self._accounts.add_incident("a hang", step, self._hangs.open.calls)
 

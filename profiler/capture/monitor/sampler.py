@@ -64,6 +64,11 @@ class Sampler:
         lines = (loader and self._workers.ask(loader).lines) or lines
         return self._spot(lines, "own" if loader else self._activity_of(lines)) if lines else None
 
+    def look_closely(self, thread: int) -> Spot | None:
+        """With the stack of this moment, where otherwise it is the first that was seen at that line."""
+        self._spots.clear()
+        return self.look(thread)
+
     def blame(self, extras: dict[int, float], normal_ns: float) -> dict[int, Spot]:
         """For each slow step with its extra time, the place that took most beyond what it takes in a normal step."""
         usual, blamed = shares(sample for sample in self.samples if sample.step not in extras), {}
@@ -92,7 +97,9 @@ class Sampler:
 
     def _spot(self, lines: Lines, activity: str) -> Spot:
         line = own_line(lines)
-        if (line, activity) not in self._spots:
+        # One line may call several things, such as a model and then backward().
+        key = (line, activity, *(called[2] for called in lines[lines.index(line) + 1 :][:1]))
+        if key not in self._spots:
             if len(self._spots) >= _MAX_SPOTS:
                 self._spots.clear()
             where, own = printable(name_line(*line)), [one for one in lines if is_user_code(one[0])]
@@ -102,8 +109,8 @@ class Sampler:
             stack, callers = (
                 [printable(name_line(*one)) for one in part] for part in (theirs[-_MAX_FRAMES:], own[:-1])
             )
-            self._spots[line, activity] = Spot(where, function, activity, stack, callers[-_CALLERS_KEPT:])
-        return self._spots[line, activity]
+            self._spots[key] = Spot(where, function, activity, stack, callers[-_CALLERS_KEPT:])
+        return self._spots[key]
 
 
 def shares(samples: Iterable[Sample]) -> dict[Spot, float]:

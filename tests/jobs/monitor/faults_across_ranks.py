@@ -1,6 +1,8 @@
 """Three ranks with the monitor alone. Each fault is monitored into a folder of its name."""
 
+import contextlib
 import ctypes
+import queue
 import time
 
 import torch
@@ -65,6 +67,13 @@ def stuck_stage(number):
     pipeline(number)
 
 
+def take_request(number):
+    with contextlib.suppress(queue.Empty):
+        queue.Queue().get(timeout=3.5 * ((rank, number) == (0, 15)))
+
+
+monitor("idle server", lambda number: (take_request(number), dist.broadcast(torch.ones(4), 0)), steps=20)
+monitor("stuck queue", lambda number: (take_request(number), reduce(None)), steps=20)
 monitor("healthy", train)
 monitor("straggler", lambda _: (augment(0.03 * (rank == 1)), train()))
 monitor("chain", chain)

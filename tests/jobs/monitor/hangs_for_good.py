@@ -27,6 +27,8 @@ with Profiler({"monitor": config, "profile_type": "dynamic", "static_param": {"s
         is_guilty = (rank, step) == (1, 30)
         if is_guilty and fault == "frozen":
             os.kill(os.getpid(), signal.SIGSTOP)
+        if is_guilty and fault == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         if is_guilty and fault == "native":
             parse()
         if not is_guilty:

@@ -40,7 +40,7 @@ def blamed(run):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(("name", "rank"), [("straggler", 1), ("chain", 2), ("pipeline", 1)])
+@pytest.mark.parametrize(("name", "rank"), [("straggler", 1), ("chain", 2), ("waits later", 1), ("pipeline", 1)])
 def test_a_steady_straggler_is_named_with_its_place_and_cost(ranks, name, rank):
     run = run_of(ranks, name)
     assert blamed(run) == [("straggler", [rank])]

@@ -28,7 +28,7 @@ def choose_job(folder: Path, name: str | None, must_be_running: bool) -> JobChan
         cause = (
             f"The last one, {jobs[-1].run}, has stopped or gone silent."
             if jobs
-            else "Give the folder in dynamic_param.config_path of a job with profile_type: dynamic, or with the monitor."
+            else "Give the folder in dynamic_param.config_path of a job with profile_type: dynamic or the monitor."
         )
         raise ProfilerError(f"No job is listening in {folder}. {cause}")
     return (running or jobs)[-1]

@@ -143,7 +143,8 @@ class SampledPlace(msgspec.Struct, array_like=True, gc=False):
     samples: int
 
 
-# The columns of `Arrivals.calls`. Times are microseconds. A rank can have waited for a call until it did anything else.
+# The columns of `Arrivals.calls`. Times are microseconds. A rank can have been waiting until its next act.
+# A row of the group with no name is no call, but the end of a wait that Python made.
 CALL_COLUMNS = ("step_index", "group_index", "number", "since_step_began", "until_next_act")
 
 

@@ -31,7 +31,7 @@ _ALIKE = 0.7
 _USUALLY = 0.75
 _HABIT_STEPS = 3
 # Cores share caches and hosts with other work, which changes their speed by this much for seconds at a time.
-_CHANCE_SHARE, _LASTING_US = 0.2, 10e6
+CHANCE_SHARE, _LASTING_US = 0.2, 10e6
 _PEERS_COMPARED = 16
 _MOST_STRAGGLERS = 3
 _COMPUTE_ADVICE = (
@@ -83,7 +83,7 @@ def _may_be_chance(model: Model, finding: Finding) -> bool:
         return False
     work = {(rank.step_flops, sum(one.count for one in rank.operators if one.flops)) for rank in model.ranks}
     is_same_work = len(work) == 1 and bool(model.ranks[0].step_flops)
-    return is_same_work and finding.share < _CHANCE_SHARE and model.step_us * model.times.shape[1] < _LASTING_US
+    return is_same_work and finding.share < CHANCE_SHARE and model.step_us * model.times.shape[1] < _LASTING_US
 
 
 def _low_quartile(values: Any) -> Any:

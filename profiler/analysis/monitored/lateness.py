@@ -13,7 +13,7 @@ from profiler.analysis.across_ranks.clocks import Member
 from profiler.analysis.across_ranks.graph import Graph
 from profiler.analysis.across_ranks.matching import Match, Matching
 from profiler.analysis.across_ranks.replay import Replay
-from profiler.analysis.findings.blame import find_blame
+from profiler.analysis.findings.blame import CHANCE_SHARE, find_blame
 from profiler.analysis.findings.causes import CAUSES
 from profiler.analysis.findings.model import Model
 from profiler.analysis.findings.where import time_at
@@ -23,6 +23,7 @@ from profiler.analysis.wording import duration, ranks_label
 from profiler.store.monitor_record import MonitorRecord
 
 _CAUSE_OF_TIMER = {"data": "data_loading", "gc": "gc_pause"}
+_CHANCE_IMBALANCE = 0.15
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
 _CAPTURE_ADVICE = "Look at that place on this rank, or see what it does there with: profiler trigger"
 
@@ -49,7 +50,29 @@ def find_late_ranks(records: list[MonitorRecord]) -> tuple[list[Finding], list[s
     findings = [_reworded(finding, waits) for finding in find_blame(model)[0]]
     if len(judged) < max(record.world_size for record in records):
         findings = [finding for one in findings if (finding := _without_doubtful_ranks(one, model))]
-    return findings, warnings
+    doubted = [finding for finding in findings if _may_be_chance(finding, model, waits)]
+    warnings += [
+        f"{ranks_label(finding.ranks)}: late by {finding.share:.0%} of the step, in the same code as the others. A "
+        "core's speed varies as much, so that is no finding."
+        for finding in doubted
+    ]
+    return [finding for finding in findings if finding not in doubted], warnings
+
+
+def _may_be_chance(finding: Finding, model: Model, waits: Waits) -> bool:
+    """Without a device, ranks are a little slower in turn, for minutes at a time, with nothing to mend."""
+    if finding.cause in CAUSES or waits.records[0].arrivals[-1].on_device:
+        return False
+    if finding.id == "imbalance":
+        return finding.share < _CHANCE_IMBALANCE
+    late = next(rank for rank in model.ranks if rank.number in finding.ranks)
+    peers = [rank for rank in model.ranks if rank.number not in finding.ranks][:16]
+    has_its_own_place = any(
+        place.time_us >= finding.share * model.step_us / 2
+        and median([time_at(peer, "compute", place.function) for peer in peers]) < place.time_us / 2
+        for place in late.places["compute"]
+    )
+    return finding.share < CHANCE_SHARE and not has_its_own_place
 
 
 def _without_doubtful_ranks(finding: Finding, model: Model) -> Finding | None:

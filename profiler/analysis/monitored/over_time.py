@@ -41,8 +41,9 @@ def find_stalls(records: list[MonitorRecord]) -> list[Finding]:
             continue
         ranks = [rank for rank, stall in by_rank.items() if stall.extra_us >= worst.extra_us / 2]
         share, verb = min(worst.extra_us / total, 1), "stalls" if len(ranks) == 1 else "stall"
+        each = duration(worst.extra_us / max(worst.count, 1))
         message = (
-            f"{ranks_label(ranks)} {verb} for {duration(worst.extra_us / max(worst.count, 1))} {_period(worst.steps)}, at "
+            f"{ranks_label(ranks)} {verb} for {each} {_period(worst.steps)}, at "
             f"{worst.where}. That is {duration(worst.extra_us)} in all, {share:.0%} of the run."
         )
         evidence = [f"{counted(worst.count, 'slow step')}. The latest: {', '.join(map(str, worst.steps[-6:]))}."]

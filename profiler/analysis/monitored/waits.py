@@ -44,28 +44,38 @@ def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
             duration[index, columns] = part.duration_us
             for name, times in part.timers.items():
                 (timers[name] if name in timers else timers.setdefault(name, np.zeros(shape)))[index, columns] = times
-            calls.append(_calls(part, index * shape[1] + columns, groups))
-    cell, group, number, at, may_wait = np.concatenate(calls, 1)
+            calls.append(_calls(part, record.rank, index * shape[1] + columns, groups))
+    cell, group, number, at, quiet, may_block = np.concatenate(calls, 1)
     _, call = np.unique((group << 32) + number, return_inverse=True)
     last = np.zeros(len(call), np.int64)
     np.maximum.at(last, call, at)
-    # A rank that did something else before the last had come was not waiting.
-    late_by = last[call] - at
-    waited = np.bincount(cell, late_by * (late_by <= may_wait), duration.size).reshape(shape) + timers.pop("waits", 0)
+    # A rank has waited from its latest act before the last rank came, which need not be the call itself.
+    began, rank = at.min(initial=1 << 62), cell // shape[1]
+    position, due = ((rank << 48) + times - began for times in (at, np.where(may_block, last[call], at)))
+    order = np.argsort(position, kind="stable")
+    act = order[np.searchsorted(position[order], due, "right") - 1]
+    late_by, in_gap = due - position[act], np.zeros(len(call))
+    np.maximum.at(in_gap, act, late_by * (late_by <= quiet[act]))
+    waited = np.bincount(cell, in_gap, duration.size).reshape(shape) + timers.pop("waits", 0)
     return Waits(
         records,
         steps,
         duration[:, :-1],
         np.minimum(waited, duration)[:, :-1],
         {name: times[:, :-1] for name, times in timers.items()},
-        _components(records, has_calls=len(call) > 0),
+        _components(records, has_calls=any(name for name, _ in groups)),
     )
 
 
-def _calls(part: Arrivals, cells: Any, groups: dict[tuple[str, str], int]) -> Any:
-    step, group, number, since, may_wait = np.frombuffer(part.calls, "<i4").reshape(-1, len(CALL_COLUMNS)).T
+def _calls(part: Arrivals, rank: int, cells: Any, groups: dict[tuple[str, str], int]) -> Any:
+    step, group, number, since, quiet = np.frombuffer(part.calls, "<i4").reshape(-1, len(CALL_COLUMNS)).T
     numbers = np.array([groups.setdefault(one, len(groups)) for one in part.groups], np.int64)
-    return np.stack([cells[step], numbers[group], number, np.array(part.began_us, np.int64)[step] + since, may_wait])
+    # A sender does not wait. On the host, neither does a receiver, other than in the waits that are timed.
+    may_block = [
+        bool(name) and ("->" not in name or (part.on_device and name.endswith(f"->{rank}"))) for name, _ in part.groups
+    ]
+    at = np.array(part.began_us, np.int64)[step] + since
+    return np.stack([cells[step], numbers[group], number, at, quiet, np.array(may_block, bool)[group]])
 
 
 def _components(records: list[MonitorRecord], has_calls: bool) -> list[int]:
@@ -79,7 +89,7 @@ def _components(records: list[MonitorRecord], has_calls: bool) -> list[int]:
         return at
 
     for index, record in enumerate(records):
-        groups = {group for part in record.arrivals for group in part.groups}
+        groups = {group for part in record.arrivals for group in part.groups if group[0]}
         if not has_calls and any("waits" in part.timers for part in record.arrivals):
             groups = {("", "")}
         for group in groups:

@@ -11,6 +11,7 @@ import numpy as np
 from profiler.capture.monitor.marks import Marks
 from profiler.capture.monitor.sampler import Sampler
 from profiler.capture.monitor.step_log import KEPT_STEPS, KeptStep, unix_offset_ns
+from profiler.capture.process.threads import kernel_id
 from profiler.capture.torch_compat.flight_recorder import recent_calls
 from profiler.capture.torch_compat.peer_waits import PeerWaits
 from profiler.logs import log
@@ -22,6 +23,8 @@ _STEPS_OF_A_LARGE_JOB, _CALLS_OF_A_LARGE_JOB = 8, 256
 _MOST_CALLS = 2000
 _TIMERS = ("data", "forward", "backward", "optimizer", "gc")
 _MESSAGES_IN_A_STEP = 1 << 12
+_RESUMED = Call(0, "", "", "", 0, "", "", False)
+_LEAST_GAP_NS = 1_000_000
 _MOST_US = (1 << 31) - 1
 
 
@@ -71,6 +74,11 @@ class ArrivalLog:
             acts, waited = np.append(on_host, waits[:, 0]), np.append(0, np.cumsum(waits[:, 1] - waits[:, 0]))
             before_end, before_begin = (waited[np.searchsorted(waits[:, 0], times)] for times in (ends, begins))
             timers["waits"] = ((before_end - before_begin) // 1000).tolist()
+            # After a wait of its own, a rank may go on to wait for an earlier call, as DTensor does.
+            resumed = waits[waits[:, 1] >= begins[0], 1]
+            calls, at = calls + [_RESUMED] * len(resumed), np.append(at, resumed)
+            order = np.argsort(at, kind="stable")
+            calls, at = [calls[index] for index in order.tolist()], at[order]
         groups, rows = self._rows(calls, at, np.sort(np.append(acts, ends)), steps, begins)
         return Arrivals(
             [one.step for one in steps],
@@ -94,13 +102,13 @@ class ArrivalLog:
         until = np.minimum(following, np.append(np.maximum(at[1:], at[:-1]), acts[-1])[: len(at)])
         groups, turns, rows = dict[tuple[str, str], int](), Counter[tuple[str, int]](), []
         for call, own, arrival, next_act in zip(calls, index.tolist(), at.tolist(), until.tolist(), strict=True):
-            if own >= 0 and arrival < steps[own].end:
+            if own >= 0 and arrival < steps[own].end and (call.group or next_act - arrival > _LEAST_GAP_NS):
                 # Sends and receives have no numbers. They pair up in order within a step.
                 turns[call.group, own] += 1
                 number = call.number or steps[own].step * _MESSAGES_IN_A_STEP + turns[call.group, own]
                 group = groups.setdefault((call.group, call.members), len(groups))
                 since = arrival - steps[own].end + steps[own].duration
-                may_wait = 0 if call.operation == "send" else next_act - arrival
+                may_wait = next_act - arrival
                 rows.append((own, group, number & _MOST_US, since // 1000, may_wait // 1000))
         return list(groups), np.clip(np.array(rows, np.int64), 0, _MOST_US).astype("<i4").tobytes()
 
@@ -111,7 +119,7 @@ class ArrivalLog:
 
 def _ready_seconds(ident: int) -> float:
     """How long a thread has been ready to run but has had no core."""
-    native = next((thread.native_id for thread in threading.enumerate() if thread.ident == ident), None)
+    native = next((kernel_id(thread) for thread in threading.enumerate() if thread.ident == ident), None)
     with contextlib.suppress(OSError, ValueError, IndexError):
         return int(Path(f"/proc/self/task/{native}/schedstat").read_text().split()[1]) / 1e9
     return 0.0

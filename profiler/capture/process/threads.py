@@ -59,3 +59,8 @@ class Deadline:
     @property
     def left(self) -> float:
         return min(max(self._at - time.monotonic(), 0), threading.TIMEOUT_MAX)
+
+
+def kernel_id(thread: threading.Thread) -> int:
+    """After a fork, Python keeps the parent's id for the main thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0

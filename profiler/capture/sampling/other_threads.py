@@ -6,6 +6,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from profiler.capture.process.threads import kernel_id
+
 # A thread counts as busy from this share of the time.
 _BUSY_SHARE = 0.2
 _LOOKS_REMEMBERED = 4
@@ -49,6 +51,6 @@ class OtherThreads:
 def _cpu_ns(thread: threading.Thread) -> int:
     """Linux numbers a thread's clock like this. Asking through its pthread id would crash if it has just ended."""
     try:
-        return time.clock_gettime_ns(~(thread.native_id or 0) << 3 | 6)
+        return time.clock_gettime_ns(~kernel_id(thread) << 3 | 6)
     except OSError:
         return 0

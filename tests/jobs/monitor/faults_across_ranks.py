@@ -7,6 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 from profiler import Profiler
 
@@ -14,6 +15,7 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 tp = dist.new_group(group_desc="tp")
 first_pair, second_pair = dist.new_group([0, 1]), dist.new_group([1, 2])
+outer_pair = dist.new_group([0, 2])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
 
 
@@ -54,6 +56,16 @@ def chain(_):
             reduce(group)
 
 
+def waits_later(_):
+    """Rank 0 begins a collective with rank 1, makes another, and only then needs the first, outside Python."""
+    augment(0.03 * (rank == 1))
+    result = functional.all_reduce(torch.ones(4), "sum", first_pair) if rank < 2 else None
+    if rank != 1:
+        reduce(outer_pair)
+    if result is not None:
+        result.wait()
+
+
 def pipeline(_):
     if rank:
         dist.recv(torch.ones(4), rank - 1)
@@ -77,6 +89,7 @@ monitor("stuck queue", lambda number: (take_request(number), reduce(None)), step
 monitor("healthy", train)
 monitor("straggler", lambda _: (augment(0.03 * (rank == 1)), train()))
 monitor("chain", chain)
+monitor("waits later", waits_later)
 monitor("pipeline", pipeline)
 monitor("imbalance", lambda number: (augment(0.03 * (number % 3 == rank)), train()))
 monitor("stall", lambda number: (read_shard(0.4 * (rank == 2 and number % 20 == 19)), train()), steps=100)

@@ -79,6 +79,10 @@ def test_flight_recorder_dumps_give_the_verdict_on_a_hang():
     assert blamed(run) == [("hang", [3])]
     assert "Rank 2 waits for it in all_reduce 21 of group tp2" in run.verdict
     assert run.findings[0].where == "train.py:20 in main"
+    for rank in range(4):
+        Path(f"hosts/{'ab'[rank // 2]}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(f"dumps/trace_{rank}", f"hosts/{'ab'[rank // 2]}")
+    assert [(one.name, one.verdict) for one in analyse("hosts").runs] == [("hosts", run.verdict)]
     Path("dumps/trace_3").unlink()
     assert "Rank 3 has left no record" in cli("analyse", "dumps").stdout
     python(*torchrun(2), job_file("formats/gloo_dumps"))
@@ -201,6 +205,8 @@ def test_a_servers_prefill_is_told_apart_from_its_decode(prefill, decode):
     capture = capture_of(write("a.json", events))
     assert [one.kind for one in capture.ranks[0].steps] == ["prefill", *["decode"] * 3]
     assert "Prefill: 1 step of 200 ms (compute 100%). Decode: 3 steps of 10 ms" in capture.verdict
+    write("b.json", events[1:])
+    assert "shares of prefill" in cli("diff", "b.json", "a.json", "--fail-above", 5, status=2).stderr
 
 
 def write_cycle(folder, worker, rank, first):

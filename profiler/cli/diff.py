@@ -1,5 +1,6 @@
 """`profiler diff`."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -31,6 +32,12 @@ def command(
         )
     if fail_above is not None and any(rank.is_cut for capture in captures for rank in capture.ranks):
         raise ProfilerError("A trace is cut short, so --fail-above could pass wrongly. Capture it again.")
+    mixes = [Counter(step.kind for step in capture.ranks[0].steps if step.complete) for capture in captures]
+    if any(abs(mixes[0][kind] / mixes[0].total() - mixes[1][kind] / mixes[1].total()) > 0.01 for kind in mixes[0]):
+        cause = "The two have different shares of prefill and decode steps, so their mean steps differ for that alone."
+        if fail_above is not None:
+            raise ProfilerError(f"{cause} Capture the same requests in both.")
+        tell(f"warning: {cause}")
     diff = diff_captures(*captures)
     if as_json:
         print_json(diff)

@@ -20,7 +20,7 @@ def render(summary: Summary, console: Console) -> None:
     for run in summary.runs[-MAX_CAPTURES:]:
         _run(run, console)
     if (earlier := len(summary.captures) - MAX_CAPTURES) > 0:
-        say(console, f"{earlier} earlier captures are not shown. Give one's folder, or use --json.", "dim")
+        say(console, f"{earlier} earlier captures are not shown. They are in --json and in the report.", "dim")
 
 
 def render_findings(findings: list[Finding], console: Console) -> None:

@@ -54,7 +54,9 @@ def members_of(archive: str, _version: object) -> tuple[Any, dict[str, tuple[str
     except FileNotFoundError:
         raise
     except Exception as error:
-        raise ProfilerError(f"{archive} cannot be read as a {protocol} archive ({error}). Unpack it first.") from None
+        raise ProfilerError(
+            f"{archive} cannot be read as a {protocol} archive ({error}). Copy it again, or unpack it."
+        ) from None
     if len(entries) > MOST_MEMBERS:
         raise ProfilerError(f"{archive} has more than the limit of {MOST_MEMBERS:,} files. Unpack it first.")
     files = {os.path.normpath(f"/{name}").lstrip("/"): (name, entry["size"]) for name, entry in entries.items()}

@@ -16,7 +16,7 @@ _COMPRESSED = r"(\.(gz|bz2|xz|zst|lz4))?"
 _NAMED_AS_TRACE = re.compile(rf".*\.pt\.trace\.json{_COMPRESSED}")
 # Flight recorder dumps have no suffix, and end in their rank.
 _MAY_BE_A_RECORDING = re.compile(
-    rf"(.*\.(json|pickle|pkl|sqlite3?|nsys-rep|qdrep|xplane\.pb|pftrace|rpd)|[^.]*\d){_COMPRESSED}"
+    rf"(.*\.(json|pickle|pkl|sqlite3?|nsys-rep|qdrep|xplane\.pb|pftrace|rpd|rocpd)|[^.]*\d\)?){_COMPRESSED}"
 )
 _NEVER_A_TRACE = re.compile(
     rf".*/({META_FOLDER}|jobs/[^/]+/(inbox|status))/[^/]*|.*/profiler_config\.json|.*{re.escape(MONITOR_SUFFIX)}"

@@ -22,6 +22,7 @@ _OTHER_TOOLS = {
     "rocprof": re.compile(r'"rocprofiler-sdk|"BeginNs"|"CPU (HIP|HSA) API"'),
 }
 _OTHER_TOOLS_BY_SUFFIX = {".xplane.pb": "JAX or TensorFlow", ".pftrace": "Perfetto or rocprof", ".rpd": "rocprof"}
+_FROM_ANOTHER_TOOL = "It is from {}, whose events we would misread. Record the job with torch.profiler."
 _FLIGHT_DUMP = re.compile(r"pg_config|pg_status|profiling_name|collective_seq_id|comm_lib_version|nccl_version")
 _SNAPSHOT = re.compile(r"device_traces|segment_type")
 
@@ -43,6 +44,10 @@ def kind_of_file(path: str) -> FileKind:
         raise ProfilerError(f"It is Nsight Systems' own format. Export it, and give the result: {command}")
     start = _first_bytes(path)
     if start.startswith(b"SQLite format 3\0"):
+        if b"rocpd_" in start:
+            raise ProfilerError(_FROM_ANOTHER_TOOL.format("rocprof"))
+        if re.search(r"\.(gz|bz2|xz|zst|lz4)$", path):
+            raise ProfilerError("It is a compressed SQLite file. Unpack it first.")
         return FileKind.NSIGHT
     if start.startswith(b"PK\x03\x04") or start[257:262] == b"ustar":
         kind = "zip" if start.startswith(b"PK\x03\x04") else "tar"
@@ -53,7 +58,7 @@ def kind_of_file(path: str) -> FileKind:
     if not is_pickle and not _FROM_TORCH.search(head):
         tool = tool or next((tool for tool, sign in _OTHER_TOOLS.items() if sign.search(head)), None)
     if tool:
-        raise ProfilerError(f"It is from {tool}, whose events we would misread. Record the job with torch.profiler.")
+        raise ProfilerError(_FROM_ANOTHER_TOOL.format(tool))
     if MERGED_KEY in head[:40]:
         return FileKind.MERGED
     if not is_pickle and _TRACE.search(head):

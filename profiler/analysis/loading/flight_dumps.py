@@ -1,4 +1,4 @@
-"""The verdict on a hang from torch's flight recorder dumps. The dumps of one folder are one run."""
+"""The verdict on a hang from torch's flight recorder dumps."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ from profiler.analysis.wording import ranks_label
 from profiler.errors import ProfilerError, describe
 from profiler.ranks import MAX_RANK, format_ranks
 from profiler.store.flight_entries import call_of, standing
+from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.store.plain_data import read_plain_data
 from profiler.user_code import name_line, own_line
@@ -48,24 +49,38 @@ class _Dump(msgspec.Struct):
 
 
 def runs_of_dumps(paths: list[str], root: str, warnings: list[str]) -> list[MonitoredRun]:
-    runs: defaultdict[str, dict[int, _Dump]] = defaultdict(dict)
-    unreadable: defaultdict[str, set[int]] = defaultdict(set)
+    """Hosts often have a folder each, so folders side by side are one run unless they share a rank."""
+    by_folder: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for path in paths:
-        # Each node often has a folder of its own.
-        folder, file = os.path.split(re.sub(r"/(rank|node|worker|gpu)[-_]?\d+(?=/[^/]*$)", "", path))
-        numbers, name = (
-            re.findall(r"\d{1,7}", file.partition(".")[0]),
-            folder[len(root) + 1 :] or os.path.basename(folder),
-        )
-        rank = int(numbers[-1]) if numbers else 0
+        folder, file = os.path.split(path)
+        numbers = re.findall(r"\d{1,7}", re.sub(r" \(\d+\)", "", file.partition(".")[0]))
+        rank = int(numbers[-1]) if numbers else rank_in_name(folder)
+        if rank is None or rank in by_folder[folder]:
+            cause = "Its name has no rank" if rank is None else f"Another dump there is rank {rank}'s too"
+            warnings.append(printable(f"{path} is left out. {cause}. Name each run's dumps like trace_0, trace_1."))
+        else:
+            by_folder[folder][rank] = path
+    runs: list[dict[int, str]] = []
+    open_runs: dict[str, dict[int, str]] = {}
+    for folder, files in by_folder.items():
+        run = open_runs.get(os.path.dirname(folder))
+        if run is None or not run.keys().isdisjoint(files):
+            runs.append(run := {})
+            open_runs[os.path.dirname(folder)] = run
+        run |= files
+    return [judged for run in runs if run and (judged := _read_run(run, root, warnings))]
+
+
+def _read_run(files: dict[int, str], root: str, warnings: list[str]) -> MonitoredRun | None:
+    dumps = {}
+    for rank, path in files.items():
         try:
-            if rank in runs[name]:
-                raise ProfilerError(f"Another dump there is rank {rank}'s too. Give each run a folder of its own.")
-            runs[name][rank] = _read(path)
+            dumps[rank] = _read(path)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(f"{path}: {describe(error)}"))
-            unreadable[name].add(rank)
-    return [_judge(printable(name), dumps, unreadable[name] - set(dumps)) for name, dumps in runs.items() if dumps]
+    folder = os.path.commonprefix([f"{os.path.dirname(path)}/" for path in files.values()]).rpartition("/")[0]
+    name = folder[len(root) :].strip("!/") or os.path.basename(folder).removesuffix("!")
+    return _judge(printable(name), dumps, set(files) - set(dumps)) if dumps else None
 
 
 def _read(path: str) -> _Dump:
@@ -97,7 +112,7 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     texts = {group: format_ranks(ranks) for group, ranks in members.items()}
     standings = [_standing(rank, dump, members, texts) for rank, dump in sorted(dumps.items())]
     absent = sorted({rank for ranks in members.values() for rank in ranks} - set(dumps))
-    warnings = [f"{ranks_label(absent)}: no dump. A rank that has died leaves none."] if absent else []
+    warnings = [f"{ranks_label(absent)}: no readable dump. A rank that has died leaves none."] if absent else []
     is_pending = any(one.waits for one in standings)
     if not is_pending and not has_waiting_ranks(standings):
         return MonitoredRun(name, [], [], "No rank was waiting in a collective when these dumps were taken.", warnings)
@@ -107,6 +122,9 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     finding = find_deadlock(standings, [*absent, *unreadable])
     if not finding.ranks:
         finding = find_deadlock(standings, unreadable)
+    elif absent:
+        doubt = f" {ranks_label(absent)} left no readable dump, and may be at fault too."
+        finding = msgspec.structs.replace(finding, message=finding.message + doubt)
     return MonitoredRun(name, [], [finding], finding.message, warnings)
 
 

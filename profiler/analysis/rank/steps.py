@@ -77,7 +77,8 @@ class StepWindows:
             return self.start, self.end
         table, rows, is_linked = activity.table, activity.device_rows, activity.launch >= 0
         step = np.searchsorted(self.start, activity.issued, "right") - 1
-        if is_linked.any():
+        # On Ascend, some of a step's own kernels have no link to their launch.
+        if is_linked.any() and not table.meta("", "hostQueuesLaunches", bool):
             known = table.correlation[rows[is_linked]].min()
             first_own = table.start[rows[is_linked & ~activity.is_device_copy]].min(initial=MAX_TIME_NS)
             is_earlier = np.where(

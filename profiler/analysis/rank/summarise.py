@@ -26,6 +26,7 @@ from profiler.analysis.rank.sources import summarise_sources
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank.wasteful_compute import find_slow_products, find_unfused
 from profiler.analysis.summary import PHASES, Breakdown, RankSummary
+from profiler.analysis.wording import duration
 from profiler.ranks import MAX_RANK
 from profiler.store.layout import worker_in_name
 from profiler.store.manifest import Crowding
@@ -99,10 +100,19 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         places=find_places(activity, windows, host, causes, sampled, locator),
         loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),
         warnings=table.warnings
+        + _earlier_work(windows)
         + sampled.warnings
         + causes.warnings
         + ["Step marks that are empty or overlap were dropped or cut."] * bool(windows.odd_marks),
     )
+
+
+def _earlier_work(windows: StepWindows) -> list[str]:
+    """With step marks, that is usual: the host runs ahead."""
+    earlier = int(windows.own_start[0] - windows.start[0])
+    if windows.numbers or earlier < 0.1 * windows.measured.total:
+        return []
+    return [f"Its first {duration(earlier / 1e3)} are left out, since the device ran work launched before the trace."]
 
 
 def _crowding(table: EventTable) -> Crowding | None:

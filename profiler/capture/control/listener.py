@@ -153,7 +153,7 @@ class Listener:
 
     def _notice_edit(self) -> None:
         file = self._file
-        if file and (edit := file.new_edit()):
+        if file and file.may_have_changed() and (edit := file.new_edit()):
             request = self._read(lambda: file.read(self._output.save_path))
             if request is not None:
                 self._edits.append((edit, f"{FILE_NAME}: {request}" if isinstance(request, str) else request))

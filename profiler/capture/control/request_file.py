@@ -1,7 +1,9 @@
 """`profiler_config.json`: each edit is a request, with torch_npu's keys and meanings."""
 
+import contextlib
 import hashlib
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from profiler.ranks import format_ranks
 from profiler.store.control import OptionChanges, Request, read_limited
 from profiler.store.files import create_once
 
-_CALM_SECONDS = 0.9
+_CALM_SECONDS = 2.0
 FILE_NAME = "profiler_config.json"
 _SWITCHES = {
     "analyse": "analyse_flag",
@@ -44,18 +46,25 @@ _KEYS = [
 class RequestFile:
     def __init__(self, control: Path, defaults: StaticParam) -> None:
         self._path = control / FILE_NAME
-        self._look_at = 0.0
+        self._read_at, self._stamp = 0.0, 0
         self._template = json.dumps(_template(defaults), indent=4).encode() + b"\n"
         if not self._path.exists():
             create_once(self._path, self._template)
         self._handled = self._last_seen = self._fingerprint()
 
+    def may_have_changed(self) -> bool:
+        """Reading the file at every poll would be much of an idle job's cost."""
+        before, self._stamp = self._stamp, 0
+        with contextlib.suppress(OSError):
+            self._stamp = os.stat(self._path).st_mtime_ns
+        if self._stamp == before and self._last_seen == self._handled and time.monotonic() < self._read_at:
+            return False
+        self._read_at = time.monotonic() + _CALM_SECONDS
+        return True
+
     def new_edit(self) -> str | None:
         """An id for an edit that has stood still for one poll. It is the same on every rank."""
-        # Reading the file is much of an idle job's cost, so it is rare until a change is seen.
-        if self._last_seen == self._handled and time.monotonic() < self._look_at:
-            return None
-        seen, before, self._look_at = self._fingerprint(), self._last_seen, time.monotonic() + _CALM_SECONDS
+        seen, before = self._fingerprint(), self._last_seen
         self._last_seen = seen
         if seen is None and before is None:  # For two polls, since some editors delete a file to save it.
             create_once(self._path, self._template)

@@ -14,6 +14,7 @@ import msgspec
 
 from profiler.errors import ProfilerError
 from profiler.store import places
+from profiler.store.layout import rank_in_name
 from profiler.trace import classify
 from profiler.trace.formats import OnBytesRead
 from profiler.trace.formats.chrome.stream import open_trace
@@ -89,10 +90,11 @@ def open_ascend(path: str, progress: OnBytesRead | None = None) -> Iterator[Conv
 
 
 def _rank(path: str) -> dict[str, int]:
-    """The name of a file beside the output folder has it."""
+    """The name of a file beside the output folder has it, or else that of the folder above."""
     above = os.path.dirname(os.path.dirname(path))
-    found = (re.fullmatch(r"profiler_info_(\d{1,7})\.json", name) for name in places.list_names(above))
-    return next(({"rank": int(name[1])} for name in found if name), {})
+    found = (re.fullmatch(r"profiler_info_(\d{1,7})\.json(\.\w+)?", name) for name in places.list_names(above))
+    rank = next((int(name[1]) for name in found if name), rank_in_name(above))
+    return {} if rank is None else {"rank": rank}
 
 
 def _events(batches: Iterator[list[_Event]], layout: _Layout) -> Iterator[KinetoEvent]:

@@ -78,7 +78,8 @@ def _read_run(files: dict[int, str], root: str, warnings: list[str]) -> Monitore
             dumps[rank] = _read(path)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(f"{path}: {describe(error)}"))
-    folder = os.path.commonprefix([f"{os.path.dirname(path)}/" for path in files.values()]).rpartition("/")[0]
+    folder, *others = set(map(os.path.dirname, files.values()))
+    folder = os.path.dirname(folder) if others else folder
     name = folder[len(root) :].strip("!/") or os.path.basename(folder).removesuffix("!")
     return _judge(printable(name), dumps, set(files) - set(dumps)) if dumps else None
 

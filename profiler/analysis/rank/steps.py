@@ -77,8 +77,7 @@ class StepWindows:
             return self.start, self.end
         table, rows, is_linked = activity.table, activity.device_rows, activity.launch >= 0
         step = np.searchsorted(self.start, activity.issued, "right") - 1
-        # On Ascend, some of a step's own kernels have no link to their launch.
-        if is_linked.any() and not table.meta("", "hostQueuesLaunches", bool):
+        if is_linked.any():
             known = table.correlation[rows[is_linked]].min()
             first_own = table.start[rows[is_linked & ~activity.is_device_copy]].min(initial=MAX_TIME_NS)
             is_earlier = np.where(
@@ -90,7 +89,7 @@ class StepWindows:
         np.maximum.at(last_work, step + 1, table.end(rows))
         # A first kernel that stood in the queue for long was behind work that the trace does not show.
         first = int(np.where(step >= 0, table.start[rows], MAX_TIME_NS).argmin())
-        if is_linked[first] and step[first] >= 0:
+        if is_linked[first] and step[first] >= 0 and not table.meta("", "hostQueuesLaunches", bool):
             launched = table.end(activity.host.rows[activity.launch[first : first + 1]])[0]
             if table.start[rows[first]] - launched > _QUEUED_NS:
                 last_work[0] = max(last_work[0], table.start[rows[first]])

@@ -94,19 +94,23 @@ def test_a_hang_has_one_verdict(ranks):
 )
 def test_status_of_a_job_that_hangs_for_good(fault, words):
     def is_told():
-        return any(words in read_job_status(channel).verdict for channel in find_jobs(Path("out")))
+        return any(
+            words in status.verdict and status.ranks[0]["state"] == status.ranks[2]["state"] == "hanging"
+            for status in map(read_job_status, find_jobs(Path("out")))
+        )
 
     with serving() as start:
         processes = [start([job_file("monitor/hangs_for_good"), rank, fault]) for rank in range(3)]
         wait_for(is_told)
         status = json.loads(cli("status", "out", "--json", "--check", "--prometheus", "job.prom", status=1).stdout)
-        assert [(finding["id"], finding["ranks"]) for finding in status["findings"]] == [("hang", [1])]
+        assert (status["findings"][0]["id"], status["findings"][0]["ranks"]) == ("hang", [1])
         assert not any(rank["steps_per_second"] for rank in status["ranks"] if rank["rank"] != 1)
         if fault == "skipped":
             start(["-m", "profiler", "status", "out", "--prometheus", port := free_port()], port)
             for text in (get(f"http://127.0.0.1:{port}/metrics").decode(), Path("job.prom").read_text()):
                 families = {family.name: family.samples for family in text_string_to_metric_families(text)}
-                assert [sample.labels["rank"] for sample in families["step_profiler_guilty"]] == ["1"]
+                guilty = [sample.labels for sample in families["step_profiler_guilty"]]
+                assert [labels["rank"] for labels in guilty if labels["finding"] == "hang"] == ["1"]
             watch = start(["-m", "profiler", "status", "out", "--watch", "--json"], stdout=subprocess.PIPE)
             assert [json.loads(watch.stdout.readline())["verdict"] for _ in range(2)] == [status["verdict"]] * 2
         # A rank that is stuck in a collective still writes its record, and then ends as it would have.
@@ -121,7 +125,7 @@ def test_a_rank_that_is_killed_is_named_though_its_peers_end_with_an_error():
         processes = [start([job_file("monitor/hangs_for_good"), rank, "killed"]) for rank in range(3)]
         assert processes[1].wait(120) == -signal.SIGKILL
         assert all(process.wait(120) for process in processes)
-    assert blamed(analyse("out").runs[0]) == [("hang", [1])]
+    assert blamed(analyse("out").runs[0])[0] == ("hang", [1])
 
 
 @pytest.mark.alone

@@ -159,6 +159,7 @@ def test_any_ranges_are_made_to_nest_and_keep_their_times(spans, width):
     assert sum(one["dur"] for one in events if one["name"] == "call") == pytest.approx(4 * width, abs=0.1)
 
 
+@pytest.mark.alone
 def test_a_wait_for_data_is_followed_into_the_worker():
     job("places/loaders")
     for folder, kind in {"few_workers": None, "spawned": "few_workers", "slow_sample": None}.items():

@@ -56,10 +56,6 @@ class StackNames:
             for at in self._path(stack)
         )
 
-    def lines(self, stack: int) -> list[str]:
-        """Outermost first."""
-        return list(map(self._line, self._path(stack)))
-
     def _spot(self, stack: int) -> Spot | None:
         path = self._path(stack)
         if not path:

@@ -102,6 +102,7 @@ class Session:
         self.ledger.on_event = lambda _: None
         if self.monitor:
             self.monitor.unpatch()
+            self.monitor = None
         if self.listener:
             self.listener.release_signal()
             absorb_signal(self._config.dynamic_param.signal)

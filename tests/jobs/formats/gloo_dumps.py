@@ -17,3 +17,5 @@ for folder, dump in (("pickled", dumps._dump_fr_trace), ("json", dumps._dump_fr_
 while not Path("json/trace_0").exists():
     time.sleep(0.01)
 work.wait() if work else dist.all_reduce(torch.ones(4))
+dist.barrier()
+dist.destroy_process_group()

@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST = $(BIN)/pytest
 CAPTURE_TESTS := tests/test_capture.py tests/test_safety.py tests/test_limits.py tests/test_patches.py tests/test_orders.py
 
-.PHONY: demo test coverage lint bench test-models test-torch test-gpu
+.PHONY: demo test coverage lint bench test-install test-models test-torch test-gpu
 
 demo: .venv/base
 	$(BIN)/profiler demo
@@ -33,6 +33,10 @@ bench: .venv/dev
 # It installs nothing, so that it runs where the GPU is. That Python needs our dependencies, pytest and hypothesis.
 test-gpu:
 	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m pytest tests/gpu -m gpu
+
+# What a user gets: the wheel, outside the checkout, with the newest release of every dependency but torch.
+test-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/fresh_install.sh
 
 test-models: .venv/dev
 	$(BIN)/pytest -m real_models

@@ -1,5 +1,6 @@
-"""The two exceptions that users see."""
+"""The exceptions that users see."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -10,6 +11,14 @@ class ProfilerError(Exception):
 
 class ConfigError(ProfilerError, ValueError):
     """A config that cannot be used as written."""
+
+
+class PlatformError(ProfilerError, ImportError):
+    """This part of the package does not work on this operating system."""
+
+
+class CannotTellError(ProfilerError):
+    """The call is right, but its input cannot answer it. A gate then exits with status 3."""
 
 
 def describe(error: BaseException) -> str:
@@ -27,3 +36,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which could not be imported ({error}). Install step-profiler[{extra}]: "
             f'in a clone of the project, run pip install ".[{extra}]"'
         ) from error
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise PlatformError(
+            f"Recording a job needs Linux, and this is {sys.platform}. Record it there. `profiler analyse`, `report`, "
+            "`diff`, `merge` and `view` read its traces on any system."
+        )

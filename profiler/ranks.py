@@ -3,9 +3,14 @@
 import numbers
 import re
 from collections.abc import Iterable, Mapping
+from typing import Annotated
+
+from msgspec import Meta
 
 ALL_RANKS = (-1,)
 MAX_RANK = 1_000_000
+Rank = Annotated[int, Meta(ge=0, le=MAX_RANK)]
+"""A rank or a world size in a stored file."""
 _RANK_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7}))?")
 
 

@@ -1,7 +1,6 @@
 """`profiler.record()`: one block of code, with no config and no steps. It needs both capture and analysis."""
 
 import contextlib
-import gzip
 import io
 import os
 import tempfile
@@ -25,12 +24,11 @@ from profiler.errors import ConfigError, ProfilerError, describe
 from profiler.logs import log
 from profiler.report import console, notebook, terminal
 from profiler.store import places
-from profiler.store.files import require_could_be_written
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import read_manifest, write_manifest
+from profiler.store.recording_file import RecordingFile
 from profiler.trace.classify import STEP_PREFIX
 from profiler.trace.formats import read_trace
-from profiler.urls import is_url, without_secrets
 from profiler.worker.pipeline import finish_all
 
 _MOST_SECONDS = 3600
@@ -72,9 +70,7 @@ def record(path: str | os.PathLike[str] | None = None, *, level: Level = "level1
 
     No file is left unless `path` is given: a folder, or a file whose name ends in `.json` or `.json.gz`.
     """
-    target = None if path is None else places.absolute(path)
-    if target and not is_url(target):
-        require_could_be_written(Path(target).parent if _is_file(target) else Path(target), "record(path=)")
+    target = None if path is None else RecordingFile(path, find_position().rank)
     if level not in get_args(Level):
         raise ConfigError(f"record(level=) cannot be {level!r}: use one of {', '.join(get_args(Level))}.")
     recording = Recording()
@@ -105,10 +101,6 @@ def _start(folder: str, level: Level) -> Profiler:
     return profiler.start()
 
 
-def _is_file(target: str) -> bool:
-    return target.endswith((".json", ".json.gz"))
-
-
 def _publish(exports: list[RankFiles]) -> None:
     for files in exports:
         with contextlib.suppress(OSError, ProfilerError):  # Publishing meets the same fault, and reports it.
@@ -116,26 +108,21 @@ def _publish(exports: list[RankFiles]) -> None:
     finish_all(exports)
 
 
-def _summarise(capture: Capture, target: str | None) -> Summary | str:
+def _summarise(capture: Capture, target: RecordingFile | None) -> Summary | str:
     """A fault of ours must not replace the block's own result or exception, so it is returned as text."""
     if capture.state not in ("published", "partial"):
         return f"Nothing was recorded: {capture.error}."
     trace, kept = Path(capture.paths[0]), ""
     if target:
         try:
-            kept = _keep(trace, target)
-            log.info("The recording is in %s", without_secrets(kept))
+            kept = target.keep(trace)
+            log.info("The recording is in %s", kept)
         except (OSError, ProfilerError) as error:
-            log.warning("The recording could not be saved to %s: %s. Its summary is whole.", target, describe(error))
+            log.warning(
+                "The recording could not be saved to %s: %s. Its summary is whole.", target.path, describe(error)
+            )
     try:
         rank = summarise_rank(read_trace(str(trace)), places.printable(kept))
     except (OSError, ProfilerError) as error:
         return f"The recording could not be analysed: {describe(error)}."
     return Summary(captures=[combine_ranks("Recording", [rank])])
-
-
-def _keep(trace: Path, target: str) -> str:
-    kept = target if _is_file(target) else f"{target}/{trace.parent.name}/{trace.name}"
-    data = trace.read_bytes()
-    places.write_bytes(kept, data if kept.endswith(".gz") else gzip.decompress(data))
-    return kept

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import os
 import socket
@@ -14,6 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from profiler.cli.main import main
+
+_WORK_ON_FILES = ("analyse", "check", "diff", "merge", "report", "status", "trigger")
 ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
 SHARED_TRACES = ROOT.parent / "shared" / "traces"
@@ -31,10 +35,23 @@ def python(*arguments, status=0, env=None, **options):
     return result
 
 
-def cli(*arguments, **options):
-    result = python("-m", "profiler", *arguments, **options)
-    if options.get("status") == 2:
-        assert "Traceback" not in result.stderr
+def cli(*arguments, status=0, **options):
+    """In this process where that makes no difference, since starting Python takes longer than most commands."""
+    if options or arguments[0] not in _WORK_ON_FILES:
+        result = python("-m", "profiler", *arguments, status=status, **options)
+        assert status != 2 or "Traceback" not in result.stderr
+        return result
+    streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2)]
+    with (
+        contextlib.redirect_stdout(streams[0]),
+        contextlib.redirect_stderr(streams[1]),
+        pytest.raises(SystemExit) as end,
+    ):
+        main(list(map(str, arguments)))
+    result = subprocess.CompletedProcess(
+        arguments, end.value.code, *(one.buffer.getvalue().decode() for one in streams)
+    )
+    assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
     return result
 
 

@@ -5,11 +5,11 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from profiler.analysis.diff_noise import ratio_interval, usual_step
+from profiler.analysis.diff_noise import beyond_noise, ratio_interval, usual_step
 from profiler.analysis.diff_sides import Side, kinds_of_step, side_of_capture, side_of_run
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun
 from profiler.analysis.wording import duration, ranks_label
-from profiler.errors import ProfilerError
+from profiler.errors import CannotTellError, ProfilerError
 from profiler.plurals import counted
 
 _TABLES = ("causes", "places", "phases", "operators", "kernels")
@@ -43,6 +43,8 @@ class Diff(Struct, kw_only=True):
     low_percent: float | None
     """With `high_percent`, the 95% interval of the usual step's change, or of the mean's if slow steps recur in B."""
     high_percent: float | None
+    recurring_percent: float = 0.0
+    """The change of the means without the slowest step of each, since one slow step may be chance."""
     step_counts: tuple[int, int]
     steps: list[Change]
     """Paired in order."""
@@ -80,14 +82,14 @@ def diff_captures(before: CaptureSummary, after: CaptureSummary) -> Diff:
             "Capture the same requests in both."
         )
     diff = _diff(side_of_capture(before), side_of_capture(after))
-    return replace(diff, warnings=unfit + _unlike_recording(before, after) + diff.warnings, unfit=unfit)
+    return replace(diff, warnings=unfit + _unlike_recording(before, after) + diff.warnings, unfit=unfit + diff.unfit)
 
 
 def diff_runs(before: MonitoredRun, after: MonitoredRun) -> Diff:
     sides = side_of_run(before), side_of_run(after)
     for label, side in zip("AB", sides, strict=True):
         if not side.steps:
-            raise ProfilerError(f"The monitor of {label} has no steps after its first ten. Run it for longer.")
+            raise CannotTellError(f"The monitor of {label} has no steps after its first ten. Run it for longer.")
     return _diff(*sides)
 
 
@@ -115,8 +117,15 @@ def _diff(old: Side, new: Side) -> Diff:
     of_means = ratio_interval(before, after, trimmed=0)
     by_mean = bool(has_outliers and interval and of_means and of_means[0] > max(interval[0], 1))
     interval = of_means if by_mean else interval
+    if not interval or interval[0] <= 1 <= interval[1]:
+        interval = beyond_noise(before, after) or interval
+    unfit = [
+        f"{label} lacks {ranks_label(side.missing_ranks).lower()}, which may be the slow one."
+        for label, side in (("A", old), ("B", new))
+        if side.missing_ranks
+    ]
     if old.ranks != new.ranks:
-        warnings.append(f"A has {ranks_label(old.ranks).lower()}, and B has {ranks_label(new.ranks).lower()}.")
+        unfit.append(f"A has {ranks_label(old.ranks).lower()}, and B has {ranks_label(new.ranks).lower()}.")
     if old.starved_share is not None and new.starved_share is not None:
         # Time without a core lengthens a step by up to this factor, through no fault of the code.
         load = max(1 - old.starved_share, 0.01) / max(1 - new.starved_share, 0.01)
@@ -146,9 +155,12 @@ def _diff(old: Side, new: Side) -> Diff:
         usual_step=usual,
         low_percent=low,
         high_percent=high,
+        recurring_percent=_change("step", *(fmean(sorted(one)[:-1] or one) for one in (before, after))).change_percent
+        or 0,
         step_counts=(old.step_count, new.step_count),
         steps=[_change(f"step {a}" if a == b else f"step {a} / {b}", x, y) for (a, x), (b, y) in pairs],
-        warnings=warnings,
+        warnings=unfit + warnings,
+        unfit=unfit,
         causes=tables["causes"],
         places=tables["places"],
         phases=tables["phases"],

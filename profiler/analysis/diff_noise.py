@@ -12,6 +12,9 @@ _TRIMMED_SHARE = 0.1
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T = {math.inf: 1.96, 60: 2.0, 20: 2.086, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 _MOST_CORRELATION = 0.6
+# The same job came out up to 1.63 times slower in a second process on a shared machine, and the scheduler can take
+# some milliseconds from any one step. A change beyond both needs no statistics.
+_MOST_NOISE_FACTOR, _MOST_NOISE_US = 2.0, 2000.0
 
 
 class _Estimate(NamedTuple):
@@ -38,6 +41,17 @@ def ratio_interval(
     t = np.interp(1 / max(freedom, 1), [1 / key for key in _T], list(_T.values()))
     ratio, margin = new.mean / old.mean, math.exp(t * math.sqrt(variance))
     return ratio / margin, ratio * margin
+
+
+def beyond_noise(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
+    """Bounds of the ratio, if every step of one side is far from every step of the other. One step of each will do."""
+    if min(*before, *after) <= 0:
+        return None
+    low = (min(after) - _MOST_NOISE_US) / max(before) / _MOST_NOISE_FACTOR
+    if low > 1:
+        return low, max(after) / min(before) * _MOST_NOISE_FACTOR
+    reverse = beyond_noise(after, before) if min(before) > max(after) else None
+    return reverse and (1 / reverse[1], 1 / reverse[0])
 
 
 def _estimate(times: Sequence[float], trimmed: float) -> _Estimate:

@@ -23,6 +23,7 @@ class Side:
     starved_share: float | None = None
     ranks: list[int] = field(default_factory=list)
     step_count: int = 0
+    missing_ranks: list[int] = field(default_factory=list)
 
 
 def side_of_capture(capture: CaptureSummary) -> Side:
@@ -51,7 +52,8 @@ def side_of_capture(capture: CaptureSummary) -> Side:
     steps = {number: fmean(by_step[number]) for number in sorted(by_step)}
     starved = [rank.starved_share or 0 for rank in capture.ranks if rank.run]
     numbers = [rank.number for rank in capture.ranks]
-    return Side(capture.name, steps, times, wheres, median(starved) if starved else None, numbers, len(steps))
+    missing = sorted({*capture.missing_ranks, *(bad.rank for bad in capture.unreadable if bad.rank is not None)})
+    return Side(capture.name, steps, times, wheres, median(starved) if starved else None, numbers, len(steps), missing)
 
 
 def step_lengths(rank: RankSummary) -> dict[int, float]:
@@ -86,6 +88,7 @@ def side_of_run(run: MonitoredRun) -> Side:
         {"phases": dict(timers)},
         ranks=[rank.rank for rank in run.ranks],
         step_count=sum(one.steps for one in kept),
+        missing_ranks=run.missing_ranks,
     )
 
 

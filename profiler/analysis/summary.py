@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from profiler.ranks import Rank
 from profiler.store.manifest import Crowding
 from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
@@ -247,7 +248,7 @@ class RankSummary(Struct, kw_only=True):
     """None if the trace names none."""
     trace: str
     host: str | None = None
-    world_size: int | None = None
+    world_size: Rank | None = None
     selected_ranks: str | None = None
     partial: str | None = None
     pause_ms: float | None = None
@@ -392,6 +393,9 @@ class MonitoredRun(Struct):
     findings: list[Finding]
     verdict: str = ""
     warnings: list[str] = []
+    began_at: float = 0.0
+    """Unix time, or 0 where it was not recorded. Runs are listed in this order."""
+    missing_ranks: list[int] = []
 
 
 class Summary(Struct, kw_only=True):

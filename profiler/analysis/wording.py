@@ -1,5 +1,6 @@
 """Figures as people read them."""
 
+import time
 from collections.abc import Sequence
 
 from profiler.plurals import counted
@@ -36,3 +37,7 @@ def long_time(seconds: float) -> str:
         if seconds >= 2 * scale:
             return counted(round(seconds / scale), unit)
     return counted(round(seconds), "second")
+
+
+def utc_time(unix_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(unix_seconds, 0), 1e10)))

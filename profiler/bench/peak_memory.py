@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from profiler.capture.process.memory import return_freed_memory
+from profiler.host_memory import return_freed_memory
 
 _RESET_HIGH_WATER_MARK = "5"
 _POLL_SECONDS = 0.0005

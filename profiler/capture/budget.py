@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from profiler.capture.process import memory
+from profiler import host_memory as memory
 from profiler.capture.torch_compat.group_timeouts import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
 

@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from profiler.capture.process.memory import ranks_on_host
+from profiler.host_memory import ranks_on_host
 from profiler.store.manifest import Crowding
 
 # This many steps before a warm-up are timed too.

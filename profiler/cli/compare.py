@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from profiler.capture.process.builtin_profile import tolerating_profile_decorator
+from profiler.cli.builtin_profile import tolerating_profile_decorator
 from profiler.cli.shared import Json, print_json, tell
 from profiler.errors import ProfilerError, describe
 from profiler.report.console import strip_control_codes

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError
+from profiler.errors import ProfilerError, require_linux
 from profiler.store.files import require_writable
 
 WORLD_SIZE = 2
@@ -26,6 +26,7 @@ def command(
     from profiler.analysis.loading.collect import analyse
     from profiler.report import console, terminal
 
+    require_linux()
     require_writable(output, "--output")
     earlier = set(output.glob("*_step*"))
     tell("Training a small transformer on two ranks. One of them has a slow data loader.")

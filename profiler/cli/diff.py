@@ -3,12 +3,15 @@
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from profiler.analysis.diff import Diff, diff_captures, diff_runs
-from profiler.analysis.summary import MonitoredRun, Summary
-from profiler.cli.shared import Json, analyse_and_warn, captures_with_timelines, latest_capture, print_json, tell
-from profiler.errors import ProfilerError
+from profiler.analysis.loading.latest import Latest, latest_at
+from profiler.cli.gate import Gate, leave, require_percent
+from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
+from profiler.errors import CannotTellError, ProfilerError
 from profiler.report import console, diff_terminal
+from profiler.urls import set_credentials_aside
 
 
 def command(
@@ -18,7 +21,10 @@ def command(
     after: Annotated[str, typer.Argument(metavar="B", help="What to compare with it.")],
     fail_above: Annotated[
         float | None,
-        typer.Option(metavar="PERCENT", help="Exit with status 1 if the steps show B slower by more than this."),
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit with status 1 if B is slower by more than this, and with 3 if that cannot be told.",
+        ),
     ] = None,
     monitor: Annotated[
         bool, typer.Option("--monitor", help="Compare the monitored runs, even where both have captures.")
@@ -26,24 +32,14 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show whether B is slower or faster than A, and why."""
-    if fail_above is not None and not fail_above >= 0:
-        raise ProfilerError(f"--fail-above cannot be {fail_above}: use a percentage, 0 or more.")
-    old, new = analyse_and_warn(before), analyse_and_warn(after)
-    have_runs = all(any(run.ranks for run in summary.runs) for summary in (old, new))
-    if monitor or (have_runs and not (captures_with_timelines(old) and captures_with_timelines(new))):
-        diff = diff_runs(_latest_run(old, before), _latest_run(new, after))
-    else:
-        for summary, path in ((old, before), (new, after)):
-            if any(run.ranks for run in summary.runs) and not captures_with_timelines(summary):
-                raise ProfilerError(
-                    f"{path} holds a monitored run but no capture, and the other holds no monitored run. Capture "
-                    "both, or set monitor.enable in both."
-                )
-        diff = diff_captures(latest_capture(old, before), latest_capture(new, after))
-        if have_runs and diff.outcome == "too_few_steps":
-            tell("Both jobs were monitored too. --monitor compares all of their steps.")
-    if fail_above is not None and diff.unfit:
-        raise ProfilerError(f"--fail-above could pass or fail wrongly. {' '.join(diff.unfit)}")
+    require_percent("--fail-above", fail_above)
+    sides = [_read(path) for path in (before, after)]
+    try:
+        diff = _compare(sides, monitor)
+    except CannotTellError as error:
+        if fail_above is None:
+            raise
+        leave(Gate.CANNOT_TELL, f"--fail-above cannot tell. {error}")
     for warning in diff.warnings:
         tell(f"warning: {warning}")
     if as_json:
@@ -51,30 +47,60 @@ def command(
     else:
         diff_terminal.render(diff, console.new_console())
     if fail_above is not None:
-        _judge(diff, fail_above)
+        leave(*_judge(diff, fail_above))
 
 
-def _latest_run(summary: Summary, path: str) -> MonitoredRun:
-    runs = [run for run in summary.runs if run.ranks]
-    if not runs:
+def _read(given: str) -> Latest:
+    path = set_credentials_aside(given)
+    return latest_at(path, analyse_and_warn(path))
+
+
+def _compare(sides: list[Latest], wants_runs: bool) -> Diff:
+    old, new = sides
+    have_captures = all(side.capture and "capture" not in side.outdated for side in sides)
+    have_runs = all(side.run and "run" not in side.outdated for side in sides)
+    kind = "run" if wants_runs or (have_runs and not have_captures) else "capture"
+    for side in sides:
+        if kind in side.notes:
+            tell(side.notes[kind])
+        if kind == "run" and "capture" in side.outdated and not wants_runs:
+            tell(f"{side.outdated['capture']} Comparing the monitored runs instead.")
+    if kind == "run" and old.run and new.run:
+        diff = diff_runs(old.run, new.run)
+    elif kind == "run":
+        path = new.path if old.run else old.path
         raise ProfilerError(f"{path} holds no monitored run. Set monitor.enable, and give the job's save_path.")
-    if len(runs) > 1:
-        tell(f"{path} holds {len(runs)} monitored runs. Using the latest, {runs[-1].name}.")
-    return runs[-1]
+    elif old.capture and new.capture:
+        diff = diff_captures(old.capture, new.capture)
+        if have_runs and diff.outcome == "too_few_steps":
+            tell("Both jobs were monitored too. --monitor compares all of their steps.")
+    elif (lacking := new if old.capture else old).run:
+        raise CannotTellError(
+            f"{lacking.path} holds a monitored run but no capture, and the other holds no monitored run. Capture "
+            "both, or set monitor.enable in both."
+        )
+    else:
+        raise ProfilerError(f"{lacking.path} holds no trace with a timeline. Give a trace file or a capture folder.")
+    outdated = [side.outdated[kind] for side in sides if kind in side.outdated]
+    return replace(diff, warnings=outdated + diff.warnings, unfit=outdated + diff.unfit)
 
 
-def _judge(diff: Diff, limit: float) -> None:
+def _judge(diff: Diff, limit: float) -> tuple[Gate, str]:
+    gate = f"--fail-above {limit:g}"
+    if diff.unfit:
+        return Gate.CANNOT_TELL, f"{gate} cannot tell. {' '.join(diff.unfit)}"
     if diff.low_percent is None or diff.high_percent is None:
-        tell(f"--fail-above {limit:g} does not fail, since there are too few steps to tell. Capture about 20.")
-    elif diff.low_percent > limit:
-        tell(f"B is at least {diff.low_percent:.1f}% slower than A, which is above --fail-above {limit:g}.")
-        raise typer.Exit(1)
-    elif diff.high_percent > limit:
-        tell(
-            f"--fail-above {limit:g} does not fail, but B may be above it: the steps cannot tell. Capture more of them."
+        return Gate.CANNOT_TELL, f"{gate} cannot tell, since there are too few steps. Capture about 20 of each."
+    if diff.low_percent > limit:
+        return Gate.FAILS, f"B is at least {diff.low_percent:.1f}% slower than A, which is above {gate}."
+    if diff.high_percent > limit:
+        return (
+            Gate.CANNOT_TELL,
+            f"{gate} cannot tell: B may be up to {diff.high_percent:.1f}% slower. Capture more steps.",
         )
-    elif (diff.step.change_percent or 0) > limit:
-        tell(
-            f"--fail-above {limit:g} does not fail, although B's mean step is {diff.step.change_percent:.0f}% longer. "
-            "That comes from too few slow steps to tell them from chance. Capture more, or use --monitor."
+    if diff.recurring_percent > limit:
+        return Gate.CANNOT_TELL, (
+            f"{gate} cannot tell. B's mean step is {diff.step.change_percent:.0f}% longer, from too few slow steps to "
+            "tell them from chance. Capture more, or use --monitor."
         )
+    return Gate.PASSES, f"{gate} passes: B is at most {max(diff.high_percent, 0):.1f}% slower than A."

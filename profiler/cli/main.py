@@ -52,8 +52,8 @@ def build_app(first_argument: str) -> typer.Typer:
     return app
 
 
-def main() -> None:
-    arguments = sys.argv[1:]
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     afterwards: list[Callable[[], None]] = []
     try:
         _dispatch(arguments[0] if arguments else "", arguments, afterwards)

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError
+from profiler.errors import ProfilerError, require_linux
 from profiler.store import places
 from profiler.store.layout import MONITOR_FOLDER
 from profiler.store.manifest import read_manifest
-from profiler.store.staging import default_staging, noted_destinations
+from profiler.store.staging import default_stagings, noted_destinations
 from profiler.urls import is_url
 
 
@@ -18,10 +18,11 @@ def command(
     path: Annotated[str, typer.Argument(help="The job's save_path, a capture folder or a staging folder.")],
 ) -> None:
     """Publish, analyse and upload the exports that a killed job left behind."""
+    require_linux()
     from profiler.worker.pipeline import finish_all, unfinished_below
 
     place = places.absolute(path)
-    folders = [folder for folder in (Path(place), default_staging(place)) if folder.is_dir()]
+    folders = [folder for folder in (Path(place), *default_stagings(place)) if folder.is_dir()]
     if not folders and not is_url(place):
         raise ProfilerError(f"{place} is not a folder. Give the job's save_path.")
     exports = [files for folder in folders for files in unfinished_below(folder)]

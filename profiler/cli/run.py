@@ -7,7 +7,6 @@ import typer
 
 from profiler.cli.shared import Overrides
 from profiler.config.loading import load_config
-from profiler.integrations.launcher import Launcher
 
 # Everything from the script's name on is the script's.
 CONTEXT = {"allow_interspersed_args": False}
@@ -41,5 +40,7 @@ def command(
     ] = None,
 ) -> None:
     """Profile a script without changing it."""
+    from profiler.integrations.launcher import Launcher
+
     launcher = Launcher(load_config(config, overrides or ()), program, is_module, step_on is StepOn.forward, only)
     context.obj.append(launcher.run)

@@ -3,17 +3,25 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 import typer
 
-from profiler.analysis.summary import CaptureSummary, Summary
+from profiler.analysis.summary import Summary
 from profiler.errors import ProfilerError
+from profiler.store import places
+from profiler.store.outputs import OutputKind, is_stream, open_output
+from profiler.urls import set_credentials_aside
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TracePath = Annotated[
-    str, typer.Argument(metavar="PATH", help="A trace file, a capture folder or a save_path; local, or an fsspec URL.")
+    str,
+    typer.Argument(
+        metavar="PATH",
+        callback=set_credentials_aside,
+        help="A trace file, a capture folder or a save_path; local, or an fsspec URL.",
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -65,15 +73,13 @@ def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | N
     return summary
 
 
-def captures_with_timelines(summary: Summary) -> list[CaptureSummary]:
-    return [capture for capture in summary.captures if any(rank.event_count for rank in capture.ranks)]
-
-
-def latest_capture(summary: Summary, path: str) -> CaptureSummary:
-    captures = captures_with_timelines(summary)
-    if not captures:
-        raise ProfilerError(f"{path} holds no trace with a timeline. Give a trace file or a capture folder.")
-    captures.sort(key=lambda capture: capture.ranks[0].origin_ns)
-    if len(captures) > 1:
-        tell(f"{path} holds {len(captures)} captures. Using the latest, {captures[-1].name}.")
-    return captures[-1]
+def write_output(output: str, kind: OutputKind, inputs: list[str], write: Callable[[BinaryIO], object]) -> None:
+    """Prints the file's name, unless it is a stream that this could spoil."""
+    target = places.absolute(output)
+    try:
+        with open_output(target, kind, map(places.absolute, inputs)) as file:
+            write(file)
+    except OSError as error:
+        raise ProfilerError(f"Cannot write {output} ({error}). Choose another file with --output.") from None
+    if not is_stream(target):
+        print(output)

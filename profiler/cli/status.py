@@ -16,7 +16,9 @@ from profiler.cli.shared import Json, print_json, tell
 from profiler.errors import ProfilerError
 from profiler.report import status_terminal
 from profiler.report.console import new_console
+from profiler.store.outputs import OutputKind, open_output
 
+_METRICS = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
 _WATCH_SECONDS = 2.0
 _ADDRESS = re.compile(r"(?:\[?([^/]*?)\]?:)?(\d+)")
 
@@ -80,11 +82,14 @@ def _serve(read: Callable[[], JobStatus], host: str, port: int) -> None:
 
 
 def _write(status: JobStatus, path: str) -> None:
-    from prometheus_client import write_to_textfile
+    from prometheus_client import generate_latest
 
     from profiler.report.prometheus import registry_of
 
     try:
-        write_to_textfile(path, registry_of(lambda: status))
+        with open_output(path, _METRICS) as file:
+            file.write(generate_latest(registry_of(lambda: status)))
     except OSError as error:
-        raise ProfilerError(f"Cannot write {path} ({error.strerror}). Give a file in a folder that exists.") from None
+        raise ProfilerError(
+            f"Cannot write {path} ({error.strerror}). Give a file in a folder that you can write to."
+        ) from None

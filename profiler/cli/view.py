@@ -21,17 +21,15 @@ def command(
     ] = None,
 ) -> None:
     """Start TensorBoard with our tab, on this machine's loopback address."""
-    from tensorboard import program
-    from tensorboard.plugins.core.core_plugin import CorePluginLoader
-    from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
+    from tensorboard import default, program
 
     from profiler.report.tensorboard_tab import StepProfilerPlugin
 
     place = places.absolute(path)
     if not is_url(place) and not os.path.exists(place):
         raise ProfilerError(f"{place} does not exist. Give the job's save_path.")
-    # Only these plugins: torch-tb-profiler's would start loading every trace.
-    board = program.TensorBoard(plugins=[CorePluginLoader(), StepProfilerPlugin, ScalarsPlugin])
+    # Of the installed plugins only ours: torch-tb-profiler's would start loading every trace.
+    board = program.TensorBoard(plugins=[StepProfilerPlugin, *default.get_static_plugins()])
     board.configure(argv=["tensorboard"], logdir=place, host=LOOPBACK, port=port, load_fast="false")
     try:
         address = board.launch()

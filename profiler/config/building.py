@@ -1,21 +1,15 @@
-"""Fill a frozen dataclass from a mapping, an OmegaConf node or an object with attributes."""
+"""Read the values for a dataclass from a mapping, an OmegaConf node or an object with attributes."""
 
 import dataclasses
-import difflib
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from profiler.config.documents import Unusable
 from profiler.config.interpolation import Interpolator, KeyPath
+from profiler.config.unknown_keys import unknown_key
 from profiler.config.values import convert
 from profiler.errors import ConfigError
-
-T = TypeVar("T")
-
-
-def field_names(schema: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(schema)]
 
 
 def keys_of(node: Any, at: KeyPath, known: Collection[str]) -> list[str]:
@@ -68,26 +62,3 @@ def read_values(
         else:
             values[key] = convert(value, hints[key], ".".join((*at, key)))
     return values
-
-
-def instantiate(schema: type[T], values: Mapping[str, Any]) -> T:
-    hints = get_type_hints(schema)
-    return schema(
-        **{key: instantiate(hints[key], value) if isinstance(value, dict) else value for key, value in values.items()}
-    )
-
-
-def closest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower().replace("-", "_"), known, 1, cutoff)), None)
-
-
-def unknown_key(schema: Any, at: KeyPath) -> ConfigError:
-    key, hints = at[-1], get_type_hints(schema)
-    homes = [name for name, hint in hints.items() if dataclasses.is_dataclass(hint) and key in field_names(hint)]
-    if homes:
-        remedy = f"Move it under {homes[0]}."
-    elif suggestion := closest(key, hints):
-        remedy = f"Did you mean {suggestion}?"
-    else:
-        remedy = f"The keys here are {', '.join(hints)}."
-    return ConfigError(f"Unknown key {'.'.join(at)[:100]!r}. {remedy}")

@@ -1,19 +1,24 @@
 """Find the profiler's block in a config of any kind, apply overrides, and check the result."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
-from profiler.config.building import child, closest, field_names, instantiate, keys_of, read_values, unknown_key
+import msgspec
+
+from profiler.config.building import child, keys_of, read_values
 from profiler.config.documents import Unusable, parse_yaml, read_document
 from profiler.config.interpolation import Interpolator, KeyPath
 from profiler.config.schema import MemoryProfile, ProfilerConfig, StaticParam, usual_control_folder
+from profiler.config.unknown_keys import SCHEDULE_KEYS, SCHEDULE_REMEDY, closest, pointer_for, unknown_key
 from profiler.errors import ConfigError
-from profiler.urls import is_url
+from profiler.logs import log
+from profiler.urls import is_url, without_secrets
 
 CONFIG_VARIABLE = "PROFILER_CONFIG"
-_KEYS = field_names(ProfilerConfig)
+_KEYS = list(get_type_hints(ProfilerConfig))
 _HOLDERS = ("profile", "memory_profile", "tools")
 
 
@@ -25,32 +30,39 @@ def load_config(source: object = None, overrides: Iterable[str] = ()) -> Profile
     """
     if source is None:
         source = os.environ.get(CONFIG_VARIABLE) or None
-    if not isinstance(source, str | os.PathLike):
-        return _load(source, overrides)
-    try:
-        return _load(read_document(Path(os.path.expanduser(source))), overrides)
-    except ConfigError as error:
-        raise ConfigError(f"{os.fspath(source)}: {error}") from None
-
-
-def _load(document: Any, overrides: Iterable[str]) -> ProfilerConfig:
-    if isinstance(document, Unusable):
-        raise ConfigError(f"The config cannot be read: {document.reason}. Write plain keys and values.")
-    interpolator = Interpolator(document)
-    values = _read_blocks(document, interpolator)
-    if isinstance(document, ProfilerConfig) and values["dynamic_param"].get("config_path") == usual_control_folder(
-        document
-    ):
+    file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    with _blaming(file):
+        document = source if file is None else read_document(Path(os.path.expanduser(file)))
+        interpolator = Interpolator(document)
+        values = _read_blocks(document, interpolator)
+    if isinstance(source, ProfilerConfig) and source.dynamic_param.config_path == usual_control_folder(source):
         del values["dynamic_param"]["config_path"]  # It then follows an override of save_path.
+    # Keys can contradict each other until a later override puts them right. What brought in the last fault is blamed.
+    culprit, fault = file, _contradiction(values)
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        for key, value in read_values(ProfilerConfig, _parse_override(override), (), interpolator).items():
-            values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
-    config = instantiate(ProfilerConfig, values)
-    _check(config)
-    return config
+        label = f"The override {without_secrets(override)[:200]!r}"
+        with _blaming(label):
+            for key, value in read_values(ProfilerConfig, _parse_override(override), (), interpolator).items():
+                values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
+        if (new_fault := _contradiction(values)) != fault:
+            culprit, fault = label, new_fault
+    if fault:
+        with _blaming(culprit):
+            raise ConfigError(fault)
+    return msgspec.convert(values, ProfilerConfig)
+
+
+@contextlib.contextmanager
+def _blaming(culprit: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{culprit}: {error}" if culprit else str(error)) from None
 
 
 def _read_blocks(document: Any, interpolator: Interpolator) -> dict[str, Any]:
+    if isinstance(document, Unusable):
+        raise ConfigError(f"The config cannot be read: {document.reason}. Write plain keys and values.")
     top = keys_of(document, (), [*_KEYS, *_HOLDERS])
     holders: list[tuple[Any, KeyPath]] = [(document, ())]
     if "tools" in top:
@@ -90,43 +102,50 @@ def _refuse_near_misses(holders: list[tuple[Any, KeyPath]]) -> None:
 def _foreign_keys(document: Any, top: list[str]) -> list[str]:
     """Which top-level keys are the user's, when the profiler's keys stand at the top level too."""
     others = [key for key in top if key not in _KEYS]
-    for key in others:
-        if key in field_names(StaticParam):
-            raise unknown_key(ProfilerConfig, (key,))
     if len(others) == len(top) and (top or not isinstance(document, Mapping | None)):
-        raise ConfigError(
-            f"No profiler settings found among the keys {', '.join(top[:8]) or '(none)'}. "
-            "Put them at the top level, under `profile:` or under `tools.profile:`."
-        )
+        pointers = [f" Of `{key}`: {pointer}" for key in others if (pointer := pointer_for(key))]
+        if pointers or not set(others) & set(get_type_hints(StaticParam)):
+            raise ConfigError(
+                f"No profiler settings found among the keys {', '.join(top[:8]) or '(none)'}. "
+                f"Put them at the top level, under `profile:` or under `tools.profile:`.{''.join(pointers[:1])}"
+            )
+    for key in others:
+        if key in get_type_hints(StaticParam):
+            raise unknown_key(ProfilerConfig, (key,))
+    # These could be the trainer's own, so they are no error.
+    schedule = document.get("schedule") if isinstance(document, Mapping) else None
+    if ignored := [
+        key for key in SCHEDULE_KEYS if key in (*others, *(schedule if isinstance(schedule, Mapping) else ()))
+    ]:
+        log.warning("The profiler ignores %s in this config. %s", " and ".join(ignored), SCHEDULE_REMEDY)
     return others
 
 
 def _parse_override(override: str) -> dict[str, Any]:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted.strip():
-        raise ConfigError(f"The override {override!r} is not key=value. Write it like static_param.start_step=5.")
+        raise ConfigError("It is not key=value. Write it like static_param.start_step=5.")
     value: Any = parse_yaml(text) if text.startswith(("[", "'", '"')) else text
     for key in reversed(dotted.strip().removeprefix("tools.").removeprefix("profile.").split(".")):
         value = {key: value}
     return value
 
 
-def _check(config: ProfilerConfig) -> None:
+def _contradiction(values: dict[str, Any]) -> str | None:
+    config = msgspec.convert(values, ProfilerConfig)
     window = config.static_param
     blocks: dict[str, StaticParam | MemoryProfile] = {"static_param": window, "memory_profile": config.memory_profile}
     for name, block in blocks.items():
         if block.end_step <= block.start_step:
-            raise ConfigError(
+            return (
                 f"{name}.end_step ({block.end_step}) must be after start_step ({block.start_step}). The window stops "
                 f"before end_step: for one step, set end_step to {block.start_step + 1}."
             )
     length = window.end_step - window.start_step
     if window.every is not None and window.every < length:
-        raise ConfigError(f"static_param.every ({window.every}) would make windows overlap. Use {length} or more.")
+        return f"static_param.every ({window.every}) would make windows overlap. Use {length} or more."
     if window.every is None and (window.repeat or 1) > 1:
-        raise ConfigError(
-            f"static_param.repeat ({window.repeat}) needs static_param.every. Set the steps between windows."
-        )
+        return f"static_param.repeat ({window.repeat}) needs static_param.every. Set the steps between windows."
     local_folders = {
         "dynamic_param.config_path": config.dynamic_param.config_path,
         "memory_profile.save_path": config.memory_profile.save_path,
@@ -134,4 +153,5 @@ def _check(config: ProfilerConfig) -> None:
     }
     for key, path in local_folders.items():
         if is_url(path):
-            raise ConfigError(f"{key} cannot be the URL {path!r}. Give a folder on a mounted file system.")
+            return f"{key} cannot be the URL {path!r}. Give a folder on a mounted file system."
+    return None

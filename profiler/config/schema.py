@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from profiler.config.values import Above, AtLeast, Location, Ranks
+from msgspec import Meta
+
+from profiler.config.values import Location, Ranks
 from profiler.ranks import ALL_RANKS
 from profiler.urls import is_url
 
@@ -21,9 +23,9 @@ AicMetrics = Literal[
     "AiCoreNone",
 ]
 _DEFAULT_CONTROL = "./profiling/control"
-Count = Annotated[int, AtLeast(0)]
-PositiveCount = Annotated[int, AtLeast(1)]
-PositiveNumber = Annotated[float, Above(0)]
+Count = Annotated[int, Meta(ge=0)]
+PositiveCount = Annotated[int, Meta(ge=1)]
+PositiveNumber = Annotated[float, Meta(gt=0)]
 
 
 @dataclass(frozen=True)
@@ -94,15 +96,15 @@ class MonitorParam:
     """Run the monitor, on every rank."""
     ignore_steps: Count = 10
     """The first steps never count as slow."""
-    slow_factor: Annotated[float, Above(1)] = 2.0
+    slow_factor: Annotated[float, Meta(gt=1)] = 2.0
     """A step is slow when it takes this many times the recent median."""
-    slowdown_factor: Annotated[float, Above(1)] = 1.3
+    slowdown_factor: Annotated[float, Meta(gt=1)] = 1.3
     """A slowdown is lasting when `slowdown_steps` steps take this many times the earlier median."""
-    slowdown_steps: Annotated[int, AtLeast(5)] = 20
+    slowdown_steps: Annotated[int, Meta(ge=5)] = 20
     """How many steps make a slowdown lasting."""
     max_captures: Count = 3
     """The job's budget of automatic captures."""
-    cooldown_seconds: Annotated[float, AtLeast(0)] = 600.0
+    cooldown_seconds: Annotated[float, Meta(ge=0)] = 600.0
     """The least time between two automatic captures."""
     hang_seconds: PositiveNumber = 300.0
     """A step this long is a hang: all stacks are written out."""

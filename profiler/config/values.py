@@ -1,14 +1,15 @@
 """Turn what people type into the value that a field's annotation asks for."""
 
+import contextlib
 import math
 import numbers
 import os
 import re
 import reprlib
-from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
 
 from profiler.errors import ConfigError
 from profiler.ranks import parse_ranks
@@ -16,27 +17,8 @@ from profiler.urls import has_credentials
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULLS = {"", "null", "none", "~"}
-_NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class AtLeast:
-    bound: float
-
-    def __call__(self, value: float) -> float:
-        if value < self.bound:
-            raise ValueError(f"use {self.bound} or more")
-        return value
-
-
-@dataclass(frozen=True)
-class Above:
-    bound: float
-
-    def __call__(self, value: float) -> float:
-        if value <= self.bound:
-            raise ValueError(f"use a number above {self.bound}")
-        return value
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 100, 100
 
 
 def _location(text: str) -> str:
@@ -64,11 +46,13 @@ def convert(value: object, annotation: Any, key: str) -> Any:
 
 def _convert(value: object, annotation: Any) -> Any:
     origin, arguments = get_origin(annotation), get_args(annotation)
+    if annotation in (int, float) or (origin is Annotated and arguments[0] in (int, float)):
+        return _number(value, annotation)
     if origin is Annotated:
         base, refine = arguments
-        return refine(value if get_origin(base) is tuple else _convert(value, base))
+        return refine(_text(value) if base is str else value)
     if origin is Literal:
-        return _choice(value, arguments)
+        return _choice(value, {word.lower(): word for word in arguments}, f"use one of {', '.join(arguments)}")
     if origin is tuple:
         items = [
             word
@@ -79,39 +63,26 @@ def _convert(value: object, annotation: Any) -> Any:
     if type(None) in arguments:
         is_null = value is None or (isinstance(value, str) and value.strip().lower() in _NULLS)
         return None if is_null else _convert(value, arguments[0])
-    return _SCALARS[annotation](value)
+    return _choice(value, _TRUTH, "use true or false") if annotation is bool else _text(value)
 
 
-def _choice(value: object, choices: tuple[str, ...]) -> str:
+def _choice(value: object, meanings: dict[str, Any], remedy: str) -> Any:
     word = str(value).strip().lower() if isinstance(value, str | int) else None
-    for choice in choices:
-        if choice.lower() == word:
-            return choice
-    raise ValueError(f"use one of {', '.join(choices)}")
-
-
-def _flag(value: object) -> bool:
-    word = str(value).strip().lower() if isinstance(value, str | int) else ""
-    if word not in _TRUTH:
-        raise ValueError("use true or false")
-    return _TRUTH[word]
-
-
-def _number(value: Any, remedy: str = "use a number") -> float:
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value.replace("_", ""))
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if word not in meanings:
         raise ValueError(remedy)
-    return float(value)
+    return meanings[word]
 
 
-def _whole_number(value: object) -> int:
-    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
+def _number(value: object, annotation: Any) -> float:
+    kind, bounds = get_args(annotation) or (annotation, msgspec.Meta())
+    if kind is int and isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
         raise ValueError("the point could be a decimal point or a thousands separator; write digits only")
-    number = _number(value, "use a whole number, in digits only")
-    if not number.is_integer() or abs(number) > 2**53:
-        raise ValueError("use a whole number, below 2**53")
-    return int(number)
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, msgspec.ValidationError):
+            if math.isfinite(number := float(value)):
+                return msgspec.convert(number, annotation, strict=False)
+    least = f", {bounds.ge} or more" if bounds.ge is not None else f" above {bounds.gt}" * (bounds.gt is not None)
+    raise ValueError(f"use a whole number{least}, in digits only" if kind is int else f"use a number{least}")
 
 
 def _text(value: object) -> str:
@@ -120,8 +91,3 @@ def _text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("use text")
     return str(value)
-
-
-_SCALARS: dict[type, Callable[[Any], Any]] = {bool: _flag, int: _whole_number, float: _number, str: _text}
-_SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 100, 100

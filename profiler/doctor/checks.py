@@ -157,7 +157,7 @@ def _write_and_read(save_path: str) -> None:
     probe, data = f"{save_path}/.doctor-{os.urandom(4).hex()}", os.urandom(1 << 20)
     try:
         places.write_bytes(probe, data)
-        if places.read_bytes(probe) != data:
+        if places.read_bytes(probe, len(data)) != data:
             raise OSError("a file reads back other than it was written")
     finally:
         with contextlib.suppress(OSError):

@@ -24,9 +24,11 @@ from profiler.report.page_data import (
     web_file,
 )
 from profiler.store import places
+from profiler.store.outputs import OutputKind
 from profiler.trace.formats import read_trace
 from profiler.trace.table import MAX_TIME_NS
 
+KIND = OutputKind("a report of ours", rb"<!DOCTYPE html>.{0,1000}<title>Step profiler")
 MAX_EVENTS = 500_000
 MAX_TIMELINES = 8
 MAX_COMPARED = 8
@@ -99,5 +101,5 @@ def _whole_traces(ranks: dict[str, RankSummary]) -> dict[str, bytes]:
         with contextlib.suppress(ProfilerError, OSError):
             if ".json" in rank.trace and (size := places.file_size(rank.trace)) <= room:
                 room -= size
-                blobs[f"trace/{key}"] = places.read_bytes(rank.trace)
+                blobs[f"trace/{key}"] = places.read_bytes(rank.trace, size)
     return blobs

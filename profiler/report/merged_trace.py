@@ -11,10 +11,12 @@ import msgspec
 
 from profiler.analysis.summary import CaptureSummary, RankSummary
 from profiler.store.file_kinds import MERGED_KEY
+from profiler.store.outputs import OutputKind
 from profiler.trace.formats import open_events
 from profiler.trace.formats.chrome.repair import encode
 from profiler.trace.formats.chrome.writer import write_trace
 
+KIND = OutputKind("a merged trace of ours", rb'\{"%s":' % MERGED_KEY.encode())
 _PROCESSES_PER_RANK = 1000
 _BOOKKEEPING = ("Spans", "Traces", "")
 _LATEST_US = 10**16

@@ -1,12 +1,15 @@
-"""Files inside a tar or zip archive, and compressed files, through fsspec. A member's path is `a.tar!/folder/file`."""
+"""Files inside a tar or zip archive, and compressed files. A member's path is `a.tar!/folder/file`."""
 
+import contextlib
 import functools
+import importlib
 import os
 import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from profiler.errors import ProfilerError
+from profiler.urls import is_url, with_credentials, without_secrets
 
 _SUFFIX = r"\.(?:zip|tar|tgz|tbz2?|txz|tar\.(?:gz|bz2|xz|zst))"
 is_archive = re.compile(rf".*{_SUFFIX}", re.IGNORECASE | re.DOTALL).fullmatch
@@ -17,6 +20,13 @@ _MAGIC = {
     b"\xfd7zXZ\x00": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22M\x18": "lz4",
+}
+_MODULES = {
+    "gzip": ["gzip"],
+    "bz2": ["bz2"],
+    "xz": ["lzma"],
+    "zstd": ["compression.zstd", "backports.zstd", "zstandard"],
+    "lz4": ["lz4.frame"],
 }
 MOST_MEMBERS = 100_000
 
@@ -33,11 +43,10 @@ def compression_of(file: BinaryIO) -> str | None:
 
 
 def decompressed(file: BinaryIO, compression: str) -> BinaryIO:
-    from fsspec.compression import compr
-
-    if compression not in compr:
-        raise ProfilerError(f"It is compressed with {compression}, for which no package is installed. Unpack it first.")
-    return compr[compression](file, mode="rb")
+    for name in _MODULES[compression]:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name).open(file, "rb")
+    raise ProfilerError(f"It is compressed with {compression}, for which no package is installed. Unpack it first.")
 
 
 @functools.lru_cache(maxsize=2)
@@ -47,15 +56,19 @@ def members_of(archive: str, _version: object) -> tuple[Any, dict[str, tuple[str
 
     protocol = "zip" if archive.lower().endswith(".zip") else "tar"
     try:
-        file = fsspec.open(archive, "rb", expand=False).open() if "://" in archive else Path(archive).open("rb")  # noqa: SIM115
+        if is_url(archive):
+            file = fsspec.open(with_credentials(archive), "rb", expand=False).open()
+        else:
+            file = Path(archive).open("rb")  # noqa: SIM115
         options = {"compression": compression_of(file)} if protocol == "tar" else {}
         system = fsspec.filesystem(protocol, fo=file, skip_instance_cache=True, **options)
         entries = system.find("", detail=True)
     except FileNotFoundError:
-        raise
+        raise FileNotFoundError(f"{archive} does not exist") from None
     except Exception as error:
+        cause = without_secrets(str(error))
         raise ProfilerError(
-            f"{archive} cannot be read as a {protocol} archive ({error}). Copy it again, or unpack it."
+            f"{archive} cannot be read as a {protocol} archive ({cause}). Copy it again, or unpack it."
         ) from None
     if len(entries) > MOST_MEMBERS:
         raise ProfilerError(f"{archive} has more than the limit of {MOST_MEMBERS:,} files. Unpack it first.")

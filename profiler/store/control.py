@@ -4,6 +4,7 @@ Every job has its own subfolder, so a request can only ever reach the job that i
 """
 
 import contextlib
+import functools
 import os
 import re
 import time
@@ -13,12 +14,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from profiler.config.schema import AicMetrics, Level
+from profiler.ranks import Rank, parse_ranks
 from profiler.store.files import create_once, file_system_time, write_atomic
 from profiler.store.layout import RANK_NAME
+from profiler.store.places import read_bytes
 
 FORMAT_VERSION = 1
 JOBS_FOLDER = "jobs"
 MAX_REQUEST_BYTES = 64 * 1024
+# Of a plan or a status.
+_MOST_BYTES = 1 << 20
 _PLAN = re.compile(r"plan-(\d+)\.json")
 _REQUEST = re.compile(r"request-([\w-]+)\.json")
 T = TypeVar("T")
@@ -69,8 +74,8 @@ class Outcome(msgspec.Struct):
 
 class Status(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
-    rank: int
-    world_size: int
+    rank: Rank
+    world_size: Rank
     listening_ranks: str
     host: str
     pid: int
@@ -83,6 +88,12 @@ class Status(msgspec.Struct, kw_only=True):
     """What became of the latest plans on this rank, by plan number."""
     records: str | None = None
     """The folder that has the monitor's records of all ranks."""
+
+    def __post_init__(self) -> None:
+        _ranks_in(self.listening_ranks)
+
+
+_ranks_in = functools.lru_cache(maxsize=1)(parse_ranks)
 
 
 class SeenStatus(msgspec.Struct):
@@ -98,21 +109,10 @@ class SeenStatus(msgspec.Struct):
         return self.status.state != "stopped" and not self.silent
 
 
-def read_limited(path: Path) -> bytes:
-    # A named pipe would block the reader for ever.
-    if not path.is_file():
-        raise FileNotFoundError(path)
-    with path.open("rb") as file:
-        data = file.read(MAX_REQUEST_BYTES + 1)
-    if len(data) > MAX_REQUEST_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_REQUEST_BYTES:,} bytes")
-    return data
-
-
 def _read_if_whole(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+        return msgspec.json.decode(read_bytes(str(path), _MOST_BYTES), type=kind)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
 
 
@@ -137,7 +137,7 @@ class JobChannel:
         return request_id
 
     def read_request(self, request_id: str) -> Request:
-        return msgspec.json.decode(read_limited(self._request_path(request_id)), type=Request)
+        return msgspec.json.decode(read_bytes(str(self._request_path(request_id)), MAX_REQUEST_BYTES), type=Request)
 
     def withdraw(self, request_id: str) -> None:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Find the recordings and monitor records at a path, ours and other tools'."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -8,12 +9,12 @@ from dataclasses import dataclass, field
 
 from profiler.errors import ProfilerError
 from profiler.store import archives, places
-from profiler.store.file_kinds import FileKind, kind_of_file
-from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, RANK_SUMMARY_SUFFIX, TRACE_SUFFIX
+from profiler.store.file_kinds import FileKind, first_bytes, kind_of_file
+from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, RANK_SUMMARY_SUFFIX, is_capture_name
 from profiler.store.nsight_export import open_export, parts_of
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|lz4))?"
-_NAMED_AS_TRACE = re.compile(rf".*\.pt\.trace\.json{_COMPRESSED}")
+_NAMED_AS_TRACE = re.compile(rf"(.*)\.pt\.trace\.json{_COMPRESSED}")
 # Flight recorder dumps have no suffix, and end in their rank.
 _MAY_BE_A_RECORDING = re.compile(
     rf"(.*\.(json|pickle|pkl|sqlite3?|nsys-rep|qdrep|xplane\.pb|pftrace|rpd|rocpd)|[^.]*\d\)?){_COMPRESSED}"
@@ -25,7 +26,6 @@ _NEVER_A_TRACE = re.compile(
 _FOLDER_OF_ONE_RANK = re.compile(r"(rank|node|worker|gpu)[-_]?\d+", re.IGNORECASE)
 _IN_ASCEND_FOLDER = re.compile(r"(.*_ascend_pt)/(.*)")
 _ASCEND_TRACE = re.compile(rf"ASCEND_PROFILER_OUTPUT/trace_view\.json{_COMPRESSED}")
-_OWN_CAPTURE = re.compile(r"\d{8}-\d{6}-\w+_step\d{8,}")
 _TRACES = (FileKind.CHROME, FileKind.ASCEND)
 
 
@@ -70,7 +70,8 @@ def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
 
 def summary_beside(trace: str) -> str:
     folder, name = os.path.split(trace)
-    return f"{folder}/{META_FOLDER}/{name.removesuffix(TRACE_SUFFIX)}{RANK_SUMMARY_SUFFIX}"
+    stem = named[1] if (named := _NAMED_AS_TRACE.fullmatch(name)) else name
+    return f"{folder}/{META_FOLDER}/{stem}{RANK_SUMMARY_SUFFIX}"
 
 
 def orphaned_summaries(folder: TraceFolder) -> list[str]:
@@ -117,7 +118,7 @@ def _sort_folders(files: list[str], root: str, found: Found) -> None:
 
 def _sort_files(files: list[str], folder: TraceFolder, found: Found, is_asked_for: bool = False) -> None:
     kinds: dict[str, FileKind] = {}
-    for file in files:
+    for file in _without_compressed_copies(files):
         try:
             kinds[file] = FileKind.CHROME if _NAMED_AS_TRACE.fullmatch(file) else kind_of_file(file)
             if kinds[file] == FileKind.NSIGHT:
@@ -138,6 +139,17 @@ def _sort_files(files: list[str], folder: TraceFolder, found: Found, is_asked_fo
         (folder.traces if kind in _TRACES else lists.get(kind, [])).append(file)
 
 
+def _without_compressed_copies(files: list[str]) -> list[str]:
+    """`gzip -k` and `gunzip -k` leave one recording under two names."""
+    present, copies = set(files), set()
+    for file in files:
+        plain = re.sub(f"{_COMPRESSED}$", "", file)
+        with contextlib.suppress(OSError, ProfilerError):
+            if plain != file and plain in present and first_bytes(plain) == first_bytes(file):
+                copies.add(file)
+    return [file for file in files if file not in copies]
+
+
 def _nsight_parts(file: str, is_asked_for: bool) -> list[str]:
     with open_export(file) as (database, tables):
         count = len(parts_of(database, tables))
@@ -153,7 +165,7 @@ def _joined(folders: list[TraceFolder]) -> list[TraceFolder]:
     for folder in folders:
         name, files = os.path.basename(folder.path), set(map(os.path.basename, folder.traces + folder.manifests))
         first, taken = first_of.setdefault(name, (folder, files))
-        if first is folder or not _OWN_CAPTURE.fullmatch(name) or not taken.isdisjoint(files):
+        if first is folder or not is_capture_name(name) or not taken.isdisjoint(files):
             joined.append(folder)
             continue
         first.name = name

@@ -42,7 +42,7 @@ def kind_of_file(path: str) -> FileKind:
     if path.endswith((".nsys-rep", ".qdrep")):
         command = f"nsys export --type sqlite {shlex.quote(places.printable(path))}"
         raise ProfilerError(f"It is Nsight Systems' own format. Export it, and give the result: {command}")
-    start = _first_bytes(path)
+    start = first_bytes(path)
     if start.startswith(b"SQLite format 3\0"):
         if b"rocpd_" in start:
             raise ProfilerError(_FROM_ANOTHER_TOOL.format("rocprof"))
@@ -69,7 +69,7 @@ def kind_of_file(path: str) -> FileKind:
     return FileKind.FLIGHT_DUMP if _FLIGHT_DUMP.search(head) and "distributedInfo" not in head else FileKind.UNKNOWN
 
 
-def _first_bytes(path: str) -> bytes:
+def first_bytes(path: str) -> bytes:
     with places.open_bytes(path) as file:
         compression = archives.compression_of(file)
         if compression is None:

@@ -25,12 +25,23 @@ def temporary_beside(path: Path, folder: Path | None = None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, keeps_permissions: bool = False) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with temporary_beside(path) as temporary:
         with temporary.open("wb") as file:
+            if keeps_permissions and path.exists():
+                _copy_permissions(path.stat(), temporary)
             yield file
         temporary.replace(path)
+
+
+def _copy_permissions(status: os.stat_result, path: Path) -> None:
+    # Only root can give a file away, Windows has no owners of this kind, and some file systems have no modes.
+    for owner in (-1, status.st_uid):
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(path, owner, status.st_gid)
+    with contextlib.suppress(OSError):
+        path.chmod(stat.S_IMODE(status.st_mode))
 
 
 def write_atomic(path: Path, data: bytes) -> None:

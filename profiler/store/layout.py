@@ -20,6 +20,10 @@ CAPTURE_SUMMARY = "summary.json"
 CAPTURE_REPORT = "report.html"
 
 
+def is_capture_name(name: str) -> bool:
+    return re.fullmatch(r"\d{8}-\d{6}-\w+_step\d{8,}", name) is not None
+
+
 def rank_in_name(path: str) -> int | None:
     found = re.search(r"(?<![a-z])rank[-_]?(\d{1,7})(?![\da-z])", os.path.basename(path))
     return int(found[1]) if found else None

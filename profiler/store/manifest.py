@@ -7,10 +7,12 @@ from typing import Any, Literal
 import msgspec
 
 from profiler.errors import ProfilerError
+from profiler.ranks import Rank
 from profiler.store.files import require_known_version, write_atomic
 from profiler.store.places import read_bytes
 
 FORMAT_VERSION = 1
+_MOST_BYTES = 256 << 20
 # When it was called in Unix nanoseconds, its name in the trace, its group, and the global rank of its peer.
 Call = tuple[int, str, str, int | None]
 
@@ -35,8 +37,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     """The trace has reached `destination`."""
     capture: str
     run: str
-    rank: int
-    world_size: int
+    rank: Rank
+    world_size: Rank
     selected_ranks: str
     host: str
     source: str
@@ -89,7 +91,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 def read_manifest(path: str | Path) -> Manifest:
     try:
-        data = json.loads(read_bytes(str(path)))
+        data = json.loads(read_bytes(str(path), _MOST_BYTES))
         require_known_version(data["format_version"], FORMAT_VERSION, str(path))
         return msgspec.convert(data, Manifest)
     except (ValueError, KeyError, TypeError, RecursionError) as error:

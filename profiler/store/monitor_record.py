@@ -3,27 +3,33 @@
 import contextlib
 import math
 import re
+from typing import Annotated
 
 import msgspec
 
 from profiler.errors import ProfilerError
+from profiler.ranks import Rank
 from profiler.store.files import require_known_version
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
 from profiler.store.places import printable, read_bytes
 from profiler.user_code import name_line, own_line
 
 FORMAT_VERSION = 1
+_MOST_BYTES = 32 << 20
 # Buckets 2% wide, so a percentile is within 1% of the true one.
 BUCKET_RATIO = 1.02
+# Limits that no job comes near. A figure beyond them is damage, on which analysis would overflow or run out of memory.
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+_Bucket = Annotated[int, msgspec.Meta(ge=0, le=2000)]
 
 
 class Histogram(msgspec.Struct):
     """Durations in microseconds."""
 
-    count: int = 0
+    count: _Count = 0
     total: float = 0.0
     largest: float = 0.0
-    buckets: dict[int, int] = {}
+    buckets: dict[_Bucket, _Count] = {}
 
     def percentile(self, percent: float) -> float:
         remaining = math.ceil(self.count * percent / 100)
@@ -37,8 +43,8 @@ class Histogram(msgspec.Struct):
 class Stretch(msgspec.Struct, array_like=True, gc=False):
     """Consecutive steps: one point of the step-time chart."""
 
-    first_step: int
-    steps: int
+    first_step: _Count
+    steps: Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]
     total_us: float
     max_us: float
     host_bytes: int
@@ -165,11 +171,16 @@ class Arrivals(msgspec.Struct):
     starved_share: float = 0.0
     on_device: bool = False
 
+    def __post_init__(self) -> None:
+        lengths = {len(self.steps), len(self.began_us), len(self.duration_us), *map(len, self.timers.values())}
+        if len(lengths) > 1 or len(self.calls) % (4 * len(CALL_COLUMNS)):
+            raise ValueError("its lists of steps differ in length")
+
 
 class MonitorRecord(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     run: str
-    rank: int
+    rank: Rank
     host: str
     samples_per_step: float | None = None
     timers: dict[str, Histogram] = {}
@@ -182,8 +193,8 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     capture_sources: dict[int, str] = {}
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
-    world_size: int = 0
-    step: int = 0
+    world_size: Rank = 0
+    step: _Count = 0
     began_at: float = 0.0
     written_at: float = 0.0
     ended: str | None = None
@@ -209,15 +220,15 @@ _decode = msgspec.json.Decoder(MonitorRecord).decode
 
 def read_monitor_record(path: str) -> MonitorRecord:
     try:
-        record = _decode(read_bytes(path))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        record = _decode(read_bytes(path, _MOST_BYTES))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ProfilerError(
             f"The monitor record {path} is damaged ({error}), so that rank is left out. A running job writes it again."
         ) from None
     require_known_version(record.format_version, FORMAT_VERSION, path)
     if record.written_at and record.ended is None:
-        with contextlib.suppress(OSError):
-            dump = read_bytes(path.removesuffix(MONITOR_SUFFIX) + STUCK_SUFFIX)
+        with contextlib.suppress(OSError, ValueError):
+            dump = read_bytes(path.removesuffix(MONITOR_SUFFIX) + STUCK_SUFFIX, _MOST_BYTES)
             if hang := hang_in_dump(dump, record):
                 record.hangs.append(hang)
     return record

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import shutil
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -14,13 +15,17 @@ from typing import Any, BinaryIO
 
 from profiler.errors import ProfilerError, describe, import_extra
 from profiler.store import archives
-from profiler.store.files import atomic_file
-from profiler.urls import is_url, without_secrets
+from profiler.store.files import atomic_file, create_once
+from profiler.urls import is_url, set_credentials_aside, with_credentials, without_secrets
 
 # Our own retries are the bounded ones: the client's would multiply them.
 _S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
 # What S3, Google Cloud Storage and Azure call the time of change.
 _TIME_KEYS = ("LastModified", "mtime", "last_modified")
+
+
+class TooLargeError(ProfilerError, ValueError):
+    """Its text is part of a sentence about the file."""
 
 
 def printable(text: str) -> str:
@@ -38,7 +43,7 @@ def file_system(url: str) -> tuple[Any, str]:
         # In a chain such as simplecache::s3://, each layer's options stand under its protocol.
         options |= ours if url.startswith("s3://") else {"s3": options | ours}
     try:
-        return fsspec.core.url_to_fs(url, **options)
+        return fsspec.url_to_fs(with_credentials(url), **options)
     except (ImportError, ValueError) as error:
         raise ProfilerError(
             without_secrets(f"Cannot open {url} : {error}. Check the protocol, and install its fsspec package.")
@@ -53,8 +58,10 @@ def _remote(url: str) -> Iterator[tuple[Any, str]]:
         yield place
     except FileNotFoundError:
         raise FileNotFoundError(without_secrets(f"{url} does not exist")) from None
-    except (ProfilerError, OSError) as error:
+    except (ProfilerError, FileExistsError) as error:
         raise type(error)(without_secrets(str(error))) from None
+    except OSError as error:
+        raise OSError(without_secrets(str(error))) from None
     except Exception as error:
         raise OSError(without_secrets(f"{url} : {describe(error)}")) from None
 
@@ -69,8 +76,18 @@ def _in_archive(path: str) -> tuple[Any, dict[str, tuple[str, int]], str] | None
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
+    """Every path that a user gives comes through here, so what it returns holds no credentials."""
     text = os.fspath(path).removeprefix("file://")
-    return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
+    if is_url(text):
+        return set_credentials_aside(text).rstrip("/")
+    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+
+
+def exists(path: str) -> bool:
+    if not is_url(path):
+        return os.path.exists(path)
+    with _remote(path) as (system, inner):
+        return bool(system.exists(inner))
 
 
 @contextlib.contextmanager
@@ -87,6 +104,8 @@ def open_bytes(path: str) -> Iterator[BinaryIO]:
     elif is_url(path):
         with _remote(path) as (system, inner), system.open(inner, "rb") as file:
             yield file
+    elif stat.S_ISFIFO(os.stat(path).st_mode):
+        raise OSError(f"{path} is a pipe, which cannot be read twice. Save it to a file first")
     else:
         with open(path, "rb") as file:
             yield file
@@ -114,14 +133,31 @@ def local_file(path: str) -> Iterator[str]:
         yield copy.name
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, limit: int) -> bytes:
+    """Raises TooLargeError for a file of more than `limit` bytes."""
     with open_bytes(path) as file:
-        return file.read()
+        size = file.seek(0, os.SEEK_END) if file.seekable() else limit
+        if file.seekable():
+            file.seek(0)
+        if size > limit or len(data := file.read(size + 1)) > limit:
+            raise TooLargeError(f"it is larger than the limit of {limit:,} bytes")
+    return data
 
 
 def write_bytes(path: str, data: bytes) -> None:
     with create(path) as file:
         file.write(data)
+
+
+def create_if_absent(path: str, data: bytes) -> bool:
+    """Of several hosts that try at once, one gets True."""
+    if not is_url(path):
+        return create_once(Path(os.path.realpath(path)), data)
+    with contextlib.suppress(FileExistsError), _remote(path) as (system, inner):
+        if not system.exists(inner):
+            system.pipe_file(inner, data, mode="create")
+            return True
+    return False
 
 
 def list_files(path: str) -> list[str]:
@@ -136,7 +172,7 @@ def list_files(path: str) -> list[str]:
     files = []
     for folder, folders, names in os.walk(path):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+        files += [os.path.join(folder, name).replace(os.sep, "/") for name in names if not name.startswith(".")]
     return sorted(files)
 
 

@@ -25,9 +25,11 @@ def read_plain_data(path: str) -> Any:
             compression = archives.compression_of(file)
             source = archives.decompressed(file, compression) if compression else file
             data = bytearray()
-            while len(data) <= MOST_BYTES and (block := source.read(1 << 24)):
+            is_too_large = places.file_size(path) > MOST_BYTES
+            while not is_too_large and (block := source.read(1 << 24)):
                 data += block
-        if len(data) > MOST_BYTES:
+                is_too_large = len(data) > MOST_BYTES
+        if is_too_large:
             raise ProfilerError(f"It is larger than the limit of {MOST_BYTES >> 30} GiB. Record fewer entries.")
         return _PlainUnpickler(io.BytesIO(data), errors="replace").load() if data[:1] == b"\x80" else json.loads(data)
     except (ProfilerError, FileNotFoundError):

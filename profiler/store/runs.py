@@ -7,10 +7,12 @@ from pathlib import Path
 
 from profiler.store.files import create_once, file_system_time
 from profiler.store.layout import RANK_NAME
+from profiler.store.places import read_bytes
 
 RUNS_FOLDER = ".runs"
 # An older run that this rank never joined is taken for an earlier job's.
 JOIN_SECONDS = 600
+_MOST_NAME_BYTES = 256
 
 
 def new_run_name() -> str:
@@ -29,4 +31,4 @@ def join_run(root: Path, launch_key: str, rank: int) -> str:
         is_recent = file_system_time(runs) - name.stat().st_mtime < JOIN_SECONDS
         if is_recent and create_once(name.with_name(RANK_NAME.format(rank=rank)), b""):
             break
-    return name.read_text() or new_run_name()
+    return read_bytes(str(name), _MOST_NAME_BYTES).decode() or new_run_name()

@@ -119,4 +119,5 @@ def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
             records[record.run].append(record)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
-    return [summarise_run(name, records[name]) for name in sorted(records)]
+    # A run's name has the local time of its host, so it only decides between records that have no time.
+    return sorted((summarise_run(*run) for run in records.items()), key=lambda run: (run.began_at, run.name))

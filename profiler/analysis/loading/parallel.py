@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import loky
 
 from profiler.analysis.loading.stored import Result, summarise_file, unreadable
 from profiler.errors import ProfilerError, describe, import_extra
+from profiler.urls import carrying_credentials
 
 # The working folder may hold modules that shadow Python's own, so it stays off the path.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
@@ -36,7 +36,7 @@ def _in_pool(traces: list[str], processes: int, done: Done) -> list[str]:
     left = dict.fromkeys(traces)
     try:
         with contextlib.suppress(loky.BrokenProcessPool):
-            futures = {pool.submit(summarise_file, trace): trace for trace in traces}
+            futures = {pool.submit(carrying_credentials(summarise_file), trace): trace for trace in traces}
             for future in loky.as_completed(futures):
                 done(futures[future], future.result())
                 del left[futures[future]]
@@ -51,7 +51,7 @@ def _end_with(caller: int) -> None:
     def watch() -> None:
         while os.getppid() == caller:
             time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -70,7 +70,7 @@ def on_dask(traces: list[str], scheduler: str, done: Done) -> None:
             raise ProfilerError(
                 f"The Dask cluster at {scheduler} has no workers. Start some with `dask worker`."
             ) from None
-        futures = dict(zip(client.map(summarise_file, traces, pure=False), traces, strict=True))
+        futures = dict(zip(client.map(carrying_credentials(summarise_file), traces, pure=False), traces, strict=True))
         for future in _while_it_has_workers(
             client, distributed.as_completed(list(futures), loop=client.loop), scheduler
         ):

@@ -11,6 +11,7 @@ from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.trace.formats import OnBytesRead, read_trace
 
+_MOST_BYTES = 512 << 20
 Result = RankSummary | Unreadable
 
 
@@ -39,7 +40,7 @@ def save_summary(path: str, summary: RankSummary, trace_bytes: int) -> None:
 def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | None:
     """None if it is damaged, or if `trace` has changed or this release would analyse it differently."""
     try:
-        stored = msgspec.json.decode(places.read_bytes(path), type=StoredSummary)
+        stored = msgspec.json.decode(places.read_bytes(path, _MOST_BYTES), type=StoredSummary)
         if stored.format_version > SCHEMA_VERSION:
             return None
         if trace is None:
@@ -47,6 +48,6 @@ def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | No
         if stored.written_by == __version__ and stored.trace_bytes == places.file_size(trace):
             stored.summary.trace = printable(trace)
             return stored.summary
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         pass
     return None

@@ -37,7 +37,8 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
         warnings.append(idle)
     if missing := sorted(set(range(max(record.world_size for record in records))) - {one.rank for one in records}):
         warnings.append(f"{ranks_label(missing)}: no monitor record. A missing rank may be the slow one.")
-    return MonitoredRun(name, [], findings, _verdict(findings, warnings), warnings)
+    began_at = min(record.began_at for record in records)
+    return MonitoredRun(name, [], findings, _verdict(findings, warnings), warnings, began_at, missing)
 
 
 def _verdict(findings: list[Finding], warnings: list[str]) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from profiler.config.building import instantiate, read_values
+from msgspec import Meta, convert
+
+from profiler.config.building import read_values
 from profiler.config.documents import Block, read_document
 from profiler.config.interpolation import Interpolator
 from profiler.config.schema import Count, PositiveCount
-from profiler.config.values import AtLeast, Location
+from profiler.config.values import Location
 from profiler.errors import ConfigError
 
 Task = Literal["classification", "embedding", "text-generation", "token-classification", "question-answering"]
@@ -38,7 +40,7 @@ class BenchOptions:
     device: str = "cpu"
     warmup: Count = 10
     nb_measures: PositiveCount = 100
-    atol: Annotated[float, AtLeast(0)] | None = None
+    atol: Annotated[float, Meta(ge=0)] | None = None
     seed: Count = 0
     optimization_level: Literal["disable", "basic", "extended", "all"] = "all"
     io_binding: bool = False
@@ -88,7 +90,7 @@ def load_options(path: Path | None, flags: Mapping[str, Any]) -> BenchOptions:
     values = read_values(BenchOptions, document, (), Interpolator(document)) | read_values(
         BenchOptions, flags, (), Interpolator({})
     )
-    options = instantiate(BenchOptions, values)
+    options = convert(values, BenchOptions)
     if not options.model:
         raise ConfigError("No model is given. Use --model with a name on the Hugging Face Hub or a folder.")
     for flag, sizes, sweep in (

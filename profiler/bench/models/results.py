@@ -8,9 +8,12 @@ import msgspec
 from profiler.bench.measuring import Measurement
 from profiler.errors import ProfilerError
 from profiler.store.files import require_known_version, write_atomic
+from profiler.store.places import read_bytes
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
+_MADE_FROM_IT = ("detail.csv", "summary.csv", "latency.png")
+_MOST_BYTES = 256 << 20
 
 
 class GenerationTimes(msgspec.Struct):
@@ -64,10 +67,14 @@ class Results(msgspec.Struct, kw_only=True):
 def read_rows(folder: Path) -> list[Row]:
     path = folder / FILE_NAME
     if not path.exists():
+        if theirs := [name for name in _MADE_FROM_IT if (folder / name).exists()]:
+            raise ProfilerError(
+                f"{folder} has {theirs[0]} but no {FILE_NAME}, so it is not ours to replace. Choose another --output."
+            )
         return []
     try:
-        results = msgspec.json.decode(path.read_bytes(), type=Results)
-    except msgspec.DecodeError as error:
+        results = msgspec.json.decode(read_bytes(str(path), _MOST_BYTES), type=Results)
+    except (msgspec.DecodeError, ValueError) as error:
         raise ProfilerError(
             f"{path} is not a results file of ours ({error}). Move it, or choose another --output."
         ) from None

@@ -8,14 +8,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from profiler.config.building import closest
 from profiler.config.documents import parse_json
 from profiler.config.schema import AicMetrics, Count, Level, PositiveCount, StaticParam
+from profiler.config.unknown_keys import closest
 from profiler.config.values import Ranks, convert
 from profiler.errors import ConfigError
 from profiler.ranks import format_ranks
-from profiler.store.control import OptionChanges, Request, read_limited
+from profiler.store.control import MAX_REQUEST_BYTES, OptionChanges, Request
 from profiler.store.files import create_once
+from profiler.store.places import read_bytes
 
 _CALM_SECONDS = 2.0
 FILE_NAME = "profiler_config.json"
@@ -75,7 +76,7 @@ class RequestFile:
 
     def read(self, save_path: str) -> Request | None:
         """None if the file asks for nothing."""
-        document = parse_json(read_limited(self._path))
+        document = parse_json(read_bytes(str(self._path), MAX_REQUEST_BYTES))
         if not isinstance(document, dict):
             raise ConfigError("it must hold one JSON object")
         return _translate(document, save_path)
@@ -83,7 +84,7 @@ class RequestFile:
     def _fingerprint(self) -> str | None:
         # The content counts as well as the time, which some file systems keep in whole seconds.
         try:
-            content = read_limited(self._path)
+            content = read_bytes(str(self._path), MAX_REQUEST_BYTES)
         except ValueError:
             content = b""
         except OSError:

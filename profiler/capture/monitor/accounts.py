@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from profiler import host_memory as memory
 from profiler.capture import devices
 from profiler.capture.events import Event
 from profiler.capture.monitor.ignored_steps import IgnoredSteps
@@ -17,7 +18,6 @@ from profiler.capture.monitor.slow_steps import SlowStepDetector
 from profiler.capture.monitor.step_log import Finished, StepLog
 from profiler.capture.monitor.tally import Tally
 from profiler.capture.monitor.troubles import Troubles
-from profiler.capture.process import memory
 from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
 from profiler.store.monitor_record import Call, Incident, MonitorRecord

@@ -13,6 +13,7 @@ from time import perf_counter_ns
 
 import msgspec
 
+from profiler import host_memory as memory
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.capture.monitor.accounts import Accounts
@@ -21,8 +22,8 @@ from profiler.capture.monitor.arrivals import ArrivalLog
 from profiler.capture.monitor.hangs import Hangs
 from profiler.capture.monitor.marks import QUEUE_LENGTH, Marks
 from profiler.capture.monitor.sampler import Sampler
+from profiler.capture.monitor.scalars import scalars_of
 from profiler.capture.monitor.step_log import unix_offset_ns
-from profiler.capture.process import memory
 from profiler.capture.process.gc_timer import CollectionTimer
 from profiler.capture.process.stuck_timer import StuckTimer
 from profiler.capture.process.threads import Deadline
@@ -38,6 +39,7 @@ from profiler.store.files import make_shared_folder, write_atomic
 from profiler.store.flight_entries import standing
 from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX, STUCK_SUFFIX, monitor_folder
 from profiler.store.monitor_record import QUIET_STATES, MonitorRecord
+from profiler.store.scalar_file import ScalarFile
 from profiler.store.staging import note_destination
 
 MS = 1_000_000
@@ -63,9 +65,6 @@ class Monitor:
         publisher: Publisher,
         ask: Callable[[str], None],
     ) -> None:
-        # Imported here, so that jobs without the monitor do not load TensorBoard.
-        from profiler.capture.monitor.scalars import ScalarFile
-
         options, position = config.monitor, output.position
         self._options, self._clock, self._ledger, self._publisher, self._ask = options, clock, ledger, publisher, ask
         self._folder = monitor_folder(output.root, output.run, position.rank)
@@ -311,7 +310,7 @@ class Monitor:
         for folder in {self._folder, self._copy}:
             write_atomic(folder / (folder.name + MONITOR_SUFFIX), text)
         if interval:
-            self._scalars.write(record.step, interval, self._options.samples_per_step, accounts.memory)
+            self._scalars.append(record.step, scalars_of(interval, self._options.samples_per_step, accounts.memory))
         if uploads:
             self._uploaded_at = perf_counter_ns()
             self._publisher.copy_out(self._folder)

@@ -5,7 +5,6 @@ import threading
 import time
 from dataclasses import dataclass
 
-from profiler.capture.process.memory import return_freed_memory
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.export import discard, export_raw, holds_no_operator, holds_no_work
@@ -14,6 +13,7 @@ from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.base import RawResult
 from profiler.errors import describe
+from profiler.host_memory import return_freed_memory
 from profiler.logs import log
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, write_manifest

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from profiler.capture.position import Position, agree_on_run
 from profiler.capture.process.threads import within
 from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
-from profiler.errors import ConfigError, describe
+from profiler.errors import ConfigError, ProfilerError, describe
 from profiler.logs import log
 from profiler.ranks import format_ranks, select_ranks
 from profiler.store import places
 from profiler.store.files import require_writable
+from profiler.store.latest_run import note_run
 from profiler.store.layout import CAPTURE_NAME, RankFiles
-from profiler.store.staging import default_staging, destination_of, prepare_staging, rank_staging
+from profiler.store.staging import claim_default_staging, destination_of, make_private, rank_staging
 from profiler.urls import is_url
 
 PROBE_SECONDS = 20.0
@@ -33,6 +35,7 @@ class Output:
     """Where background threads write: save_path itself, or the staging folder if that is a URL."""
     staging: Path
     """Where the training thread writes, so that a stalled save_path cannot hold it up."""
+    is_default_staging: bool
 
     @property
     def is_staged(self) -> bool:
@@ -50,8 +53,8 @@ class Output:
 
     def ready_staging(self) -> None:
         """A cleaner of the temporary folder may have removed it since start()."""
-        if self.is_staged:
-            prepare_staging(self.staging)
+        if self.is_staged and not make_private(self.staging) and self.is_default_staging:
+            raise ProfilerError(f"{self.staging} has been replaced by a folder that is not this user's alone")
 
 
 def open_output(config: ProfilerConfig, position: Position) -> Output:
@@ -60,27 +63,33 @@ def open_output(config: ProfilerConfig, position: Position) -> Output:
     _require_usable(save_path, position.rank)
     staging = _choose_staging(config, save_path)
     root = staging if is_url(save_path) else Path(save_path)
-    selected = format_ranks(select_ranks(config.ranks, position.world_size))
+    selected = select_ranks(config.ranks, position.world_size)
     run = agree_on_run(position, root, repr((config.ranks, config.monitor.enable)))
-    return Output(position, run, selected, save_path, root, staging)
+    if selected[:1] == [position.rank]:
+        with contextlib.suppress(OSError, ProfilerError):  # Jobs are often allowed to write but not to list.
+            within(PROBE_SECONDS, lambda: note_run(save_path, run))
+    return Output(position, run, format_ranks(selected), save_path, root, staging, not config.staging_path)
 
 
 def _choose_staging(config: ProfilerConfig, save_path: str) -> Path:
-    staging = Path(places.absolute(config.staging_path)) if config.staging_path else default_staging(save_path)
-    if not config.staging_path and not is_url(save_path):
-        free = shutil.disk_usage(staging.parent).free
-        if free < MIN_STAGING_BYTES and free < shutil.disk_usage(save_path).free / 2:
-            log.warning(
-                "%s has only %d MB free, so the job exports straight to save_path, and stalls if that does. "
-                "Set staging_path to a local folder with room.",
-                *(staging.parent, free // 10**6),
-            )
-            return Path(save_path)
-    if str(staging) != save_path:
+    if config.staging_path:
+        staging = Path(places.absolute(config.staging_path))
         with contextlib.suppress(OSError):  # The next line says what is wrong.
-            prepare_staging(staging)
+            make_private(staging)
         require_writable(staging, "staging_path")
-    return staging
+        return staging
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    if not is_url(save_path) and free < MIN_STAGING_BYTES and free < shutil.disk_usage(save_path).free / 2:
+        log.warning(
+            "%s has only %d MB free, so the job exports straight to save_path, and stalls if that does. "
+            "Set staging_path to a local folder with room.",
+            *(tempfile.gettempdir(), free // 10**6),
+        )
+        return Path(save_path)
+    try:
+        return claim_default_staging(save_path)
+    except OSError as error:
+        raise ConfigError(f"No staging folder can be made ({describe(error)}). Set staging_path.") from None
 
 
 def _require_usable(save_path: str, rank: int) -> None:

@@ -16,7 +16,6 @@ from torch.profiler import ProfilerActivity
 from profiler.accelerators import used_accelerators
 from profiler.capture import devices
 from profiler.capture.process.exit_and_fork import set_children_would_hang
-from profiler.capture.process.memory import address_space_limit
 from profiler.capture.recorders.base import Ending, Recorder
 from profiler.capture.recorders.kineto_result import KinetoResult
 from profiler.capture.recorders.python_samples import PythonSampler
@@ -35,6 +34,7 @@ from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, s
 from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
 from profiler.capture.torch_compat.without_inductor import new_profile
 from profiler.config.schema import StaticParam
+from profiler.host_memory import address_space_limit
 from profiler.logs import log
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest

@@ -10,11 +10,11 @@ import threading
 
 import torch
 import torch.distributed as dist
+from profiler.capture.process.builtin_profile import tolerating_profile_decorator
 from torch.autograd import profiler as autograd_profiler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler import Profiler, load_config
-from profiler.capture.process.builtin_profile import tolerating_profile_decorator
 from profiler.capture.process.import_hook import after_import
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.stepper import Stepper

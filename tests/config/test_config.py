@@ -156,6 +156,14 @@ REFUSALS = {
     "static_param: {start_step: 1.5}": "whole number",
     "static_param: {start_step: -1}": "0 or more",
     "static_param: {end_step: 15, every: 2}": "overlap",
+    "profile: {schedule: {wait: 1, active: 2}}": "profile.schedule.*start_step is the first recorded step",
+    "static_param: {wait_steps: 1, warmup_steps: 1}": "wait_steps.*end_step is start_step . active",
+    "wait: 1\nactive: 3\nrepeat: 1": "No profiler settings.*Of `wait`.*start_step",
+    "static_param: {output_dir: x}": "Our name for it is static_param.save_path",
+    "static_param: {save_path: 'a${b'}": "never closed",
+    "b: [1]\nstatic_param: {save_path: 'a${b}'}": "a block or a list into text",
+    "monitor: {slow_factor: 1}": "use a number above 1",
+    "monitor: {hang_seconds: inf}": "use a number",
     "static_param: {repeat: 2}": "needs static_param.every",
     "static_param: {save_path: '${oc.env:NO_SUCH}'}": "NO_SUCH, which is not set",
     "static_param: {save_path: '${eval:1}'}": "never runs code",
@@ -179,6 +187,33 @@ def test_refusals_name_the_cause(text, message):
     with pytest.raises(ConfigError, match=message):
         load_text(text)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "blamed"),
+    [
+        (["static_param.level=level9"], "The override 'static_param.level=level9': static_param.level cannot be"),
+        (["ranks=0", "rank=1"], "The override 'rank=1': Unknown key"),
+        (["strict"], "The override 'strict': It is not key=value"),
+        (["static_param.start_step=2000", "ranks=0"], "The override 'static_param.start_step=2000': static_param.end"),
+        (["static_param.save_path=s3://key:hunter2@b"], "The override 'static_param.save_path=s3://***@b'"),
+    ],
+)
+def test_a_bad_override_is_blamed_and_not_the_file(overrides, blamed):
+    with pytest.raises(ConfigError) as refusal:
+        load_text(CLEAN, overrides)
+    assert str(refusal.value).startswith(blamed)
+
+
+def test_a_files_own_fault_is_blamed_on_it_unless_an_override_puts_it_right():
+    with pytest.raises(ConfigError, match=r"^config\.yaml: static_param\.end_step"):
+        load_text("static_param: {start_step: 20}", ["ranks=0"])
+    assert load_text("static_param: {start_step: 20}", ["static_param.end_step=22"]).static_param.end_step == 22
+
+
+def test_torchs_schedule_beside_our_keys_is_not_ignored_in_silence(caplog):
+    assert load_text("enable: true\nschedule: {wait: 5, active: 2}") == ProfilerConfig()
+    assert "ignores wait and active" in caplog.text
 
 
 def test_credentials_in_a_url_are_refused_and_not_repeated():

@@ -10,7 +10,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from profiler.capture.process.builtin_profile import tolerating_profile_decorator
+from profiler.cli.builtin_profile import tolerating_profile_decorator
 from torch.autograd import profiler as autograd_profiler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 

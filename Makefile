@@ -3,7 +3,6 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
 PYTEST = $(BIN)/pytest
-CAPTURE_TESTS := tests/test_capture.py tests/test_safety.py tests/test_limits.py tests/test_patches.py tests/test_orders.py
 
 .PHONY: demo test coverage lint bench test-install test-models test-torch test-gpu
 
@@ -41,11 +40,11 @@ test-install:
 test-models: .venv/dev
 	$(BIN)/pytest -m real_models
 
-# The capture tests on another torch: make test-torch TORCH=2.6.0
+# The capture and monitor tests on another torch: make test-torch TORCH=2.6.0
 test-torch:
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
 	.venv-torch-$(TORCH)/bin/pip install -q 'torch==$(TORCH)' -e '.[test]'
-	.venv-torch-$(TORCH)/bin/pytest -n 2 --dist worksteal $(CAPTURE_TESTS)
+	.venv-torch-$(TORCH)/bin/pytest -n 2 --dist worksteal -m 'not alone' tests/capture tests/watcher
 
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

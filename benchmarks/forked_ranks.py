@@ -25,7 +25,6 @@ for module in (
 ):
     importlib.import_module(f"torch.{module}")
 importlib.import_module("profiler.capture.profiler")
-importlib.import_module("profiler.capture.monitor.scalars")
 gc.freeze()  # Or each rank would copy all these objects at its first collection.
 
 

@@ -6,6 +6,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import psutil
 
@@ -16,9 +18,19 @@ from profiler import Profiler
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.store.control import find_jobs
 
+RUNS = 5
 JOB = Path(__file__).with_name("monitor_job.py")
 TRACEML = [Path(sys.executable).with_name("traceml"), "run", "--mode=summary", "--master-addr=127.0.0.1"]
 TRACEML += ["--aggregator-host=127.0.0.1", "--aggregator-bind-host=127.0.0.1", JOB, "--args"]
+
+
+class Cost(NamedTuple):
+    training_thread: float
+    other_threads: float
+    watcher: float
+
+    def in_job(self):
+        return self.training_thread + self.other_threads
 
 
 def config(folder):
@@ -40,15 +52,20 @@ def cpu_time(folder, tool, step_ms):
     if any(job.wait() for job in jobs):
         sys.exit(f"The job with {tool} failed.")
     with_tool, without = (json.loads(Path(folder, f"{name}.json").read_text()) for name in (tool, "none"))
-    others, own = (one - other for one, other in zip(with_tool, without, strict=True))
-    return others + own, f"{others:.0f} us on its threads and {own:.0f} us on the job's"
+    own, others, children = (one - other for one, other in zip(with_tool, without, strict=True))
+    return Cost(own, others, children)
 
 
 def overhead(folder):
-    (ours, detail), (theirs, their_detail) = (cpu_time(folder, tool, 10) for tool in ("ours", "traceml"))
-    score("CPU time at 10 ms steps, of TraceML's", ours / theirs, f"{detail}, against {their_detail}", at_most=1 / 3)
-    ours, detail = cpu_time(folder, "ours", 100)
-    score("CPU time at 100 ms steps, percent", ours / 1e3, detail, at_most=0.5)
+    runs = [(cpu_time(folder, "ours", 10), cpu_time(folder, "traceml", 10)) for _ in range(RUNS)]
+    ours, theirs = (Cost(*map(median, zip(*costs, strict=True))) for costs in zip(*runs, strict=True))
+    # TraceML's own second process is never counted.
+    for name, part, target in (("in the job", Cost.in_job, 1 / 5), ("with the watcher", sum, 1 / 3)):
+        ratios = sorted(part(one) / other.in_job() for one, other in runs)
+        detail = f"{part(ours):.0f} us against {theirs.in_job():.0f} us; runs: {', '.join(f'{r:.2f}' for r in ratios)}"
+        score(f"CPU time at 10 ms steps {name}, of TraceML's", median(ratios), detail, at_most=target)
+    slow = cpu_time(folder, "ours", 100)
+    score("CPU time at 100 ms steps with the watcher, percent", sum(slow) / 1e3, f"{slow}", at_most=0.5)
 
 
 def large_status(folder):
@@ -72,13 +89,15 @@ def memory(folder):
                     with prof.span("work"):
                         prof.step()
                 time.sleep(0.01)
-            sizes.append(psutil.Process().memory_info().rss)
-    score(
-        "memory after a million more steps, of before",
-        sizes[-1] / sizes[1],
-        f"{(sizes[-1] - sizes[1]) / 1e6:+.1f} MB",
-        at_most=1.01,
-    )
+            sizes.append([one.memory_info().rss / 1e6 for one in (psutil.Process(), *psutil.Process().children())])
+    for name, own in zip(("job", "watcher"), zip(*sizes, strict=True), strict=True):
+        score(
+            f"{name}: memory after a million more steps, of before",
+            own[-1] / own[1],
+            f"{own[-1] - own[1]:+.1f} MB",
+            at_most=1.01,
+        )
+    score("watcher: largest memory, MB", max(watcher for _, watcher in sizes), at_most=60)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One job of the monitor benchmark: monitor_job.py TOOL STEP_MS FOLDER
 
-It writes two CPU times for one step, in microseconds: of all other threads, and of the training thread outside the
-products that fill the step.
+It writes three CPU times for one step, in microseconds: of the training thread outside the products that fill the step,
+of all other threads, and of the job's child processes.
 """
 
 import contextlib
@@ -11,9 +11,10 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
-SECONDS, WARM_UP_SECONDS = 60, 10
+SECONDS, WARM_UP_SECONDS = 30, 5
 CORES = sorted(os.sched_getaffinity(0))[:2]
 tool, step_seconds, folder = sys.argv[1], float(sys.argv[2]) / 1e3, sys.argv[3]
 torch.set_num_threads(1)
@@ -55,9 +56,15 @@ def train():
     return time.thread_time() - began - filling
 
 
+def others_and_children():
+    # Linux numbers a process's CPU clock like this.
+    children = sum(time.clock_gettime(~child.pid << 3 | 2) for child in psutil.Process().children())
+    return time.process_time() - time.thread_time(), children
+
+
 for seconds in (WARM_UP_SECONDS, SECONDS):
-    others, until, own = time.process_time() - time.thread_time(), time.perf_counter() + seconds, []
+    before, until, own = others_and_children(), time.perf_counter() + seconds, []
     while time.perf_counter() < until:
         own.append(train())
-others = time.process_time() - time.thread_time() - others
-Path(folder, f"{tool}.json").write_text(json.dumps([others / len(own) * 1e6, sum(own) / len(own) * 1e6]))
+times = [sum(own), *(now - then for now, then in zip(others_and_children(), before, strict=True))]
+Path(folder, f"{tool}.json").write_text(json.dumps([seconds / len(own) * 1e6 for seconds in times]))

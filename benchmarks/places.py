@@ -12,7 +12,7 @@ import torch
 from benchmarks.scoring import exit_status, score, timed
 from benchmarks.workload import training_step
 from profiler import analyse
-from profiler.capture.recorders.python_samples import PythonSampler
+from profiler.capture.recorders.python_samples import PythonSamples
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "slow_trainer.py"
 FUNCTIONS = ("tokenise", "similarity_metric", "on_log", "_save_checkpoint")
@@ -24,7 +24,7 @@ def sampling_cost():
     train, ratios = training_step(), []
 
     def step(is_sampled):
-        sampler = PythonSampler() if is_sampled else None
+        sampler = PythonSamples() if is_sampled else None
         seconds = timed(train)
         if sampler:
             sampler.end()

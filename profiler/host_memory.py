@@ -22,9 +22,9 @@ _RANKS_ON_HOST = (
 )
 
 
-def resident_bytes() -> int:
+def resident_bytes(process: int | str = "self") -> int:
     """In as few calls as can be, since each lets go of the interpreter lock."""
-    file = os.open("/proc/self/statm", os.O_RDONLY)
+    file = os.open(f"/proc/{process}/statm", os.O_RDONLY)
     try:
         return int(os.read(file, 256).split()[1]) * resource.getpagesize()
     finally:
@@ -36,11 +36,11 @@ def address_space_limit() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
-def spare_bytes(ranks_on_host: int) -> int:
+def spare_bytes(ranks_on_host: int, process: int | None = None) -> int:
     """The least of free memory, what the cgroups have left, and address space. Ranks share the first two."""
     spare = min(psutil.virtual_memory().available, *cgroup_spare_bytes(), 1 << 62) // ranks_on_host
     limit = address_space_limit()
-    return spare if limit is None else min(spare, limit - psutil.Process().memory_info().vms)
+    return spare if limit is None else min(spare, limit - psutil.Process(process).memory_info().vms)
 
 
 def ranks_on_host(world_size: int) -> int:

@@ -16,7 +16,7 @@ from profiler.analysis.combine import combine_ranks
 from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.summary import Summary
 from profiler.capture.position import find_position
-from profiler.capture.profiler import Profiler, lifecycle_of
+from profiler.capture.profiler import Profiler
 from profiler.capture.publishing.ledger import Capture
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.config.schema import Level
@@ -80,7 +80,9 @@ def record(path: str | os.PathLike[str] | None = None, *, level: Level = "level1
         return
     with contextlib.ExitStack() as stack:
         stack.callback(_is_recording.release)
-        profiler = _start(stack.enter_context(tempfile.TemporaryDirectory(prefix="step-profiler-")), level)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="step-profiler-"))
+        profiler = _BlockProfiler(folder, level, target)
+        profiler.start()
         try:
             is_ours = any(capture.state == "recording" for capture in profiler.captures)
             with torch.profiler.record_function(f"{STEP_PREFIX}0") if is_ours else contextlib.nullcontext():
@@ -88,41 +90,44 @@ def record(path: str | os.PathLike[str] | None = None, *, level: Level = "level1
         finally:
             profiler.step()
             profiler.stop()
-            recording._result = _summarise(profiler.captures[0], target)  # noqa: SLF001
+            recording._result = _summarise(profiler.captures[0], profiler.kept)  # noqa: SLF001
 
 
-def _start(folder: str, level: Level) -> Profiler:
-    window = {"save_path": folder, "start_step": 0, "end_step": 1, "level": level, "analyse_flag": False}
-    config = {"static_param": window, "staging_path": folder, "engine": "torch", "stop_timeout": _MOST_SECONDS}
-    profiler = Profiler({**config, "ranks": [find_position().rank]})
-    lifecycle = lifecycle_of(profiler)
-    lifecycle.publishing = PublishingOptions(has_closing_message=False, finish_in_process=_publish)
-    lifecycle.marks_steps = False
-    return profiler.start()
+class _BlockProfiler(Profiler):
+    """It publishes in this process, and keeps the trace as a part of that, so that SIGTERM waits for it too."""
 
+    _marks_steps = False
 
-def _publish(exports: list[RankFiles]) -> None:
-    for files in exports:
-        with contextlib.suppress(OSError, ProfilerError):  # Publishing meets the same fault, and reports it.
-            write_manifest(files.manifest, replace(read_manifest(files.manifest), source="record"))
-    finish_all(exports)
+    def __init__(self, folder: str, level: Level, target: RecordingFile | None) -> None:
+        window = {"save_path": folder, "start_step": 0, "end_step": 1, "level": level, "analyse_flag": False}
+        config = {"static_param": window, "staging_path": folder, "engine": "torch", "stop_timeout": _MOST_SECONDS}
+        super().__init__({**config, "ranks": [find_position().rank]})
+        self.kept, self._target = "", target
+        self._publishing = PublishingOptions(has_closing_message=False, finish_in_process=self._publish)
 
+    def _publish(self, exports: list[RankFiles]) -> None:
+        for files in exports:
+            with contextlib.suppress(OSError, ProfilerError):  # Publishing meets the same fault, and reports it.
+                write_manifest(files.manifest, replace(read_manifest(files.manifest), source="record"))
+            if not finish_all([files]) and self._target:
+                self._keep(self._target, files.trace)
 
-def _summarise(capture: Capture, target: RecordingFile | None) -> Summary | str:
-    """A fault of ours must not replace the block's own result or exception, so it is returned as text."""
-    if capture.state not in ("published", "partial"):
-        return f"Nothing was recorded: {capture.error}."
-    trace, kept = Path(capture.paths[0]), ""
-    if target:
+    def _keep(self, target: RecordingFile, trace: Path) -> None:
         try:
-            kept = target.keep(trace)
-            log.info("The recording is in %s", kept)
+            self.kept = target.keep(trace)
+            log.info("The recording is in %s", self.kept)
         except (OSError, ProfilerError) as error:
             log.warning(
                 "The recording could not be saved to %s: %s. Its summary is whole.", target.path, describe(error)
             )
+
+
+def _summarise(capture: Capture, kept: str) -> Summary | str:
+    """A fault of ours must not replace the block's own result or exception, so it is returned as text."""
+    if capture.state not in ("published", "partial"):
+        return f"Nothing was recorded: {capture.error}."
     try:
-        rank = summarise_rank(read_trace(str(trace)), places.printable(kept))
+        rank = summarise_rank(read_trace(capture.paths[0]), places.printable(kept))
     except (OSError, ProfilerError) as error:
         return f"The recording could not be analysed: {describe(error)}."
     return Summary(captures=[combine_ranks("Recording", [rank])])

@@ -1,9 +1,12 @@
-"""Whether a source file is the user's own, and how a line of it is named. Findings point at such files."""
+"""Frames of a stack, whether their files are the user's own, and how they are named. Findings point at such files."""
 
 import functools
 import os
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
@@ -18,7 +21,19 @@ waits_for_requests = re.compile(
 """Whether a file is one of those in which a server's thread stands while it has nothing to do."""
 
 
-@functools.lru_cache(maxsize=4096)
+class Frame(NamedTuple):
+    file: str
+    """Its full path."""
+    line: int
+    function: str
+
+
+Stack = list[Frame]
+"""Outermost frame first."""
+F = TypeVar("F", bound=tuple[str, int, str])
+
+
+@functools.lru_cache(maxsize=16_384)
 def is_user_code(path: str) -> bool:
     """`path` is a running frame's file, or one from a trace, where torch has cut off its entry of `sys.path`."""
     if path == _DEMO_JOB:
@@ -28,11 +43,31 @@ def is_user_code(path: str) -> bool:
     return os.path.isabs(path) or path.partition("/")[0].removesuffix(".py") not in _KNOWN_LIBRARIES
 
 
-def name_line(file: str, number: int | None, function: str) -> str:
-    """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
-    return f"{os.path.basename(file)}{'' if number is None else f':{number}'} in {function}"
+class FileNames:
+    """Names a file as briefly as tells it from the user's other files: `utils.py`, or else `data/utils.py`."""
+
+    def __init__(self, user_files: Iterable[str] = ()) -> None:
+        by_name = defaultdict(set)
+        for file in user_files:
+            by_name[os.path.basename(file)].add(file)
+        self.namesakes = sorted(file for files in by_name.values() if len(files) > 1 for file in files)
+        self._common_folders = {
+            name: os.path.commonpath([os.path.join("/", file) for file in files]).lstrip("/") + "/"
+            for name, files in by_name.items()
+            if len(files) > 1
+        }
+
+    def name_line(self, file: str, number: int | None, function: str) -> str:
+        """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
+        name = os.path.basename(file)
+        if name in self._common_folders and is_user_code(file):
+            name = file.lstrip("/").removeprefix(self._common_folders[name])
+        return f"{name}{'' if number is None else f':{number}'} in {function}"
 
 
-def own_line(lines: list[tuple[str, int, str]]) -> tuple[str, int, str]:
-    """The innermost of the user's own in a stack, or else the innermost."""
-    return next((line for line in reversed(lines) if is_user_code(line[0])), lines[-1])
+name_line = FileNames().name_line
+
+
+def own_line(stack: list[F]) -> F:
+    """The innermost of the user's own frames in a stack, or else the innermost."""
+    return next((frame for frame in reversed(stack) if is_user_code(frame[0])), stack[-1])

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,10 +15,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from launches import LIGHT, WITH_COMPILER, run_forked
 
 from profiler.cli.main import main
 
-_WORK_ON_FILES = ("analyse", "check", "diff", "merge", "report", "status", "trigger")
+_WORK_ON_FILES = ("analyse", "check", "diff", "merge", "recover", "report", "status", "trigger")
 ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
 SHARED_TRACES = ROOT.parent / "shared" / "traces"
@@ -26,18 +28,36 @@ needs_gpu_traces = pytest.mark.skipif(
 )
 
 
-def python(*arguments, status=0, env=None, **options):
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, timeout=360, env={**os.environ, **(env or {})}, **options
-    )
+def python(*arguments, status=0, env=None, cwd=None, ranks=1, fresh=False):
+    """`fresh` asks for an interpreter of its own, where what happens before `import torch` matters."""
+    arguments, environment = list(map(str, arguments)), {**os.environ, **(env or {})}
+    is_ours = arguments[:2] == ["-m", "profiler"] or arguments[0].endswith(".py")
+    if fresh or not is_ours or environment.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
+        command = [sys.executable, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=360, env=environment, cwd=cwd)
+    else:
+        script = Path(cwd or ".", arguments[0])
+        needs_compiler = not script.is_file() or re.search(
+            r"optim|compile|transformers|_functional", script.read_text()
+        )
+        modules = WITH_COMPILER if needs_compiler else LIGHT
+        result = run_forked(arguments, [environment | one for one in rank_variables(ranks)], cwd, modules, timeout=360)
     assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
     return result
 
 
+def rank_variables(ranks):
+    if ranks == 1:
+        return [{}]
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    common |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    return [{**common, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
 def cli(*arguments, status=0, **options):
     """In this process where that makes no difference, since starting Python takes longer than most commands."""
-    if options or arguments[0] not in _WORK_ON_FILES:
+    # A storage client would be kept from one test to the next, with the address of the first one's server.
+    if options or arguments[0] not in _WORK_ON_FILES or any("s3://" in str(one) for one in arguments):
         result = python("-m", "profiler", *arguments, status=status, **options)
         assert status != 2 or "Traceback" not in result.stderr
         return result

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from profiler.store.samples import NO_STACK, Stacks
-from profiler.user_code import name_line, waits_for_requests
+from profiler.user_code import FileNames, waits_for_requests
 
 _NEARLY_ALL = 0.9
 _MOST_CALLERS = 6
@@ -38,6 +38,7 @@ class StackNames:
             for at, frame in enumerate(stacks.frames)
         ):
             raise ValueError("a frame refers to one that is not there")
+        self.files = FileNames(itertools.compress(stacks.files, stacks.is_user_file))
         self._through = Counter[int]({stack: round(weight) for stack, weight in weights.items() if self._has(stack)})
         total = self._through.total()
         for at in range(len(self._frames) - 1, -1, -1):
@@ -84,14 +85,14 @@ class StackNames:
         while depth and self._frames[path[depth]].function in _COMPREHENSIONS:
             depth -= 1
         file, function = self._file(at), self._frames[path[depth]].function
-        where = name_line(file, self._frames[at].line, function)
+        where = self.files.name_line(file, self._frames[at].line, function)
         # The lines of the loop itself have nothing in common.
         is_loop = self._function(path[depth]) in self._loop_functions
         callers = [path[one] for one in range(depth) if one in own or (one == depth - 1 and depth not in own)]
         callers = [one for one in callers if self._frames[one].function not in _COMPREHENSIONS]
         return Spot(
             where,
-            where if is_loop else name_line(file, None, function),
+            where if is_loop else self.files.name_line(file, None, function),
             tuple(map(self._line, callers[-_MOST_CALLERS:])),
         )
 
@@ -144,4 +145,4 @@ class StackNames:
         return self._frames[at].file, self._frames[at].function
 
     def _line(self, at: int) -> str:
-        return name_line(self._file(at), self._frames[at].line, self._frames[at].function)
+        return self.files.name_line(self._file(at), self._frames[at].line, self._frames[at].function)

@@ -3,10 +3,10 @@
 import contextlib
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from profiler.capture.clock import StepClock
-from profiler.capture.coordinator import Coordinator
 
 _CELL_EVENT = "post_run_cell"
 
@@ -14,8 +14,8 @@ _CELL_EVENT = "post_run_cell"
 class AbandonedWindows:
     """One for each session that captures. It watches for a notebook's cell that fails, and knows the earlier ones."""
 
-    def __init__(self, coordinator: Coordinator, clock: StepClock) -> None:
-        self.coordinator, self.clock = coordinator, clock
+    def __init__(self, clock: StepClock, end: Callable[[str], None]) -> None:
+        self.clock, self.end = clock, end
         self._steps_of_others = weakref.WeakKeyDictionary({other: other.clock.step for other in _open})
         get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
         self._cell_events = getattr(get_shell(), "events", None)
@@ -28,11 +28,6 @@ class AbandonedWindows:
         for other, step in list(self._steps_of_others.items()):
             if other.clock.step == step:
                 other.end("another profiler started in this process")
-
-    def end(self, reason: str) -> None:
-        driver = self.coordinator.driver
-        if driver and driver.window and (driver.records_this_thread or not driver.is_recording):
-            self.coordinator.make_way(reason)
 
     def close(self) -> None:
         _open.discard(self)

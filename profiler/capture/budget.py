@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from profiler import host_memory as memory
-from profiler.capture.torch_compat.group_timeouts import shortest_group_timeout
+from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
 
 MB = 1e6

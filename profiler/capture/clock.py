@@ -1,21 +1,17 @@
 """The little state that the hot path touches."""
 
 import sys
-from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from threading import get_ident
+from time import monotonic_ns
+
+from profiler.store.journal import STEP, TIMER, WriteEntry
 
 NEVER = sys.maxsize
-PhaseEdge = tuple[str, bool, int, int, int]
-"""The phase, whether it begins, the step, the thread and the time."""
-
-
-class Marks(Protocol):
-    def append(self, mark: tuple[int, int, int], /) -> None: ...
 
 
 class StepClock:
-    __slots__ = ("is_recording", "marks", "note_phase", "step", "thread", "timings", "wake")
+    __slots__ = ("is_recording", "number_of", "step", "wake", "words", "write")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
@@ -23,8 +19,15 @@ class StepClock:
         self.wake = NEVER
         # Whether a window is being recorded, so that spans must open a range.
         self.is_recording = False
-        # With the monitor on: (step, when it began, thread), (step, name, nanoseconds), and the thread that steps.
-        self.marks: Marks | None = None
-        self.timings: deque[tuple[int, str, int]] | None = None
-        self.note_phase: Callable[[PhaseEdge], None] | None = None
-        self.thread = 0
+        self.leave_journal()
+
+    def leave_journal(self) -> None:
+        # With the monitor on, these write an entry in the journal and give the number of a timer's name.
+        self.write: WriteEntry | None = None
+        self.number_of: Callable[[str], int] = len
+        # With a watcher, these are the journal's words, in which step() tells it the step.
+        self.words: memoryview | list[int] = [0] * (STEP + 3)
+
+    def add_timing(self, timer: str, nanoseconds: int) -> None:
+        if write := self.write:
+            write(TIMER, self.number_of(timer), self.step, get_ident(), monotonic_ns(), nanoseconds)

@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 from profiler.capture.process.threads import within
 from profiler.capture.torch_compat.default_store import first_proposal
+from profiler.config.schema import ProfilerConfig
+from profiler.logs import log
+from profiler.ranks import format_ranks
 from profiler.store.runs import join_run, new_run_name
 
 _RANK_VARIABLES = (
@@ -51,6 +54,16 @@ def find_position() -> Position:
             found.append(Position(int(rank), int(size) if is_known else int(rank) + 1, is_known))
     # mpirun inside a one-task Slurm allocation leaves SLURM_PROCID at 0 on every rank.
     return next((position for position in found if position.world_size > 1), found[0] if found else Position(0, 1))
+
+
+def warn_of_absent_ranks(config: ProfilerConfig, position: Position) -> None:
+    absent = [rank for rank in config.ranks if rank >= position.world_size]
+    if absent and config.enable and position.rank == 0 and position.size_is_known:
+        outcome = "No rank is profiled" if len(absent) == len(config.ranks) else "The others are profiled"
+        log.warning(
+            "ranks lists %s, outside the world size of %d. %s. Use global ranks from 0 to %d.",
+            *(format_ranks(absent), position.world_size, outcome, position.world_size - 1),
+        )
 
 
 def _rank_and_size() -> tuple[int, int] | None:

@@ -1,24 +1,43 @@
-"""The public face of capture."""
+"""The public face of capture. step() counts, and calls the session only at the steps that it has asked for."""
 
 import contextlib
 import functools
 import operator
+import os
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from threading import get_ident
-from time import perf_counter_ns
+from time import monotonic_ns
 from types import TracebackType
 from typing import Any, TypeVar
 
-from profiler.capture.events import Event
-from profiler.capture.lifecycle import Lifecycle
-from profiler.capture.publishing.ledger import Capture
+import torch
+
+from profiler.capture.clock import StepClock
+from profiler.capture.events import Event, Events
+from profiler.capture.monitor.phases import require_model, time_forward
+from profiler.capture.position import find_position, warn_of_absent_ranks
+from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.process.capture_signal import absorb_signal
+from profiler.capture.publishing.ledger import Capture, Ledger
+from profiler.capture.publishing.publisher import PublishingOptions
+from profiler.capture.recorders.allocator_setup import MemoryProfiling
+from profiler.capture.session import Session
 from profiler.capture.spans import Span, TimedLoader
 from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.config.loading import load_config
 from profiler.errors import ProfilerError
+from profiler.logs import log
+from profiler.ranks import is_selected
+from profiler.store.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
+from profiler.store.journal_notes import STOP_WAS_CALLED
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callable[[Event], object])
+_MOST_STEPS = 1 << 53
 
 
 class Profiler:
@@ -32,18 +51,33 @@ class Profiler:
     `config` is anything that `load_config` takes. A wrong one raises ConfigError here.
     """
 
+    # `record()` and `profiler run` change these.
+    _publishing = PublishingOptions()
+    _marks_steps = True
+
     def __init__(self, config: object = None) -> None:
         self.config = load_config(config)
-        self._lifecycle = Lifecycle(self.config)
+        self._clock, self._events = StepClock(), Events()
+        self._session: Session | None = None
+        self._is_started = False
+        self._captures: list[Capture] = []
+        self._early_triggers: list[int] = []
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._undo_at_stop = contextlib.ExitStack()
+        self._lock, self._lock_owner = threading.RLock(), os.getpid()
+        self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
 
     @property
     def captures(self) -> list[Capture]:
         """One record for each capture on this rank: steps, state, paths and error."""
-        return list(self._lifecycle.captures)
+        return list(self._captures)
 
     def start(self, step: int = 0) -> "Profiler":
         """Begin at global step `step`. Raises ConfigError if the config cannot work on this machine."""
-        self._lifecycle.start(_whole_number(step, "start(step=)", least=0))
+        step = _whole_number(step, "start(step=)", least=0)
+        with self._own_lock():
+            if not self._is_started:
+                self._start(step)
         return self
 
     def step(self) -> None:
@@ -51,22 +85,32 @@ class Profiler:
         if is_compiling():
             call_outside_graph(self.step)
             return
-        clock = self._lifecycle.clock
+        clock = self._clock
         clock.step = step = clock.step + 1
-        marks = clock.marks
-        if marks is not None:
-            clock.thread = thread = get_ident()
-            marks.append((step, perf_counter_ns(), thread))
-        if step >= clock.wake and (session := self._lifecycle.session):
-            (call_directly if dynamo_callback() is None else call_outside_graph)(session.coordinator.advance, step)
+        words, write = clock.words, clock.write
+        if write is not None:
+            words[THREAD] = thread = get_ident()
+            words[STEP_BEGAN] = now = monotonic_ns()
+            write(STEP_BEGINS, 0, step, thread, now, 0)
+        words[STEP] = step
+        if step >= clock.wake and (session := self._session):
+            (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
 
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
-        self._lifecycle.stop()
+        # From a `finally` block, the job may be ending with an exception.
+        passing = sys.exc_info()[0]
+        if self._session and passing and not issubclass(passing, GeneratorExit | StopIteration):
+            self._session.stop_reason = f"the job ended with {passing.__name__}"
+        self._stop(STOP_WAS_CALLED)
 
     def trigger(self, steps: int = 1) -> None:
         """Capture the next steps. With several ranks listening, they first agree on a step about a second ahead."""
-        self._lifecycle.trigger(_whole_number(steps, "trigger(steps=)", least=1))
+        steps = _whole_number(steps, "trigger(steps=)", least=1)
+        if self._session and self._is_started:
+            self._session.trigger(steps)
+        elif self._session is None and not self._is_started:
+            self._early_triggers.append(steps)
 
     def span(self, name: str) -> Any:
         """A named range, as a context manager or a decorator."""
@@ -80,18 +124,22 @@ class Profiler:
 
     def attach(self, model: Any, optimizer: Any = None) -> None:
         """Time the model's forward pass for the monitor, which times the rest by itself. Hooks come off at stop()."""
-        self._lifecycle.attach(model, optimizer)
+        if self._is_monitored:
+            require_model(model, optimizer)
+        if isinstance(model, torch.nn.Module) and id(model) not in self._models:
+            self._models[id(model)] = model
+            if self._is_started and self._is_monitored:
+                self._undo_at_stop.callback(time_forward(model, self._clock))
 
     def metrics(self) -> dict[str, float]:
         """The monitor's current figures on this rank. Empty while it is off."""
-        session = self._lifecycle.session
-        return session.monitor.metrics() if session and session.monitor else {}
+        return self._session.metrics() if self._session else {}
 
     def on_event(self, callback: C) -> C:
         """Call back with an `Event` on a slow step, a slowdown, a hang and a finished capture, on another thread."""
         if not callable(callback):
             raise ProfilerError(f"on_event() cannot take {callback!r}: give it a function that takes one event.")
-        self._lifecycle.events.add(callback)
+        self._events.add(callback)
         return callback
 
     def __enter__(self) -> "Profiler":
@@ -103,7 +151,9 @@ class Profiler:
         if kind is None:
             self.stop()
         else:
-            self._lifecycle.stop(kind)
+            # Even under `strict`, the job's own exception comes before any of ours.
+            with contextlib.suppress(ProfilerError):
+                self._stop(f"the job ended with {kind.__name__}")
 
     def __deepcopy__(self, memo: object) -> "Profiler":
         """A model that holds the profiler may be copied, for a moving average of its weights. The copy shares it."""
@@ -113,25 +163,68 @@ class Profiler:
         """In another process, or out of a checkpoint, it is a new profiler that has not been started."""
         return functools.partial(type(self), self.config), ()
 
+    @property
+    def _is_monitored(self) -> bool:
+        return self.config.enable and self.config.monitor.enable
+
+    def _start(self, step: int) -> None:
+        config, position, clock = self.config, find_position(), StepClock(step)
+        warn_of_absent_ranks(config, position)
+        snapshots = self._memory.take(position.rank)
+        has_work = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
+        earlier, session = self._session.unfinished() if self._session else [], None
+        if has_work or snapshots or earlier:
+            ledger = Ledger(self._captures, clock, position.rank, config.strict, self._events.send)
+            session = Session(config, position, clock, ledger, self._publishing, snapshots, earlier)
+        self._clock, self._session, self._is_started = clock, session, True
+        if has_work:
+            self._undo_at_stop.callback(follow_workers())
+        elif config.enable:
+            self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
+        for model in list(self._models.values()) if self._is_monitored else ():
+            self._undo_at_stop.callback(time_forward(model, clock))
+        if session:
+            self._events.open()
+            if session.driver:
+                session.driver.models, session.driver.recorder.marks_steps = self._models, self._marks_steps
+            while self._early_triggers:
+                session.trigger(self._early_triggers.pop(0))
+            (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
+
+    def _stop(self, reason: str) -> None:
+        with self._own_lock():
+            self._is_started, session = False, self._session
+            self._undo_at_stop.close()
+        if session:
+            unfinished = session.unfinished()
+            for stopping in unfinished:
+                stopping.stop(reason)
+            self._events.close()
+            for stopped in (*unfinished, session):
+                stopped.ledger.raise_if_strict()
+
+    def _own_lock(self) -> AbstractContextManager[Any]:
+        if self._lock_owner != os.getpid():  # A fork may have copied it while another thread held it.
+            self._lock, self._lock_owner = threading.RLock(), os.getpid()
+        return self._lock
+
+    def _fault(self, message: str) -> None:
+        if self._session:
+            self._session.ledger.fault(message)
+        else:
+            log.warning("%s", message)
+
     def _open_range(self, name: str) -> Callable[[], None] | None:
-        lifecycle = self._lifecycle
-        if lifecycle.clock.is_recording and lifecycle.session:
-            return (call_directly if dynamo_callback() is None else call_outside_graph)(
-                lifecycle.session.coordinator.open_range, name
-            )
+        if self._clock.is_recording and (session := self._session):
+            return (call_directly if dynamo_callback() is None else call_outside_graph)(session.open_range, name)
         return None
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:
-        self._lifecycle.add_timing(timer, nanoseconds)
-
-
-def lifecycle_of(profiler: Profiler) -> Lifecycle:
-    """For the integrations, which need more than the public interface offers."""
-    return profiler._lifecycle  # noqa: SLF001
+        self._clock.add_timing(timer, nanoseconds)
 
 
 def _whole_number(value: Any, argument: str, least: int) -> int:
     with contextlib.suppress(TypeError):
-        if (number := operator.index(value)) >= least:
+        if least <= (number := operator.index(value)) < _MOST_STEPS:
             return number
     raise ProfilerError(f"{argument} cannot be {value!r}: use a whole number, {least} or more.")

@@ -1,26 +1,43 @@
-"""Builds the parts that one start() needs on this rank, connects them, and closes them in order."""
+"""One rank from start() to stop(). It builds the parts that the config asks for, and closes them in order.
+
+It lets one caller at a time act on the open window: step(), stop(), a signal, another profiler, or an exit.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
 
 from profiler.capture.abandoned_windows import AbandonedWindows
-from profiler.capture.clock import StepClock
-from profiler.capture.control.listener import Listener
-from profiler.capture.control.rank_state import rank_state
-from profiler.capture.control.requested_windows import RequestedWindows
-from profiler.capture.coordinator import Coordinator
-from profiler.capture.monitor.monitor import Monitor
+from profiler.capture.clock import NEVER, StepClock
+from profiler.capture.conditions import TIMED_STEPS
+from profiler.capture.devices import is_capturing_graph
 from profiler.capture.position import Position
-from profiler.capture.process.capture_signal import absorb_signal
+from profiler.capture.process import sigterm
+from profiler.capture.process.deferred_signals import deferring_signals
 from profiler.capture.process.exit_and_fork import ProcessHooks
+from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.threads import Deadline
 from profiler.capture.publishing.closing_notes import note_windows_not_reached
-from profiler.capture.publishing.ledger import Capture, Ledger
+from profiler.capture.publishing.exporter import THREAD_ENDED
+from profiler.capture.publishing.ledger import Ledger
 from profiler.capture.publishing.output import Output, open_output
 from profiler.capture.publishing.publisher import Publisher, PublishingOptions
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.choice import choose_recorder
-from profiler.capture.schedule import Schedule
+from profiler.capture.torch_compat.backward import in_backward
+from profiler.capture.torch_compat.interrupting import may_be_inside_an_operator, may_interrupt
+from profiler.capture.watcher_link import WatcherLink
 from profiler.capture.window_driver import WindowDriver
 from profiler.config.schema import ProfilerConfig
+from profiler.plurals import counted
 from profiler.ranks import is_selected, select_ranks
+from profiler.schedule import Schedule, Window
+from profiler.store.journal_notes import GOT_SIGTERM, STOP_WAS_CALLED
+
+# How long SIGTERM, or a profiler that starts on another thread, is kept waiting for the recording thread's next step.
+MAKE_WAY_SECONDS = 5.0
+_EXPORT_SECONDS = 120.0
 
 
 class Session:
@@ -29,115 +46,279 @@ class Session:
         config: ProfilerConfig,
         position: Position,
         clock: StepClock,
-        captures: list[Capture],
-        snapshots: AllocatorSnapshots | None,
-        earlier: list[Coordinator],
+        ledger: Ledger,
         publishing: PublishingOptions,
+        snapshots: AllocatorSnapshots | None,
+        earlier: list["Session"],
     ) -> None:
-        captures_here = config.enable and is_selected(config.ranks, position.rank)
-        self._config, self._clock, self._first_step, self._snapshots = config, clock, clock.step, snapshots
-        self._is_first_rank = select_ranks(config.ranks, position.world_size)[:1] == [position.rank]
-        self._schedule = Schedule(config.static_param if config.profile_type == "static" else None, clock.step)
-        self.ledger = Ledger(captures, clock, position.rank, config.strict)
-        self.requests = RequestedWindows(config.static_param, clock, self._schedule, self.ledger, captures_here)
-        self.coordinator = Coordinator(
-            clock, self._schedule, self.ledger, snapshots, earlier, self._after_sigterm, self._close
-        )
-        self.publisher: Publisher | None = None
-        self.listener: Listener | None = None
-        self.monitor: Monitor | None = None
+        """`earlier` were stopped with a capture still open. This one's steps give them the chance to end it."""
+        self.ledger, self.stop_reason = ledger, ""
         self.output: Output | None = None
+        self.publisher: Publisher | None = None
+        self.driver: WindowDriver | None = None
+        self.watcher: WatcherLink | None = None
+        self._config, self._position, self._clock, self._first_step = config, position, clock, clock.step
+        self._snapshots, self._earlier = snapshots, earlier
+        self._schedule = Schedule(config.static_param if config.profile_type == "static" else None, clock.step)
+        self._lock = threading.RLock()
+        self._is_busy = self._is_stopped = self.is_finished = False
         self._abandoned: AbandonedWindows | None = None
+        captures_here = config.enable and is_selected(config.ranks, position.rank)
         if captures_here or (config.enable and config.monitor.enable):
-            self._build_parts(position, captures_here, publishing)
-        self._hooks = ProcessHooks(self.coordinator.at_exit, self._leave_in_child)
+            self._build_parts(captures_here, publishing)
+        self._hooks = ProcessHooks(self._at_exit, self._leave_in_child)
 
-    def _build_parts(self, position: Position, captures_here: bool, publishing: PublishingOptions) -> None:
-        config, clock, schedule, ledger = self._config, self._clock, self._schedule, self.ledger
-        coordinator = self.coordinator
+    def _build_parts(self, captures_here: bool, publishing: PublishingOptions) -> None:
+        config, ledger = self._config, self.ledger
         recorder = choose_recorder(config.engine) if captures_here else None
-        output = self.output = open_output(config, position)
+        output = self.output = open_output(config, self._position)
         if config.profile_type == "dynamic" or config.monitor.enable:
-            self.listener = Listener(config, output, clock, schedule, ledger, self.requests.add, self._state)
+            self.watcher = WatcherLink(config, output, self._clock, ledger, self._add_window)
         publisher = self.publisher = Publisher(output, ledger, publishing)
         if recorder:
-            coordinator.driver = WindowDriver(
-                config,
-                recorder,
-                schedule,
-                output,
-                ledger,
-                publisher,
-                coordinator.guard,
-                coordinator.on_thread_exit,
-                coordinator.end_if_asked,
-            )
-            recorder.attach(coordinator.make_way)
-            self._abandoned = AbandonedWindows(coordinator, clock)
-            coordinator.driver.before_opening = self._abandoned.end_others
-        if self.listener:
-            if config.monitor.enable:
-                with ledger.absorbing("Starting the monitor"):
-                    self.monitor = Monitor(config, output, clock, ledger, publisher, self.listener.ask)
-                    self.requests.on_window = self.monitor.ignore_window
-                    self.listener.records = self.monitor.shared_folder
-                    coordinator.before_termination = self.monitor.save_at_sigterm
-                    coordinator.guard.save_from_any_thread, coordinator.guard.stays = self._save_while_stuck, True
-                    coordinator.guard.install()
-            self.listener.start()
+            self.driver = WindowDriver(config, recorder, self._schedule, output, ledger, publisher, self)
+            recorder.attach(self.make_way)
+            self._abandoned = AbandonedWindows(self._clock, self._end_abandoned_window)
+        ledger.on_change = self._after_change
+        if self.watcher:
+            self.watcher.start(self._state)
+
+    def unfinished(self) -> list["Session"]:
+        """This one and those before it, oldest first, as far as they have not ended."""
+        return [one for one in (*self._earlier, self) if not one.is_finished]
+
+    def advance(self, step: int) -> None:
+        """The slow half of step()."""
+        for earlier in self._earlier:
+            earlier.advance(step)
+        with self._exclusively() as may_act:
+            if may_act and not self._is_stopped:
+                if self.driver:
+                    self.driver.advance(max(step, self._clock.step))
+                if self._snapshots and step >= self._snapshots.wake:
+                    self._snapshots.advance(step)
+        if sigterm.is_fatal() and not self._clock.is_recording:
+            sigterm.wait_until_passed_on()
+        if self._is_stopped:
+            self.stop(STOP_WAS_CALLED)
+        self.ledger.raise_if_strict()
+
+    def stop(self, reason: str) -> None:
+        """Called again by whoever can end a recording that this thread could not."""
+        with self._exclusively() as may_act:
+            if self.is_finished:
+                return
+            was_stopped, self._is_stopped = self._is_stopped, True
+            self.stop_reason = self.stop_reason or reason
+            if self.driver and may_act:
+                self.driver.close(self._clock.step, reason)
+            if self.driver and self.driver.window:
+                if not was_stopped:
+                    self.ledger.warn(
+                        "stop() cannot end the open capture yet: it belongs to another thread, or a CUDA graph is "
+                        "being captured. It is saved when its thread next calls step() or stop(), or ends."
+                    )
+                return
+            self.is_finished = True
+        self._close()
+
+    def trigger(self, steps: int) -> None:
+        with self.ledger.absorbing("trigger()"):
+            if self.watcher and self.watcher.has_peers:
+                self.watcher.ask_for_capture("trigger()", steps)
+            elif self.driver:
+                with self._schedule.lock:
+                    start = self._schedule.free_start(self._clock.step + 1, steps)
+                    if start is None:
+                        gap = counted(steps, "step")
+                        self.ledger.warn(f"trigger() was ignored: the schedule leaves no gap of {gap}.")
+                    else:
+                        self._add_window(Window(start, start + steps, self._config.static_param, "trigger()"), True)
+
+    def metrics(self) -> dict[str, float]:
+        with self.ledger.absorbing("Counting the monitor's steps"):
+            if self.watcher and self.watcher.monitor:
+                return self.watcher.monitor.metrics()
+        return {}
+
+    def open_range(self, name: str) -> Callable[[], None] | None:
+        """If this thread is being recorded, opens a named range and returns what closes it."""
+
+        def close() -> None:
+            with self.ledger.absorbing("Closing a span"):
+                annotation.__exit__(None, None, None)
+
+        with self.ledger.absorbing("Opening a span"):
+            if self.driver and self.driver.records_this_thread:
+                annotation = self.driver.recorder.annotate(name)
+                annotation.__enter__()
+                return close
+        return None
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Leave a stretch out of the open capture, if there is one."""
+        with self._exclusively() as may_act:
+            if may_act and self.driver:
+                self.driver.set_paused(is_paused)
+
+    def make_way(self, reason: str = "another profiler started in this process") -> None:
+        """End the open window, so that another profiler can start."""
+        if driver := self.driver:
+            ended = None
+            with self._exclusively():
+                ended = driver.close_or_ask(self._clock.step, reason)
+            if ended:
+                ended.wait(MAKE_WAY_SECONDS)
+            driver.exporter.wait(_EXPORT_SECONDS)
+
+    def before_opening(self) -> None:
+        if self._abandoned:
+            self._abandoned.end_others()
+
+    def end_if_asked(self) -> None:
+        """On the main thread, in the middle of a step."""
+        if may_interrupt() and not self._is_busy:
+            with self._exclusively() as may_act:
+                if may_act and self.driver:
+                    self.driver.close_if_asked(self._clock.step)
+
+    def on_thread_exit(self) -> None:
+        if self.driver and self.driver.records_this_thread:
+            if self._is_stopped:
+                self.stop(STOP_WAS_CALLED)
+            else:
+                with self._exclusively():
+                    self.driver.close(self._clock.step, THREAD_ENDED)
+
+    def is_bad_moment_to_save(self) -> bool:
+        return self._clock.is_recording and may_be_inside_an_operator()
+
+    def save_before_sigterm(self, is_fatal: bool, deadline: Deadline) -> None:
+        if not (self.driver and self.publisher):
+            return
+        driver, ended = self.driver, None
+        with self._exclusively() as may_act:
+            if (is_fatal and not is_capturing_graph()) or (may_act and not may_be_inside_an_operator()):
+                ended = driver.close_or_ask(self._clock.step, GOT_SIGTERM)
+            elif driver.ask_to_end(GOT_SIGTERM):
+                self.ledger.warn(
+                    "SIGTERM came while torch cannot stop recording. If the job ends before its next step(), the "
+                    "open capture is lost."
+                )
+        if ended and not ended.wait(min(MAKE_WAY_SECONDS, deadline.left)):
+            with self._exclusively():  # That thread may be in the middle of its stop, which is worth waiting for.
+                if driver.is_recording:
+                    self.ledger.warn(
+                        "SIGTERM came, and the recording thread has not called step() since. If the job ends "
+                        "before it does, the open capture is lost."
+                    )
+        if not driver.exporter.wait(deadline.left):
+            self.ledger.warn("SIGTERM came, and a capture is still being exported. It may be lost.")
+        self.publisher.wait_after_sigterm(is_fatal, min(deadline.left, self._config.stop_timeout))
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[bool]:
+        """Yields whether the recorder may be touched: not in a signal's interruption, backward or a graph's capture."""
+        with deferring_signals(), self._lock:
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                with self.ledger.absorbing("Profiling"):
+                    yield not was_busy and not in_backward() and not is_capturing_graph()
+            finally:
+                self._is_busy = was_busy
+                self._after_change()
+                self._update_clock()
+
+    def _update_clock(self) -> None:
+        with self._schedule.lock:
+            parts = [] if self.is_finished else [part.wake for part in (self.driver, self._snapshots) if part]
+            self._clock.wake = min(parts, default=NEVER)
+        self._clock.is_recording = bool(self.driver and self.driver.is_recording)
+        self._earlier = [earlier for earlier in self._earlier if not earlier.is_finished]
+        if self.ledger.must_raise or self._earlier:
+            self._clock.wake = 0
+
+    def _add_window(self, window: Window, includes_this_rank: bool) -> None:
+        """From any thread."""
+        if self.watcher:
+            self.watcher.note_window(window)
+        if includes_this_rank and self.driver:
+            with self._schedule.lock:
+                self._schedule.add(window)
+                self._clock.wake = min(self._clock.wake, window.warm_up_from - TIMED_STEPS)
+            self._after_change()
+
+    def _after_change(self) -> None:
+        """From any thread, when a window or a capture has moved on."""
+        if self.driver:
+            self.driver.release_sigterm_if_safe()
+        if self.watcher:
+            self.watcher.note_state()
 
     def _state(self) -> str:
-        driver = self.coordinator.driver
-        return rank_state(
-            is_recording=self._clock.is_recording,
-            has_window=bool(driver and driver.window),
-            is_publishing=bool(self.publisher and self.publisher.is_busy) or bool(driver and driver.exporter.is_busy),
-            is_hanging=bool(self.monitor and self.monitor.is_hanging),
-            is_armed=bool(driver and self._schedule.pending()),
-        )
+        """The one word that `profiler status` shows."""
+        if self.driver and self.driver.window:
+            return "recording" if self.driver.is_recording else "warming up"
+        if any(capture.state == "exported" for capture in self.ledger.own_captures[-8:]):
+            return "publishing"
+        return "armed" if self.driver and self._schedule.pending() else "idle"
 
-    def _save_while_stuck(self) -> bool:
-        self.coordinator.before_termination()
-        return self._state() in ("idle", "armed", "hanging")
+    def _end_abandoned_window(self, reason: str) -> None:
+        if (driver := self.driver) and driver.window and (driver.records_this_thread or not driver.is_recording):
+            self.make_way(reason)
 
-    def _after_sigterm(self, is_fatal: bool, seconds: float) -> None:
-        if self.publisher:
-            self.publisher.wait_after_sigterm(is_fatal, min(seconds, self._config.stop_timeout))
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self.stop(f"the job ended with {type(error).__name__}" if error else "the job exited without stop()")
+        if not self.is_finished:
+            self.is_finished = True
+            skip_native_destructors_at_exit()
+            for capture in self.ledger.own_captures:
+                if capture.state == "recording":
+                    cause = "the job ended, and torch could not stop the recording from this thread"
+                    self.ledger.fail(capture, "failed", cause)
+            self._close()
 
     def _leave_in_child(self) -> None:
-        self.coordinator.leave_in_child()
+        """The child of a fork inherits a session whose threads, files and recording are the parent's."""
+        self._lock, self._schedule.lock = threading.RLock(), threading.RLock()
+        self._clock.wake, self._clock.is_recording = NEVER, False
+        self._is_stopped = self.is_finished = True
         self.ledger.on_event = lambda _: None
-        if self.monitor:
-            self.monitor.unpatch()
-            self.monitor = None
-        if self.listener:
-            self.listener.release_signal()
-            absorb_signal(self._config.dynamic_param.signal)
+        watcher, self.watcher = self.watcher, None
+        if watcher:
+            watcher.leave_in_child()
+        if self.driver:
+            self.driver.leave_in_child()
 
     def _close(self) -> None:
-        ledger, driver, deadline = self.ledger, self.coordinator.driver, Deadline(self._config.stop_timeout)
-        self.coordinator.guard.wait_until_passed_on()
+        config, ledger, deadline = self._config, self.ledger, Deadline(self._config.stop_timeout)
+        sigterm.wait_until_passed_on()
         self._hooks.remove()
         if self._abandoned:
             self._abandoned.close()
-        with ledger.absorbing("Stopping the monitor"):
-            if self.monitor:
-                self.monitor.close(deadline, self.coordinator.stop_reason)
+        if self.watcher:
+            with ledger.absorbing("Stopping the monitor"):
+                self.watcher.end_monitor()
         with ledger.absorbing("Writing the memory snapshot"):
             if self._snapshots:
                 self._snapshots.close()
         try:
             with ledger.absorbing("Publishing"):
-                if driver:
-                    driver.exporter.close(deadline)
-                    driver.recorder.detach()
+                if self.driver:
+                    self.driver.exporter.close(deadline)
+                    self.driver.recorder.detach()
+                    is_first = select_ranks(config.ranks, self._position.world_size)[:1] == [self._position.rank]
                     note_windows_not_reached(
-                        ledger, self._schedule, self._config, self._first_step, self._clock.step, self._is_first_rank
+                        ledger, self._schedule, config, self._first_step, self._clock.step, is_first
                     )
                 if self.publisher:
-                    self.publisher.close(deadline)
+                    self.publisher.wait(deadline.left)
         finally:
-            self.coordinator.guard.uninstall()
-            with ledger.absorbing("Closing the control folder"):
-                if self.listener:
-                    self.listener.close(deadline)
+            sigterm.release(self)
+            with ledger.absorbing("Stopping the watcher"):
+                if self.watcher and (folder := self.watcher.close(deadline, self.stop_reason)) and self.publisher:
+                    self.publisher.copy_out(folder)
+            with ledger.absorbing("Publishing"):
+                if self.publisher:
+                    self.publisher.close(deadline)

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -14,19 +14,21 @@ from profiler.capture.clock import NEVER
 from profiler.capture.conditions import TIMED_STEPS, CoreWatch, UnrecordedPace, latest_pace_ms
 from profiler.capture.device_wait import wait_for_devices
 from profiler.capture.pace_after import PaceAfter
-from profiler.capture.process.gc_timer import CollectionTimer
+from profiler.capture.probes.garbage_collections import watch_collections
+from profiler.capture.process import sigterm
+from profiler.capture.process.deferred_signals import deferring_signals
 from profiler.capture.process.main_thread_call import call_on_main_thread
-from profiler.capture.process.sigterm import TerminationGuard
 from profiler.capture.process.threads import AtThreadExit
 from profiler.capture.publishing.export import describe_capture
 from profiler.capture.publishing.exporter import Exporter, StoppedRecording
-from profiler.capture.publishing.ledger import STOP_WAS_CALLED, Capture, Ledger, State
+from profiler.capture.publishing.ledger import Capture, Ledger, State
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.schedule import Schedule, Window
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError, describe
+from profiler.schedule import Schedule, Window
+from profiler.store.journal_notes import STOP_WAS_CALLED
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
 _MAX_COLLECTIONS = 100_000
@@ -48,8 +50,18 @@ class _Recording:
     other_threads_stepped: bool = False
 
 
+class Owner(sigterm.Saver, Protocol):
+    """The session. What begins outside step() goes through it, since it has the lock."""
+
+    def before_opening(self) -> None: ...
+
+    def on_thread_exit(self) -> None: ...
+
+    def end_if_asked(self) -> None: ...
+
+
 class WindowDriver:
-    """The caller holds the coordinator's lock. Torch ties a recording to one thread, which alone may end it."""
+    """The caller holds the session's lock. Torch ties a recording to one thread, which alone may end it."""
 
     def __init__(
         self,
@@ -59,26 +71,22 @@ class WindowDriver:
         output: Output,
         ledger: Ledger,
         publisher: Publisher,
-        guard: TerminationGuard,
-        on_thread_exit: Callable[[], None],
-        end_if_asked: Callable[[], None],
+        owner: Owner,
     ) -> None:
         self.recorder = recorder
         self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
-        self.models: Callable[[], list[Any]] = list
-        """Gives the models that the user has attached."""
-        self.before_opening: Callable[[], None] = lambda: None
+        self.models: Mapping[int, Any] = {}
+        """Those that the user has attached."""
         self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
-        self._publisher, self._guard = publisher, guard
-        self._on_thread_exit, self._end_if_asked = on_thread_exit, end_if_asked
+        self._publisher, self._owner = publisher, owner
         self._recording: _Recording | None = None
         self._budget: WindowBudget | None = None
         self._is_guarding = False
         self._opening_seconds = 0.0
         self._pace, self._pace_after = UnrecordedPace(), PaceAfter([])
         self._thread_storage = threading.local()
-        self._gc_timer = CollectionTimer(self._note_collection)
+        self._stop_timing_collections: Callable[[], None] = lambda: None
 
     @property
     def is_recording(self) -> bool:
@@ -107,7 +115,6 @@ class WindowDriver:
         while not self.window and (pending := self._schedule.pending()) and step >= pending[0].warm_up_from:
             if not self._try_window(pending[0], step):
                 break
-        self.drop_guard()
 
     def close(self, step: int, reason: str | None, job_goes_on: bool = False) -> None:
         """End the open window if this thread may. `reason` says why it ends early."""
@@ -117,8 +124,8 @@ class WindowDriver:
         is_displaced = self.recorder.was_displaced()
         if is_displaced and self.recorder.is_taken():
             return  # Stopping now would crash the other profiler.
-        self._gc_timer.stop()
-        with self._guard.holding(interrupts=True):
+        self._stop_timing_collections()
+        with deferring_signals(interrupts=True):
             try:
                 if recording is None:
                     self.recorder.end(Ending())
@@ -161,17 +168,19 @@ class WindowDriver:
         self.close(step, reason)
         return None
 
-    def drop_guard(self) -> None:
-        """A job with its own handler gets SIGTERM back once the export is over, and any other once it is published."""
-        is_unpublished = self._guard.is_fatal and self._publisher.has_exports
-        if not (self._recording or self.exporter.is_busy or is_unpublished):
-            self._is_guarding = False
-            if not self._guard.stays:
-                self._guard.uninstall()
+    def release_sigterm_if_safe(self) -> None:
+        """From any thread, without the lock."""
+
+        def is_safe() -> bool:
+            is_unclaimed = sigterm.is_fatal() and self._publisher.has_unclaimed_exports
+            return not (self.window or self.exporter.is_busy or is_unclaimed)
+
+        self._is_guarding = not sigterm.release(self._owner, is_safe)
 
     def leave_in_child(self) -> None:
-        self._gc_timer.stop()
+        self._stop_timing_collections()
         self._recording = self.window = None
+        self._is_guarding = False
         self.recorder.leave_in_child()
 
     def _try_window(self, window: Window, step: int) -> bool:
@@ -192,7 +201,7 @@ class WindowDriver:
         # The job would rather lose a warm-up step than wait. For the window itself it waits, up to half a pause.
         if self.exporter.is_busy and not self.exporter.wait(pause_budget(self._config) / 2 * is_due):
             return "the capture before it is still being exported. Leave more steps between windows"
-        self.before_opening()
+        self._owner.before_opening()
         if self.recorder.is_taken():
             return ANOTHER_PROFILER
         if self._publisher.backlog_bytes >= self._config.max_backlog_mb * 1e6:
@@ -221,11 +230,11 @@ class WindowDriver:
         if recording := self._recording:
             recording.end_asked = recording.end_asked or reason
             if recording.thread == threading.main_thread().ident:
-                call_on_main_thread(self._end_if_asked)
+                call_on_main_thread(self._owner.end_if_asked)
 
     def _run_recorder(self, window: Window, step: int, action: Callable[[], None]) -> None:
         is_first = step >= window.start and self._recording is None
-        with self._guard.holding(interrupts=self._recording is None):
+        with deferring_signals(interrupts=self._recording is None):
             try:
                 budget = self._budget = self._budget or WindowBudget(
                     self._config, window.options, self._output.position.world_size, self._on_excess
@@ -242,18 +251,18 @@ class WindowDriver:
                 self._reset()
 
     def _prepare_recording(self, window: Window) -> None:
+        sigterm.hold_back(self._owner)
         self._is_guarding = True
-        self._guard.install()
         self._wait_for_devices(job_goes_on=True)  # Or the trace would begin with kernels of the step before.
         self._recording = _Recording(self._ledger.add(Capture([], "recording"), window.plan))
-        self._gc_timer.start()
+        self._stop_timing_collections = watch_collections(self._note_collection)
         if not hasattr(self._thread_storage, "at_exit"):
-            self._thread_storage.at_exit = AtThreadExit(self._on_thread_exit)
+            self._thread_storage.at_exit = AtThreadExit(self._owner.on_thread_exit)
 
     def _wait_for_devices(self, job_goes_on: bool) -> str | None:
         usual = pause_budget(self._config)
         return wait_for_devices(
-            lambda: usual if job_goes_on and not self._guard.has_come else min(usual, _HURRIED_DEVICE_SECONDS)
+            lambda: usual if job_goes_on and not sigterm.has_come() else min(usual, _HURRIED_DEVICE_SECONDS)
         )
 
     def _save(self, window: Window, recording: _Recording, step: int, reason: str | None, job_goes_on: bool) -> None:
@@ -264,7 +273,7 @@ class WindowDriver:
             self._budget.close()
         stuck = self._wait_for_devices(job_goes_on)
         missing = stuck or self.recorder.lost_events()
-        may_go_on = (job_goes_on or reason == STOP_WAS_CALLED) and not self._guard.has_come
+        may_go_on = (job_goes_on or reason == STOP_WAS_CALLED) and not sigterm.has_come()
         written = self.recorder.end(Ending(may_go_on, stuck is None))
         if recording.other_threads_stepped:
             self._ledger.warn(
@@ -284,7 +293,7 @@ class WindowDriver:
         if self._pace_after.is_over and any(used_accelerators(torch)):
             self._pace_after = PaceAfter(before)
         manifest.starved_share, manifest.crowding = cores
-        self.recorder.add_notes(manifest, self.models())
+        self.recorder.add_notes(manifest, list(self.models.values()))
         result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
         if nothing := self.recorder.why_nothing_was_written():
             raise ProfilerError(f"{stuck}, and {nothing}" if stuck else nothing)
@@ -310,17 +319,16 @@ class WindowDriver:
         self._ledger.fail(capture, state, cause)
 
     def _reset(self) -> None:
-        self._gc_timer.stop()
+        self._stop_timing_collections()
         if self._budget:
             self._budget.close()
         recording, self._recording, self.window, self._budget = self._recording, None, None, None
         with self._ledger.absorbing("Releasing the recorder"):
             self.recorder.release()
-        self.drop_guard()
         if recording:
             recording.ended.set()
 
-    def _note_collection(self, start: int, end: int, generation: int) -> None:
-        recording = self._recording
+    def _note_collection(self, nanoseconds: int, generation: int) -> None:
+        recording, end = self._recording, time.time_ns()
         if recording and len(recording.collections) < _MAX_COLLECTIONS:
-            recording.collections.append((start, end, generation, threading.get_native_id()))
+            recording.collections.append((end - nanoseconds, end, generation, threading.get_native_id()))

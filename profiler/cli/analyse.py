@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.summary import Summary
-from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
+from profiler.cli.shared import Json, analyse_and_warn, print_json, tell, warn_if_outdated
 from profiler.errors import ProfilerError
-from profiler.urls import is_url
+from profiler.urls import is_url, set_credentials_aside
 
 
 class ExportType(str, enum.Enum):
@@ -42,6 +42,7 @@ def command(
     """Say why the step is slow, and which rank is to blame."""
     path = _choose_path(path, profiler_path, mm_tool)
     summary = analyse_and_warn(path, max_process_number, scheduler)
+    warn_if_outdated(set_credentials_aside(path), summary)
     if as_json:
         print_json(summary)
     else:

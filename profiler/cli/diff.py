@@ -69,6 +69,8 @@ def _compare(sides: list[Latest], wants_runs: bool) -> Diff:
         diff = diff_runs(old.run, new.run)
     elif kind == "run":
         path = new.path if old.run else old.path
+        if (new if old.run else old).has_unreadable_files:
+            raise CannotTellError(f"{path} holds no monitor record that can be read.")
         raise ProfilerError(f"{path} holds no monitored run. Set monitor.enable, and give the job's save_path.")
     elif old.capture and new.capture:
         diff = diff_captures(old.capture, new.capture)

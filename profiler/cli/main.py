@@ -9,7 +9,7 @@ import typer
 
 from profiler import __version__
 from profiler.errors import ProfilerError
-from profiler.urls import without_secrets
+from profiler.urls import set_credentials_aside, without_secrets
 
 COMMANDS = (
     "demo",
@@ -28,6 +28,7 @@ COMMANDS = (
     "compare",
 )
 ALIASES = {"analyze": "analyse"}
+_TAKE_URLS = ("analyse", "analyze", "diff", "merge", "report", "view", "recover")
 
 
 def build_app(first_argument: str) -> typer.Typer:
@@ -74,6 +75,9 @@ def _dispatch(name: str, arguments: list[str], afterwards: list[Callable[[], Non
     for stream in (sys.stdout, sys.stderr):
         if name != "run" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if name in _TAKE_URLS:
+        # A message about a wrong call repeats the arguments.
+        arguments = [one if one.startswith("-") else set_credentials_aside(one) for one in arguments]
     if name == "bench":
         from profiler.cli.bench import repeat_flags
 

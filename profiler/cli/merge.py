@@ -7,6 +7,8 @@ import typer
 from profiler.analysis.loading.latest import latest_at
 from profiler.cli.shared import TracePath, analyse_and_warn, tell, write_output
 from profiler.errors import ProfilerError
+from profiler.store import places
+from profiler.store.discovery import summary_beside
 from profiler.urls import set_credentials_aside
 
 
@@ -30,6 +32,12 @@ def command(
         raise ProfilerError(f"{path} holds no trace with a timeline. Give a trace file or a capture folder.")
     for note in filter(None, (latest.notes.get("capture"), latest.outdated.get("capture"))):
         tell(note)
+    for rank in capture.ranks:
+        if not places.exists(rank.trace) and places.exists(summary_beside(rank.trace)):
+            raise ProfilerError(
+                f"{rank.trace} has been deleted. Put it back, or delete {summary_beside(rank.trace)} too to merge the "
+                "other ranks."
+            )
     if len(capture.ranks) > 1 and any(rank.wait_us is None for rank in capture.ranks):
         tell("warning: some ranks share no collective with the others, so they keep their hosts' clocks.")
     write_output(

@@ -1,14 +1,15 @@
 """`profiler recover`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError, require_linux
+from profiler.errors import ProfilerError, describe, require_linux
 from profiler.store import places
-from profiler.store.layout import MONITOR_FOLDER
+from profiler.store.layout import JOURNAL_SUFFIX, MONITOR_FOLDER
 from profiler.store.manifest import read_manifest
 from profiler.store.staging import default_stagings, noted_destinations
 from profiler.urls import is_url
@@ -17,7 +18,7 @@ from profiler.urls import is_url
 def command(
     path: Annotated[str, typer.Argument(help="The job's save_path, a capture folder or a staging folder.")],
 ) -> None:
-    """Publish, analyse and upload the exports that a killed job left behind."""
+    """Publish what a killed job left behind: its exports, and the last steps in its journal."""
     require_linux()
     from profiler.worker.pipeline import finish_all, unfinished_below
 
@@ -32,10 +33,28 @@ def command(
             tell(f"error: {files.manifest}: {errors[files]}.")
         elif files.manifest.exists():
             print(f"{read_manifest(files.manifest).destination or files.folder}/{files.trace.name}")
-    delivered = _deliver_folders(_staged_folders(folders, place))
-    if not exports and not delivered:
+    outcomes = [*_read_journals(folders), *_deliver_folders(_staged_folders(folders, place))]
+    if not exports and not outcomes:
         tell("Nothing is left unfinished on this machine. If the job set staging_path, give that folder.")
-    raise typer.Exit(1 if errors or not all(delivered) else 0)
+    raise typer.Exit(1 if errors or not all(outcomes) else 0)
+
+
+def _read_journals(roots: list[Path]) -> list[bool]:
+    """For each whose job and watcher are both gone, whether its record could be written."""
+    from profiler.store.journal import open_if_abandoned
+    from profiler.watcher.watcher import recover_journal
+
+    outcomes = []
+    for path in sorted(path for root in roots for path in root.glob(f"*{JOURNAL_SUFFIX}")):
+        try:
+            if journal := open_if_abandoned(path):
+                with contextlib.closing(journal):
+                    print(recover_journal(journal))
+                outcomes.append(True)
+        except (OSError, ProfilerError) as error:
+            tell(f"error: {path}: {describe(error)}")
+            outcomes.append(False)
+    return outcomes
 
 
 def _staged_folders(roots: list[Path], place: str) -> dict[Path, str]:

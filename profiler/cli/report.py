@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.shared import TracePath, analyse_and_warn, write_output
+from profiler.cli.shared import TracePath, analyse_and_warn, warn_if_outdated, write_output
 from profiler.errors import ProfilerError
 from profiler.urls import set_credentials_aside
 
@@ -20,5 +20,7 @@ def command(
 
     if output.endswith((".json", ".gz")):
         raise ProfilerError(f"{output} is named like a trace, and a report is HTML. Choose a name that ends in .html.")
-    page = html.render(analyse_and_warn(path))
+    summary = analyse_and_warn(path)
+    warn_if_outdated(path, summary)
+    page = html.render(summary)
     write_output(output, html.KIND, [path], lambda file: file.write(page.encode()))

@@ -73,6 +73,16 @@ def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | N
     return summary
 
 
+def warn_if_outdated(path: str, summary: Summary) -> None:
+    from profiler.analysis.loading.latest import latest_at
+
+    latest = latest_at(path, summary)
+    # A latest run that has left either of the two is in the answer.
+    if len(latest.outdated) == sum(map(bool, (latest.capture, latest.run))):
+        for text in list(latest.outdated.values())[:1]:
+            tell(f"warning: {text}")
+
+
 def write_output(output: str, kind: OutputKind, inputs: list[str], write: Callable[[BinaryIO], object]) -> None:
     """Prints the file's name, unless it is a stream that this could spoil."""
     target = places.absolute(output)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.loading.job_status import JobStatus, read_job_status
+from profiler.cli.gate import Gate, leave
 from profiler.cli.jobs import ControlFolder, JobName, choose_job
 from profiler.cli.shared import Json, print_json, tell
 from profiler.errors import ProfilerError
@@ -63,6 +64,8 @@ def command(
         sys.stdout.flush()
         if check and not status.is_well:
             raise typer.Exit(1)
+        if check and status.has_unreadable_record:
+            leave(Gate.CANNOT_TELL, "--check cannot tell, since a rank's record cannot be read.")
         if not watch:
             return
         time.sleep(_WATCH_SECONDS)

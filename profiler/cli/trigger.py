@@ -18,8 +18,6 @@ from profiler.store.control import JobChannel, OptionChanges, Outcome, Plan, Req
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 10.0
 _UNDER_WAY = ("armed", "recording", "exported")
-# An export holds the interpreter, so a rank that is in one cannot report. Unless it is known dead, it gets this long.
-_EXPORT_SILENCE_SECONDS = 60.0
 
 
 def command(
@@ -93,11 +91,10 @@ def _outcome(seen: SeenStatus | None, number: int) -> Outcome:
     if seen is None:
         return Outcome("missed", error="it has never reported")
     outcome = seen.status.outcomes.get(number, Outcome("armed"))
-    may_be_exporting = outcome.state == "recording" and seen.silent and seen.age_seconds < _EXPORT_SILENCE_SECONDS
-    if outcome.state in _UNDER_WAY and not seen.alive and not may_be_exporting:
-        return Outcome(
-            "missed", error=f"it {'has gone silent' if seen.silent else 'stopped'} at step {seen.status.step}"
-        )
+    if outcome.state in _UNDER_WAY and not seen.alive:
+        cause = f", since {seen.status.cause}" if seen.status.cause else ""
+        how = "has gone silent" if seen.silent else "stopped"
+        return Outcome("missed", error=f"it {how} at step {seen.status.step}{cause}")
     return outcome
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import psutil
 
-from profiler.capture.publishing.worker_process import WorkerProcess
 from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER
 from profiler.store.manifest import read_manifest
+from profiler.worker_process import WorkerProcess
 
 
 class ChildNote(NamedTuple):

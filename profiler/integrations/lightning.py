@@ -40,10 +40,10 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.profiler.enter_phase(None)
-        self.profiler.mark_phase("forward", True)
+        self.profiler.mark_forward(is_beginning=True)
 
     def on_before_backward(self, *_: Any) -> None:
-        self.profiler.mark_phase("forward", False)
+        self.profiler.mark_forward(is_beginning=False)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._global_step:

@@ -9,11 +9,9 @@ import os
 import pickle
 from typing import NamedTuple
 
-from profiler.capture.process.import_hook import after_import
-
 VARIABLE = "PROFILER_RUN_ORDERS"
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "child_site")
-_is_launcher = False
+is_launcher = False
 
 
 class RunOrders(NamedTuple):
@@ -26,21 +24,12 @@ class RunOrders(NamedTuple):
 
 
 def pass_on(orders: RunOrders) -> None:
-    global _is_launcher
-    _is_launcher = True
+    global is_launcher
+    is_launcher = True
     os.environ[VARIABLE] = base64.b64encode(pickle.dumps(tuple(orders))).decode()
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE_FOLDER]
     os.environ["PYTHONPATH"] = os.pathsep.join([_SITE_FOLDER, *paths])
 
 
-def follow_in_child() -> None:
-    orders = RunOrders(*pickle.loads(base64.b64decode(os.environ[VARIABLE])))
-
-    def watch_steps() -> None:
-        # A child that is itself `profiler run` has orders of its own.
-        if not _is_launcher:
-            from profiler.integrations.stepper import Stepper
-
-            Stepper(orders, None)
-
-    after_import("torch", watch_steps)
+def inherited_orders() -> RunOrders:
+    return RunOrders(*pickle.loads(base64.b64decode(os.environ[VARIABLE])))

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import get_worker_info
 
 from profiler.capture.devices import is_capturing_graph
+from profiler.capture.probes.module_calls import around_each_forward, watch_models
+from profiler.capture.probes.optimizer_steps import watch_optimizers
+from profiler.capture.probes.outermost_call import around_outermost
+from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
 from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.backward_passes import watch_backward
 from profiler.capture.torch_compat.compiling import uncompiled
-from profiler.capture.torch_compat.graph_replays import GraphReplays
-from profiler.capture.torch_compat.loader_fetches import watch_loaders
-from profiler.capture.torch_compat.module_calls import around_each_forward, watch_models
-from profiler.capture.torch_compat.optimizer_steps import watch_optimizers
 from profiler.errors import ProfilerError
+from profiler.integrations.graph_replays import GraphReplays
 from profiler.integrations.iterations import Iterations, call_key
 from profiler.integrations.run_orders import RunOrders
 from profiler.logs import log
@@ -38,22 +38,24 @@ class Stepper:
         self._orders, self._config, self._pid = orders, config, os.getpid()
         self._begin_process(is_child=config is None)
         self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._patches = contextlib.ExitStack()
-        self._patches.callback(watch_loaders(self._before_work))
-        self._patches.callback(watch_optimizers(self._before_work, self._after_optimizer))
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(LOADER_FETCH.subscribe(around_outermost(self._before_work)))
+        self._subscriptions.callback(watch_optimizers(self._before_work, self._after_optimizer))
         self._graphs = GraphReplays(self._after_replay)
-        self._patches.callback(self._graphs.unwatch)
+        self._subscriptions.callback(self._graphs.unwatch)
         if not orders.on_forward:
-            self._patches.callback(watch_backward(self._before_backward, self._after_backward))
+            self._subscriptions.callback(
+                BACKWARD_PASS.subscribe(around_outermost(self._before_backward, self._after_backward))
+            )
         if orders.on_forward or orders.is_monitored:
-            self._patches.callback(watch_models(self._consider_model))
+            self._subscriptions.callback(watch_models(self._consider_model))
 
     @property
     def captures(self) -> list[Any]:
         return self._profiler.captures if self._profiler else []
 
     def unwatch(self) -> None:
-        self._patches.close()
+        self._subscriptions.close()
 
     def _begin_process(self, is_child: bool) -> None:
         self.has_stepped = self._is_started = self._step_is_due = self._is_in_forward = False
@@ -94,10 +96,12 @@ class Stepper:
             log.warning("%s The script goes on without profiling.", error)
 
     def _before_backward(self) -> None:
-        self._iterations.note_work()
+        """Beside a device, a pass inside another runs on autograd's own thread, and counts as outermost there."""
+        if not in_backward():
+            self._iterations.note_work()
 
-    def _after_backward(self) -> None:
-        if self._step_is_due:
+    def _after_backward(self, _: object) -> None:
+        if self._step_is_due and not in_backward():
             self._step_is_due = False
             self._step()
 
@@ -131,7 +135,7 @@ class Stepper:
         if profiler := self._own_profiler():
             profiler.attach(model)
             if self._orders.on_forward:
-                self._patches.callback(around_each_forward(model, self._before_forward, self._after_forward))
+                self._subscriptions.callback(around_each_forward(model, self._before_forward, self._after_forward))
         return True
 
     def _is_counted(self, source: Any) -> bool:

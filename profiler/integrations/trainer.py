@@ -4,16 +4,19 @@ import contextlib
 from pathlib import Path
 from time import perf_counter_ns
 
-from profiler.capture.profiler import Profiler, lifecycle_of
+from profiler.capture.monitor.phases import PhaseHook
+from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.profiler import Profiler
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.capture.spans import Span
 from profiler.integrations.child_notes import leave_note
+from profiler.store.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
 
 
 class TrainerProfiler(Profiler):
     def __init__(self, config: object = None) -> None:
         super().__init__(config)
-        self._own_lifecycle = lifecycle_of(self)
+        self._follows_workers = False
         self._phase: tuple[str | None, int] = (None, 0)
         self._interlude: contextlib.ExitStack | None = None
 
@@ -24,34 +27,38 @@ class TrainerProfiler(Profiler):
 
     def start_in_child(self, step: int, notes_folder: str) -> None:
         """Below `profiler run`, which gives the one closing message for all of its processes."""
-        self._own_lifecycle.publishing = PublishingOptions(has_closing_message=False)
+        self._publishing = PublishingOptions(has_closing_message=False)
         self.start(step=step)
-        if (session := self._own_lifecycle.session) and session.output:
+        if (session := self._session) and session.output:
             leave_note(notes_folder, session.output.run, session.output.staging)
         else:
             leave_note(notes_folder, "-", Path(notes_folder))
 
     def follow_loader_workers(self) -> None:
-        self._own_lifecycle.follow_loader_workers()
+        """Until stop(). A trainer may start its workers before its first step."""
+        if self.config.enable and not self._follows_workers:
+            self._follows_workers = True
+            self._undo_at_stop.callback(setattr, self, "_follows_workers", False)
+            self._undo_at_stop.callback(follow_workers())
 
     def follow(self, global_step: int) -> None:
-        while self._own_lifecycle.is_started and self._own_lifecycle.clock.step < global_step:
+        while self._is_started and self._clock.step < global_step:
             self.step()
 
     def end(self, error: BaseException | None = None) -> None:
         self.end_interlude()
         self.enter_phase(None)
-        self._own_lifecycle.stop(type(error) if error else None)
+        self.__exit__(type(error) if error else None, error, None)
 
-    def mark_phase(self, phase: str, is_beginning: bool) -> None:
-        self._own_lifecycle.mark_phase(phase, is_beginning)
+    def mark_forward(self, is_beginning: bool) -> None:
+        PhaseHook(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)()
 
     def enter_phase(self, timer: str | None) -> None:
         """The host's time until the next call goes to the monitor's `timer`."""
         (previous, began), now = self._phase, perf_counter_ns()
         self._phase = (timer, now)
         if previous:
-            self._own_lifecycle.add_timing(previous, now - began)
+            self._add_timing(previous, now - began)
 
     def metrics_for_loggers(self) -> dict[str, float]:
         """Medians and rates, which are few enough for a line of a log."""
@@ -63,7 +70,9 @@ class TrainerProfiler(Profiler):
         }
 
     def ignore_step(self) -> None:
-        self._own_lifecycle.ignore_step()
+        """The monitor takes the current step for neither slow nor hung."""
+        if self._session and self._session.watcher:
+            self._session.watcher.ignore_step()
 
     @property
     def is_in_interlude(self) -> bool:
@@ -71,12 +80,13 @@ class TrainerProfiler(Profiler):
 
     def begin_interlude(self, name: str) -> None:
         """Work that is no part of a step, such as validation. A trace shows it as one empty range."""
-        if self._own_lifecycle.is_started and self._interlude is None:
+        if self._is_started and self._interlude is None:
             self.ignore_step()
             self._interlude = contextlib.ExitStack()
             self._interlude.enter_context(Span(self, name, name))
-            self._own_lifecycle.set_paused(True)
-            self._interlude.callback(self._own_lifecycle.set_paused, False)
+            if self._session:
+                self._session.set_paused(True)
+                self._interlude.callback(self._session.set_paused, False)
 
     def end_interlude(self) -> None:
         interlude, self._interlude = self._interlude, None

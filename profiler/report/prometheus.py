@@ -33,7 +33,10 @@ class _JobCollector(Collector):
                     family.add_metric([status.job, *map(str, values)], figure)
             return family
 
-        yield gauge("healthy", "1 without a hang, a silent rank or a straggler.", [], [([], status.is_well)])
+        is_healthy = status.is_well and not status.has_unreadable_record
+        yield gauge(
+            "healthy", "1 without a hang, a silent rank, a straggler or a damaged record.", [], [([], is_healthy)]
+        )
         current = [finding for finding in status.findings if finding.id != "hang" or is_ongoing(finding)]
         shares = {name: max((one.share for one in current if one.id == name), default=0) for name in _FINDINGS}
         counts = {name: sum(one.id == name for one in current) for name in _FINDINGS}

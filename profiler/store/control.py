@@ -88,6 +88,8 @@ class Status(msgspec.Struct, kw_only=True):
     """What became of the latest plans on this rank, by plan number."""
     records: str | None = None
     """The folder that has the monitor's records of all ranks."""
+    cause: str | None = None
+    """Why a rank in the state `silent` does not run."""
 
     def __post_init__(self) -> None:
         _ranks_in(self.listening_ranks)
@@ -102,7 +104,8 @@ class SeenStatus(msgspec.Struct):
 
     @property
     def silent(self) -> bool:
-        return self.status.state != "stopped" and self.age_seconds > 4 + 3 * self.status.interval_seconds
+        is_overdue = self.age_seconds > 4 + 3 * self.status.interval_seconds
+        return self.status.state == "silent" or (self.status.state != "stopped" and is_overdue)
 
     @property
     def alive(self) -> bool:

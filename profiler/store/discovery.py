@@ -118,7 +118,7 @@ def _sort_folders(files: list[str], root: str, found: Found) -> None:
 
 def _sort_files(files: list[str], folder: TraceFolder, found: Found, is_asked_for: bool = False) -> None:
     kinds: dict[str, FileKind] = {}
-    for file in _without_compressed_copies(files):
+    for file in _without_copies(files):
         try:
             kinds[file] = FileKind.CHROME if _NAMED_AS_TRACE.fullmatch(file) else kind_of_file(file)
             if kinds[file] == FileKind.NSIGHT:
@@ -139,15 +139,23 @@ def _sort_files(files: list[str], folder: TraceFolder, found: Found, is_asked_fo
         (folder.traces if kind in _TRACES else lists.get(kind, [])).append(file)
 
 
-def _without_compressed_copies(files: list[str]) -> list[str]:
-    """`gzip -k` and `gunzip -k` leave one recording under two names."""
+def _without_copies(files: list[str]) -> list[str]:
+    """`gzip -k` and `gunzip -k` leave one recording under two names. If either was interrupted, one is cut short."""
     present, copies = set(files), set()
     for file in files:
         plain = re.sub(f"{_COMPRESSED}$", "", file)
         with contextlib.suppress(OSError, ProfilerError):
-            if plain != file and plain in present and first_bytes(plain) == first_bytes(file):
-                copies.add(file)
+            if plain != file and plain in present:
+                start, other_start = first_bytes(plain), first_bytes(file)
+                if start.startswith(other_start) or other_start.startswith(start):
+                    copies.add(plain if _is_cut_json(plain) else file)
     return [file for file in files if file not in copies]
+
+
+def _is_cut_json(path: str) -> bool:
+    with places.open_bytes(path) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 64, 0))
+        return path.endswith(".json") and not file.read().rstrip().endswith((b"}", b"]"))
 
 
 def _nsight_parts(file: str, is_asked_for: bool) -> list[str]:

@@ -105,7 +105,7 @@ class Call(msgspec.Struct, array_like=True):
 
 
 # States of a `Hang` that are no hang by themselves.
-QUIET_STATES = ("idle", "listening")
+QUIET_STATES = ("idle", "listening", "suspended")
 
 
 class Hang(msgspec.Struct):
@@ -117,10 +117,12 @@ class Hang(msgspec.Struct):
     ended_at: float | None = None
     stack: list[str] = []
     state: str = "own"
-    """In its `own` code, waiting for `peers`, in `native` code that holds the lock, `idle` until a request comes, or
-    `listening` for another rank to pass one on."""
+    """In its `own` code, waiting for `peers`, in `native` code that holds the GIL, `suspended`, `idle` until a request
+    comes, or `listening` for another rank to pass one on."""
     calls: list[Call] = []
     """For each group, its first pending call and its last."""
+    stack_age_seconds: float | None = None
+    """If no stack could be read in the hang, `stack` is the last sample, which was this old when it was noticed."""
 
 
 class RecentStep(msgspec.Struct, array_like=True, gc=False):
@@ -198,7 +200,9 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     began_at: float = 0.0
     written_at: float = 0.0
     ended: str | None = None
-    """Why the rank stopped, if it lived to say so."""
+    """Why the rank stopped, once that is known."""
+    was_killed: bool = False
+    """It died without running its exit handlers."""
     has_lost_a_peer: bool = False
     """It stopped on an error that says so."""
     interlude_steps: dict[str, list[int]] = {}
@@ -206,6 +210,7 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     busy_us: float = 0.0
     """The wall time of the counted steps. With several threads that step, it is less than their sum."""
     thread: int = 0
+    """The one that steps, in records from before 0.5."""
     stalls: dict[str, Stall] = {}
     slowdowns: list[Slowdown] = []
     recent: list[RecentStep] = []
@@ -213,6 +218,8 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     arrivals: list[Arrivals] = []
     spare_host_bytes: int | None = None
     spare_device_bytes: int | None = None
+    counted_until_step: _Count = 0
+    """Where a watcher that is started again goes on."""
 
 
 _decode = msgspec.json.Decoder(MonitorRecord).decode
@@ -229,13 +236,13 @@ def read_monitor_record(path: str) -> MonitorRecord:
     if record.written_at and record.ended is None:
         with contextlib.suppress(OSError, ValueError):
             dump = read_bytes(path.removesuffix(MONITOR_SUFFIX) + STUCK_SUFFIX, _MOST_BYTES)
-            if hang := hang_in_dump(dump, record):
+            if hang := _hang_in_dump(dump, record):
                 record.hangs.append(hang)
     return record
 
 
-def hang_in_dump(dump: bytes, record: MonitorRecord) -> Hang | None:
-    """faulthandler writes all stacks when the interpreter lock has been held for too long. It escapes other scripts."""
+def _hang_in_dump(dump: bytes, record: MonitorRecord) -> Hang | None:
+    """Before 0.5, a rank whose GIL was held for too long left faulthandler's dump beside its record."""
     text = dump.partition(b"%016x (most recent call first):\n" % record.thread)[2].partition(b"\n\n")[0]
     lines = [
         (_unescape(file), int(number), _unescape(function))

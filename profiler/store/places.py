@@ -37,6 +37,9 @@ def file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
     options: dict[str, Any] = {"use_listings_cache": False}
+    if url.startswith(("http://", "https://")):
+        for module in ("aiohttp", "requests"):
+            import_extra(module, "http")
     if "s3://" in url:
         import_extra("s3fs", "s3")
         ours = {key: value for key, value in _S3_OPTIONS.items() if key not in fsspec.config.conf.get("s3", {})}

@@ -14,8 +14,6 @@ ORPHAN_SECONDS = 45.0
 
 def main(orders_json: str) -> None:
     orders = json.loads(orders_json)
-    # Native libraries leave their sockets open to children. Holding them would hide the job's death from its peers.
-    os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
     threading.Thread(target=_end_after_job, args=(orders["job"],), daemon=True).start()
 
     from profiler.store.layout import RankFiles

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.alone
 @pytest.fixture(scope="module")
 def trained(device, tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
-    output = job("gpu/training", device, cwd=folder).stdout
+    output = job("gpu/training", device, cwd=folder, fresh=device == "cuda").stdout
     return output, lambda name: analyse(folder / name).captures[0]
 
 

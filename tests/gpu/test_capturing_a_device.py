@@ -12,7 +12,7 @@ from profiler import analyse
 
 
 def scenario(gpu, name, *arguments, **env):
-    result = job("gpu/capturing", gpu, name, *arguments, env=env)
+    result = job("gpu/capturing", gpu, name, *arguments, env=env, fresh=gpu == "cuda")
     seen = json.loads(result.stdout.splitlines()[-1])
     return seen | {"log": result.stderr, "outcomes": [(one["state"], one["steps"]) for one in seen["captures"]]}
 

@@ -7,9 +7,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from built_traces import event, step, write
+from built_traces import event, many_events, step, write
 from support import ROOT, cli
 
+from benchmarks.simulated_records import write_job as write_records
 from profiler import ProfilerError, analyse
 from profiler.bench.models.results import read_rows
 from profiler.store.control import find_jobs
@@ -74,3 +75,20 @@ def test_another_trace_under_that_name_is_not_dropped():
     write("two/t.json", [step(0, 0, 100), event("aten::mm", 0, 100)])
     Path("two/t.json.gz").write_bytes(gzip.compress(Path("two/t.json").read_bytes().replace(b"aten::mm", b"aten::mv")))
     assert len(analyse("two").captures) == 2
+
+
+@pytest.mark.parametrize("cut", ["rank0.pt.trace.json", "rank0.pt.trace.json.gz"])
+def test_of_a_trace_and_its_copy_the_whole_one_is_read(cut):
+    plain = write("job/rank0.pt.trace.json", many_events(5000))
+    Path(f"{plain}.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    os.truncate(f"job/{cut}", os.path.getsize(f"job/{cut}") // 2)
+    (capture,) = analyse("job").captures
+    assert [(rank.event_count, rank.is_cut) for rank in capture.ranks] == [(5001, False)]
+
+
+def test_gates_cannot_tell_while_a_record_is_damaged():
+    write_records(Path("out"), 16, slow=-100)
+    cli("status", "out", "--check")
+    next(Path("out").rglob("*.monitor.json")).write_text("")
+    assert "cannot tell" in cli("status", "out", "--check", "--prometheus", "job.prom", status=3).stderr
+    assert [line[-3:] for line in Path("job.prom").read_text().splitlines() if "healthy{" in line] == ["0.0"]

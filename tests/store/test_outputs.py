@@ -113,3 +113,9 @@ def test_a_file_that_appears_during_the_block_is_kept_too():
         True,
         True,
     )
+
+
+def test_merge_takes_no_trace_from_the_folder_that_this_one_was_copied_from(demo):
+    shutil.copytree(demo[0], "copy")
+    next(Path("copy").rglob("rank00001.pt.trace.json.gz")).unlink()
+    assert "has been deleted" in cli("merge", "copy", status=2).stderr

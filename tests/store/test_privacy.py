@@ -108,3 +108,7 @@ def test_a_staging_folder_that_is_not_ours_alone_is_not_used(trap, caplog):
         True,
     )
     assert default_stagings(save_path) == [Path(f"{usual}-2")]
+
+
+def test_a_wrong_call_does_not_repeat_a_password():
+    assert "hunter2" not in cli("analyse", "one", "http://me:hunter2@127.0.0.1:1/two.json", status=2).stderr

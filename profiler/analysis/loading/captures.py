@@ -32,6 +32,11 @@ class _Group:
     steps: set[int]
 
     @property
+    def run(self) -> str | None:
+        """Ranks that call record() do not agree on a name, so their traces are joined like other tools'."""
+        return None if self.first.source == "record" else self.first.run
+
+    @property
     def is_partial(self) -> bool:
         return self.first.rank is not None and (self.first.world_size or 0) > len(self.ranks)
 
@@ -39,16 +44,16 @@ class _Group:
         one, another = self.first, other.first
         if one.rank is None or another.rank is None or not other.ranks.keys().isdisjoint(self.ranks):
             return False
-        if (one.run, one.world_size) != (another.run, another.world_size):
+        if (self.run, one.world_size) != (other.run, another.world_size):
             return False
-        if one.run:
+        if self.run:
             return one.options.get("start_step") == another.options.get("start_step")
         return not (self.steps and other.steps) or not self.steps.isdisjoint(other.steps)
 
     def is_at_once_with(self, other: "_Group") -> bool:
         one, another = self.first, other.first
         apart = (another.origin_ns - one.origin_ns) / 1e3
-        return bool(one.run) or -another.length_us <= apart <= one.length_us
+        return bool(self.run) or -another.length_us <= apart <= one.length_us
 
     def take(self, other: "_Group") -> None:
         self.ranks |= other.ranks
@@ -82,7 +87,7 @@ def _groups_of(folder: TraceFolder, results: dict[str, Result]) -> list[_Group]:
     # Hosts' clocks may disagree. Traces that nothing else claims belong together, unless one clock shows otherwise.
     alike = defaultdict(list)
     for group in groups:
-        alike[group.first.run, group.first.world_size, min(group.steps, default=None)].append(group)
+        alike[group.run, group.first.world_size, min(group.steps, default=None)].append(group)
     for candidates in alike.values():
         numbers = [number for group in candidates for number in group.ranks]
         hosts = [host for group in candidates for host in {rank.host for rank in group.ranks.values()} if host]

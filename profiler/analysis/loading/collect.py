@@ -49,7 +49,8 @@ def collect_summary(
         raise ProfilerError(
             " ".join(errors[:3])
             or f"No traces or monitor records in {place}. "
-            "Give the job's save_path, and check that the job reached its window."
+            f"Give the job's save_path, and check that {'its server is up and ' * is_url(place)}the job reached its "
+            "window."
         )
     if [folder.traces for folder in found.folders] == [[place]]:
         # One file was asked for, so the other ranks are not missing.

@@ -27,12 +27,15 @@ class JobStatus:
     is_well: bool
     """It has no hang, no silent rank and no straggler."""
     records: list[MonitorRecord] = field(default_factory=list)
+    has_unreadable_record: bool = False
+    """That rank may be the slow one, so the job cannot be called well."""
 
 
 def read_job_status(channel: JobChannel) -> JobStatus:
     statuses, warnings = channel.read_statuses(), list[str]()
     expected = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
     records = _read_records(channel, statuses, warnings)
+    has_unreadable_record = bool(warnings)
     findings: list[Finding] = []
     verdict = "The job is running. Set monitor.enable: true to learn which rank holds it up."
     if records:
@@ -45,21 +48,25 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     ranks = [_describe(rank, statuses.get(rank), by_rank.get(rank)) for rank in sorted({*expected, *statuses})]
     silent, hang = [one["rank"] for one in ranks if one["state"] == "silent"], next(filter(is_ongoing, findings), None)
     current = next((finding.message for finding in findings if finding.id != "hang"), None)
+    causes = [one["cause"] for one in ranks if one["state"] == "silent"]
+    cause = (causes[0] or "").removeprefix("the job ") if len(set(causes)) == 1 else ""
     if all(one["state"] in ("silent", "stopped") for one in ranks):
         how = (
-            "has died or is frozen: it is silent"
+            (cause or "has died or is frozen: it is silent")
             if silent
             else f"has stopped: {next(iter(ended.values()), 'it is done')}"
         )
         verdict = f"The job {how}." + (f" {hang.message}" if hang else f" {current}" if current else "")
     elif hang:
         verdict = hang.message
+    elif silent and cause:
+        verdict = f"{ranks_label(silent)}: silent. {'It' if len(silent) == 1 else 'Each'} {cause}."
     elif silent:
         verdict = f"{ranks_label(silent)}: silent. A silent rank is dead, frozen, or cut off from the control folder."
     elif findings:
         verdict = current or "The job is running again, after a hang."
     is_well = not (hang or silent or any(finding.id == "straggler" for finding in findings))
-    return JobStatus(channel.run, verdict, ranks, findings, warnings, is_well, records)
+    return JobStatus(channel.run, verdict, ranks, findings, warnings, is_well, records, has_unreadable_record)
 
 
 def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings: list[str]) -> list[MonitorRecord]:
@@ -81,11 +88,11 @@ def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings
 
 
 def _describe(rank: int, seen: SeenStatus | None, record: MonitorRecord | None) -> dict[str, Any]:
-    shown = ("host", "pid", "step", "steps_per_second", "last_error")
+    shown = ("host", "pid", "step", "steps_per_second", "last_error", "cause")
     if seen is None:
         return {"rank": rank, "state": "silent", "age_seconds": None, **dict.fromkeys(shown)}
-    # SIGTERM leaves time for the record, and none for the status.
-    has_ended = record and record.ended and (seen.silent or record.step > seen.status.step)
+    # The record is written before the status, and before 0.5 SIGTERM left no time for the status.
+    has_ended = record and record.ended and not record.was_killed and (seen.silent or record.step > seen.status.step)
     state = "stopped" if has_ended else "silent" if seen.silent else seen.status.state
     figures = {key: getattr(seen.status, key) for key in shown} | (
         {"steps_per_second": None} if state in ("stopped", "silent") else {}

@@ -17,12 +17,14 @@ class Latest:
     """For `capture` and `run`: which one was chosen, where there are several."""
     outdated: dict[str, str] = field(default_factory=dict)
     """For `capture` and `run`: that a later run has none."""
+    has_unreadable_files: bool = False
 
 
 def latest_at(path: str, summary: Summary) -> Latest:
     captures = [capture for capture in summary.captures if any(rank.event_count for rank in capture.ranks)]
     runs = [run for run in summary.runs if run.ranks]
     latest = Latest(path, max(reversed(captures), key=_began_at, default=None), runs[-1] if runs else None)
+    latest.has_unreadable_files = bool(summary.warnings)
     # When each run was first heard of. Without a monitor, that is its first capture.
     starts: dict[str, float] = {}
     for capture in sorted(captures, key=_began_at):

@@ -1,5 +1,7 @@
 """A rank's summary on disk: written once on the rank's own node, and read in place of its trace."""
 
+import os
+
 import msgspec
 
 from profiler import __version__
@@ -44,6 +46,9 @@ def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | No
         if stored.format_version > SCHEMA_VERSION:
             return None
         if trace is None:
+            # It names the place where its trace was written, and the folder may have been copied since.
+            name = stored.summary.trace.rpartition("/")[2]
+            stored.summary.trace = printable(f"{os.path.dirname(os.path.dirname(path))}/{name}")
             return stored.summary
         if stored.written_by == __version__ and stored.trace_bytes == places.file_size(trace):
             stored.summary.trace = printable(trace)

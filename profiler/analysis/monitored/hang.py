@@ -9,6 +9,7 @@ from profiler.analysis.across_ranks.deadlock import Standing, find_deadlock
 from profiler.analysis.summary import Finding
 from profiler.analysis.wording import long_time, ranks_label
 from profiler.plurals import counted
+from profiler.store.journal_notes import GOT_SIGTERM
 from profiler.store.monitor_record import QUIET_STATES, Hang, MonitorRecord
 
 _MOST_HANGS = 3
@@ -45,17 +46,25 @@ def idle_ranks(records: list[MonitorRecord]) -> str | None:
 
 def _find_killed(records: list[MonitorRecord], alive: Container[int]) -> list[Finding]:
     """On gloo a dead rank hangs nobody: its peers end with an error."""
-    bereft = [record for record in records if record.has_lost_a_peer]
-    ended_at = min((record.written_at for record in bereft), default=0)
-    killed = [one.rank for one in records if not one.ended and one.rank not in alive and one.written_at < ended_at]
+    survivors = [record for record in records if record.has_lost_a_peer]
+    ended_at = min((record.written_at for record in survivors), default=None)
+
+    def died_first(record: MonitorRecord) -> bool:
+        # Once one rank has failed, a launcher sends SIGTERM to the rest.
+        if record.was_killed and record.ended != GOT_SIGTERM:
+            return True
+        return (record.was_killed or not record.ended) and record.written_at < (ended_at or 0)
+
+    killed = [one for one in records if survivors and one.rank not in alive and died_first(one)]
     if not killed:
         return []
+    ranks, how = [one.rank for one in killed], killed[0].ended or "the job died without a word"
     message = (
-        f"{ranks_label(killed)} died without a word. {ranks_label([one.rank for one in bereft])} then ended in step "
-        f"{bereft[0].step}, with a broken connection."
+        f"{ranks_label(ranks)} {how.removeprefix('the job ')}. {ranks_label([one.rank for one in survivors])} then "
+        f"ended in step {survivors[0].step}, with a broken connection."
     )
     advice = "Look in that host's system log for the out-of-memory killer, and in that rank's log for a crash."
-    return [Finding("hang", killed, 1.0, message, advice)]
+    return [Finding("hang", ranks, 1.0, message, advice)]
 
 
 def is_ongoing(finding: Finding) -> bool:
@@ -70,9 +79,13 @@ def _judge(notes: dict[int, Hang], records: list[MonitorRecord], alive: Containe
     standings, excused = [], list[int]()
     for record in records:
         if hang := notes.get(record.rank):
-            native = f"is at {hang.where}, in native code that holds the interpreter lock" * (hang.state == "native")
             waits = hang.state in ("peers", "listening")
-            standings.append(Standing(record.rank, hang.calls, hang.where, hang.stack, hang.step, waits, native))
+            standings.append(
+                Standing(record.rank, hang.calls, hang.where, hang.stack, hang.step, waits, _condition(hang))
+            )
+        elif record.was_killed and record.written_at <= noticed:
+            condition = f"has died in step {record.step}: {record.ended}"
+            standings.append(Standing(record.rank, step=record.step, condition=condition))
         elif record.ended and record.written_at <= noticed:
             condition = f"has stopped after {counted(record.step, 'step')}, since {record.ended}"
             standings.append(Standing(record.rank, step=record.step, condition=condition))
@@ -94,3 +107,15 @@ def _judge(notes: dict[int, Hang], records: list[MonitorRecord], alive: Containe
         share = min(seconds / length, 1.0) if length > 0 else 0.0
         return replace(finding, share=share, evidence=[lead, *finding.evidence], cause="ended")
     return replace(finding, evidence=[f"The job has stood still since step {first.step}.", *finding.evidence])
+
+
+def _condition(hang: Hang) -> str:
+    """Completes "Rank 3 ...", where it is not simply at a place."""
+    if hang.state == "suspended":
+        return "is suspended, by a signal or a debugger"
+    if hang.state != "native":
+        return ""
+    if hang.stack_age_seconds is None:
+        return f"is at {hang.where}, in native code that holds the GIL"
+    age = long_time(hang.stack_age_seconds)
+    return f"is in native code that holds the GIL. Its last sample, from {age} earlier, is at {hang.where}"

@@ -19,7 +19,7 @@ from profiler.analysis.stack_names import Spot
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints
-from profiler.user_code import is_user_code, name_line
+from profiler.user_code import FileNames, is_user_code
 
 NOWHERE = -1
 _FRAME = re.compile(r"(.+\.py)\(\d+\): (.+)")
@@ -35,7 +35,7 @@ class Locator:
         self._exact: set[int] = set()
         self._activity, self._table, self._sampled = activity, activity.table, sampled
         table = activity.table
-        self.functions = CallTree(table, table.of_kind(Kind.PYTHON) & table.named(_user_function))
+        self.functions = CallTree(table, table.of_kind(Kind.PYTHON) & table.named(_user_frame))
         self._ranges = CallTree(table, table.of_kind(Kind.ANNOTATION) & ~table.named(classify.is_range_of_a_wait))
         stepping = np.unique(table.lane[table.of_kind(Kind.STEP)]).tolist()
         self._working = np.flatnonzero(np.bincount(table.lane[activity.host.rows[activity.on_program_thread]])).tolist()
@@ -135,10 +135,18 @@ class Locator:
             lines[rows] = noted[:, 1] * (table.start[rows] == starts)
         return CallTree(table, lines > 0), lines
 
+    @cached_property
+    def _files(self) -> FileNames:
+        """Samples know all of the job's files, and the trace only those that ran."""
+        sampled = self._sampled.names.files
+        frames = (_user_frame(self._table.names[name]) for name in np.unique(self.functions.name).tolist())
+        return sampled if sampled.namesakes else FileNames(frame[1] for frame in frames if frame)
+
     def _function(self, node: int) -> Spot:
         names: list[str] = []
         while node >= 0 and len(names) <= _MOST_CALLERS:
-            names.append(_user_function(self._table.names[self.functions.name[node]]))
+            if frame := _user_frame(self._table.names[self.functions.name[node]]):
+                names.append(self._files.name_line(frame[1], None, frame[2]))
             node = self.functions.parent[node]
         return Spot(names[0], names[0], tuple(names[:0:-1]))
 
@@ -147,6 +155,6 @@ class Locator:
         return Spot(name, name)
 
 
-def _user_function(name: str) -> str:
+def _user_frame(name: str) -> re.Match[str] | None:
     frame = _FRAME.fullmatch(name)
-    return name_line(frame[1], None, frame[2]) if frame and is_user_code(frame[1]) else ""
+    return frame if frame and is_user_code(frame[1]) else None

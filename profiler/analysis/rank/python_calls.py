@@ -15,7 +15,7 @@ from profiler.user_code import name_line
 _MOST_CALLS, _MOST_DEPTH, _LEAST_SHARE = 1000, 200, 0.001
 _FRAME = re.compile(r"(.+\.py)\(\d+\): (.+)")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_is_our_wrapper = re.compile(r"/profiler/capture/(torch_compat/|spans\.py)").search
+_is_our_wrapper = re.compile(r"/profiler/capture/(torch_compat/|probes/|monitor/|recorders/|spans\.py)").search
 # The number of its caller, its name, and its nanoseconds. Callers come first. One without a name is passed over.
 _Node = tuple[int, str, float]
 
@@ -30,7 +30,7 @@ def python_calls(table: EventTable, sampled: Sampled) -> list[PythonCall]:
     return _merged(
         (
             frame.caller,
-            files[frame.file] and name_line(files[frame.file], None, frame.function),
+            files[frame.file] and sampled.names.files.name_line(files[frame.file], None, frame.function),
             sampled.names.time_through(at),
         )
         for at, frame in enumerate(stacks.frames)

@@ -1,1 +1,1 @@
-"""The always-on monitor."""
+"""What the monitor does inside the job: it writes facts in the journal. The watcher judges them."""

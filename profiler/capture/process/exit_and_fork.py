@@ -10,6 +10,7 @@ import signal
 import threading
 from collections.abc import Callable
 
+from profiler.capture.process import sigterm
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 
 
@@ -32,8 +33,14 @@ class ProcessHooks:
 
 
 _installed: list[ProcessHooks] = []
+_forgetting: list[Callable[[], None]] = [sigterm.leave_in_child]
 _forking = threading.local()
 _children_would_hang = False
+
+
+def forget_in_child(forget: Callable[[], None]) -> None:
+    """For what all sessions share. It is called before any of them, which must not meet a lock that a thread held."""
+    _forgetting.append(forget)
 
 
 def set_children_would_hang(would_hang: bool) -> None:
@@ -43,9 +50,7 @@ def set_children_would_hang(would_hang: bool) -> None:
 
 
 def _block_sigterm() -> None:
-    """A child that is terminated at once would get the signal while it still has our handler, and would survive."""
-    if _installed and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}):
-        _forking.has_blocked = True
+    _forking.has_blocked = sigterm.block_for_fork()
 
 
 def _unblock_sigterm() -> None:
@@ -56,6 +61,8 @@ def _unblock_sigterm() -> None:
 def _after_fork_in_child() -> None:
     if _children_would_hang:
         skip_native_destructors_at_exit()
+    for forget in _forgetting:
+        forget()
     for hooks in list(_installed):
         hooks.remove()
         hooks.in_child()

@@ -3,10 +3,10 @@
 import os
 
 from profiler.capture.publishing.ledger import Capture, Ledger
-from profiler.capture.schedule import Schedule
 from profiler.config.schema import ProfilerConfig
 from profiler.logs import say_what_to_run
 from profiler.ranks import format_ranks
+from profiler.schedule import Schedule
 
 _NO_STEP = "Call step() after each step. To record one block of code, use `with profiler.record() as recording:`."
 

@@ -11,8 +11,8 @@ import torch
 from profiler import __version__
 from profiler.capture.publishing.output import Output
 from profiler.capture.recorders.base import RawResult
-from profiler.capture.schedule import Window
 from profiler.errors import ProfilerError, describe
+from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, write_manifest
 from profiler.trace.classify import finds_operator_in_export, finds_work_in_export

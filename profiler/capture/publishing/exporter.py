@@ -86,6 +86,7 @@ class Exporter:
             return_freed_memory()
         finally:
             self._idle.set()
+            self._ledger.on_change()
 
     def _export(self, stopped: StoppedRecording) -> None:
         try:

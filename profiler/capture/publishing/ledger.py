@@ -11,7 +11,6 @@ from profiler.capture.events import Event
 from profiler.errors import ProfilerError, describe
 from profiler.logs import log
 
-STOP_WAS_CALLED = "stop() was called"
 State = Literal["recording", "exported", "published", "partial", "failed", "skipped", "missed"]
 _MAX_REMEMBERED_FAULTS = 100
 
@@ -30,12 +29,16 @@ class Capture:
 
 
 class Ledger:
-    def __init__(self, captures: list[Capture], clock: StepClock, rank: int, strict: bool) -> None:
+    def __init__(
+        self, captures: list[Capture], clock: StepClock, rank: int, strict: bool, on_event: Callable[[Event], None]
+    ) -> None:
         self.own_captures: list[Capture] = []
         """Those of this session, out of all the profiler's."""
         self.by_plan: dict[int, Capture] = {}
         self.last_error: str | None = None
-        self.on_event: Callable[[Event], None] = lambda _: None
+        self.on_event = on_event
+        self.on_change: Callable[[], None] = lambda: None
+        """Called from any thread, when a capture has moved on or there is a new error."""
         self._all_captures = captures
         self._clock = clock
         self._rank = rank
@@ -62,6 +65,7 @@ class Ledger:
                 self._logged.clear()
             self._logged.add(cause or message)
             log.warning("Rank %d: %s", self._rank, message)
+        self.on_change()
 
     def fault(self, message: str, cause: str | None = None) -> None:
         """From any thread. Under `strict`, the next step() or stop() raises it."""
@@ -76,6 +80,7 @@ class Ledger:
         if is_news:
             message = f"The capture at step {capture.steps[0]}: {state}{f' ({capture.error})' * bool(capture.error)}."
             self.on_event(Event("capture", self._rank, capture.steps[0], message, paths=tuple(capture.paths)))
+        self.on_change()
 
     def fail(self, capture: Capture, state: State, cause: str) -> None:
         capture.error = cause

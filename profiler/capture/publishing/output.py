@@ -9,11 +9,11 @@ from pathlib import Path
 
 from profiler.capture.position import Position, agree_on_run
 from profiler.capture.process.threads import within
-from profiler.capture.schedule import Window
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ConfigError, ProfilerError, describe
 from profiler.logs import log
 from profiler.ranks import format_ranks, select_ranks
+from profiler.schedule import Window
 from profiler.store import places
 from profiler.store.files import require_writable
 from profiler.store.latest_run import note_run
@@ -50,6 +50,10 @@ class Output:
         """Where something must be copied to, if it was written to the staging folder."""
         is_in_place = not self.is_staged or not local.is_relative_to(self.staging)
         return None if is_in_place else destination_of(local, self.staging, self.save_path)
+
+    def journal_folder(self) -> Path:
+        """Never on save_path: a write to a mapped file waits for storage that has stalled."""
+        return self.staging if self.is_staged else claim_default_staging(self.save_path)
 
     def ready_staging(self) -> None:
         """A cleaner of the temporary folder may have removed it since start()."""

@@ -14,13 +14,13 @@ from profiler.capture.publishing.closing_notes import say_where_traces_are
 from profiler.capture.publishing.export import discard
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.output import Output
-from profiler.capture.publishing.worker_process import WorkerProcess
 from profiler.errors import ProfilerError, describe
 from profiler.ranks import parse_ranks
 from profiler.store.files import atomic_file
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, read_manifest, write_manifest
 from profiler.store.staging import note_destination
+from profiler.worker_process import WorkerProcess
 
 _ATTEMPTS = 3
 _BATCH = 100
@@ -74,8 +74,9 @@ class Publisher:
         return bool(self._exports or self._copies)
 
     @property
-    def has_exports(self) -> bool:
-        return bool(self._exports)
+    def has_unclaimed_exports(self) -> bool:
+        """Whether one would be left lying if the job died now. A worker outlives it, and takes later ones too."""
+        return bool(self._exports) and not self._has_worker.is_set()
 
     @property
     def backlog_bytes(self) -> int:
@@ -184,6 +185,7 @@ class Publisher:
         try:
             self._worker = WorkerProcess(manifests, [one for batch in copies for one in batch.folders], gives_way)
             self._has_worker.set()
+            self._ledger.on_change()
             status = self._worker.wait()
         except OSError as error:
             return 1, f"the worker could not be started ({describe(error)})"
@@ -280,3 +282,4 @@ class Publisher:
             if export in self._exports:
                 self._exports.remove(export)
             self._changed.notify_all()
+        self._ledger.on_change()

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from profiler.capture.schedule import Window
+from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
 

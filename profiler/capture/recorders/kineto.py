@@ -17,17 +17,16 @@ from profiler.accelerators import used_accelerators
 from profiler.capture import devices
 from profiler.capture.process.exit_and_fork import set_children_would_hang
 from profiler.capture.recorders.base import Ending, Recorder
+from profiler.capture.recorders.collective_notes import CollectiveNotes
+from profiler.capture.recorders.generation_marks import GenerationMarks
 from profiler.capture.recorders.kineto_result import KinetoResult
-from profiler.capture.recorders.python_samples import PythonSampler
-from profiler.capture.schedule import Window
+from profiler.capture.recorders.other_profilers import OtherProfilers
+from profiler.capture.recorders.python_samples import PythonSamples
 from profiler.capture.torch_compat import profile_internals as internals
-from profiler.capture.torch_compat.collective_notes import CollectiveNotes
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.cupti_teardown import detaching_cupti
-from profiler.capture.torch_compat.generation_marks import GenerationMarks
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
 from profiler.capture.torch_compat.open_ranges import OpenRanges
-from profiler.capture.torch_compat.other_profilers import OtherProfilers
 from profiler.capture.torch_compat.python_calls import describe_calls
 from profiler.capture.torch_compat.range_names import RangeNames
 from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, stop_recording_in_child
@@ -36,6 +35,7 @@ from profiler.capture.torch_compat.without_inductor import new_profile
 from profiler.config.schema import StaticParam
 from profiler.host_memory import address_space_limit
 from profiler.logs import log
+from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
 
@@ -57,7 +57,7 @@ class KinetoRecorder(Recorder):
         self._ranges, self._names, self._notes = OpenRanges(), RangeNames(), CollectiveNotes()
         self._generation = GenerationMarks()
         self._said_cpu_is_all = False
-        self._sampler: PythonSampler | None = None
+        self._sampler: PythonSamples | None = None
         self._window: Window | None = None
         self._step_starts: list[tuple[int, int]] = []
         self._ended_ns = 0
@@ -109,7 +109,7 @@ class KinetoRecorder(Recorder):
         # Samples begin after torch has, since it traces the calls of all threads that exist by then.
         if self._window and step >= self._window.start:
             self._step_starts.append((step, time.time_ns()))
-            self._sampler = self._sampler or PythonSampler()
+            self._sampler = self._sampler or PythonSamples()
 
     def lost_events(self) -> str | None:
         if not self._has_device:
@@ -136,8 +136,8 @@ class KinetoRecorder(Recorder):
             ]
             self._profile.toggle_collection_dynamic(True, resumed)
         self._ranges.close_all()
-        if internals.is_profiling_this_thread() and not cut_off_handed_on_work():
-            log.debug("This build of torch may crash if a host collective outlives the window.")
+        if internals.is_profiling_this_thread():
+            cut_off_handed_on_work()
         has_cuda = ProfilerActivity.CUDA in self._profile.activities and devices.contexts(torch.cuda)
         detaches = has_cuda and ending.process_may_go_on and ending.device_has_finished
         with _quietly(), detaching_cupti(_call_cuda) if detaches else contextlib.nullcontext():
@@ -151,7 +151,7 @@ class KinetoRecorder(Recorder):
             thread = threading.get_native_id()
             manifest.step_marks = [(*start, end, thread) for start, end in zip(self._step_starts, ends, strict=True)]
         if self._sampler:
-            manifest.samples = msgspec.json.encode(self._sampler.take()).decode()
+            manifest.samples = msgspec.json.encode(self._sampler.result()).decode()
         if self._window and self._window.options.stacks:
             with contextlib.suppress(Exception):  # The trace is worth more than its names.
                 manifest.module_names, manifest.call_lines = describe_calls(self._profile, models)
@@ -191,7 +191,7 @@ class KinetoRecorder(Recorder):
 
     def leave_in_child(self) -> None:
         if self._sampler:
-            self._sampler.leave_in_child()
+            self._sampler.end()
         self._ranges.forget()
         self._names.unwatch()
         self._notes.unwatch()

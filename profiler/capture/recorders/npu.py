@@ -12,10 +12,10 @@ import torch
 
 from profiler.capture.process.exit_and_fork import set_children_would_hang
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.schedule import Window
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
 from profiler.capture.torch_compat.profile_internals import abandon_npu_profile, npu_experimental_config
 from profiler.errors import ConfigError
+from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 
 _NO_OUTPUT = (

@@ -9,9 +9,9 @@ import torch
 
 from profiler.accelerators import available_accelerators
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.schedule import Window
 from profiler.capture.torch_compat.nvtx_operators import marking_operators
 from profiler.errors import ConfigError, ProfilerError
+from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 from profiler.trace.classify import STEP_PREFIX
 

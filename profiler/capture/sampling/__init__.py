@@ -1,1 +1,1 @@
-"""Looking at the job's threads, for captures and for the monitor."""
+"""The one sampler of the job's stacks, for captures and for the monitor."""

@@ -24,6 +24,7 @@ class OtherThreads:
         self._cpu_ns: dict[threading.Thread, int] = {}
         self._looked_at = time.perf_counter_ns()
         self._was_kept_waiting: deque[bool] = deque(maxlen=_LOOKS_REMEMBERED)
+        self.busiest(0, 0)
 
     def busiest(self, stepping: int, waited_ns: float) -> Rival | None:
         """Since the last call. `waited_ns` is how long the caller has just had to wait for the lock itself."""

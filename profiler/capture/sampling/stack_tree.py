@@ -1,9 +1,7 @@
 """Numbers stacks, and stores the frames that they share once."""
 
-from profiler.capture.process.frames import Lines
-from profiler.store.places import printable
 from profiler.store.samples import NO_STACK, Frame, Stacks
-from profiler.user_code import is_user_code
+from profiler.user_code import Stack, is_user_code
 
 _MOST_FRAMES = 20_000
 
@@ -12,7 +10,7 @@ class StackTree:
     def __init__(self) -> None:
         self._frames: dict[tuple[int, tuple[str, int, str]], int] = {}
 
-    def add(self, lines: Lines) -> int:
+    def add(self, lines: Stack) -> int:
         """NO_STACK for a new stack once the tree is full."""
         frames, stack = self._frames, NO_STACK
         for line in lines:
@@ -24,10 +22,11 @@ class StackTree:
             stack = found
         return stack
 
-    def stored(self) -> Stacks:
-        files: dict[str, int] = {}
+    def stored(self, namesakes: list[str]) -> Stacks:
+        """`namesakes` are listed too, so that analysis tells them apart."""
+        files = {file: number for number, file in enumerate(namesakes)}
         frames = [
-            Frame(caller, files.setdefault(file, len(files)), line, printable(function))
+            Frame(caller, files.setdefault(file, len(files)), line, function)
             for caller, (file, line, function) in list(self._frames)
         ]
-        return Stacks(list(map(printable, files)), list(map(is_user_code, files)), frames)
+        return Stacks(list(files), list(map(is_user_code, files)), frames)

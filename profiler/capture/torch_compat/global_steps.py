@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from profiler.capture.schedule import Window
+from profiler.schedule import Window
 
 
 def window_schedule(schedule: Callable[..., Any], window: Window, step: int) -> Callable[[int], Any]:

@@ -21,3 +21,8 @@ def native_function(symbol: str, returns: Any = None) -> Any:
         return None
     function.restype = returns
     return function
+
+
+def release() -> tuple[int, ...]:
+    """Such as (2, 13)."""
+    return tuple(map(int, torch.__version__.split(".")[:2]))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from profiler.capture.torch_compat.native import native_function
+from profiler.capture.torch_compat.native import native_function, release
 
 _TESTED_RELEASES = ((2, 13), (2, 16))
 _CLASS = "_ZN5torch8autograd8profiler14ProfilerResult"
@@ -45,8 +45,7 @@ class NativeResult:
 
 
 def find_native_result(profile: Any) -> NativeResult | None:
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
-    if not (_TESTED_RELEASES[0] <= release <= _TESTED_RELEASES[1] and _save and _destroy and _construct_empty):
+    if not (_TESTED_RELEASES[0] <= release() <= _TESTED_RELEASES[1] and _save and _destroy and _construct_empty):
         return None
     if not all(_is_torchs_own(owner.export_chrome_trace) for owner in (profile, profile.profiler)):
         return None

@@ -5,12 +5,17 @@ carries a reference to the same node.
 """
 
 import ctypes
+import functools
 import time
 
 import torch
 
-from profiler.capture.torch_compat.native import SharedPointer, native_function
+from profiler.capture.torch_compat.native import SharedPointer, native_function, release
+from profiler.capture.torch_compat.process_groups import gloo_groups
+from profiler.logs import log
 
+# The layout of the node is not exported. On these, the test of a collective in flight has passed with it.
+_CHECKED_RELEASES = {(2, 6), (2, 13), (2, 16)}
 # For a thread that is writing an event at this very moment.
 _GRACE_SECONDS = 0.002
 _CLASS = "_ZN3c1020ThreadLocalDebugInfo"
@@ -25,13 +30,28 @@ class _Node(ctypes.Structure):
     _fields_ = [("state", ctypes.c_void_p), ("state_owner", ctypes.c_void_p), ("kind", ctypes.c_void_p)]
 
 
-def cut_off_handed_on_work() -> bool:
-    """Call just before the profiler stops. False if this build does not look as expected, and nothing was changed.
+def cut_off_handed_on_work() -> None:
+    """Call just before the profiler stops.
 
-    A host collective that ends after the stop would write its end time into freed memory. So this thread gets a new
-    node, and the old one is emptied: the collective then finds no profiler, and writes nothing. That holds however it
-    was begun, from Python, by DDP or as a functional collective. Every supported release needs this.
+    A collective on gloo or MPI that ends after the stop would write its end time into freed memory. So this thread
+    gets a new node, and the old one is emptied: the collective then finds no profiler, and writes nothing. That holds
+    however it was begun, from Python, by DDP or as a functional collective.
     """
+    if gloo_groups() and not (release() in _CHECKED_RELEASES and _empty_the_node()):
+        _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    log.warning(
+        "On torch %s, a gloo or MPI collective that is still running when a capture ends can crash the job. "
+        "Wait for asynchronous collectives before step().",
+        torch.__version__,
+    )
+
+
+def _empty_the_node() -> bool:
+    """False if this build does not look as expected, and nothing was changed."""
     if not all((_current, _replace, _get, _pop, _push)):
         return False
     old = _current()
@@ -41,8 +61,7 @@ def cut_off_handed_on_work() -> bool:
         kind = ctypes.c_void_p(node.kind)
         _push(kind, ctypes.byref(_pop(kind)))
         node.state = None
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            time.sleep(_GRACE_SECONDS)
+        time.sleep(_GRACE_SECONDS)
     # Handing each reference back to torch is the only way to release it.
     new = _current()
     _replace(ctypes.byref(old))

@@ -9,7 +9,7 @@ _ours = sys.modules.pop(__name__)
 sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
 # The process may be another Python, which lacks the profiler, or may have been given other variables.
 with contextlib.suppress(Exception):
-    importlib.import_module("profiler.integrations.run_orders").follow_in_child()
+    importlib.import_module("profiler.integrations.child_process").follow_orders()
 try:
     importlib.import_module(__name__)  # The one that Python would have found without ours.
 except ModuleNotFoundError as error:

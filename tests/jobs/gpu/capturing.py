@@ -13,7 +13,6 @@ from gpu.hardware import choose
 
 from profiler import Profiler
 from profiler.bench import measure
-from profiler.capture.profiler import lifecycle_of
 
 gpu, seen = choose(sys.argv[1]), {}
 
@@ -65,7 +64,7 @@ def dead_peer():
     signal.signal(signal.SIGTERM, checkpoint)
     prof = make(1, 9).start()
     run(prof, 3)
-    lifecycle_of(prof).set_paused(bool(sys.argv[3:]))
+    prof._session.set_paused(bool(sys.argv[3:]))
     gpu.busy(90)
     os.kill(os.getpid(), signal.SIGTERM)
     signal.pause()

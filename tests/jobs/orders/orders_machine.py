@@ -11,10 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from support import steps_in, traces
 
 from profiler import Profiler
-from profiler.capture import coordinator
+from profiler.capture import session
 
 # Calls come one at a time here, so the recording thread would never get to make way.
-coordinator.MAKE_WAY_SECONDS = 0
+session.MAKE_WAY_SECONDS = 0
 
 # Torch 2.6 loses track of Python stacks when a thread's blocking call spans two captures.
 KNOWN_CAUSES = ["another profiler", *(["Python replay stack is empty"] if torch.__version__ < "2.7" else [])]

@@ -10,12 +10,12 @@ import threading
 
 import torch
 import torch.distributed as dist
-from profiler.cli.builtin_profile import tolerating_profile_decorator
 from torch.autograd import profiler as autograd_profiler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler import Profiler, load_config
 from profiler.capture.process.import_hook import after_import
+from profiler.cli.builtin_profile import tolerating_profile_decorator
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.stepper import Stepper
 
@@ -82,7 +82,7 @@ def report(name):
 before = state()
 stopped = one_job(lambda: report("in a window"))
 report("after stop")
-stopped._lifecycle.session.coordinator.stop = lambda *_, **__: print(json.dumps(["an exit handler ran", []]))
+stopped._session.stop = lambda *_, **__: print(json.dumps(["an exit handler ran", []]))
 
 stepper = Stepper(RunOrders(b"", True, "Nothing", False, "."), load_config({"enable": False}))
 adam = torch.optim.Adam(model.parameters())

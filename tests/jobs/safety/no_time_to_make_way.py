@@ -5,9 +5,9 @@ import threading
 import torch
 from common import loop, make, show, work
 
-import profiler.capture.coordinator
+import profiler.capture.session
 
-profiler.capture.coordinator.MAKE_WAY_SECONDS = 0
+profiler.capture.session.MAKE_WAY_SECONDS = 0
 
 
 def theirs():

@@ -9,9 +9,9 @@ import time
 
 from common import loop, make, show
 
-from profiler.capture.process import sigterm
+from profiler.capture.process import sigterm_guards
 
-sigterm.STUCK_SECONDS = 0
+sigterm_guards.TIMER_SECONDS = 0
 libc = ctypes.PyDLL(None)
 
 with make(0, 3) as prof:

@@ -8,13 +8,13 @@ import time
 
 from common import loop, make
 
-from profiler.capture import coordinator
+from profiler.capture import session
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a job that a shell put in the background.
 if sys.argv[1] == "handled":
     signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
 if sys.argv[1] == "stuck":
-    coordinator.MAKE_WAY_SECONDS = 0.1
+    session.MAKE_WAY_SECONDS = 0.1
 was_signalled = threading.Event()
 
 

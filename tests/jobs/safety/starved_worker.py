@@ -20,18 +20,18 @@ def only_lower(which, pid, niceness):
 
 def spawn_and_note(*arguments):
     worker = spawn(*arguments)
-    priorities.append(psutil.Process(worker._pid).nice() - psutil.Process().nice())
+    priorities.append(psutil.Process(worker.pid).nice() - psutil.Process().nice())
     return worker
 
 
 os.setpriority, publisher.WorkerProcess = only_lower, spawn_and_note
 with make(0, 1, analyse_flag=True, top={"background_export": False}) as prof:
-    os.sched_setaffinity(prof._lifecycle.session.publisher._thread.native_id, core := {min(os.sched_getaffinity(0))})
+    os.sched_setaffinity(prof._session.publisher._thread.native_id, core := {min(os.sched_getaffinity(0))})
     many_operators()
     busy = subprocess.Popen([sys.executable, "-c", "import os\np = os.getppid()\nwhile os.getppid() == p: pass"])
     os.sched_setaffinity(busy.pid, core)
     prof.step()
-    prof._lifecycle.session.publisher._has_worker.wait()
+    prof._session.publisher._has_worker.wait()
 busy.kill(), busy.wait()
 assert "torch._inductor" not in sys.modules
 assert priorities == [10, 0], priorities

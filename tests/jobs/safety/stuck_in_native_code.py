@@ -8,9 +8,9 @@ import time
 
 from common import make
 
-import profiler.capture.process.sigterm
+from profiler.capture.process import sigterm_guards
 
-profiler.capture.process.sigterm.STUCK_SECONDS = 0.2
+sigterm_guards.TIMER_SECONDS = 0.2
 prof = make(0, 5).start()
 mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
 libc.pthread_mutex_lock(mutex)

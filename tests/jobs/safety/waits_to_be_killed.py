@@ -14,7 +14,7 @@ spawn, spawned = publisher.WorkerProcess, threading.Event()
 
 def spawn_paused(*arguments):
     worker = spawn(*arguments)
-    os.kill(worker._pid, signal.SIGSTOP), spawned.set()
+    os.kill(worker.pid, signal.SIGSTOP), spawned.set()
     return worker
 
 

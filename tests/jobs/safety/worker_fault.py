@@ -21,7 +21,7 @@ spawn = publisher.WorkerProcess
 def spawn_and_signal(*arguments):
     worker = spawn(*arguments)
     if faults:
-        os.kill(worker._pid, faults.pop())
+        os.kill(worker.pid, faults.pop())
     return worker
 
 

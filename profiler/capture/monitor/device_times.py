@@ -1,0 +1,104 @@
+"""Beside a device, a step or a phase begins and ends when the device gets there: a host that runs ahead says little.
+
+The device's events are read at a later step, once they have happened. Only the job's own threads touch them, since a
+query from another would ruin a graph capture.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any, NamedTuple
+
+from profiler.capture.torch_compat.backward import in_backward
+from profiler.capture.torch_compat.eager_hook import EagerHook
+from profiler.logs import log
+from profiler.store.journal import LOADER, STEP_BEGINS, THREAD, TIMER, WriteEntry
+
+_MOST_UNREAD = 4096
+_ANCHOR_NS = 1_000_000_000
+_MOST_DRIFT = 1e-4
+
+
+class _Anchor(NamedTuple):
+    """An event on a stream with no work. It happens as it is recorded, unless it shares a queue with a busy one."""
+
+    event: Any
+    at: int
+
+
+class DeviceTimes:
+    def __init__(self, write: WriteEntry, words: memoryview) -> None:
+        self.write = EagerHook(self._write_when_reached)
+        """Stands in for the journal's own while a device is followed."""
+        self.is_following = self._is_working = False
+        self._write, self._words = write, words
+        self._device: Any = None
+        self._index = 0
+        self._idle_stream: Any = None
+        self._anchor: _Anchor | None = None
+        self._read_anchor: _Anchor | None = None
+        self._unread: deque[tuple[Any, _Anchor, int, Callable[[int, int], None]]] = deque()
+        self._lock = threading.RLock()
+
+    def follow(self, device: Any, index: int) -> None:
+        self._device, self._index = device, index
+        self.is_following = self._is_working = True
+
+    def read_last_events(self) -> None:
+        if self._is_working:
+            self._when_reached(monotonic_ns(), lambda *_: None, reads=True)
+
+    def _write_when_reached(self, kind: int, name: int, step: int, thread: int, at: int, value: int) -> None:
+        is_step = kind == STEP_BEGINS
+        if kind == TIMER:
+            self._write(kind, name, step, thread, at, value)
+        elif is_step or (not in_backward() and (name != LOADER or thread == self._words[THREAD])):
+            self._when_reached(at, lambda at, on_host: self._write(kind, name, step, thread, at, on_host), is_step)
+
+    def _when_reached(self, now: int, action: Callable[[int, int], None], reads: bool) -> None:
+        """`action` is given the device's time and the host's."""
+        with self._lock:
+            try:
+                if not self._is_working:
+                    action(now, 0)
+                elif not self._device.is_current_stream_capturing():
+                    if len(self._unread) < _MOST_UNREAD:
+                        anchor = self._fresh_anchor(now)
+                        self._unread.append(
+                            (self._record(self._device.current_stream(self._index)), anchor, now, action)
+                        )
+                    if reads:
+                        self._read()
+            except Exception:
+                log.debug("The device's events failed. The monitor goes on with the host's times.", exc_info=True)
+                self._is_working = False
+                self._unread.clear()
+
+    def _fresh_anchor(self, now: int) -> _Anchor:
+        """The time between two events is a short float, and the two clocks drift."""
+        if self._anchor is None or now - self._anchor.at > _ANCHOR_NS:
+            self._idle_stream = self._idle_stream or self._device.Stream(self._index)
+            self._anchor = _Anchor(self._record(self._idle_stream), monotonic_ns())
+        return self._anchor
+
+    def _record(self, stream: Any) -> Any:
+        event = self._device.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    def _read(self) -> None:
+        while self._unread and self._unread[0][0].query() and self._unread[0][1].event.query():
+            event, anchor, on_host, action = self._unread.popleft()
+            anchor = self._corrected(anchor)
+            at = max(anchor.at + int(anchor.event.elapsed_time(event) * 1e6), on_host)
+            action(at, on_host)
+
+    def _corrected(self, anchor: _Anchor) -> _Anchor:
+        """With CUDA_DEVICE_MAX_CONNECTIONS=1 an anchor waits for earlier kernels. The one before it shows how long."""
+        before = self._read_anchor or anchor
+        if before.event is not anchor.event:
+            between = before.event.elapsed_time(anchor.event) * 1e6
+            before = _Anchor(anchor.event, max(anchor.at, before.at + int(between * (1 - _MOST_DRIFT))))
+        self._read_anchor = before
+        return before

@@ -1,0 +1,76 @@
+"""Write in the journal when a fetch, a forward or backward pass or an optimizer's step begins and ends."""
+
+import contextlib
+from collections.abc import Callable
+from threading import get_ident
+from time import monotonic_ns
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from profiler.capture.clock import StepClock
+from profiler.capture.probes.garbage_collections import watch_collections
+from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
+from profiler.capture.probes.probe import Subscriber
+from profiler.capture.torch_compat.compiling import is_compiling
+from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.torch_compat.patch import Undo
+from profiler.errors import ProfilerError
+from profiler.store.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS
+
+
+class PhaseHook(EagerHook):
+    """After a step's work the caches are cold, so each Python call costs much. This makes as few as it can."""
+
+    def __init__(self, clock: StepClock, kind: int, phase: int) -> None:
+        self._edge = clock, kind, phase
+
+    def __call__(self, *_: Any) -> None:
+        if not is_compiling():
+            clock, kind, phase = self._edge
+            if write := clock.write:
+                write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
+
+
+def time_phases(clock: StepClock) -> Undo:
+    """All but the forward pass, which needs the model."""
+
+    def timing(phase: int) -> Subscriber:
+        def timed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not (write := clock.write):
+                return function(*args, **kwargs)
+            write(PHASE_BEGINS, phase, clock.step, get_ident(), monotonic_ns(), 0)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if clock.write is not None:  # A forked child returns through here too.
+                    write(PHASE_ENDS, phase, clock.step, get_ident(), monotonic_ns(), 0)
+
+        return timed
+
+    undo = contextlib.ExitStack()
+    undo.callback(LOADER_FETCH.subscribe(timing(LOADER)))
+    undo.callback(BACKWARD_PASS.subscribe(timing(BACKWARD)))
+    undo.callback(register_optimizer_step_pre_hook(PhaseHook(clock, PHASE_BEGINS, OPTIMIZER)).remove)
+    undo.callback(register_optimizer_step_post_hook(PhaseHook(clock, PHASE_ENDS, OPTIMIZER)).remove)
+    undo.callback(watch_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
+    return undo.close
+
+
+def time_forward(model: Any, clock: StepClock) -> Undo:
+    # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
+    module, undo = torch.nn.Module, contextlib.ExitStack()
+    undo.callback(hide_from_copies(module.register_forward_pre_hook(model, PhaseHook(clock, PHASE_BEGINS, FORWARD))))
+    undo.callback(hide_from_copies(module.register_forward_hook(model, PhaseHook(clock, PHASE_ENDS, FORWARD))))
+    return undo.close
+
+
+def require_model(model: Any, optimizer: Any) -> None:
+    # Lightning and Accelerate wrap the optimizer.
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = optimizer.optimizer
+    if not isinstance(model, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise ProfilerError(
+            "attach(model, optimizer) takes a torch.nn.Module and, if you have one, a torch.optim.Optimizer."
+        )

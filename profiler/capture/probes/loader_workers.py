@@ -1,0 +1,155 @@
+"""Ask a DataLoader's workers where they are. No release has a hook in its workers that a library can use.
+
+We wrap the function that each worker runs, so that it first starts a thread that sleeps on a socket. The socket has no
+file and no port, and answers only a question that holds this process's secret.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import _utils
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from profiler.capture.probes.probe import Probe, Site
+from profiler.capture.process.frames import current_frames, stack_of
+from profiler.capture.torch_compat.patch import Undo
+from profiler.user_code import Frame, Stack
+
+_NAME, _SECRET = os.urandom(8).hex(), os.urandom(16)
+_WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
+_FETCHER_FILE = _utils.fetch.__file__
+_MOST_BYTES = 1 << 17
+_MOST_ASKED = 8
+_MOST_FRAMES_BELOW_THE_WAIT = 16
+_ANSWER_SECONDS = 0.02
+
+
+class AwaitedLoader(NamedTuple):
+    batch: int
+    processes: list[int]
+    """Of its workers, beginning with the one whose batch is next."""
+
+
+class Wait(NamedTuple):
+    batch: int
+    workers: int
+    busy_workers: int | None
+    stack: Stack
+    """Of the worker whose batch is next. Empty unless it answered, and is fetching."""
+
+
+def follow_workers() -> Undo:
+    """Workers that start from now on can be asked, whether they are forked or spawned."""
+    return _WORKER_LOOP.subscribe(_run_worker)
+
+
+def _run_worker(loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    _answer_in_background(_NAME, _SECRET)
+    loop(*args, **kwargs)
+
+
+def _run_spawned_worker(loop: Callable[..., None] | None, name: str, secret: bytes, /, *args: Any) -> None:
+    _answer_in_background(name, secret)
+    (loop or _utils.worker._worker_loop)(*args)
+
+
+class _WorkerLoop:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._site.call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, which is now ours. So a spawned worker looks torch's up by itself."""
+        is_torchs = getattr(self._site.original, "__module__", None) == _utils.worker.__name__
+        return functools.partial, (_run_spawned_worker, None if is_torchs else self._site.original, _NAME, _SECRET)
+
+
+_WORKER_LOOP = Probe(lambda: _utils.worker, "_worker_loop", _WorkerLoop)
+
+
+def _answer_in_background(name: str, secret: bytes) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        listener.bind(_address(name, os.getpid()))
+        arguments = (listener, secret, threading.get_ident())
+        threading.Thread(target=_answer, args=arguments, name="profiler-worker-stack", daemon=True).start()
+
+
+def _address(name: str, process: int) -> bytes:
+    return f"\0step-profiler-{name}-{process}".encode()
+
+
+def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
+    while True:
+        question, asker = listener.recvfrom(64)
+        with contextlib.suppress(OSError):
+            if question.startswith(secret):
+                lines = stack_of(current_frames().get(thread))
+                # A forked worker has its parent's frames above its own.
+                first = max((at for at, line in enumerate(lines) if line[0] == __file__), default=-1) + 1
+                is_fetching = not first or any(line[0] == _FETCHER_FILE for line in lines[first:])
+                answer = [question.removeprefix(secret).decode(), lines[first:] if is_fetching else []]
+                listener.sendto(json.dumps(answer).encode(), socket.MSG_DONTWAIT, asker)
+
+
+def awaited_loader(frame: FrameType | None) -> AwaitedLoader | None:
+    """None unless the thread with this innermost frame is waiting for workers."""
+    for _ in range(_MOST_FRAMES_BELOW_THE_WAIT):
+        if frame is None:
+            break
+        if frame.f_code is _WAITS_FOR_WORKERS:
+            with contextlib.suppress(AttributeError, LookupError, ValueError):  # The thread has gone on meanwhile.
+                batches = frame.f_locals["self"]
+                processes, due = [worker.pid for worker in batches._workers], batches._task_info[batches._rcvd_idx][0]
+                return AwaitedLoader(batches._num_yielded, processes[due:] + processes[:due])
+        frame = frame.f_back
+    return None
+
+
+class WorkerStacks:
+    """For one thread's use."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+
+    def ask(self, loader: AwaitedLoader) -> Wait:
+        asked, answers = loader.processes[:_MOST_ASKED], dict[int, Stack]()
+        with contextlib.suppress(OSError, ValueError):
+            answers = self._answers(asked, str(loader.batch))
+        # One that does not answer in time is inside native code.
+        busy = len(loader.processes) * sum(answers.get(process) != [] for process in asked) // len(asked)
+        return Wait(loader.batch, len(loader.processes), busy if answers else None, answers.get(asked[0], []))
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+    def _answers(self, processes: list[int], subject: str) -> dict[int, Stack]:
+        """A late answer counts as long as it is about the same batch."""
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            self._socket.bind("")
+        asked, answers = {}, dict[int, Stack]()
+        for process in processes:
+            with contextlib.suppress(ConnectionRefusedError):  # It has died, or began before start().
+                with contextlib.suppress(BlockingIOError):  # It has yet to answer earlier questions.
+                    self._socket.sendto(_SECRET + subject.encode(), _address(_NAME, process))
+                asked[_address(_NAME, process)] = process
+        waiting, until = select.poll(), time.monotonic() + _ANSWER_SECONDS
+        waiting.register(self._socket, select.POLLIN)
+        while (left := until - time.monotonic()) > 0 and waiting.poll(left * 1e3 * (len(answers) < len(asked))):
+            answer, sender = self._socket.recvfrom(_MOST_BYTES)
+            if sender in asked and (said := json.loads(answer))[0] == subject:
+                answers[asked[sender]] = [Frame(*frame) for frame in said[1]]
+        return answers

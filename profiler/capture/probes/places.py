@@ -1,0 +1,35 @@
+"""Every function that we wrap, but for the two that optimizer_steps.py and loader_workers.py wrap in their own way."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler as autograd_profiler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from profiler.capture.probes.probe import Probe
+
+# No release has a hook for a DataLoader's fetch, or for a backward pass.
+LOADER_FETCH = Probe(lambda: _BaseDataLoaderIter, "__next__")
+BACKWARD_PASS = Probe(lambda: torch.autograd, "_engine_run_backward")
+
+# Gloo's events name no peer, its flight recorder has no sends or receives, and neither shows when the program waits.
+SEND = Probe(lambda: dist.ProcessGroup, "send")
+RECEIVE = Probe(lambda: dist.ProcessGroup, "recv")
+WORK_WAIT = Probe(lambda: dist.Work, "wait")
+
+# Torch has one recorder for each process. A second profiler would take it from ours, which then crashes at export.
+PROFILER_STARTS = (
+    Probe(lambda: autograd_profiler.profile, "_prepare_trace"),
+    Probe(lambda: autograd_profiler.emit_nvtx, "__enter__"),
+    Probe(lambda: autograd_profiler.emit_itt, "__enter__"),
+)
+
+# The replay of a CUDA graph runs no Python of the step that it holds.
+GRAPH_CAPTURE_END = Probe(lambda: torch.cuda.CUDAGraph, "capture_end")
+GRAPH_REPLAY = Probe(lambda: torch.cuda.CUDAGraph, "replay")
+
+# transformers' generate() has no hook that works without its caller's help.
+GENERATION_MODULE = "transformers.generation.utils"
+GENERATE = Probe(lambda: sys.modules[GENERATION_MODULE].GenerationMixin, "generate")
+STOPPING_CRITERIA = Probe(lambda: sys.modules[GENERATION_MODULE].StoppingCriteriaList, "__call__")

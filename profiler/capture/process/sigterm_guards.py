@@ -1,0 +1,256 @@
+"""The three ways to stand in front of SIGTERM. Which one is used depends on the job's handler, and on the thread.
+
+Where the job has no handler, ours is a one-shot, and `sigterm_timer` ends the job if ours cannot run.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from signal import SIGTERM
+from types import FrameType
+from typing import Any
+
+from profiler.capture.process import sigterm_timer
+from profiler.capture.process.deferred_signals import now_or_later
+from profiler.capture.process.native_handlers import (
+    ONE_SHOT,
+    Action,
+    python_handler,
+    set_both_handlers,
+    set_python_handler,
+    swap_action,
+)
+from profiler.capture.process.sigterm_socket import SigtermSocket
+from profiler.capture.process.threads import Deadline, on_main_thread
+
+# The job is gone at most 10 s after SIGTERM. The worker outlives it, and finishes what has been exported.
+SAVE_SECONDS, TIMER_SECONDS = 8.0, 9.0
+# At a bad moment for stopping torch's profiler, a fatal signal is sent again a little later.
+_RETRY_SECONDS, _MOST_RETRIES = 0.002, 50
+Save = Callable[[bool, Deadline], None]
+
+
+class Guard:
+    is_fatal = False
+    """Whether the job has left SIGTERM to end it."""
+    has_come = False
+
+    @property
+    def is_in_place(self) -> bool:
+        raise NotImplementedError
+
+    def end(self) -> bool:
+        """False if the rest must be done by calling this on the main thread."""
+        raise NotImplementedError
+
+    def wait_until_passed_on(self) -> None:
+        """A guard on the main thread holds that thread up by itself."""
+
+
+def install_guard(save: Save, is_bad_moment: Callable[[], bool]) -> Guard | None:
+    """None if the signal is ignored, or is handled by native code."""
+    handler, native = signal.getsignal(SIGTERM), swap_action(SIGTERM).handler
+    is_default = handler == signal.SIG_DFL and not native
+    if not is_default and not callable(handler):
+        return None
+    if not on_main_thread():
+        return None if native == _faulthandlers_own() else _OffTheMainThread(save, is_default)
+    return _InPlaceOfTheDefault(save, is_bad_moment) if is_default else _BeforeTheJobsHandler(save, handler)
+
+
+class _BeforeTheJobsHandler(Guard):
+    """The job's handler decides whether it ends, and when."""
+
+    def __init__(self, save: Save, jobs_handler: Any) -> None:
+        self._save, self._jobs_handler, self._handler = save, jobs_handler, self._on_signal
+        set_python_handler(SIGTERM, self._handler)
+
+    @property
+    def is_in_place(self) -> bool:
+        return python_handler(SIGTERM) is self._handler
+
+    def end(self) -> bool:
+        if self.is_in_place and on_main_thread():
+            set_python_handler(SIGTERM, self._jobs_handler)
+        return not self.is_in_place
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        def save_and_pass_on() -> None:
+            try:
+                self._save(False, Deadline(SAVE_SECONDS))
+            finally:
+                self.has_come = False
+            self._jobs_handler(number, frame)
+
+        self.has_come = True
+        now_or_later(save_and_pass_on)
+
+
+class _LikeDefault(int):
+    """A handler that `signal.getsignal` reports as SIG_DFL, which is 0.
+
+    Code that installs its own handler inside a window then decides what to chain to just as it would have. Python
+    alone refers to it, so it is finalised as soon as the job replaces it.
+    """
+
+    guard: "_InPlaceOfTheDefault"
+
+    def __call__(self, *_: object) -> None:
+        self.guard.on_signal()
+
+    def __del__(self) -> None:
+        self.guard.socket.end_timer()
+
+
+class _InPlaceOfTheDefault(Guard):
+    is_fatal = True
+
+    def __init__(self, save: Save, is_bad_moment: Callable[[], bool]) -> None:
+        self._save, self._is_bad_moment, self._retries = save, is_bad_moment, 0
+        self._deadline: Deadline | None = None
+        self._is_saving = False
+        self._action = Action()
+        self.socket = SigtermSocket(self._on_message, TIMER_SECONDS)
+        handler = _LikeDefault()
+        handler.guard = self
+        self._action = set_both_handlers(SIGTERM, handler)
+        self._action.flags |= ONE_SHOT
+        swap_action(SIGTERM, self._action)
+        # This only tells us sooner, while the main thread is in native code. An event loop may have it, or take it.
+        if (taken := signal.set_wakeup_fd(self.socket.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(taken)
+
+    @property
+    def is_in_place(self) -> bool:
+        return getattr(python_handler(SIGTERM), "guard", None) is self
+
+    def end(self) -> bool:
+        self.socket.end_timer()
+        is_ours = self.is_in_place and swap_action(SIGTERM).handler in (self._action.handler, None)
+        if not on_main_thread():
+            if is_ours:
+                swap_action(SIGTERM, Action())
+            return False
+        # A native handler of the job's may pass the signal on to ours. Ours then stays, and does what the default does.
+        if is_ours:
+            signal.signal(SIGTERM, signal.SIG_DFL)
+        if (current := signal.set_wakeup_fd(-1)) != self.socket.fileno():
+            signal.set_wakeup_fd(current)
+        self.socket.close()
+        return True
+
+    def on_signal(self) -> None:
+        deadline = self._note_arrival()
+        if self._is_saving:
+            return
+        if self._retries < _MOST_RETRIES and self._is_bad_moment():
+            self._retries += 1
+            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), SIGTERM)).start()
+            return
+        self._is_saving = True
+        now_or_later(lambda: self._save_and_die(deadline))
+
+    def _on_message(self, message: bytes, is_from_timer: bool) -> None:
+        if is_from_timer and message == sigterm_timer.TIME_IS_UP:
+            self._action = Action()  # The timer's signal must find the default action.
+            swap_action(SIGTERM, self._action)
+        elif is_from_timer and not (self.has_come or _has_fired()):
+            self.socket.end_timer()  # Native code has removed our handler.
+        elif (is_from_timer or SIGTERM in message) and self.is_in_place:
+            self._note_arrival()
+
+    def _note_arrival(self) -> Deadline:
+        """A scheduler and a launcher often both send it, so the one-shot is set again."""
+        self.has_come, self._deadline = True, self._deadline or Deadline(SAVE_SECONDS)
+        self.socket.start_timer()
+        if self._deadline.left and not swap_action(SIGTERM).handler:
+            swap_action(SIGTERM, self._action)
+        return self._deadline
+
+    def _save_and_die(self, deadline: Deadline) -> None:
+        try:
+            self._save(True, deadline)
+        finally:
+            signal.signal(SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), SIGTERM)
+            self.has_come = False  # The first process of a container outlives that.
+
+
+class _Descriptor:
+    """faulthandler lets go of this when the job registers the signal for itself."""
+
+    def __init__(self, number: int) -> None:
+        self.fileno, self.flush = lambda: number, lambda: None
+
+
+class _OffTheMainThread(Guard):
+    """Python installs no handler from another thread. faulthandler does, and what it writes is news of the signal."""
+
+    def __init__(self, save: Save, is_fatal: bool) -> None:
+        self._save, self.is_fatal, self._is_passed_on = save, is_fatal, threading.Event()
+        self._socket = SigtermSocket(self._on_message, TIMER_SECONDS if is_fatal else None)
+        descriptor: Any = _Descriptor(self._socket.fileno())
+        # Reading the stacks of other threads, which go on running, would crash.
+        faulthandler.register(SIGTERM, descriptor, all_threads=False)
+        self._descriptor = weakref.ref(descriptor, lambda _: self._after_unregistering())
+        self._action = swap_action(SIGTERM)
+        if is_fatal:
+            self._action.flags |= ONE_SHOT
+            swap_action(SIGTERM, self._action)
+
+    @property
+    def is_in_place(self) -> bool:
+        return self._descriptor() is not None and swap_action(SIGTERM).handler == self._action.handler
+
+    def end(self) -> bool:
+        if self._descriptor():
+            current = swap_action(SIGTERM)
+            faulthandler.unregister(SIGTERM)
+            if current.handler not in (self._action.handler, None):
+                swap_action(SIGTERM, current)  # The job has installed a handler since, which that has just removed.
+        self._socket.close()
+        return True
+
+    def wait_until_passed_on(self) -> None:
+        if self.has_come or (self.is_fatal and self._descriptor() and _has_fired()):
+            self._is_passed_on.wait(2 * TIMER_SECONDS)
+
+    def _after_unregistering(self) -> None:
+        """If the job has registered the signal for itself, it has our action, which must not stay a one-shot."""
+        self._socket.end_timer()
+        action = swap_action(SIGTERM)
+        if action.handler == self._action.handler:
+            action.flags &= ~ONE_SHOT
+            swap_action(SIGTERM, action)
+
+    def _on_message(self, _message: bytes, is_from_timer: bool) -> None:
+        if is_from_timer and not (self.has_come or _has_fired()):
+            self._socket.end_timer()  # The job has removed our handler.
+        elif not (self.has_come or self._is_passed_on.is_set()):
+            self.has_come = True
+            self._socket.start_timer()
+            swap_action(SIGTERM, self._action)
+            try:
+                self._save(self.is_fatal, Deadline(SAVE_SECONDS))
+            finally:
+                self.end()
+                os.kill(os.getpid(), SIGTERM)
+                self.has_come = False
+                self._is_passed_on.set()
+
+
+def _has_fired() -> bool:
+    action = swap_action(SIGTERM)
+    return not action.handler and bool(action.flags & ONE_SHOT)
+
+
+def _faulthandlers_own() -> int | None:
+    """The native handler that faulthandler installs, read from a signal that programs leave alone."""
+    with contextlib.ExitStack() as undo:
+        faulthandler.register(signal.SIGRTMAX, 2)
+        undo.callback(faulthandler.unregister, signal.SIGRTMAX)
+        return swap_action(signal.SIGRTMAX).handler

@@ -1,0 +1,227 @@
+"""The job's side of its watcher: the journal that it writes, and what it does with the watcher's messages."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from profiler.capture.clock import StepClock
+from profiler.capture.events import Event
+from profiler.capture.monitor.recorder import MonitorRecorder
+from profiler.capture.process.capture_signal import absorb_signal, take_signal
+from profiler.capture.process.threads import Deadline, on_main_thread, within
+from profiler.capture.process.watcher_process import WatcherProcess
+from profiler.capture.publishing.ledger import Ledger
+from profiler.capture.publishing.output import Output
+from profiler.config.schema import ProfilerConfig
+from profiler.logs import log
+from profiler.ranks import parse_ranks
+from profiler.schedule import Window, window_of
+from profiler.store import journal_notes as notes
+from profiler.store.control import JOBS_FOLDER, JobChannel, Outcome
+from profiler.store.files import make_shared_folder, require_writable
+from profiler.store.journal import JournalWriter
+from profiler.store.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, RANK_NAME, monitor_folder
+from profiler.store.places import printable
+from profiler.store.staging import note_destination
+from profiler.watcher.control.listener import reads_request_file
+from profiler.watcher.control.request_file import RequestFile
+from profiler.watcher.control.status import StatusFile, listening_ranks
+from profiler.watcher.job_process import JobProcess
+from profiler.watcher.wall_clock import unix_offset_ns
+from profiler.watcher.watcher import finish_journal
+
+_OUTCOMES_SHOWN = 8
+_LEAST_CLOSING_SECONDS, _MOST_CLOSING_SECONDS = 2.0, 10.0
+_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit")
+
+
+class WatcherLink:
+    """Raises ConfigError if the control folder cannot be written."""
+
+    def __init__(
+        self,
+        config: ProfilerConfig,
+        output: Output,
+        clock: StepClock,
+        ledger: Ledger,
+        add_window: Callable[[Window, bool], None],
+    ) -> None:
+        self.monitor: MonitorRecorder | None = None
+        self._config, self._output, self._clock, self._ledger = config, output, clock, ledger
+        self._add_window, self._job = add_window, _describe_job(config, output, clock.step)
+        self.has_peers = len(listening_ranks(self._job)) > 1
+        self._journal: JournalWriter | None = None
+        self._process: WatcherProcess | None = None
+        self._state: Callable[[], str] = str
+        self._noted_state: notes.CaptureState | None = None
+        self._state_lock = threading.RLock()
+        # A watcher that is started again repeats some of what the one before it has said.
+        self._latest_plan, self._told = 0, deque[notes.Message](maxlen=256)
+        self._ended_at, self._release_signal = 0, lambda: None
+        _make_control_folder(self._job, output)
+
+    def start(self, state: Callable[[], str]) -> None:
+        job, self._state = self._job, state
+        self._take_signal()
+        with self._ledger.absorbing("Starting the watcher"):
+            # These two are there when start() returns, so that a request can be made at once.
+            if reads_request_file(job):
+                job.request_file_at_start = RequestFile(Path(job.dynamic_param.config_path), job.static_param).create()
+            StatusFile(job).report(notes.CaptureState(state(), {}, None), job.first_step, None)
+            name = f"{job.run}-{RANK_NAME.format(rank=job.rank)}-{job.process}{JOURNAL_SUFFIX}"
+            journal = self._journal = JournalWriter(self._output.journal_folder() / name, job)
+            self._clock.words = journal.words
+            self.note_state()
+            if job.monitor.enable:
+                self.monitor = MonitorRecorder(job, journal, self._clock)
+            self._process = WatcherProcess(journal, self._receive, self._repeat_notes)
+
+    def ask_for_capture(self, source: str, steps: int | None = None) -> None:
+        """On all selected ranks. Safe in a signal handler."""
+        self._note(notes.CaptureWanted(source, steps, self._clock.step))
+
+    def note_window(self, window: Window) -> None:
+        self._note(notes.PlannedWindow(window.warm_up_from, window.start, window.end, window.source))
+
+    def ignore_step(self) -> None:
+        self._note(notes.IgnoredStep(self._clock.step))
+
+    def note_state(self) -> None:
+        ledger = self._ledger
+        with self._state_lock:
+            outcomes = {
+                number: Outcome(one.state, list(map(printable, one.paths)), one.error and printable(one.error))
+                for number, one in list(ledger.by_plan.items())[-_OUTCOMES_SHOWN:]
+            }
+            state = notes.CaptureState(self._state(), outcomes, ledger.last_error and printable(ledger.last_error))
+            if self._journal and state != self._noted_state:
+                self._noted_state = state
+                self._journal.add_note(state)
+
+    def end_monitor(self) -> None:
+        """The job has made its last step. What follows, such as the wait for its traces, is no hang."""
+        self._ended_at = time.monotonic_ns()
+        self.ignore_step()
+        if self.monitor:
+            self.monitor.close()
+
+    def close(self, deadline: Deadline, reason: str) -> Path | None:
+        """Wait until the last figures are written. Returns the monitor's folder, if there is one."""
+        self._release_signal()
+        self._clock.leave_journal()
+        self.note_state()
+        journal, self._journal = self._journal, None
+        if journal is None:
+            return None
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        has_lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+        journal.add_note(notes.Ended(reason or notes.STOP_WAS_CALLED, self._ended_at, has_lost_a_peer))
+        patience = Deadline(min(max(deadline.left, _LEAST_CLOSING_SECONDS), _MOST_CLOSING_SECONDS))
+        try:
+            if not (self._process and self._process.close(patience)):
+                within(patience.left, lambda: finish_journal(journal, JobProcess(os.getpid()), self._receive))
+        except TimeoutError:
+            self._ledger.warn(
+                f"The last figures are not written: {self._job.static_param.save_path} or the control folder does not "
+                f"answer. To write them later, run on this host: profiler recover {journal.path.parent}"
+            )
+        finally:
+            journal.close()
+        return Path(self._job.monitor_folder) if self.monitor else None
+
+    def leave_in_child(self) -> None:
+        self._journal = None
+        self._clock.leave_journal()
+        if self.monitor:
+            self.monitor.unsubscribe()
+        if self._process:
+            self._process.leave_in_child()
+        self._release_signal()
+        absorb_signal(self._config.dynamic_param.signal)
+
+    def _note(self, note: notes.Note) -> None:
+        if journal := self._journal:
+            journal.add_note(note)
+
+    def _take_signal(self) -> None:
+        name = self._config.dynamic_param.signal
+        if name and not on_main_thread():
+            self._ledger.warn(
+                f"dynamic_param.signal ({name}) is off: Python only lets start() take it on the main thread."
+            )
+        elif name:
+            self._release_signal = take_signal(name, lambda: self.ask_for_capture("signal"))
+
+    def _repeat_notes(self) -> None:
+        """For a new watcher, since the journal may no longer have them."""
+        self._noted_state = None
+        self.note_state()
+        if self.monitor:
+            self.monitor.repeat_notes()
+
+    def _receive(self, message: notes.Message) -> bool:
+        with self._ledger.absorbing("Answering the watcher"):
+            match message:
+                case notes.Question(about) if self.monitor:
+                    self.monitor.answer(about)
+                case notes.NewPlan(number, plan) if plan.refused:
+                    self._ledger.last_error = f"A request was refused: {plan.refused}."
+                    self.note_state()
+                case notes.NewPlan(number, plan):
+                    is_ours = number > self._latest_plan and self._job.rank in parse_ranks(plan.ranks)
+                    self._latest_plan = max(number, self._latest_plan)
+                    self._add_window(window_of(number, plan, self._config.static_param), is_ours)
+                case notes.Fault(text, cause):
+                    self._ledger.fault(text, cause)
+                case notes.LogLine(level, text) if message not in self._told:
+                    log.log(level, "%s", text)
+                case notes.News(kind, step, text, where) if message not in self._told:
+                    self._ledger.on_event(Event(kind, self._job.rank, step, text, where))
+            self._told.append(message)
+        return True
+
+
+def _describe_job(config: ProfilerConfig, output: Output, step: int) -> notes.JobDescription:
+    folder = monitor_folder(output.root, output.run, output.position.rank)
+    control = Path(config.dynamic_param.config_path).absolute()
+    return notes.JobDescription(
+        run=output.run,
+        rank=output.position.rank,
+        world_size=output.position.world_size,
+        host=socket.gethostname(),
+        process=os.getpid(),
+        thread=threading.get_ident(),
+        seconds_without_a_core=JobProcess(os.getpid()).seconds_without_a_core(threading.get_native_id()),
+        first_step=step,
+        began_ns=time.monotonic_ns(),
+        unix_offset_ns=unix_offset_ns(),
+        is_dynamic=config.profile_type == "dynamic",
+        ranks=config.ranks,
+        static_param=dataclasses.replace(config.static_param, save_path=output.save_path),
+        dynamic_param=dataclasses.replace(config.dynamic_param, config_path=str(control)),
+        monitor=config.monitor,
+        monitor_folder=str(folder),
+        monitor_destination=output.destination(folder),
+    )
+
+
+def _make_control_folder(job: notes.JobDescription, output: Output) -> None:
+    """And the monitor's. Several users' jobs may share both."""
+    control = Path(job.dynamic_param.config_path)
+    with contextlib.suppress(OSError):  # What is wrong is said below, or by the watcher.
+        if control.parent == output.root:
+            make_shared_folder(control)
+        make_shared_folder(control / JOBS_FOLDER)
+        if job.monitor.enable:
+            make_shared_folder(output.root / MONITOR_FOLDER)
+            if job.monitor_destination:
+                note_destination(Path(job.monitor_folder), job.monitor_destination)
+    require_writable(JobChannel(control, job.run).inbox, "dynamic_param.config_path")

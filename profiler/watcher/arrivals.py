@@ -1,0 +1,123 @@
+"""When this rank reached which collective in its latest usual steps, from which analysis tells who waited."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec.structs import replace
+
+from profiler.store.journal_notes import Collectives, JobDescription
+from profiler.store.monitor_record import Arrivals, Call
+from profiler.watcher.job_process import Process
+from profiler.watcher.places import Places
+from profiler.watcher.step_log import KEPT_STEPS, KeptStep, StepLog
+from profiler.watcher.wall_clock import WallClock
+
+_LEAST_STEPS = 4
+_SMALL_JOB_RANKS = 64
+_STEPS_OF_A_LARGE_JOB, _CALLS_OF_A_LARGE_JOB = 8, 256
+_TIMERS = ("data", "forward", "backward", "optimizer", "gc")
+_MESSAGES_IN_A_STEP = 1 << 12
+_RESUMED = Call(0, "", "", "", 0, "", "", False)
+_LEAST_GAP_NS = 1_000_000
+_MOST_US = (1 << 31) - 1
+
+
+class ArrivalLog:
+    """Its Unix times go by the host's clock as it stood at start(), so that setting the clock later changes nothing."""
+
+    def __init__(self, job: JobDescription, log: StepLog, places: Places, process: Process) -> None:
+        self.wall_clock = WallClock(job.began_ns, job.unix_offset_ns)
+        self._job, self._log, self._places, self._process = job, log, places, process
+        self._is_large = job.world_size > _SMALL_JOB_RANKS
+        self._next_step = -1
+        self._starved = (job.began_ns, job.seconds_without_a_core)
+
+    def has_enough_steps(self) -> bool:
+        return len(self._new_steps()) >= _LEAST_STEPS
+
+    def calls_of(self, answer: Collectives, now: int) -> tuple[list[Call], float]:
+        """In the order in which they were made. Also returns the Unix time from which none is missing."""
+        unix_seconds = self._job.unix_seconds
+        parts = [[replace(call, at=unix_seconds(call.at * 1e9)) for call in answer.messages]]
+        for recorded in answer.recorded:
+            times = self.wall_clock.monotonic([call.at for call in recorded], now)
+            parts.append([replace(call, at=unix_seconds(at)) for call, at in zip(recorded, times, strict=True)])
+        has_lost = [answer.has_lost_messages, *answer.has_lost_calls]
+        whole_from = max(
+            (part[0].at for part, is_cut in zip(parts, has_lost, strict=True) if part and is_cut), default=0
+        )
+        return sorted((call for part in parts for call in part), key=lambda call: call.at), whole_from
+
+    def take(self, now: int, answer: Collectives, calls: list[Call], whole_from: float) -> Arrivals | None:
+        """Of the steps since the last call. None while there are too few."""
+        steps = [one for one in self._new_steps() if one.step < answer.step]
+        steps = steps[-(_STEPS_OF_A_LARGE_JOB if self._is_large else KEPT_STEPS) :]
+        if len(steps) < _LEAST_STEPS:
+            return None
+        self._next_step, offset = steps[-1].step + 1, self._job.unix_offset_ns
+        on_host, on_device = np.array([(0, 0), *self._log.edges], np.int64).T
+        # A host that runs ahead makes a step's calls before the device begins that step.
+        lead = int((on_device - on_host).max())
+        since = (steps[0].end - steps[0].duration - lead + offset) / 1e9 - 1e-3
+        calls = [call for call in calls if call.at >= since]
+        if self._is_large and len(calls) > _CALLS_OF_A_LARGE_JOB:
+            whole_from = max(whole_from, calls[-_CALLS_OF_A_LARGE_JOB].at)
+        whole = [one for one in steps if one.end - one.duration - lead + offset >= whole_from * 1e9]
+        steps = whole if len(whole) >= 2 or not self._is_large else steps[-2:]
+        if not steps:
+            return None
+        ends, durations = np.array([(one.end, one.duration) for one in steps], np.int64).T
+        begins, at = ends - durations, np.array([int(call.at * 1e9) - offset for call in calls], np.int64)
+        timers = {name: [one.timers.get(name, 0) // 1000 for one in steps] for name in _TIMERS}
+        if self._log.on_device:
+            # A call is made on the device no sooner than the edge of a phase before it is reached.
+            edge = np.searchsorted(on_host, at, "right") - 1
+            at, acts = np.where(edge == len(on_host) - 1, -1, np.maximum(at, on_device[edge])), on_device
+        else:
+            waits = np.array(answer.waits, np.int64).reshape(-1, 2)
+            acts, waited = np.append(on_host, waits[:, 0]), np.append(0, np.cumsum(waits[:, 1] - waits[:, 0]))
+            before_end, before_begin = (waited[np.searchsorted(waits[:, 0], times)] for times in (ends, begins))
+            timers["waits"] = ((before_end - before_begin) // 1000).tolist()
+            # After a wait of its own, a rank may go on to wait for an earlier call, as DTensor does.
+            resumed = waits[waits[:, 1] >= begins[0], 1]
+            calls, at = calls + [_RESUMED] * len(resumed), np.append(at, resumed)
+            order = np.argsort(at, kind="stable")
+            calls, at = [calls[index] for index in order.tolist()], at[order]
+        groups, rows = self._rows(calls, at, np.sort(np.append(acts, ends)), steps, begins)
+        usual_steps = {one.step for one in self._log.kept if one.is_counted and not one.is_slow}
+        return Arrivals(
+            steps=[one.step for one in steps],
+            began_us=((begins + offset) // 1000).tolist(),
+            duration_us=(durations // 1000).tolist(),
+            timers={name: list(times) for name, times in timers.items() if any(times)},
+            groups=groups,
+            calls=rows,
+            places=self._places.of_own_work(usual_steps, durations.mean() / 1e3),
+            starved_share=self._starved_share(now, answer.native_thread),
+            on_device=self._log.on_device,
+        )
+
+    def _new_steps(self) -> list[KeptStep]:
+        return [one for one in self._log.kept if one.step >= self._next_step and one.is_counted and not one.is_slow]
+
+    def _rows(
+        self, calls: list[Call], at: np.ndarray, acts: np.ndarray, steps: list[KeptStep], begins: np.ndarray
+    ) -> tuple[list[tuple[str, str]], bytes]:
+        index = np.searchsorted(begins, at, "right") - 1
+        following = acts[np.minimum(np.searchsorted(acts, at, "right"), len(acts) - 1)]
+        until = np.minimum(following, np.append(np.maximum(at[1:], at[:-1]), acts[-1])[: len(at)])
+        groups, turns, rows = dict[tuple[str, str], int](), Counter[tuple[str, int]](), []
+        for call, own, arrival, next_act in zip(calls, index.tolist(), at.tolist(), until.tolist(), strict=True):
+            if own >= 0 and arrival < steps[own].end and (call.group or next_act - arrival > _LEAST_GAP_NS):
+                # Sends and receives have no numbers. They pair up in order within a step.
+                turns[call.group, own] += 1
+                number = call.number or steps[own].step * _MESSAGES_IN_A_STEP + turns[call.group, own]
+                group = groups.setdefault((call.group, call.members), len(groups))
+                since = arrival - steps[own].end + steps[own].duration
+                may_wait = next_act - arrival
+                rows.append((own, group, number & _MOST_US, since // 1000, may_wait // 1000))
+        return list(groups), np.clip(np.array(rows, np.int64), 0, _MOST_US).astype("<i4").tobytes()
+
+    def _starved_share(self, now: int, native_thread: int) -> float:
+        (began, before), self._starved = self._starved, (now, self._process.seconds_without_a_core(native_thread))
+        return round(min(max(self._starved[1] - before, 0) / max(now - began, 1) * 1e9, 1), 3)

@@ -1,0 +1,113 @@
+"""What the kernel says of the job's process. None of this needs the job to run."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+from pathlib import Path
+
+import psutil
+
+from profiler import host_memory
+from profiler.store.journal_notes import GOT_SIGTERM, Ended
+from profiler.user_code import Stack
+from profiler.watcher.py_spy import read_stacks
+
+_DIED = "the job died without a word"
+# PIDFD_GET_INFO and PIDFD_INFO_EXIT of Linux 6.15. The structure begins with a mask, and ends with the exit status.
+_GET_INFO, _WANTS_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
+# Fields of /proc/PID/stat, counted from the one after the name.
+_STATE, _EXIT_STATUS = 0, 49
+
+
+class Process:
+    """A process of which nothing is known."""
+
+    def death(self, now: int) -> Ended | None:
+        return None
+
+    def is_suspended(self) -> bool:
+        return False
+
+    def resident_bytes(self) -> int | None:
+        return None
+
+    def spare_bytes(self, world_size: int) -> int | None:
+        return None
+
+    def seconds_without_a_core(self, native_thread: int) -> float:
+        """How long that thread has been ready to run, but has had to wait."""
+        return 0.0
+
+    def stacks(self) -> dict[int, Stack]:
+        """By Python's id of each thread, if they can be read from outside."""
+        return {}
+
+
+class GoneProcess(Process):
+    def __init__(self, last_seen_ns: int) -> None:
+        self._last_seen_ns = last_seen_ns
+
+    def death(self, now: int) -> Ended:
+        return Ended(_DIED, self._last_seen_ns, was_killed=True)
+
+
+class JobProcess(Process):
+    """The watcher's parent, or this process itself. `handle` is its pidfd."""
+
+    def __init__(self, pid: int, handle: int | None = None) -> None:
+        self.has_hung_up = False
+        """Its end of the socket is closed, which is the first sign of its death."""
+        self._pid, self._handle = pid, handle
+
+    def death(self, now: int) -> Ended | None:
+        if self._pid in (os.getppid(), os.getpid()) and not self.has_hung_up:
+            return None
+        status = self._exit_status()
+        if status is None:
+            reason = _DIED
+        elif os.WIFEXITED(status):
+            reason = f"the job exited with status {os.WEXITSTATUS(status)}, without running its exit handlers"
+        else:
+            names = {number.value: number.name for number in signal.Signals}
+            name = names.get(os.WTERMSIG(status), f"signal {os.WTERMSIG(status)}")
+            reason = GOT_SIGTERM if name == "SIGTERM" else f"the job was killed by {name}"
+        return Ended(reason, now, was_killed=True)
+
+    def is_suspended(self) -> bool:
+        return self._stat()[_STATE : _STATE + 1] in ([b"T"], [b"t"])
+
+    def resident_bytes(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return host_memory.resident_bytes(self._pid) or None
+        return None
+
+    def spare_bytes(self, world_size: int) -> int | None:
+        with contextlib.suppress(psutil.Error):
+            return max(host_memory.spare_bytes(host_memory.ranks_on_host(world_size), self._pid), 0)
+        return None
+
+    def seconds_without_a_core(self, native_thread: int) -> float:
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            return int(Path(f"/proc/{self._pid}/task/{native_thread}/schedstat").read_bytes().split()[1]) / 1e9
+        return 0.0
+
+    def stacks(self) -> dict[int, Stack]:
+        return read_stacks(self._pid)
+
+    def _stat(self) -> list[bytes]:
+        with contextlib.suppress(OSError), open(f"/proc/{self._pid}/stat", "rb", buffering=0) as file:
+            return file.read(4096).rpartition(b")")[2].split()
+        return []
+
+    def _exit_status(self) -> int | None:
+        """/proc has it until the job's parent has waited for it, and a newer kernel has it afterwards too."""
+        stat = self._stat()
+        if len(stat) > _EXIT_STATUS and (stat[_STATE] == b"Z" or int(stat[_EXIT_STATUS])):
+            return int(stat[_EXIT_STATUS])
+        with contextlib.suppress(OSError):
+            if self._handle is not None:
+                answered, status = _INFO.unpack(fcntl.ioctl(self._handle, _GET_INFO, _INFO.pack(_WANTS_EXIT, 0)))
+                return status if answered & _WANTS_EXIT else None
+        return None

@@ -1,0 +1,189 @@
+"""Turn the journal's entries into finished steps, and keep the latest."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from profiler.store.journal import BACKWARD, LOADER, OPTIMIZER, PHASE_BEGINS, STEP_BEGINS, TIMER, Entries
+from profiler.store.journal_notes import JobDescription
+from profiler.store.monitor_record import RecentStep
+
+KEPT_STEPS = 256
+_MOST_THREADS, _MOST_EDGES = 1024, 16_384
+_PERCENTS = (50, 90, 99)
+
+
+class Finished(NamedTuple):
+    """Times are monotonic nanoseconds."""
+
+    steps: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    durations: NDArray[np.int64]
+    gaps: NDArray[np.int64]
+    """Since any thread's step before."""
+    timers: dict[str, dict[int, int]]
+
+    def split(self, step: int) -> tuple["Finished | None", "Finished | None"]:
+        """Those before that step, and the rest."""
+        is_before = self.steps < step
+        if is_before.all() or not is_before.any():
+            return (self, None) if is_before.all() else (None, self)
+        return self._only(is_before), self._only(~is_before)
+
+    def _only(self, is_chosen: NDArray[np.bool_]) -> "Finished":
+        steps = set(self.steps[is_chosen].tolist())
+        timers = {name: {step: own[step] for step in steps & own.keys()} for name, own in self.timers.items()}
+        return Finished(
+            self.steps[is_chosen], self.ends[is_chosen], self.durations[is_chosen], self.gaps[is_chosen], timers
+        )
+
+
+class KeptStep(NamedTuple):
+    step: int
+    end: int
+    duration: int
+    gap: int
+    timers: dict[str, int]
+    is_counted: bool
+    is_slow: bool
+
+
+class StepLog:
+    def __init__(self, job: JobDescription, name_of: Callable[[int], str]) -> None:
+        self.kept: deque[KeptStep] = deque(maxlen=KEPT_STEPS)
+        self.edges: deque[tuple[int, int]] = deque(maxlen=_MOST_EDGES)
+        """When the host came to the edge of a phase or a step, and when the device did."""
+        self.on_device = self.has_trained = False
+        self.waiting = self.longest_waiting_ns = 0
+        """How many entries wait for `take_finished`, and the longest step among them."""
+        self._job, self._name_of = job, name_of
+        self._batches: list[Entries] = []
+        self._last_mark, self._latest_at = (job.first_step, job.began_ns, job.thread), job.began_ns
+        self._last_of_thread = {job.thread: job.began_ns}
+        self._phase_began: dict[tuple[int, int], int] = {}
+        self._backward_depth: dict[int, int] = {}
+        self._unfinished: defaultdict[int, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+
+    def take(self, entries: Entries) -> None:
+        if len(entries):
+            self._batches.append(entries)
+            self.waiting += len(entries)
+            for at in entries["at"][entries["kind"] == STEP_BEGINS][-KEPT_STEPS:].tolist():
+                self.longest_waiting_ns, self._latest_at = max(self.longest_waiting_ns, at - self._latest_at), at
+
+    def take_finished(self) -> Finished | None:
+        if not self._batches:
+            return None
+        entries, self._batches, self.waiting, self.longest_waiting_ns = np.concatenate(self._batches), [], 0, 0
+        is_mark = entries["kind"] == STEP_BEGINS
+        marks = entries[is_mark]
+        # Where no phase is timed, the marks alone say whether a device is followed.
+        self._add_timers(entries[~is_mark | (entries["value"] > 0)], self._last_mark[2], marks)
+        if not len(marks):
+            return None
+        self.on_device = bool(marks["value"][-1])
+        numbers, times, threads = (
+            np.append(last, marks[column])
+            for last, column in zip(self._last_mark, ("step", "at", "thread"), strict=True)
+        )
+        self._last_mark, gaps = (int(numbers[-1]), int(times[-1]), int(threads[-1])), np.diff(times)
+        # A full journal drops marks, and racing threads can swap them. Only two marks in order make a step.
+        is_step = (np.diff(numbers) == 1) & (gaps >= 0)
+        durations = self._own_durations(times, threads) if (threads != threads[0]).any() else gaps
+        self._last_of_thread[self._last_mark[2]] = self._last_mark[1]
+        timers = self._take_timers(before_step=self._last_mark[0])
+        if not is_step.any():
+            return None
+        return Finished(numbers[:-1][is_step], times[1:][is_step], durations[is_step], gaps[is_step], timers)
+
+    def keep(self, finished: Finished, is_counted: NDArray[np.bool_], is_slow: NDArray[np.bool_]) -> None:
+        columns = (values[-KEPT_STEPS:].tolist() for values in (*finished[:4], is_counted, is_slow))
+        for step, end, duration, gap, counts, was_slow in zip(*columns, strict=True):
+            timers = {name: by_step[step] for name, by_step in finished.timers.items() if step in by_step}
+            self.kept.append(KeptStep(step, end, duration, gap, timers, counts, was_slow))
+
+    def recent(self, count: int, places: dict[int, str], until_step: int | None = None) -> list[RecentStep]:
+        kept = [one for one in self.kept if until_step is None or one.step <= until_step]
+        return [
+            RecentStep(
+                step=one.step,
+                at=round(self._job.unix_seconds(one.end - one.duration), 3),
+                duration_us=one.duration // 1000,
+                timers={name: nanoseconds // 1000 for name, nanoseconds in list(one.timers.items())[:16]},
+                where=places.get(one.step),
+            )
+            for one in kept[-count:]
+        ]
+
+    def figures(self) -> dict[str, float]:
+        """Over the kept steps that count, or over all while none does."""
+        kept = [one for one in self.kept if one.is_counted] or list(self.kept)
+        by_timer = defaultdict(list)
+        for one in kept:
+            for name, nanoseconds in (("step", one.duration), *one.timers.items()):
+                by_timer[name].append(nanoseconds / 1e6)
+        figures = {
+            f"{name}_ms/p{percent}": sorted(times)[percent * len(times) // 100]
+            for name, times in by_timer.items()
+            for percent in _PERCENTS
+        }
+        if busy := sum(one.gap for one in kept):
+            figures["throughput/steps_per_second"] = speed = len(kept) / busy * 1e9
+            if samples_per_step := self._job.monitor.samples_per_step:
+                figures["throughput/samples_per_second"] = speed * samples_per_step
+        return figures
+
+    def _add_timers(self, entries: Entries, stepping_thread: int, marks: Entries) -> None:
+        """Pair the beginnings and the ends of phases."""
+        began, depths, totals = self._phase_began, self._backward_depth, self._unfinished
+        if len(began) > _MOST_THREADS:
+            began.clear()  # Of threads that have ended in the middle of a phase.
+        stepping_threads = {stepping_thread, *marks["thread"][-KEPT_STEPS:].tolist()}
+        for kind, name, step, thread, at, value, _ in entries.tolist():
+            if kind == TIMER:
+                totals[name][step] += value
+                continue
+            depth = depths.get(thread, 0)
+            if name == BACKWARD and kind != STEP_BEGINS:
+                after = depths.pop(thread, 0) + (1 if kind == PHASE_BEGINS else -1)
+                if after > 0:
+                    depths[thread] = after
+                depth = min(depth, after)
+            # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
+            if depth > 0 or (name == LOADER and thread not in stepping_threads):
+                continue
+            self.edges.append((value or at, at))
+            if kind == PHASE_BEGINS:
+                began[thread, name] = at
+            elif kind != STEP_BEGINS and (start := began.pop((thread, name), None)) is not None:
+                totals[name][step] += max(at - start, 0)
+                if name == BACKWARD:
+                    self.has_trained = True
+                    # With a closure, forward and backward run inside the optimizer's step.
+                    if (thread, OPTIMIZER) in began:
+                        began[thread, OPTIMIZER] = at
+
+    def _take_timers(self, before_step: int) -> dict[str, dict[int, int]]:
+        timers = {}
+        for number, by_step in list(self._unfinished.items()):
+            own = timers[self._name_of(number)] = dict(self._unfinished.pop(number))
+            for step in [step for step in by_step if step >= before_step]:
+                self._unfinished[number][step] = own.pop(step)
+        # A loader that is given to `timed` is seen twice.
+        for step, nanoseconds in timers.pop("loader", {}).items():
+            waits = timers.setdefault("data", {})
+            waits[step] = max(waits.get(step, 0), nanoseconds)
+        return timers
+
+    def _own_durations(self, times: NDArray[np.int64], threads: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A step lasts from the same thread's step before. For a thread's first, another's is all there is."""
+        durations = []
+        if len(self._last_of_thread) > _MOST_THREADS:
+            self._last_of_thread.clear()
+        for before, at, thread in zip(times.tolist(), times[1:].tolist(), threads[1:].tolist(), strict=False):
+            durations.append(max(at - self._last_of_thread.get(thread, before), 0))
+            self._last_of_thread[thread] = at
+        return np.array(durations, np.int64)

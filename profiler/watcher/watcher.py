@@ -1,0 +1,81 @@
+"""Hands what is new in a journal to the monitor and to the listener of the control folder."""
+
+import struct
+import time
+from collections.abc import Callable
+
+from profiler.errors import ProfilerError, describe
+from profiler.store.journal import ENTRIES, STEP, STEP_BEGAN, Journal, JournalReader
+from profiler.store.journal_notes import Ended, Fault, Message
+from profiler.watcher.control.listener import Listener
+from profiler.watcher.job_process import GoneProcess, Process
+from profiler.watcher.monitor import Monitor
+from profiler.watcher.record_files import RecordFiles
+from profiler.watcher.suspensions import Suspensions
+
+LOOK_SECONDS, _HURRIED_LOOK_SECONDS = 0.25, 0.03
+
+
+class Watcher:
+    """It has no clock of its own. With `in_background`, storage that stalls holds up only other threads."""
+
+    def __init__(
+        self, journal: Journal, process: Process, send: Callable[[Message], bool], in_background: bool = False
+    ) -> None:
+        self.ended: Ended | None = None
+        self._journal, self._reader, self._process, self._send = journal, JournalReader(journal), process, send
+        job = journal.description()
+        self._suspensions = Suspensions(LOOK_SECONDS)
+        self._files = RecordFiles(job, journal.words, send, in_background) if job.monitor.enable else None
+        self._listener = Listener(job, lambda: journal.words[STEP], send)
+        self._monitor = self._files and Monitor(job, self._reader, process, self._suspensions, self._files, send)
+        if in_background:
+            self._listener.start()
+
+    def look(self, now: int) -> float:
+        """Returns the seconds until it should be called again."""
+        # In this order, a job that is seen to be dead has written all that it will, and each step has its samples.
+        death = self._process.death(now)
+        entries, notes = self._reader.entries(), self._reader.notes()
+        self.ended = next((note for note in notes if isinstance(note, Ended)), death)
+        if self.ended:
+            entries = self._reader.with_the_rest(entries)
+        self._suspensions.observe(now, self._process.is_suspended())
+        monitor, is_hurried = self._monitor, len(entries) > ENTRIES // 64
+        if monitor:
+            try:
+                notes += monitor.update(now, entries, notes, self.ended)
+                is_hurried |= monitor.awaits_an_answer
+            except Exception as error:
+                if self.ended:
+                    raise
+                self._send(Fault(f"The monitor failed: {describe(error)}. The job goes on.", f"monitor {type(error)}"))
+        self._listener.update(notes, bool(monitor and monitor.is_hanging), self._suspensions.is_lasting)
+        return _HURRIED_LOOK_SECONDS if is_hurried else LOOK_SECONDS
+
+    def finish(self) -> None:
+        """Once the job has ended. If this raises, the journal stays."""
+        ended = self.ended or Ended("", 0)
+        try:
+            if self._files:
+                self._files.finish(uploads=ended.was_killed)
+        finally:
+            self._listener.finish(ended)
+        self._journal.remove()
+
+
+def finish_journal(journal: Journal, process: Process, send: Callable[[Message], bool] = lambda _: False) -> None:
+    """Do a watcher's work at one go, for a job that has ended without one."""
+    watcher = Watcher(journal, process, send)
+    watcher.look(time.monotonic_ns())
+    watcher.finish()
+
+
+def recover_journal(journal: Journal) -> str:
+    """Of a job that died together with its watcher. Returns the folder that has been brought up to date."""
+    job = journal.description()
+    try:
+        finish_journal(journal, GoneProcess(last_seen_ns=journal.words[STEP_BEGAN]))
+    except (ValueError, LookupError, OverflowError, struct.error) as error:
+        raise ProfilerError(f"The journal is damaged ({describe(error)}). Delete it.") from None
+    return job.monitor_folder if job.monitor.enable else job.dynamic_param.config_path

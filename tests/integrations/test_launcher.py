@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support import ROOT, cli, job_file, load, names, python, python_path, steps_in, torchrun, traces
+
+from profiler import analyse
+from profiler.integrations.iterations import Iterations
+
+WINDOW = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step=2", "end_step=4")]
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [
+        (["app/main.py", "exit"], 7),
+        (["app/main.py", "error"], 1),
+        (["app/main.py", "interrupt"], -signal.SIGINT),
+        (["-m", "app.main", "error"], 1),
+    ],
+)
+def test_the_script_cannot_tell(program, status):
+    os.mkdir("app")
+    shutil.copy(job_file("launcher/mirror"), "app/main.py")
+    Path("sibling.py" if program[0] == "-m" else "app/sibling.py").touch()
+    arguments = [*program, "-c", "--help", "a b"]
+    alone, launched = (
+        python(*prefix, *arguments, status=status, fresh=True) for prefix in ([], ["-m", "profiler", "run"])
+    )
+    assert launched.stdout == alone.stdout
+    assert launched.stderr.startswith(alone.stderr)
+    assert "No step was ever seen" in launched.stderr.removeprefix(alone.stderr)
+
+
+def test_the_example_under_torchrun_with_the_monitor():
+    result = python(
+        *torchrun(2),
+        "-m",
+        "profiler",
+        "run",
+        "-c",
+        ROOT / "configs/static.yaml",
+        "--set",
+        "monitor.enable=true",
+        ROOT / "examples/plain_training.py",
+        "--steps",
+        30,
+    )
+    assert [steps_in(trace) for trace in traces("profiling")] == [[10, 11, 12]] * 2
+    assert result.stderr.count("profiler analyse") == 1
+    events = load(traces("profiling")[0])["traceEvents"]
+    marks, optimizers = (
+        [item for item in events if item["name"].startswith(name)] for name in ("ProfilerStep#", "Optimizer.step")
+    )
+    assert [
+        mark["ts"] < inner["ts"] + inner["dur"] <= mark["ts"] + mark["dur"]
+        for mark, inner in zip(marks, optimizers, strict=True)
+    ] == [True] * 3
+    for rank in analyse("profiling").runs[0].ranks:
+        assert {timer.name for timer in rank.timers} >= {"step", "data", "forward", "backward", "optimizer"}
+
+
+@pytest.mark.parametrize(("only", "forwards"), [([], 2), (["--optimizer", "Outer"], 2), (["--only", "0"], 2)])
+def test_one_optimizer_of_several(only, forwards):
+    job = job_file("launcher/two_optimizers")
+    cli("run", *WINDOW, *only, job)
+    assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], forwards)
+
+
+def test_inference_steps_at_each_top_level_forward():
+    job = job_file("launcher/inference")
+    assert "use --step-on forward" in cli("run", *WINDOW, job).stderr
+    cli("run", *WINDOW, "--step-on", "forward", "--only", "Sequential", job)
+    assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
+
+
+def test_a_compiled_training_step_is_counted_and_never_recompiled():
+    job = job_file("launcher/compiled_step")
+    cli("run", *WINDOW, job)
+    assert steps_in(traces()[0]) == [2, 3]
+
+
+def test_errors_come_before_the_script():
+    job = job_file("launcher/prints_ran")
+    assert "does not exist" in cli("run", "absent.py", status=2).stderr
+    refused = cli("run", "--set", f"static_param.save_path={job}/out", job, status=2)
+    assert (refused.stdout, "cannot be written" in refused.stderr) == ("", True)
+
+
+@pytest.mark.parametrize("pattern", ["groups", "adversarial", "hooks"])
+def test_a_step_is_an_iteration(pattern):
+    cli("run", *WINDOW, job_file("launcher/optimizer_patterns"), pattern)
+    found = names(traces()[0])
+    assert (found.count("aten::neg"), found.count("Optimizer.step#SGD.step")) == (2, 6)
+
+
+def test_iterations_survive_a_rare_optimizer_and_ones_that_are_replaced():
+    def ends(calls):
+        iterations, count = Iterations(), 0
+        for key in calls:
+            iterations.note_work()
+            count += iterations.is_ended_by(key)
+        return count
+
+    assert ends("DGDDDD" * 20) >= 98
+    assert ends("A" * 50 + "B" * 50) >= 99
+    assert ends(range(100)) >= 90
+
+
+@pytest.mark.parametrize(("way", "ranks"), [("spawn", [2]), ("fork", [1, 1]), ("subprocess", [1, 1]), ("ray", [1, 1])])
+def test_processes_that_the_script_starts_are_profiled_and_it_speaks_once(way, ranks):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("IS_MINE = True")
+    offline = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": "/tmp"}
+    env = {"PYTHONPATH": python_path(Path("site").absolute()), **offline}
+    result = cli("run", *WINDOW, job_file("launcher/starts_workers"), way, env=env)
+    assert [len(capture.ranks) for capture in analyse("out").captures] == ranks
+    assert [(steps_in(trace), names(trace).count("aten::linear")) for trace in traces()] == [([2, 3], 2)] * 2
+    assert result.stderr.count("[profiler]") == result.stderr.count("profiler analyse") == 1
+    assert ("sitecustomize is the user's: True" in result.stdout) == (way == "subprocess")
+
+
+def test_a_step_for_each_pass_of_generate_tells_prefill_from_decode():
+    window = ["--set=static_param.start_step=3", "--set=static_param.end_step=8"]
+    cli("run", WINDOW[0], *window, "--step-on", "forward", job_file("launcher/generates"))
+    (capture,) = json.loads(cli("analyse", "out", "--json").stdout)["captures"]
+    assert [step["kind"] for step in capture["ranks"][0]["steps"]] == ["decode", "prefill", *["decode"] * 3]
+    generation = capture["ranks"][0]["generation"]
+    assert (generation["prefills"], generation["decodes"], generation["tokens"]) == (1, 4, 10)
+    assert generation["time_to_first_token_us"] >= 80_000
+    assert 20_000 <= generation["time_per_token_us"] < generation["time_to_first_token_us"]
+    assert "Prefill: the first token takes" in capture["verdict"]
+
+
+def test_a_capture_without_work_says_why():
+    result = python(job_file("launcher/thread_for_each_request"))
+    assert "a thread for each request" in json.loads(result.stdout)[0]["error"]
+    assert "Lower start_step" not in result.stderr
+    assert "holds no operator. Torch records only the thread" in result.stderr
+    assert "holds no operator" in analyse("out").captures[0].warnings[0]

@@ -1,0 +1,55 @@
+"""A real job and its watcher are killed, suspended and stuck."""
+
+import json
+import signal
+
+import pytest
+from support import cli, job
+
+from profiler import analyse
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("outside")
+    result = job("monitor/outside_events", cwd=folder)
+    return folder, json.loads(result.stdout), result.stderr
+
+
+def rank_of(launch, name):
+    return analyse(launch[0] / name).runs[0].ranks[0]
+
+
+@pytest.mark.parametrize("name", ["killed", "killed_at_once"])
+def test_the_watcher_outlives_sigkill_and_publishes_the_last_steps(launch, name):
+    rank = rank_of(launch, name)
+    assert (rank.ended, rank.incidents[-1].steps[-1].step) == ("the job was killed by SIGKILL", 39)
+    assert cli("status", launch[0] / name, "--check", status=1).stdout.startswith("The job was killed by SIGKILL.")
+
+
+def test_recover_reads_the_journal_if_the_watcher_died_too(launch):
+    assert rank_of(launch, "both_killed").recent_steps == []
+    assert "both_killed/monitor" in cli("recover", launch[0] / "both_killed-staging").stdout
+    rank = rank_of(launch, "both_killed")
+    assert (rank.ended, rank.recent_steps[-1].step) == ("the job died without a word", 39)
+    assert "Nothing is left" in cli("recover", launch[0] / "both_killed-staging").stderr
+
+
+def test_a_killed_watcher_is_replaced_and_even_a_strict_job_never_notices(launch):
+    rank = rank_of(launch, "watcher_killed")
+    assert (launch[1]["watcher_killed"], rank.ended) == (0, "stop() was called")
+    assert sum(stretch.steps for stretch in rank.stretches) == 40
+    assert "watcher" not in launch[2].replace("watcher_", "")
+
+
+def test_a_suspended_job_is_not_hung(launch):
+    rank = rank_of(launch, "suspended")
+    assert (launch[1]["suspended"], rank.hangs) == (0, [])
+    assert max(stretch.max_us for stretch in rank.stretches) > 1e6 > rank.timers[0].max_us
+
+
+def test_a_job_that_holds_the_gil_is_placed_and_sigterm_ends_it(launch):
+    (hang,) = rank_of(launch, "holds_the_gil").hangs
+    assert (launch[1]["holds_the_gil"], hang.state) == (-signal.SIGTERM, "native")
+    assert hang.where.endswith(" in holds_the_gil") or hang.stack_age_seconds >= 1
+    assert "Step 40 has run for" in launch[2]

@@ -1,5 +1,6 @@
 """Seeded jobs under windows, forks, signals and storage faults: python -m benchmarks.soak [COUNT [FIRST_SEED]]"""
 
+import asyncio
 import atexit
 import contextlib
 import gzip
@@ -11,6 +12,7 @@ import re
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -20,12 +22,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 
 from benchmarks.forked_ranks import run_ranks
 from benchmarks.scoring import exit_status, score
 from benchmarks.soak_jobs import SHAPES
 from profiler import Profiler
+from profiler.store.monitor_record import read_monitor_record
 
 SCHEDULES = 1000
 
@@ -50,7 +54,32 @@ def replace_output_by_a_file():
         Path("out").touch()
 
 
+def suspend():
+    """Another process resumes it, as a scheduler would. With the monitor's hang_seconds, that is long enough."""
+    script = "until grep -q '^State:.T' /proc/$PPID/status; do sleep 0.01; done; sleep 0.3; kill -CONT $PPID"
+    with subprocess.Popen(["sh", "-c", script]):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def use_asyncio_handler():
+    async def listen():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, print)
+
+    if threading.current_thread() is threading.main_thread():
+        asyncio.run(listen())
+
+
+def kill_watcher():
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "profiler.watcher.main" in " ".join(child.cmdline()):
+                child.kill()
+
+
 HARMLESS = {
+    "suspension": suspend,
+    "an asyncio handler": use_asyncio_handler,
+    "the watcher is killed": kill_watcher,
     "fork and exit": fork_and_exit,
     "fork and terminate": fork_and_terminate,
     "the job's own signal": lambda: os.kill(os.getpid(), signal.SIGUSR2),
@@ -68,6 +97,7 @@ ENDINGS = {
     "exit": lambda: sys.exit(7),
     "exception": lambda: 1 / 0,
     "SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "handled SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
 }
 
@@ -99,13 +129,13 @@ class Schedule:
             "static_param": window,
             "staging_path": "staging",
             "ranks": draw.choice(["all", 0]),
-            "monitor": {"enable": draw.random() < 0.15, "max_captures": 0},
+            "monitor": {"enable": draw.random() < 0.4, "max_captures": 0, "hang_seconds": 0.25},
             **draw.choice(
                 [{}] * 5 + [{"background_export": False}, {"max_window_mb": 1}, {"max_window_seconds": 0.01}]
             ),
         }
         names = [
-            *draw.choices(list(HARMLESS), k=draw.randint(0, 4)),
+            *draw.choices(list(HARMLESS), k=draw.randint(0, 5)),
             *draw.sample(list(STORAGE_FAULTS), draw.random() < 0.3),
         ]
         is_off_main_thread = shape == "threads" and draw.random() < 0.7
@@ -161,6 +191,8 @@ def job(schedule, is_on, rank):
     getattr(train, "finish", list)()
     Path(f"losses{rank}").write_text(json.dumps(losses))
     meet("finished")  # A rank that ends first would break its peer's last collective.
+    if schedule.ending == "SIGKILL":
+        write_records()
     ENDINGS[schedule.ending]()
     prof.stop()
 
@@ -181,6 +213,14 @@ def unaccounted(schedule, folder, rank, states):
             if not is_kept and not has_fault:
                 yield f"no trace of {window}"
             continue
+        if schedule.ending == "SIGKILL":
+            # What was only in memory is lost, as the docs say. What had been exported must be there after `recover`.
+            known = [record for record in json.loads(records.read_text()) if record["steps"][0] in window]
+            is_kept = any(folder.glob(f"out/*_step{window.start:08d}/rank{rank:05d}.*"))
+            states["kept through SIGKILL" if is_kept else "in memory at SIGKILL, or lost to a storage fault"] += 1
+            if not is_kept and not has_fault and (len(known) != 1 or known[0]["paths"]):
+                yield f"no trace of {window}, which has the records {known}"
+            continue
         own = [record for record in json.loads(records.read_text()) if record["steps"][0] in window]
         if len(own) != 1 or not set(own[0]["steps"]) <= set(window):
             yield f"{window} has the records {own}"
@@ -197,18 +237,30 @@ def unaccounted(schedule, folder, rank, states):
             yield f"{window} has the record {record}"
 
 
+def unmonitored(schedule, folder, rank):
+    """Yields what is wrong with this rank's monitor record. However the job ends, that has all of its steps."""
+    if schedule.config["monitor"]["enable"] and set(schedule.events.values()).isdisjoint(STORAGE_FAULTS):
+        records = [read_monitor_record(str(path)) for path in folder.glob(f"out/monitor/*/rank{rank:05d}/*.json")]
+        found = [(bool(one.ended), sum(stretch.steps for stretch in one.stretches)) for one in records]
+        if found != [(True, schedule.steps)]:
+            yield f"the monitor's records have {found}"
+
+
 def try_schedule(root, seed):
     """Returns what went wrong with the job, what went wrong with its windows, and the windows' states."""
     schedule, states = Schedule.drawn(seed), Counter()
     ranks = range(SHAPES[schedule.shape][0])
     outcomes = []
     for folder in (root / str(seed) / "off", root / str(seed) / "on"):
-        statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"))
+        statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"), seconds=60)
         outcomes.append((statuses, [path.read_text() for path in sorted(folder.glob("losses?"))]))
     is_same = outcomes[0] == outcomes[1] and len(outcomes[0][1]) == len(ranks) and None not in outcomes[0][0]
     harm = [] if is_same else [f"off and on gave {outcomes}"]
+    if schedule.ending == "SIGKILL" or (schedule.ending == "SIGTERM" and any(folder.glob("staging/*.journal"))):
+        subprocess.run([sys.executable, "-m", "profiler", "recover", folder / "staging"], capture_output=True)
     capturing = [] if harm else ranks if schedule.config["ranks"] == "all" else [0]
     lost = [fault for rank in capturing for fault in unaccounted(schedule, folder, rank, states)]
+    lost += [fault for rank in ranks for fault in unmonitored(schedule, folder, rank) if not harm]
     if harm or lost:
         print(f"seed {seed}, in {root / str(seed)}: {schedule}: {harm + lost}", flush=True)
     else:
@@ -231,7 +283,12 @@ def main(count=SCHEDULES, first_seed=0):
     windows = sum(map(Counter, states), Counter())
     score("schedules run", len(results), at_least=SCHEDULES)
     score("jobs whose exit status or losses changed", sum(harmed), at_most=0)
-    score("jobs with a window not accounted for", sum(lost), f"{windows.total()} windows: {dict(windows)}", at_most=0)
+    score(
+        "jobs with a window or a step not accounted for",
+        sum(lost),
+        f"{windows.total()} windows: {dict(windows)}",
+        at_most=0,
+    )
     if not any(harmed + lost):
         shutil.rmtree(root)
 

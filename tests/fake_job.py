@@ -44,7 +44,7 @@ class FakeJob(Process):
         self.journal, self.now = JournalWriter(Path("job.journal"), described), described.began_ns
         self.messages, self.stack, self.stacks_from_outside = [], [MAIN, TRAIN], {}
         self.runs_python, self.suspended, self.died = True, False, None
-        self._looked_at = self.now
+        self._look_at = self.now
         self.start_watcher()
 
     def start_watcher(self):
@@ -58,9 +58,8 @@ class FakeJob(Process):
             self.now += part
             if self.runs_python and not self.suspended and is_watched:
                 self.journal.add_note(self._sample(part))
-            if is_watched and self.now - self._looked_at >= LOOK_SECONDS * 1e9:
-                self._looked_at = self.now
-                self.watcher.look(self.now)
+            if is_watched and self.now >= self._look_at:
+                self._look_at = self.now + self.watcher.look(self.now) * 1e9
 
     def step(self):
         words = self.journal.words

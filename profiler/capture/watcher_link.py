@@ -92,7 +92,8 @@ class WatcherLink:
         self._note(notes.PlannedWindow(window.warm_up_from, window.start, window.end, window.source))
 
     def ignore_step(self) -> None:
-        self._note(notes.IgnoredStep(self._clock.step))
+        if journal := self._journal:
+            journal.add_note(notes.IgnoredStep(self._clock.step))
 
     def note_state(self) -> None:
         ledger = self._ledger
@@ -104,7 +105,7 @@ class WatcherLink:
             state = notes.CaptureState(self._state(), outcomes, ledger.last_error and printable(ledger.last_error))
             if self._journal and state != self._noted_state:
                 self._noted_state = state
-                self._journal.add_note(state)
+                self._note(state)
 
     def end_monitor(self) -> None:
         """The job has made its last step. What follows, such as the wait for its traces, is no hang."""
@@ -148,8 +149,11 @@ class WatcherLink:
         absorb_signal(self._config.dynamic_param.signal)
 
     def _note(self, note: notes.Note) -> None:
+        """One that the watcher should read at once."""
         if journal := self._journal:
             journal.add_note(note)
+            if self._process:
+                self._process.wake()
 
     def _take_signal(self) -> None:
         name = self._config.dynamic_param.signal

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from time import perf_counter_ns
 
-from profiler.capture.monitor.phases import PhaseHook
+from profiler.capture.monitor.phases import phase_hook
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing.publisher import PublishingOptions
@@ -51,7 +51,7 @@ class TrainerProfiler(Profiler):
         self.__exit__(type(error) if error else None, error, None)
 
     def mark_forward(self, is_beginning: bool) -> None:
-        PhaseHook(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)()
+        phase_hook(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)()
 
     def enter_phase(self, timer: str | None) -> None:
         """The host's time until the next call goes to the monitor's `timer`."""

@@ -30,7 +30,7 @@ from profiler.watcher.tally import Tally
 # These are timed in steps that do not count otherwise.
 _INTERLUDES = ("checkpoint", "validation")
 _MOST_CAPTURES, _MOST_INCIDENTS, _RECENT_STEPS = 100, 3, 12
-_MANY_ENTRIES = 4096
+_MANY_ENTRIES = 8192
 
 
 class Accounts:
@@ -61,13 +61,15 @@ class Accounts:
         """Something should be written out soon, and a capture asked for."""
         self._process, self._suspensions = process, suspensions
         self._samples: list[StackSample] = []
-        self._is_publishing = False
+        self._is_publishing, self._slowdown_factor = False, job.monitor.slowdown_factor
 
     @property
     def may_have_news(self) -> bool:
         """Whether the steps that have not been counted yet should be."""
-        threshold = self.pace.threshold
-        return threshold is None or self.log.waiting > _MANY_ENTRIES or self.log.longest_waiting_ns > threshold / 2
+        log, normal, threshold = self.log, self.pace.normal, self.pace.threshold
+        if normal is None or threshold is None or log.waiting > _MANY_ENTRIES:
+            return True
+        return log.longest_waiting_ns > threshold or log.latest_pace_ns > normal * self._slowdown_factor
 
     def take(self, entries: Entries, notes: list[Note]) -> None:
         self.log.take(entries)
@@ -136,6 +138,7 @@ class Accounts:
         is_counted = self.ignored.counts(steps) & ~self._suspensions.interrupted(finished.ends, durations)
         is_slow = self.slow_steps.find(finished, is_counted)
         self.log.keep(finished, is_counted, is_slow)
+        self.places.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))
         if is_slow.any():
             self.add_incident("a slow step", int(steps[np.where(is_slow, durations, 0).argmax()]), [])
         self.tally.add_durations("step", durations[is_counted] / 1e3)

@@ -18,6 +18,7 @@ _STEPS_OF_A_LARGE_JOB, _CALLS_OF_A_LARGE_JOB = 8, 256
 _TIMERS = ("data", "forward", "backward", "optimizer", "gc")
 _MESSAGES_IN_A_STEP = 1 << 12
 _RESUMED = Call(0, "", "", "", 0, "", "", False)
+_SAMPLED_NS = 30_000_000_000
 _LEAST_GAP_NS = 1_000_000
 _MOST_US = (1 << 31) - 1
 
@@ -84,7 +85,9 @@ class ArrivalLog:
             order = np.argsort(at, kind="stable")
             calls, at = [calls[index] for index in order.tolist()], at[order]
         groups, rows = self._rows(calls, at, np.sort(np.append(acts, ends)), steps, begins)
-        usual_steps = {one.step for one in self._log.kept if one.is_counted and not one.is_slow}
+        # Of short steps, the kept ones have too few samples.
+        first = min(self._log.kept[0].step, steps[-1].step - int(_SAMPLED_NS / max(durations.mean(), 1)))
+        usual_steps = {one.step for one in self._places.samples if first <= one.step <= steps[-1].step and one.is_usual}
         return Arrivals(
             steps=[one.step for one in steps],
             began_us=((begins + offset) // 1000).tolist(),

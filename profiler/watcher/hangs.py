@@ -70,7 +70,7 @@ class Hangs:
                 self._suspicion = None
                 self._note_hang(suspicion, now, may_look=step == suspicion.step and not is_over)
         if hang := self._open:
-            has_resumed = hang.state == "suspended" and self._suspensions.since is None and not is_over
+            has_resumed = hang.state == "suspended" and not self._suspensions.is_suspended and not is_over
             if hang.step != step or has_resumed:
                 end = next((one.end for one in reversed(self._accounts.log.kept) if one.step == hang.step), began)
                 hang.ended_at, self._open = self._job.unix_seconds(now if has_resumed else end), None
@@ -84,7 +84,7 @@ class Hangs:
         if now - began <= limit:
             return False
         self._accounts.count()
-        if self._suspensions.since is not None:
+        if self._suspensions.is_suspended:
             # That is no hang, but other ranks may be waiting for this one.
             hang = self._hang_at(step, began, now, self._accounts.places.latest)
             self._keep(replace(hang, state="suspended"))

@@ -28,7 +28,7 @@ from profiler.watcher.suspensions import Suspensions
 
 SECOND = 1_000_000_000
 # Steps are counted in batches, which costs less, unless one of them may be news.
-_COUNT_NS = 2 * SECOND
+_COUNT_NS = 5 * SECOND
 _UPLOAD_NS = 300 * SECOND
 _FLUSHES_PER_SECOND = 32
 # Reading the collectives holds the job up. All ranks do it at the same multiples of the time, and get the same steps.

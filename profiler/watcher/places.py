@@ -29,6 +29,8 @@ class Sample:
     spot: Spot
     weight_ns: int
     in_step_ns: int
+    is_usual: bool = True
+    """Its step counts, and is not slow."""
 
 
 class Places:
@@ -61,6 +63,10 @@ class Places:
         else:
             self.samples.append(Sample(sample.step, spot, sample.weight_ns, sample.in_step_ns))
         return spot
+
+    def mark_unusual(self, steps: set[int]) -> None:
+        for sample in self.samples if steps else ():
+            sample.is_usual &= sample.step not in steps
 
     def spot_of(self, sample: StackSample) -> Spot:
         frame, name = own_line(sample.stack), self._files.name_line

@@ -14,6 +14,7 @@ from profiler.store.monitor_record import RecentStep
 KEPT_STEPS = 256
 _MOST_THREADS, _MOST_EDGES = 1024, 16_384
 _PERCENTS = (50, 90, 99)
+_COLUMNS = ("kind", "name", "step", "thread", "at", "value")
 
 
 class Finished(NamedTuple):
@@ -57,8 +58,8 @@ class StepLog:
         self.edges: deque[tuple[int, int]] = deque(maxlen=_MOST_EDGES)
         """When the host came to the edge of a phase or a step, and when the device did."""
         self.on_device = self.has_trained = False
-        self.waiting = self.longest_waiting_ns = 0
-        """How many entries wait for `take_finished`, and the longest step among them."""
+        self.waiting = self.longest_waiting_ns = self.latest_pace_ns = 0
+        """How many entries wait for `take_finished`, the longest step among them, and the mean of the latest."""
         self._job, self._name_of = job, name_of
         self._batches: list[Entries] = []
         self._last_mark, self._latest_at = (job.first_step, job.began_ns, job.thread), job.began_ns
@@ -71,8 +72,10 @@ class StepLog:
         if len(entries):
             self._batches.append(entries)
             self.waiting += len(entries)
-            for at in entries["at"][entries["kind"] == STEP_BEGINS][-KEPT_STEPS:].tolist():
-                self.longest_waiting_ns, self._latest_at = max(self.longest_waiting_ns, at - self._latest_at), at
+            if len(marks := entries["at"][entries["kind"] == STEP_BEGINS]):
+                gaps, self._latest_at = np.diff(marks, prepend=self._latest_at), int(marks[-1])
+                self.longest_waiting_ns = max(self.longest_waiting_ns, int(gaps.max()))
+                self.latest_pace_ns = int(gaps.sum()) // len(gaps)
 
     def take_finished(self) -> Finished | None:
         if not self._batches:
@@ -80,7 +83,7 @@ class StepLog:
         entries, self._batches, self.waiting, self.longest_waiting_ns = np.concatenate(self._batches), [], 0, 0
         is_mark = entries["kind"] == STEP_BEGINS
         marks = entries[is_mark]
-        # Where no phase is timed, the marks alone say whether a device is followed.
+        # Beside a device, the mark of a step is an edge too.
         self._add_timers(entries[~is_mark | (entries["value"] > 0)], self._last_mark[2], marks)
         if not len(marks):
             return None
@@ -142,24 +145,25 @@ class StepLog:
         if len(began) > _MOST_THREADS:
             began.clear()  # Of threads that have ended in the middle of a phase.
         stepping_threads = {stepping_thread, *marks["thread"][-KEPT_STEPS:].tolist()}
-        for kind, name, step, thread, at, value, _ in entries.tolist():
+        edges = self.edges if self._job.world_size > 1 else None
+        for kind, name, step, thread, at, value in zip(*(entries[column].tolist() for column in _COLUMNS), strict=True):
             if kind == TIMER:
                 totals[name][step] += value
                 continue
-            depth = depths.get(thread, 0)
-            if name == BACKWARD and kind != STEP_BEGINS:
-                after = depths.pop(thread, 0) + (1 if kind == PHASE_BEGINS else -1)
-                if after > 0:
-                    depths[thread] = after
-                depth = min(depth, after)
             # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
-            if depth > 0 or (name == LOADER and thread not in stepping_threads):
+            is_nested = thread in depths
+            if name == BACKWARD:
+                if (depth := depths.pop(thread, 0) + (1 if kind == PHASE_BEGINS else -1)) > 0:
+                    depths[thread] = depth
+                is_nested = is_nested and depth > 0
+            if is_nested or (name == LOADER and kind != STEP_BEGINS and thread not in stepping_threads):
                 continue
-            self.edges.append((value or at, at))
+            if edges is not None:
+                edges.append((value or at, at))
             if kind == PHASE_BEGINS:
                 began[thread, name] = at
             elif kind != STEP_BEGINS and (start := began.pop((thread, name), None)) is not None:
-                totals[name][step] += max(at - start, 0)
+                totals[name][step] += at - start if at > start else 0
                 if name == BACKWARD:
                     self.has_trained = True
                     # With a closure, forward and backward run inside the optimizer's step.

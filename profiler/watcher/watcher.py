@@ -13,7 +13,9 @@ from profiler.watcher.monitor import Monitor
 from profiler.watcher.record_files import RecordFiles
 from profiler.watcher.suspensions import Suspensions
 
-LOOK_SECONDS, _HURRIED_LOOK_SECONDS = 0.25, 0.03
+# A look costs the same however little is new. The job wakes the watcher for what should not wait.
+_CALM_SECONDS, LOOK_SECONDS, _HURRIED_SECONDS = 1.0, 0.25, 0.03
+_FIRST_SECONDS_NS = 5_000_000_000
 
 
 class Watcher:
@@ -25,7 +27,9 @@ class Watcher:
         self.ended: Ended | None = None
         self._journal, self._reader, self._process, self._send = journal, JournalReader(journal), process, send
         job = journal.description()
-        self._suspensions = Suspensions(LOOK_SECONDS)
+        self._suspensions = Suspensions()
+        self._calm_from, self._seconds = job.began_ns + _FIRST_SECONDS_NS, LOOK_SECONDS
+        self._calm_seconds = min(_CALM_SECONDS, max(job.monitor.hang_seconds / 8, LOOK_SECONDS))
         self._files = RecordFiles(job, journal.words, send, in_background) if job.monitor.enable else None
         self._listener = Listener(job, lambda: journal.words[STEP], send)
         self._monitor = self._files and Monitor(job, self._reader, process, self._suspensions, self._files, send)
@@ -40,8 +44,8 @@ class Watcher:
         self.ended = next((note for note in notes if isinstance(note, Ended)), death)
         if self.ended:
             entries = self._reader.with_the_rest(entries)
-        self._suspensions.observe(now, self._process.is_suspended())
-        monitor, is_hurried = self._monitor, len(entries) > ENTRIES // 64
+        self._suspensions.observe(now, self._seconds, self._process.is_suspended())
+        monitor, is_hurried = self._monitor, len(entries) > ENTRIES / 8 * self._seconds
         if monitor:
             try:
                 notes += monitor.update(now, entries, notes, self.ended)
@@ -51,7 +55,9 @@ class Watcher:
                     raise
                 self._send(Fault(f"The monitor failed: {describe(error)}. The job goes on.", f"monitor {type(error)}"))
         self._listener.update(notes, bool(monitor and monitor.is_hanging), self._suspensions.is_lasting)
-        return _HURRIED_LOOK_SECONDS if is_hurried else LOOK_SECONDS
+        is_calm = now > self._calm_from and not self._suspensions.is_suspended
+        self._seconds = _HURRIED_SECONDS if is_hurried else self._calm_seconds if is_calm else LOOK_SECONDS
+        return self._seconds
 
     def finish(self) -> None:
         """Once the job has ended. If this raises, the journal stays."""

@@ -14,23 +14,20 @@ from profiler.capture.probes.garbage_collections import watch_collections
 from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
 from profiler.capture.probes.probe import Subscriber
 from profiler.capture.torch_compat.compiling import is_compiling
-from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.torch_compat.eager_hook import hide_from_copies, mark_as_ours
 from profiler.capture.torch_compat.patch import Undo
 from profiler.errors import ProfilerError
 from profiler.store.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS
 
 
-class PhaseHook(EagerHook):
-    """After a step's work the caches are cold, so each Python call costs much. This makes as few as it can."""
+def phase_hook(clock: StepClock, kind: int, phase: int) -> Callable[..., None]:
+    """After a step's work the caches are cold, and a function costs less to call than an object does."""
 
-    def __init__(self, clock: StepClock, kind: int, phase: int) -> None:
-        self._edge = clock, kind, phase
+    def hook(*_: object) -> None:
+        if not is_compiling() and (write := clock.write):
+            write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
 
-    def __call__(self, *_: Any) -> None:
-        if not is_compiling():
-            clock, kind, phase = self._edge
-            if write := clock.write:
-                write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
+    return mark_as_ours(hook)
 
 
 def time_phases(clock: StepClock) -> Undo:
@@ -52,8 +49,8 @@ def time_phases(clock: StepClock) -> Undo:
     undo = contextlib.ExitStack()
     undo.callback(LOADER_FETCH.subscribe(timing(LOADER)))
     undo.callback(BACKWARD_PASS.subscribe(timing(BACKWARD)))
-    undo.callback(register_optimizer_step_pre_hook(PhaseHook(clock, PHASE_BEGINS, OPTIMIZER)).remove)
-    undo.callback(register_optimizer_step_post_hook(PhaseHook(clock, PHASE_ENDS, OPTIMIZER)).remove)
+    undo.callback(register_optimizer_step_pre_hook(phase_hook(clock, PHASE_BEGINS, OPTIMIZER)).remove)
+    undo.callback(register_optimizer_step_post_hook(phase_hook(clock, PHASE_ENDS, OPTIMIZER)).remove)
     undo.callback(watch_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
     return undo.close
 
@@ -61,8 +58,8 @@ def time_phases(clock: StepClock) -> Undo:
 def time_forward(model: Any, clock: StepClock) -> Undo:
     # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
     module, undo = torch.nn.Module, contextlib.ExitStack()
-    undo.callback(hide_from_copies(module.register_forward_pre_hook(model, PhaseHook(clock, PHASE_BEGINS, FORWARD))))
-    undo.callback(hide_from_copies(module.register_forward_hook(model, PhaseHook(clock, PHASE_ENDS, FORWARD))))
+    undo.callback(hide_from_copies(module.register_forward_pre_hook(model, phase_hook(clock, PHASE_BEGINS, FORWARD))))
+    undo.callback(hide_from_copies(module.register_forward_hook(model, phase_hook(clock, PHASE_ENDS, FORWARD))))
     return undo.close
 
 

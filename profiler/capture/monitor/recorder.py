@@ -24,6 +24,7 @@ from profiler.store.journal import (
     SERVES_REQUESTS,
     SLOW_NS,
     SLOW_STEPS,
+    STEP,
     STEP_BEGAN,
     THREAD,
     JournalReader,
@@ -35,8 +36,10 @@ from profiler.watcher.job_process import Process
 from profiler.watcher.suspensions import Suspensions
 
 MS = 1_000_000
-# Each sample takes the GIL from the job for a moment, so they are rare until a step is overdue.
-_OVERDUE_SAMPLE_NS, _LEAST_SAMPLE_NS, _MOST_SAMPLE_NS = 5 * MS, 50 * MS, 300 * MS
+# Each sample takes the GIL from the job for a moment. So the sampler mostly just looks whether the job keeps its pace.
+# It samples more often in the first seconds, while steps are slower than normal, and most often once a step is overdue.
+_LOOK_NS, _CALM_SAMPLE_NS, _EAGER_SAMPLE_NS, _OVERDUE_SAMPLE_NS = 100 * MS, 300 * MS, 40 * MS, 5 * MS
+_FIRST_SECONDS_NS, _SLOWER = 5000 * MS, 1.25
 _SLOW_FACTS_NS = 2000 * MS
 # metrics() reads no further back than this, however long ago it was last called.
 _ENTRIES_FOR_METRICS = 16_384
@@ -47,43 +50,42 @@ class MonitorRecorder:
         self._job, self._journal, self._words, self._clock = job, journal, journal.words, clock
         self._device, self._device_times = devices.accelerator(), DeviceTimes(journal.write, journal.words)
         self._jitter = random.Random(job.rank)
-        self._sampled_at, self._slow_facts_at, self._modules = monotonic_ns(), 0, 0
+        self._sampled_at, self._looked = job.began_ns, (job.began_ns, job.first_step, job.began_ns)
+        self._sample_at = self._slow_facts_at = self._modules = 0
         self._metrics_lock, self._reader = threading.RLock(), JournalReader(journal)
-        self._accounts = Accounts(job, self._reader, Process(), Suspensions(0), send=lambda _: None)
+        self._accounts = Accounts(job, self._reader, Process(), Suspensions(), send=lambda _: None)
         clock.number_of, clock.write = journal.number_of, journal.write
         self._waits = PeerWaits(journal.words, job.rank)
         self._subscriptions = contextlib.ExitStack()
         self._subscriptions.callback(self._waits.close)
         self._subscriptions.callback(time_phases(clock))
-        self._subscriptions.callback(sample_stacks(self, self._sampled_at + _OVERDUE_SAMPLE_NS))
+        self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_NS))
 
-    @property
-    def thread(self) -> int:
-        return self._words[THREAD]
-
-    def take(self, sample: Sample) -> int:
-        """On the sampler's thread. Every step is sampled, since what made one slow may be over once it is overdue."""
-        now, words = sample.at, self._words
-        elapsed, since, self._sampled_at = now - words[STEP_BEGAN], now - self._sampled_at, now
-        self._journal.add_note(self._note_of(sample, since, elapsed))
-        if self._device and not self._device_times.is_following:
-            self._follow_device()
-        if now >= self._slow_facts_at:
-            self._slow_facts_at = now + _SLOW_FACTS_NS
-            self._note_slow_facts()
-        normal = words[NORMAL_NS]
-        if not normal:
-            return now + max(_LEAST_SAMPLE_NS // 2, elapsed // 10)
-        is_idle = words[SERVES_REQUESTS] and all(waits_for_requests(one.file) for one in sample.stack[-2:-1])
-        if elapsed > max(0.5 * words[SLOW_NS], 1.25 * normal) and not is_idle:
-            return now + max(_OVERDUE_SAMPLE_NS, normal // 5, elapsed // 25)
-        usual = max(min(3 * normal, _MOST_SAMPLE_NS), _LEAST_SAMPLE_NS, normal // 5, elapsed // 10)
-        return now + int(usual * self._jitter.uniform(0.5, 1.5))
+    def when_due(self, reader: StackReader, late_ns: int) -> int:
+        """On the sampler's thread."""
+        now, words = monotonic_ns(), self._words
+        step, began, normal = words[STEP], words[STEP_BEGAN], words[NORMAL_NS]
+        (looked_at, step_before, began_before), self._looked = self._looked, (now, step, began)
+        elapsed = now - began
+        is_overdue = normal and elapsed > _SLOWER * normal and 2 * elapsed > words[SLOW_NS]
+        is_slower = step > step_before and began - began_before > _SLOWER * normal * (step - step_before)
+        is_eager = is_overdue or is_slower or not normal or now - self._job.began_ns < _FIRST_SECONDS_NS
+        if is_eager or now >= self._sample_at:
+            sample = reader.read(words[THREAD], late_ns)
+            # A sample that was taken because the job is slow does not stand for the time before it was.
+            since = now - (looked_at if is_eager else self._sampled_at)
+            self._sampled_at, self._sample_at = now, now + _CALM_SAMPLE_NS - _LOOK_NS // 2
+            self._journal.add_note(self._note_of(sample, since, elapsed))
+            self._note_slow_facts(now)
+            if is_overdue and not (words[SERVES_REQUESTS] and _waits_for_requests(sample)):
+                return now + max(_OVERDUE_SAMPLE_NS, normal // 5, elapsed // 25)
+        usual = max(_EAGER_SAMPLE_NS if is_eager else _LOOK_NS, normal // 5, elapsed // 10)
+        return now + int(usual * (0.5 + self._jitter.random()))
 
     def answer(self, about: str) -> None:
         if about == "stacks":
             with contextlib.closing(StackReader()) as reader:
-                sample = self._note_of(reader.read(self.thread, late_ns=0), 0, 0)
+                sample = self._note_of(reader.read(self._words[THREAD], late_ns=0), 0, 0)
             self._journal.add_note(notes.AllStacks(sample, _all_stacks()))
         else:
             self._journal.add_note(self._collectives())
@@ -108,7 +110,7 @@ class MonitorRecorder:
     def close(self) -> None:
         self.unsubscribe()
         self._device_times.read_last_events()
-        self._note_slow_facts()
+        self._note_slow_facts(self._slow_facts_at)
         if self._job.world_size > 1:
             self.answer("collectives")
 
@@ -123,13 +125,13 @@ class MonitorRecorder:
         in_step = max(min(since_ns, elapsed_ns), 0)
         return notes.StackSample(self._clock.step, sample.at, since_ns, in_step, stack, sample.loader is not None)
 
-    def _follow_device(self) -> None:
-        if (index := devices.device_in_use(self._device)) is not None:
+    def _note_slow_facts(self, now: int) -> None:
+        if not self._device_times.is_following and (index := devices.device_in_use(self._device)) is not None:
             self._device_times.follow(self._device, index)
             self._clock.write = self._clock.write and self._device_times.write
-            self._slow_facts_at = 0
-
-    def _note_slow_facts(self) -> None:
+        elif now < self._slow_facts_at:
+            return
+        self._slow_facts_at = now + _SLOW_FACTS_NS
         if self._device:
             self._journal.add_note(self._device_memory())
         if self._modules != len(sys.modules):
@@ -152,13 +154,19 @@ class MonitorRecorder:
         return notes.Collectives(
             step=step,
             reading_ns=monotonic_ns() - began,
-            native_thread=next((kernel_id(one) for one in threading.enumerate() if one.ident == self.thread), 0),
+            native_thread=next(
+                (kernel_id(one) for one in threading.enumerate() if one.ident == self._words[THREAD]), 0
+            ),
             recorded=[calls for calls, _ in recorders],
             has_lost_calls=[has_lost for _, has_lost in recorders],
             messages=messages,
             has_lost_messages=has_lost_messages,
             waits=list(self._waits.waits.copy()),
         )
+
+
+def _waits_for_requests(sample: Sample) -> bool:
+    return not sample.stack or any(waits_for_requests(frame.file) for frame in sample.stack[-2:])
 
 
 def _all_stacks() -> str:

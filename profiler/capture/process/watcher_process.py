@@ -39,13 +39,19 @@ class WatcherProcess:
         self._thread = threading.Thread(target=self._run, name="profiler-watcher", daemon=True)
         self._thread.start()
 
+    def wake(self) -> None:
+        """Have it read the journal now. Safe in a signal handler."""
+        with contextlib.suppress(OSError):
+            if self._socket:
+                self._socket.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+
     def close(self, deadline: Deadline) -> bool:
         """Once the journal has its last note. False if the watcher has left its work to the caller."""
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock:
             self._closing.set()
             # A watcher that is still starting would take longer than the work does.
-            if self._journal.words[WATCHER_IS_UP] and self._socket:
-                self._socket.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            if self._journal.words[WATCHER_IS_UP]:
+                self.wake()
             else:
                 self._kill()
         self._thread.join(deadline.left)

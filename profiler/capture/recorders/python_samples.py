@@ -7,7 +7,7 @@ import time
 from profiler.capture.probes.loader_workers import Wait
 from profiler.capture.process.frames import namesakes, own_frame, stack_of
 from profiler.capture.process.switch_interval import SwitchInterval
-from profiler.capture.sampling.sampler import Sample, sample_stacks
+from profiler.capture.sampling.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.sampling.stack_tree import StackTree
 from profiler.store.places import printable
 from profiler.store.samples import NO_STACK, BusyThread, LoaderWait, Samples
@@ -26,7 +26,7 @@ class PythonSamples:
     """Begins when it is made, on the thread that it samples."""
 
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
+        self._thread = threading.get_ident()
         self._tree, self._switch_interval = StackTree(), SwitchInterval()
         self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(own_frame())))
         self._began = self._covered = time.monotonic_ns()
@@ -43,7 +43,8 @@ class PythonSamples:
         self._samples.stacks = self._tree.stored(namesakes())
         return self._samples
 
-    def take(self, sample: Sample) -> int:
+    def when_due(self, reader: StackReader, late_ns: int) -> int:
+        sample = reader.read(self._thread, late_ns)
         # The times that are due never depend on when the GIL was won, or samples would follow native calls.
         before, due = self._covered, sample.at - sample.late_ns
         while due <= sample.at:

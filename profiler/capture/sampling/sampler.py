@@ -1,6 +1,7 @@
 """One thread samples stacks for all subscribers, each at the times that it asks for."""
 
 import contextlib
+import operator
 import threading
 from dataclasses import dataclass, field
 from time import monotonic_ns
@@ -15,6 +16,7 @@ from profiler.logs import log
 from profiler.user_code import Stack
 
 _JOIN_SECONDS = 1.0
+_due = operator.attrgetter("due")
 
 
 class Sample(NamedTuple):
@@ -32,12 +34,8 @@ class Sample(NamedTuple):
 
 
 class Subscriber(Protocol):
-    @property
-    def thread(self) -> int:
-        """Python's id of the thread to sample."""
-
-    def take(self, sample: Sample) -> int:
-        """Returns when the next sample is due."""
+    def when_due(self, reader: "StackReader", late_ns: int) -> int:
+        """Take a sample with `reader`, if it is still wanted. Returns when the next one is due."""
 
 
 class StackReader:
@@ -93,11 +91,11 @@ class _Sampler:
 
 def _run(subscriptions: list[_Subscription], ending: threading.Lock) -> None:
     while subscriptions:
-        first = min(subscriptions, key=lambda one: one.due)
+        first = min(subscriptions, key=_due)
         if ending.acquire(timeout=max(first.due - monotonic_ns(), 0) / 1e9):
             return
         try:
-            first.due = first.subscriber.take(first.reader.read(first.subscriber.thread, monotonic_ns() - first.due))
+            first.due = first.subscriber.when_due(first.reader, monotonic_ns() - first.due)
         except Exception:
             log.debug("Sampling stacks failed. It is tried again in a second.", exc_info=True)
             first.due = monotonic_ns() + 1_000_000_000

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from profiler.capture.torch_compat.compiling import call_outside_graph, dynamo_callback, is_compiling
@@ -25,6 +26,15 @@ class EagerHook:
         return EagerHook, ()
 
 
+def mark_as_ours(hook: Callable[..., None]) -> Callable[..., None]:
+    vars(hook)["is_the_profilers"] = True
+    return hook
+
+
+def _is_ours(hook: object) -> bool:
+    return isinstance(hook, EagerHook) or (isinstance(hook, FunctionType) and "is_the_profilers" in vars(hook))
+
+
 def hide_from_copies(handle: Any) -> Callable[[], None]:
     """Leave our hooks out of every pickle and deep copy of the dict that `handle` points into.
 
@@ -33,11 +43,11 @@ def hide_from_copies(handle: Any) -> Callable[[], None]:
     hooks = handle.hooks_dict_ref()
 
     def reduce_without_ours(_protocol: int) -> tuple[Any, ...]:
-        return type(hooks), (), None, None, (pair for pair in list(hooks.items()) if not isinstance(pair[1], EagerHook))
+        return type(hooks), (), None, None, (pair for pair in list(hooks.items()) if not _is_ours(pair[1]))
 
     def remove() -> None:
         handle.remove()
-        if not any(isinstance(hook, EagerHook) for hook in hooks.values()):
+        if not any(map(_is_ours, hooks.values())):
             vars(hooks).pop("__reduce_ex__", None)
 
     # Pickle and copy look for this on the instance. A dict of another class would break the user's own handles.

@@ -34,3 +34,7 @@ def test_the_jobs_own_settings_stand(launch, name):
 def test_a_handler_that_passes_it_on_still_ends_the_job(launch):
     assert launch[1]["faulthandler inside chained"] == -signal.SIGTERM
     assert "scenario" in (launch[0] / "faulthandler inside chained" / "stacks").read_text()
+
+
+def test_a_log_that_nobody_reads_does_not_keep_the_job_alive(launch):
+    assert launch[1]["log_is_stalled"] == -signal.SIGTERM

@@ -24,6 +24,7 @@ def rank_of(launch, name):
 def test_the_watcher_outlives_sigkill_and_publishes_the_last_steps(launch, name):
     rank = rank_of(launch, name)
     assert (rank.ended, rank.incidents[-1].steps[-1].step) == ("the job was killed by SIGKILL", 39)
+    assert analyse(launch[0] / name).runs[0].verdict.startswith("The job was killed by SIGKILL, in step 40.")
     assert cli("status", launch[0] / name, "--check", status=1).stdout.startswith("The job was killed by SIGKILL.")
 
 

@@ -38,10 +38,15 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
     if missing := sorted(set(range(max(record.world_size for record in records))) - {one.rank for one in records}):
         warnings.append(f"{ranks_label(missing)}: no monitor record. A missing rank may be the slow one.")
     began_at = min(record.began_at for record in records)
-    return MonitoredRun(name, [], findings, _verdict(findings, warnings), warnings, began_at, missing)
+    return MonitoredRun(name, [], findings, _verdict(records, findings, warnings), warnings, began_at, missing)
 
 
-def _verdict(findings: list[Finding], warnings: list[str]) -> str:
+def _verdict(records: list[MonitorRecord], findings: list[Finding], warnings: list[str]) -> str:
+    killed = min((one for one in records if one.was_killed), key=lambda one: one.written_at, default=None)
+    if killed and killed.ended and not (findings and findings[0].id == "hang"):
+        who = f"Rank {killed.rank}" if killed.world_size > 1 else "The job"
+        how = f"{who} {killed.ended.removeprefix('the job ')}, in step {killed.step}."
+        return " ".join([how, *(finding.message for finding in findings[:1])])
     if findings:
         return findings[0].message
     return "The monitor has found nothing wrong" + (", in what it can tell." if warnings else ".")

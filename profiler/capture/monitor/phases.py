@@ -13,9 +13,9 @@ from profiler.capture.clock import StepClock
 from profiler.capture.probes.garbage_collections import watch_collections
 from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
 from profiler.capture.probes.probe import Subscriber
+from profiler.capture.process.patch import Undo
 from profiler.capture.torch_compat.compiling import is_compiling
 from profiler.capture.torch_compat.eager_hook import hide_from_copies, mark_as_ours
-from profiler.capture.torch_compat.patch import Undo
 from profiler.errors import ProfilerError
 from profiler.store.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS
 

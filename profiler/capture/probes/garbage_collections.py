@@ -5,7 +5,7 @@ import gc
 from collections.abc import Callable
 from time import monotonic_ns
 
-from profiler.capture.torch_compat.patch import Undo
+from profiler.capture.process.patch import Undo
 
 _subscribers: list[Callable[[int, int], None]] = []
 _began = 0

@@ -21,7 +21,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from profiler.capture.probes.probe import Probe, Site
 from profiler.capture.process.frames import current_frames, stack_of
-from profiler.capture.torch_compat.patch import Undo
+from profiler.capture.process.patch import Undo
 from profiler.user_code import Frame, Stack
 
 _NAME, _SECRET = os.urandom(8).hex(), os.urandom(16)

@@ -8,9 +8,9 @@ import torch
 from torch.nn.modules import module as modules
 
 from profiler.capture.probes.outermost_call import Depth
+from profiler.capture.process.patch import Undo
 from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
 from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
-from profiler.capture.torch_compat.patch import Undo
 
 
 def watch_models(consider: Callable[[Any], bool]) -> Undo:

@@ -12,7 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from profiler.capture.probes.outermost_call import around_outermost
-from profiler.capture.torch_compat.patch import Undo, patch
+from profiler.capture.process.patch import Undo, patch
 
 
 def watch_optimizers(on_first_use: Callable[[], None], after_step: Callable[[Any], None]) -> Undo:

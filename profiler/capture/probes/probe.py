@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from profiler.capture.process.exit_and_fork import forget_in_child
-from profiler.capture.torch_compat.patch import Undo, patch
+from profiler.capture.process.patch import Undo, patch
 
 Subscriber = Callable[..., Any]
 """Called as `subscriber(function, *args, **kwargs)`. It calls the function, and returns what that returns."""

@@ -3,11 +3,14 @@
 At all other times SIGTERM is left alone. All profilers of a process share one guard.
 """
 
+import faulthandler
+import functools
 import signal
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
+from profiler.capture.process.patch import Undo, patch
 from profiler.capture.process.sigterm_guards import Guard, install_guard
 from profiler.capture.process.threads import Deadline
 from profiler.logs import log
@@ -25,6 +28,7 @@ _savers: list[Saver] = []
 _guard: Guard | None = None
 # Only the main thread can take off the last of some guards.
 _ending: list[Guard] = []
+_undo: list[Undo] = []
 
 
 def hold_back(saver: Saver) -> None:
@@ -36,6 +40,7 @@ def hold_back(saver: Saver) -> None:
             _end_guard()
             try:
                 _guard = install_guard(_save, lambda: any(one.is_bad_moment_to_save() for one in _savers))
+                _undo.append(patch(faulthandler, "register", _making_way(faulthandler.register)))
             except (OSError, RuntimeError):
                 log.debug("SIGTERM is left alone, since its timer could not be started.", exc_info=True)
 
@@ -85,7 +90,22 @@ def _save(is_fatal: bool, deadline: Deadline) -> None:
         saver.save_before_sigterm(is_fatal, deadline)
 
 
+def _making_way(register: Callable[..., None]) -> Callable[..., None]:
+    """faulthandler would keep our handler for good, as the one to pass the signal on to. So ours goes first."""
+
+    @functools.wraps(register)
+    def wrapper(signum: int, *args: Any, **kwargs: Any) -> None:
+        if signum == signal.SIGTERM:
+            with _lock:
+                _end_guard()
+        register(signum, *args, **kwargs)
+
+    return wrapper
+
+
 def _end_guard() -> None:
     global _guard
+    while _undo:
+        _undo.pop()()
     guards, _guard = [*_ending, *filter(None, [_guard])], None
     _ending[:] = [guard for guard in guards if not guard.end()]

@@ -8,7 +8,6 @@ import faulthandler
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Callable
 from signal import SIGTERM
 from types import FrameType
@@ -180,23 +179,15 @@ class _InPlaceOfTheDefault(Guard):
             self.has_come = False  # The first process of a container outlives that.
 
 
-class _Descriptor:
-    """faulthandler lets go of this when the job registers the signal for itself."""
-
-    def __init__(self, number: int) -> None:
-        self.fileno, self.flush = lambda: number, lambda: None
-
-
 class _OffTheMainThread(Guard):
     """Python installs no handler from another thread. faulthandler does, and what it writes is news of the signal."""
 
     def __init__(self, save: Save, is_fatal: bool) -> None:
         self._save, self.is_fatal, self._is_passed_on = save, is_fatal, threading.Event()
         self._socket = SigtermSocket(self._on_message, TIMER_SECONDS if is_fatal else None)
-        descriptor: Any = _Descriptor(self._socket.fileno())
         # Reading the stacks of other threads, which go on running, would crash.
-        faulthandler.register(SIGTERM, descriptor, all_threads=False)
-        self._descriptor = weakref.ref(descriptor, lambda _: self._after_unregistering())
+        faulthandler.register(SIGTERM, self._socket.fileno(), all_threads=False)
+        self._is_registered = True
         self._action = swap_action(SIGTERM)
         if is_fatal:
             self._action.flags |= ONE_SHOT
@@ -204,10 +195,12 @@ class _OffTheMainThread(Guard):
 
     @property
     def is_in_place(self) -> bool:
-        return self._descriptor() is not None and swap_action(SIGTERM).handler == self._action.handler
+        return self._is_registered and swap_action(SIGTERM).handler == self._action.handler
 
     def end(self) -> bool:
-        if self._descriptor():
+        self._socket.end_timer()
+        if self._is_registered:
+            self._is_registered = False
             current = swap_action(SIGTERM)
             faulthandler.unregister(SIGTERM)
             if current.handler not in (self._action.handler, None):
@@ -216,16 +209,8 @@ class _OffTheMainThread(Guard):
         return True
 
     def wait_until_passed_on(self) -> None:
-        if self.has_come or (self.is_fatal and self._descriptor() and _has_fired()):
+        if self.has_come or (self.is_fatal and self._is_registered and _has_fired()):
             self._is_passed_on.wait(2 * TIMER_SECONDS)
-
-    def _after_unregistering(self) -> None:
-        """If the job has registered the signal for itself, it has our action, which must not stay a one-shot."""
-        self._socket.end_timer()
-        action = swap_action(SIGTERM)
-        if action.handler == self._action.handler:
-            action.flags &= ~ONE_SHOT
-            swap_action(SIGTERM, action)
 
     def _on_message(self, _message: bytes, is_from_timer: bool) -> None:
         if is_from_timer and not (self.has_come or _has_fired()):

@@ -25,7 +25,8 @@ def main(job: int, seconds: float) -> None:
     os.write(0, TIME_IS_UP)
     try:
         message = f"[profiler] SIGTERM came {seconds:g} s ago, and the job is stuck in native code or is still saving."
-        os.write(2, f"{message} It is ended now, and an open capture is lost.\n".encode())
+        if select.select([], [2], [], 0)[1]:  # A full pipe would hold this up too.
+            os.write(2, f"{message} It is ended now, and an open capture is lost.\n".encode())
     finally:
         for _ in range(20):
             os.kill(job, _SIGTERM)

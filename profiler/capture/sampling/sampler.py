@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_loader
 from profiler.capture.process.exit_and_fork import forget_in_child
 from profiler.capture.process.frames import current_frames, stack_of
+from profiler.capture.process.patch import Undo
 from profiler.capture.sampling.other_threads import OtherThreads, Rival
-from profiler.capture.torch_compat.patch import Undo
 from profiler.logs import log
 from profiler.user_code import Stack
 

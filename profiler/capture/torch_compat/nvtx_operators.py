@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from profiler.capture.torch_compat.patch import patch
+from profiler.capture.process.patch import patch
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler import record_function
 
-from profiler.capture.torch_compat.patch import patch
+from profiler.capture.process.patch import patch
 
 
 class OpenRanges:

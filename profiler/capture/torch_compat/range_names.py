@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.autograd.profiler import record_function
 
-from profiler.capture.torch_compat.patch import patch
+from profiler.capture.process.patch import patch
 from profiler.store.span_names import encode_name
 
 _TORCH_GLOBALS = vars(sys.modules[record_function.__module__])

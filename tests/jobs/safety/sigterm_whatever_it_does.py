@@ -45,6 +45,12 @@ def off_the_main_thread():
     (thread := threading.Thread(target=terminate_and_hold_the_gil)).start(), thread.join()
 
 
+def log_is_stalled():
+    sigterm_guards.TIMER_SECONDS = 0.2
+    os.dup2(os.pipe()[1], 2), os.set_blocking(2, False), os.write(2, bytes(1 << 20)), os.set_blocking(2, True)
+    loop(make(0, 5).start(), 2), work(), terminate()
+
+
 def twice():
     prof, disable = make(0, 5).start(), torch.autograd.profiler._disable_profiler
     torch.autograd.profiler._disable_profiler = lambda: (signal.raise_signal(signal.SIGTERM), disable())[1]
@@ -76,8 +82,9 @@ def faulthandler_with(register_first, chain):
         with make(0, 2, top={"monitor": {"enable": True}}) as prof:
             register_first or register()
             loop(prof, 4)
-        signal.raise_signal(signal.SIGTERM)
-        assert "scenario" in Path("stacks").read_text()
+        assert python_handler(signal.SIGTERM) == 0 and not callable(python_handler(signal.SIGTERM))
+        libc_with_gil["raise"](signal.SIGTERM)
+        assert not chain and "scenario" in Path("stacks").read_text()
 
     scenario.__name__ = f"faulthandler {'before' if register_first else 'inside'}{' chained' * chain}"
     return scenario
@@ -100,7 +107,7 @@ def no_window():
 
 
 scenarios = [terminate_and_hold_the_gil, beside_asyncio, off_the_main_thread, twice, second_profiler, record]
-scenarios += [removes_our_handler, no_window, faulthandler_with(True, False)]
+scenarios += [log_is_stalled, removes_our_handler, no_window, faulthandler_with(True, False)]
 scenarios += [faulthandler_with(False, False), faulthandler_with(False, True)]
 statuses = {}
 for scenario in scenarios:

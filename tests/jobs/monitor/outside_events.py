@@ -69,6 +69,10 @@ def causes():
     return [seen.status.cause for job in find_jobs(Path("suspended")) for seen in job.read_statuses().values()]
 
 
+def has_reached_hang_seconds():
+    return any(json.loads(path.read_text())["hangs"] for path in Path("suspended").rglob("*.monitor.json"))
+
+
 statuses = {}
 for scenario in (killed, killed_at_once, both_killed, watcher_killed, suspended, holds_the_gil):
     name = scenario.__name__
@@ -78,7 +82,8 @@ for scenario in (killed, killed_at_once, both_killed, watcher_killed, suspended,
         scenario(Profiler({**config, "staging_path": f"{name}-staging", "static_param": {"save_path": name}}).start())
         os._exit(0)
     if scenario is suspended:
-        wait_until(lambda: causes() == ["the job is suspended"]), os.kill(pid, signal.SIGCONT)
+        wait_until(lambda: causes() == ["the job is suspended"] and has_reached_hang_seconds())
+        os.kill(pid, signal.SIGCONT)
     if scenario is holds_the_gil:
         wait_until(lambda: glob.glob("holds_the_gil/monitor/*/*/hang-step40.txt")), os.kill(pid, signal.SIGTERM)
     # It stays a zombie until its watcher is done, so that every kernel can tell how it ended.

@@ -1,9 +1,10 @@
-"""Its save_path stops answering after start(), for every thread of the job. It must still reach its end."""
+"""Its save_path stops answering after start(), for every thread of the job and its watcher."""
 
 import os
 import sys
 import threading
 
+import psutil
 from common import loop, make, show
 
 is_stalled = threading.Event()
@@ -17,6 +18,7 @@ def stall(_event, arguments):
 
 sys.addaudithook(stall)
 with make(top={"monitor": {"enable": True, "flush_seconds": 0.01}, "stop_timeout": 5}) as prof:
+    psutil.Process().children()[0].suspend()
     is_stalled.set()
     loop(prof, 8)
 show(prof)

@@ -79,7 +79,8 @@ class MonitorRecorder:
             self._note_slow_facts(now)
             if is_overdue and not (words[SERVES_REQUESTS] and _waits_for_requests(sample)):
                 return now + max(_OVERDUE_SAMPLE_NS, normal // 5, elapsed // 25)
-        usual = max(_EAGER_SAMPLE_NS if is_eager else _LOOK_NS, normal // 5, elapsed // 10)
+        calm = min(max(_LOOK_NS, 3 * normal), _CALM_SAMPLE_NS)
+        usual = max(_EAGER_SAMPLE_NS if is_eager else calm, normal // 5, elapsed // 10)
         return now + int(usual * (0.5 + self._jitter.random()))
 
     def answer(self, about: str) -> None:

@@ -58,7 +58,7 @@ def one_window(profiler, train):
         else:
             lost += timed(lambda: setattr(profiler, "profiler", None))
     normal += [timed(train) for _ in range(NORMAL_STEPS)]
-    return median(steps), lost + max(sum(after) - len(after) * fmean(normal), 0)
+    return median(steps), lost + max(sum(after) - len(after) * fmean(normal), 0), lost
 
 
 def pause(folder, train, level):
@@ -92,6 +92,7 @@ def pause(folder, train, level):
             f"{pauses['ours']:.2f} s against {pauses[peer]:.2f} s",
             at_most=target,
         )
+    score("the same without the later steps' loss, of the plain handler's", ratio("plain", 2))
     score(
         f"recorded step at {level}, of stock's",
         ratio("plain", 0),

@@ -3,6 +3,7 @@
 The process is measured, and events are not counted, since torch also keeps tensors and shapes alive.
 """
 
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
 
 MB = 1e6
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _LOOKS_FOR_EACH_READING = 0.1, 10
 _LEAST_SECONDS_BETWEEN_CHECKS = 0.02
 _DEFAULT_WINDOW_SECONDS = 600.0
 _MOST_DEFAULT_PAUSE_SECONDS = 300.0
@@ -62,12 +63,14 @@ class WindowBudget:
         self._closed.set()
 
     def _watch(self) -> None:
+        looks = itertools.count(1)
         while not self._closed.wait(_LOOK_SECONDS):
             if self._began is None:
                 self._warm_up_peak = max(self._warm_up_peak, memory.resident_bytes())
                 continue
-            # This reads many files. Beside a busy thread each read waits for the interpreter, so step() must not.
-            self._allowed = self._bytes or max(memory.resident_bytes() - self._baseline, 0) + self._spare()
+            # This reads many files, and each read takes the GIL from the job.
+            if next(looks) % _LOOKS_FOR_EACH_READING == 0:
+                self._allowed = self._bytes or max(memory.resident_bytes() - self._baseline, 0) + self._spare()
             # In the middle of a step the job's own tensors are alive, as they were during the warm-up.
             if reason := self._excess(max(self._baseline, self._warm_up_peak), 1):
                 self._on_excess(reason)

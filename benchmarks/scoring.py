@@ -12,6 +12,7 @@ NAMES = (
     "viewing",
     "harness",
     "everyday",
+    "comparing",
     "scale",
     "blame",
     "diagnosis",

@@ -57,7 +57,8 @@ def rank_variables(ranks):
 def cli(*arguments, status=0, **options):
     """In this process where that makes no difference, since starting Python takes longer than most commands."""
     # A storage client would be kept from one test to the next, with the address of the first one's server.
-    if options or arguments[0] not in _WORK_ON_FILES or any("s3://" in str(one) for one in arguments):
+    is_light = arguments[0] in _WORK_ON_FILES or "--command" in arguments
+    if options or not is_light or any("s3://" in str(one) for one in arguments):
         result = python("-m", "profiler", *arguments, status=status, **options)
         assert status != 2 or "Traceback" not in result.stderr
         return result

@@ -5,19 +5,19 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from profiler.analysis.diff_noise import beyond_noise, ratio_interval, usual_step
+from profiler.analysis.diff_noise import between_runs, beyond_noise, machine_speed, ratio_interval, usual_step
 from profiler.analysis.diff_sides import Side, kinds_of_step, side_of_capture, side_of_run
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun
 from profiler.analysis.wording import duration, ranks_label
 from profiler.errors import CannotTellError, ProfilerError
+from profiler.intervals import MOST_ALIKE
 from profiler.plurals import counted
 
 _TABLES = ("causes", "places", "phases", "operators", "kernels")
 _LOAD_DIFFERS = _OUTLIERS_SHARE = 0.05
 _FEW_STEPS, _FEW_NAMES = 10, 5
 _EXPLAINING_SHARE = 0.25
-# An interval of more percentage points than this does not show that two sides are alike.
-_WIDEST, _WIDEST_OF_FEW_STEPS = 20, 10
+TRY_COMPARE = "To find out, let the jobs take turns: profiler compare --command ... --command ..."
 
 
 class Change(Struct, gc=False):
@@ -35,7 +35,8 @@ class Diff(Struct, kw_only=True):
     after: str
     verdict: str
     outcome: str
-    """What the steps show of B: `slower`, `faster`, `no_difference`, or `too_few_steps` for how much they vary."""
+    """What the steps show of B: `slower`, `faster`, `no_difference`, `too_few_steps` for how much they vary, or
+    `cannot_tell` because the machine may have been faster or slower."""
     step: Change
     """Of the means."""
     usual_step: Change
@@ -117,8 +118,14 @@ def _diff(old: Side, new: Side) -> Diff:
     of_means = ratio_interval(before, after, trimmed=0)
     by_mean = bool(has_outliers and interval and of_means and of_means[0] > max(interval[0], 1))
     interval = of_means if by_mean else interval
+    # Time without a core lengthens a step by up to this factor, through no fault of the code.
+    old_share, new_share = old.starved_share, new.starved_share
+    load = 1.0 if old_share is None or new_share is None else max(1 - old_share, 0.01) / max(1 - new_share, 0.01)
+    steps_tell = _outcome(_under_load(interval, load)) != "too_few_steps"
+    interval = interval and between_runs(interval, machine_speed(old.work, new.work))
     if not interval or interval[0] <= 1 <= interval[1]:
         interval = beyond_noise(before, after) or interval
+    interval = _under_load(interval, load)
     unfit = [
         f"{label} lacks {ranks_label(side.missing_ranks).lower()}, which may be the slow one."
         for label, side in (("A", old), ("B", new))
@@ -126,17 +133,14 @@ def _diff(old: Side, new: Side) -> Diff:
     ]
     if old.ranks != new.ranks:
         unfit.append(f"A has {ranks_label(old.ranks).lower()}, and B has {ranks_label(new.ranks).lower()}.")
-    if old.starved_share is not None and new.starved_share is not None:
-        # Time without a core lengthens a step by up to this factor, through no fault of the code.
-        load = max(1 - old.starved_share, 0.01) / max(1 - new.starved_share, 0.01)
-        interval = interval and (interval[0] / max(load, 1), interval[1] / min(load, 1))
-        if abs(new.starved_share - old.starved_share) >= _LOAD_DIFFERS:
-            warnings.append(
-                f"The machine's load differed: the job was ready to run but had no core for {old.starved_share:.0%} "
-                f"of A and {new.starved_share:.0%} of B. The interval is widened by that much."
-            )
+    if old_share is not None and new_share is not None and abs(new_share - old_share) >= _LOAD_DIFFERS:
+        warnings.append(
+            f"The machine's load differed: the job was ready to run but had no core for {old_share:.0%} of A and "
+            f"{new_share:.0%} of B. The interval is widened by that much."
+        )
     low, high = (round((ratio - 1) * 100, 3) + 0.0 for ratio in interval) if interval else (None, None)
-    outcome = _outcome(low, high, min(len(before), len(after)))
+    outcome = _outcome(interval)
+    outcome = "cannot_tell" if outcome == "too_few_steps" and steps_tell else outcome
     judged = replace(mean, name="the mean step") if by_mean else replace(usual, name="the usual step")
     verdict = _verdict(outcome, judged, low, high, (old.step_count, new.step_count))
     if by_mean:
@@ -169,13 +173,17 @@ def _diff(old: Side, new: Side) -> Diff:
     )
 
 
-def _outcome(low: float | None, high: float | None, steps: int) -> str:
-    if low is None or high is None:
+def _under_load(interval: tuple[float, float] | None, load: float) -> tuple[float, float] | None:
+    return interval and (interval[0] / max(load, 1), interval[1] / min(load, 1))
+
+
+def _outcome(interval: tuple[float, float] | None) -> str:
+    if interval is None:
         return "too_few_steps"
-    if low > 0 or high < 0:
-        return "slower" if low > 0 else "faster"
-    widest = _WIDEST_OF_FEW_STEPS if steps < _FEW_STEPS else _WIDEST
-    return "too_few_steps" if high - low > widest else "no_difference"
+    low, high = interval
+    if low > 1 or high < 1:
+        return "slower" if low > 1 else "faster"
+    return "no_difference" if low >= 1 - MOST_ALIKE and high <= 1 + MOST_ALIKE else "too_few_steps"
 
 
 def _in_both(change: Change) -> str:
@@ -186,11 +194,13 @@ def _verdict(outcome: str, step: Change, low: float | None, high: float | None, 
     times = f"{step.name} takes {_in_both(step)}"
     if low is not None:
         times += f" (95% interval of the change: {low:+.1f}% to {high:+.1f}%)".replace("-0.0%", "+0.0%")
-    if outcome == "too_few_steps" and min(counts) >= _FEW_STEPS and low is not None:
+    if outcome == "cannot_tell":
         return (
-            f"The steps vary too much to tell whether B differs from A: {times}. Capture more steps, or use a "
-            "quieter machine."
+            f"Two single runs cannot tell whether B differs from A: {times}. The machine's own speed may have changed "
+            f"by that much. {TRY_COMPARE}"
         )
+    if outcome == "too_few_steps" and min(counts) >= _FEW_STEPS and low is not None:
+        return f"The steps vary too much to tell whether B differs from A: {times}. {TRY_COMPARE}"
     if outcome == "too_few_steps":
         return (
             f"There are too few steps to tell whether B differs from A: {times}. A has "

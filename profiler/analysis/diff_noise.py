@@ -1,20 +1,23 @@
 """How far a difference between two sets of steps can be trusted."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from profiler.intervals import student_t
+
 _LEAST_STEPS = 3
 # One step that the machine held up must not hide a change in all the others.
 _TRIMMED_SHARE = 0.1
-# Student's t for a two-sided 95% interval, by degrees of freedom.
-_T = {math.inf: 1.96, 60: 2.0, 20: 2.086, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 _MOST_CORRELATION = 0.6
 # The same job came out up to 1.63 times slower in a second process on a shared machine, and the scheduler can take
 # some milliseconds from any one step. A change beyond both needs no statistics.
 _MOST_NOISE_FACTOR, _MOST_NOISE_US = 2.0, 2000.0
+# Two processes of one job differ by about this much where even their operators take the same time.
+_PROCESS_NOISE = 0.03
+_LEAST_SHARE_OF_YARDSTICK = 0.05
 
 
 class _Estimate(NamedTuple):
@@ -38,9 +41,33 @@ def ratio_interval(
     old, new = _estimate(before, trimmed), _estimate(after, trimmed)
     variance = old.relative_variance + new.relative_variance
     freedom = variance**2 / (sum(one.relative_variance**2 / one.freedom for one in (old, new)) or 1)
-    t = np.interp(1 / max(freedom, 1), [1 / key for key in _T], list(_T.values()))
+    t = student_t(min(max(round(freedom), 1), 1000), risk=0.05)
     ratio, margin = new.mean / old.mean, math.exp(t * math.sqrt(variance))
     return ratio / margin, ratio * margin
+
+
+def between_runs(interval: tuple[float, float], speed: tuple[float, float]) -> tuple[float, float]:
+    """The steps of one process cannot show how processes and minutes differ. `speed` is from `machine_speed`."""
+    low, high = map(math.log, interval)
+    middle, margin = (low + high) / 2, math.hypot((high - low) / 2, _PROCESS_NOISE)
+    return math.exp(middle - margin) / speed[1], math.exp(middle + margin) / speed[0]
+
+
+def machine_speed(before: Mapping[object, float], after: Mapping[object, float]) -> tuple[float, float]:
+    """Bounds of the factor by which the machine alone may have changed a time between two runs.
+
+    Each side has the times of its pieces of work. Those that both have are the yardstick. The machine slows them
+    unevenly, and what is not among them perhaps by more, so the bounds lie half as far again as the furthest piece.
+    """
+    pairs = [(before[key], after[key]) for key in before.keys() & after.keys() if before[key] > 0 and after[key] > 0]
+    # A piece that has changed by more than any machine does has been changed by the user.
+    pairs = [(old, new) for old, new in pairs if 1 / _MOST_NOISE_FACTOR < new / old < _MOST_NOISE_FACTOR]
+    if not pairs:
+        return 1 / _MOST_NOISE_FACTOR, _MOST_NOISE_FACTOR
+    whole = [sum(times) for times in zip(*pairs, strict=True)]
+    large = [new / old for old, new in pairs if old >= _LEAST_SHARE_OF_YARDSTICK * whole[0]]
+    ratios = [ratio**1.5 for ratio in (1, whole[1] / whole[0], *large)]
+    return max(min(ratios), 1 / _MOST_NOISE_FACTOR), min(max(ratios), _MOST_NOISE_FACTOR)
 
 
 def beyond_noise(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:

@@ -24,6 +24,8 @@ class Side:
     ranks: list[int] = field(default_factory=list)
     step_count: int = 0
     missing_ranks: list[int] = field(default_factory=list)
+    work: dict[object, float] = field(default_factory=dict)
+    """Times by what tells a piece of work from another, such as an operator with its number of calls and its shapes."""
 
 
 def side_of_capture(capture: CaptureSummary) -> Side:
@@ -53,7 +55,23 @@ def side_of_capture(capture: CaptureSummary) -> Side:
     starved = [rank.starved_share or 0 for rank in capture.ranks if rank.run]
     numbers = [rank.number for rank in capture.ranks]
     missing = sorted({*capture.missing_ranks, *(bad.rank for bad in capture.unreadable if bad.rank is not None)})
-    return Side(capture.name, steps, times, wheres, median(starved) if starved else None, numbers, len(steps), missing)
+    starved_share = median(starved) if starved else None
+    return Side(capture.name, steps, times, wheres, starved_share, numbers, len(steps), missing, _work(capture))
+
+
+def _work(capture: CaptureSummary) -> dict[object, float]:
+    work: defaultdict[object, float] = defaultdict(float)
+    for rank in capture.ranks:
+        shapes = defaultdict(set)
+        for one in rank.shapes:
+            shapes[one.name].add(one.shapes)
+        for operator in rank.operators:
+            if operator.name.startswith("aten::") and not operator.is_range:
+                work[operator.name, operator.step_count, frozenset(shapes[operator.name])] += operator.step_self_host_us
+        for kernel in rank.kernels:
+            if kernel.kind != "communication":
+                work[kernel.name, kernel.shapes] += kernel.step_us
+    return dict(work)
 
 
 def step_lengths(rank: RankSummary) -> dict[int, float]:
@@ -82,6 +100,10 @@ def side_of_run(run: MonitoredRun) -> Side:
         for one in rank.stretches
         if one.steps and not any(one.first_step < end and start < one.first_step + one.steps for start, end in left_out)
     ]
+    # The monitor cannot see whether a phase does the same work, so all but the waits are taken to.
+    step_us = fmean(one.total_us / one.steps for one in kept) if kept else 0
+    work: dict[object, float] = {name: timers[name] for name in ("forward", "backward", "optimizer") if name in timers}
+    work = work or {"step": step_us - timers.get("data", 0)}
     return Side(
         run.name,
         {one.first_step: one.total_us / one.steps for one in kept},
@@ -89,6 +111,7 @@ def side_of_run(run: MonitoredRun) -> Side:
         ranks=[rank.rank for rank in run.ranks],
         step_count=sum(one.steps for one in kept),
         missing_ranks=run.missing_ranks,
+        work=work,
     )
 
 

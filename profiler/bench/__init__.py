@@ -2,6 +2,6 @@
 
 from profiler.bench.comparing import compare
 from profiler.bench.measuring import measure
-from profiler.bench.stats import latency_stats
+from profiler.latency import latency_stats
 
 __all__ = ["compare", "latency_stats", "measure"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +13,10 @@ import torch
 from profiler.bench.conditions import controlled, describe_machine, device_in_use, set_seed
 from profiler.bench.equality import find_difference, snapshot
 from profiler.bench.measuring import collector_off, sample, until_done
-from profiler.bench.stats import LatencyStats, latency_stats, median_interval
 from profiler.errors import ProfilerError, describe
+from profiler.intervals import CONFIDENCE, interval_of_median, shared_risk
+from profiler.latency import LatencyStats, latency_stats
 
-CONFIDENCE = 0.99
-# Code placement in memory alone moves a function's time by this much.
-MIN_DIFFERENCE = 0.01
 MIN_ROUNDS = 16
 _MAX_ROUNDS = 2000
 _TURN_NS = 1_000_000
@@ -91,8 +88,8 @@ def compare(
                 seed,
             )
         baseline = next(iter(times.values()))
-        confidence = 1 - (1 - CONFIDENCE) / (len(times) - 1)  # So that it holds for all of them at once.
-        results = {name: _against_baseline(name, own, baseline, confidence) for name, own in times.items()}
+        risk = shared_risk(len(times) - 1)
+        results = {name: _against_baseline(name, own, baseline, risk) for name, own in times.items()}
         return Comparison(results, len(baseline), CONFIDENCE, seed, torch.get_num_threads(), describe_machine(target))
 
 
@@ -147,14 +144,7 @@ def _take_turns(calls: dict[str, Callable[[], object]], seconds: float, seed: in
     return times
 
 
-def _against_baseline(name: str, own: list[float], baseline: list[float], confidence: float) -> Contender:
-    low, ratio, high = map(
-        math.exp, median_interval((math.log(a / b) for a, b in zip(own, baseline, strict=True)), confidence)
-    )
-    if own is baseline:
-        verdict = "baseline"
-    elif low <= 1 <= high or abs(ratio - 1) < MIN_DIFFERENCE:
-        verdict = "no difference"
-    else:
-        verdict = "slower" if ratio > 1 else "faster"
-    return Contender(name, latency_stats(own), ratio, low, high, verdict)
+def _against_baseline(name: str, own: list[float], baseline: list[float], risk: float) -> Contender:
+    interval = interval_of_median((a / b for a, b in zip(own, baseline, strict=True)), risk)
+    verdict = "baseline" if own is baseline else interval.verdict
+    return Contender(name, latency_stats(own), interval.ratio, interval.low, interval.high, verdict)

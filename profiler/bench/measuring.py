@@ -12,8 +12,8 @@ import torch
 
 from profiler.bench.conditions import controlled, describe_machine, device_in_use, synchronizer
 from profiler.bench.peak_memory import PeakMemory, measure_peak_memory
-from profiler.bench.stats import LatencyStats, latency_stats
 from profiler.errors import ProfilerError
+from profiler.latency import LatencyStats, latency_stats
 
 
 @dataclass(frozen=True, kw_only=True)

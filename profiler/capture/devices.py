@@ -54,3 +54,10 @@ def spare_bytes(device: Any) -> int | None:
     if index is None or not hasattr(device, "get_device_properties"):
         return None
     return int(device.get_device_properties(index).total_memory - device.memory_allocated(index))
+
+
+def peak_bytes(used: list[tuple[Any, int]]) -> int | None:
+    """The most that any of these devices has held. Each is given as its module and its index."""
+    with contextlib.suppress(RuntimeError, AttributeError):  # Its allocator keeps no statistics.
+        return max((int(module.max_memory_allocated(index)) for module, index in used), default=None)
+    return None

@@ -13,24 +13,50 @@ import typer
 from typer import Option
 
 from profiler.cli.builtin_profile import tolerating_profile_decorator
+from profiler.cli.gate import require_percent
+from profiler.cli.run import StepOn
 from profiler.cli.shared import Json, print_json, tell
-from profiler.errors import ProfilerError, describe
+from profiler.errors import ProfilerError, describe, require_linux
 from profiler.report.console import strip_control_codes
 
 
 def command(
     targets: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
-            metavar="FILE.py:FUNCTION...", help="Two or more functions of no arguments. The first is the baseline."
+            metavar="[FILE.py:FUNCTION]...", help="Two or more functions of no arguments. The first is the baseline."
         ),
-    ],
+    ] = None,
+    commands: Annotated[
+        list[str] | None,
+        Option(
+            "--command",
+            metavar="COMMAND",
+            help="A whole job, as a shell command. Give two or more. They really run, several times each, and are "
+            "killed before they end, so whatever they write, such as checkpoints, is written.",
+        ),
+    ] = None,
+    fail_above: Annotated[
+        float | None,
+        Option(
+            metavar="PERCENT", help="For jobs: exit with 1 if one is slower by more, and with 3 if that is unclear."
+        ),
+    ] = None,
+    expect_faster: Annotated[
+        float | None, Option(metavar="PERCENT", help="For jobs: the same, unless each one's step is this much shorter.")
+    ] = None,
+    step_on: Annotated[StepOn, Option(help="For jobs: as in `profiler run`.")] = StepOn.optimizer,
+    only: Annotated[str | None, Option(metavar="CLASS|N", help="For jobs: as in `profiler run`.")] = None,
+    step_timeout: Annotated[float, Option(min=0, help="For jobs: the seconds to wait for a step.")] = 600.0,
+    markdown: Annotated[bool, Option("--markdown", help="For jobs: print a table for a pull request.")] = False,
     time: Annotated[bool, Option("--time", "-t", help="Time them. This is the default.")] = False,
     cprofile: Annotated[bool, Option("--cprofile", "-c", help="Run each under cProfile.")] = False,
     lines: Annotated[bool, Option("--lines", "-l", help="Run each under line_profiler.")] = False,
-    trace: Annotated[bool, Option("--trace", help="Capture a trace of each.")] = False,
+    trace: Annotated[bool, Option("--trace", help="Capture a trace of each. For jobs, keep the captures.")] = False,
     output: Annotated[Path, Option("--output", "-o", help="The folder for --trace.")] = Path("profiling"),
-    seconds: Annotated[float, Option(min=0, help="How long to time each.")] = 1.0,
+    seconds: Annotated[
+        float | None, Option(min=0, help="How long to time each function (1), or all jobs together (120).")
+    ] = None,
     check: Annotated[bool, Option(help="First check that the results are equal.")] = True,
     rtol: Annotated[float, Option(min=0, help="Relative tolerance of that check.")] = 1e-4,
     atol: Annotated[float, Option(min=0, help="Absolute tolerance of that check.")] = 1e-6,
@@ -38,12 +64,40 @@ def command(
     seed: Annotated[int, Option(min=0, help="Set before each function's checked call.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Check that implementations give equal results, then say which is faster."""
+    """Say which of several functions, or of several whole jobs, is faster, and whether they compute the same."""
+    require_percent("--fail-above", fail_above)
+    require_percent("--expect-faster", expect_faster)
+    if commands:
+        require_linux()
+        from profiler.cli import compare_commands
+        from profiler.comparison.launch import Command
+
+        if len(commands) < 2 or targets or not all(map(str.strip, commands)):
+            raise ProfilerError(
+                'Give two or more jobs and no function: --command "python a.py" --command "python b.py"'
+            )
+        if cprofile or lines or threads or (as_json and markdown):
+            raise ProfilerError(
+                "-c, -l and --threads are for functions, and --json excludes --markdown. Leave one out."
+            )
+        names = [f"{text} ({at + 1})" if text in commands[:at] else text for at, text in enumerate(commands)]
+        on_forward = step_on is StepOn.forward
+        jobs = [Command(name, text, on_forward, only, step_timeout) for name, text in zip(names, commands, strict=True)]
+        gates = compare_commands.Gates(fail_above, expect_faster, checks_losses=check)
+        form = "json" if as_json else "markdown" if markdown else "text"
+        compare_commands.run(jobs, gates, 120 if seconds is None else seconds, seed, output if trace else None, form)
+        return
+    if fail_above is not None or expect_faster is not None or markdown:
+        raise ProfilerError(
+            "--fail-above, --expect-faster and --markdown are for whole jobs. Give those with --command."
+        )
     from profiler.bench import comparing, conditions, inspecting
     from profiler.bench.models.sweep import file_name
 
-    if len(targets) < 2:
-        raise ProfilerError("Give two or more functions: profiler compare FILE.py:old FILE.py:new")
+    if not targets or len(targets) < 2:
+        raise ProfilerError(
+            "Give two or more functions: profiler compare FILE.py:old FILE.py:new. Or give jobs, with --command."
+        )
     with tolerating_profile_decorator():
         functions = _load_functions(targets)
     show = tell if as_json else lambda line: print(strip_control_codes(line))
@@ -52,7 +106,7 @@ def command(
             comparing.require_equal_results(functions, rtol, atol, seed)
             tell("The results are equal.")
         if time or as_json or not (cprofile or lines or trace):
-            comparison = comparing.compare(functions, seconds=seconds, check=False, seed=seed)
+            comparison = comparing.compare(functions, seconds=1 if seconds is None else seconds, check=False, seed=seed)
             print_json(comparison) if as_json else list(map(show, str(comparison).splitlines()))
         for name, function in functions.items():
             for is_wanted, look in ((cprofile, inspecting.call_profile), (lines, inspecting.line_profile)):

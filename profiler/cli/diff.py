@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from profiler.analysis.diff import Diff, diff_captures, diff_runs
+from profiler.analysis.diff import TRY_COMPARE, Diff, diff_captures, diff_runs
 from profiler.analysis.loading.latest import Latest, latest_at
 from profiler.cli.gate import Gate, leave, require_percent
 from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
@@ -98,7 +98,7 @@ def _judge(diff: Diff, limit: float) -> tuple[Gate, str]:
     if diff.high_percent > limit:
         return (
             Gate.CANNOT_TELL,
-            f"{gate} cannot tell: B may be up to {diff.high_percent:.1f}% slower. Capture more steps.",
+            f"{gate} cannot tell: B may be up to {diff.high_percent:.1f}% slower. {TRY_COMPARE}",
         )
     if diff.recurring_percent > limit:
         return Gate.CANNOT_TELL, (

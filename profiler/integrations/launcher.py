@@ -14,7 +14,7 @@ from profiler.capture.process.main_script import run_as_main
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
 from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
-from profiler.integrations.run_orders import RunOrders, pass_on
+from profiler.integrations.run_orders import COMPARE_VARIABLE, RunOrders, pass_on
 from profiler.logs import log, say_what_to_run
 from profiler.store import places
 from profiler.store.files import require_could_be_written
@@ -42,7 +42,8 @@ class Launcher:
 
     def run(self) -> None:
         config = self._config
-        if config.enable or config.memory_profile.enable:
+        # Under `profiler compare`, nothing is recorded.
+        if (config.enable or config.memory_profile.enable) and COMPARE_VARIABLE not in os.environ:
             notes = tempfile.mkdtemp(prefix="step-profiler-run-")
             pickled = pickle.dumps(_with_absolute_paths(config))
             orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes)
@@ -59,7 +60,7 @@ class Launcher:
 
     def _at_exit(self, pid: int, notes_folder: str) -> None:
         if self._stepper:
-            self._stepper.unwatch()
+            self._stepper.finder.unwatch()
         if pid != os.getpid():
             return
         notes = read_notes(notes_folder)
@@ -78,8 +79,8 @@ class Launcher:
             say_what_to_run(f"{who} that the script started made {what}, in {self._save_path}", self._save_path)
 
     def _remedy(self) -> str:
-        if self._only and self._stepper and self._stepper.seen:
-            return f"--only {self._only} matches none of: {', '.join(self._stepper.seen)}."
+        if self._only and self._stepper and self._stepper.finder.seen:
+            return f"--only {self._only} matches none of: {', '.join(self._stepper.finder.seen)}."
         where = "in the script or in a Python process that it started on this host"
         if self._on_forward:
             return f"No model with parameters was called, {where}."

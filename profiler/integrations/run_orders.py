@@ -10,6 +10,7 @@ import pickle
 from typing import NamedTuple
 
 VARIABLE = "PROFILER_RUN_ORDERS"
+COMPARE_VARIABLE = "PROFILER_COMPARE_ORDERS"
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "child_site")
 is_launcher = False
 
@@ -27,8 +28,12 @@ def pass_on(orders: RunOrders) -> None:
     global is_launcher
     is_launcher = True
     os.environ[VARIABLE] = base64.b64encode(pickle.dumps(tuple(orders))).decode()
+    os.environ["PYTHONPATH"] = python_path_with_site()
+
+
+def python_path_with_site() -> str:
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE_FOLDER]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE_FOLDER, *paths])
+    return os.pathsep.join([_SITE_FOLDER, *paths])
 
 
 def inherited_orders() -> RunOrders:

@@ -1,24 +1,14 @@
-"""Count the steps of a script that knows nothing of the profiler."""
+"""Profile a script that knows nothing of the profiler, at the steps that are found in it."""
 
-import contextlib
 import os
 import pickle
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from profiler.capture.devices import is_capturing_graph
-from profiler.capture.probes.module_calls import around_each_forward, watch_models
-from profiler.capture.probes.optimizer_steps import watch_optimizers
-from profiler.capture.probes.outermost_call import around_outermost
-from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
-from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.compiling import uncompiled
 from profiler.errors import ProfilerError
-from profiler.integrations.graph_replays import GraphReplays
-from profiler.integrations.iterations import Iterations, call_key
 from profiler.integrations.run_orders import RunOrders
+from profiler.integrations.step_finder import StepFinder
 from profiler.logs import log
 
 if TYPE_CHECKING:
@@ -34,32 +24,18 @@ class Stepper:
 
     def __init__(self, orders: RunOrders, config: "ProfilerConfig | None") -> None:
         """`config` is given in the launcher's own process."""
-        self.seen: list[str] = []
         self._orders, self._config, self._pid = orders, config, os.getpid()
         self._begin_process(is_child=config is None)
-        self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._subscriptions = contextlib.ExitStack()
-        self._subscriptions.callback(LOADER_FETCH.subscribe(around_outermost(self._before_work)))
-        self._subscriptions.callback(watch_optimizers(self._before_work, self._after_optimizer))
-        self._graphs = GraphReplays(self._after_replay)
-        self._subscriptions.callback(self._graphs.unwatch)
-        if not orders.on_forward:
-            self._subscriptions.callback(
-                BACKWARD_PASS.subscribe(around_outermost(self._before_backward, self._after_backward))
-            )
-        if orders.on_forward or orders.is_monitored:
-            self._subscriptions.callback(watch_models(self._consider_model))
+        attach = self._attach if orders.on_forward or orders.is_monitored else None
+        self.finder = StepFinder(orders.on_forward, orders.only, self._step, self._before_work, attach)
 
     @property
     def captures(self) -> list[Any]:
         return self._profiler.captures if self._profiler else []
 
-    def unwatch(self) -> None:
-        self._subscriptions.close()
-
     def _begin_process(self, is_child: bool) -> None:
-        self.has_stepped = self._is_started = self._step_is_due = self._is_in_forward = False
-        self._is_child, self._iterations = is_child, Iterations()
+        self._is_child = is_child
+        self.has_stepped = self._is_started = False
         self._profiler: TrainerProfiler | None = None
 
     def _own_profiler(self) -> "TrainerProfiler | None":
@@ -69,6 +45,7 @@ class Stepper:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._begin_process(is_child=True)
+            self.finder.begin_again()
         if self._profiler is None:
             from profiler.integrations.trainer import TrainerProfiler
 
@@ -95,55 +72,9 @@ class Stepper:
                 raise
             log.warning("%s The script goes on without profiling.", error)
 
-    def _before_backward(self) -> None:
-        """Beside a device, a pass inside another runs on autograd's own thread, and counts as outermost there."""
-        if not in_backward():
-            self._iterations.note_work()
-
-    def _after_backward(self, _: object) -> None:
-        if self._step_is_due and not in_backward():
-            self._step_is_due = False
-            self._step()
-
-    def _after_optimizer(self, optimizer: Any) -> None:
-        if self._orders.on_forward or not self._is_counted(optimizer):
-            return
-        if is_capturing_graph():
-            self._graphs.note_step()
-        elif in_backward():
-            self._step_is_due = True  # Optimizers in gradient hooks. No window can open or end before the pass does.
-        elif self._iterations.is_ended_by(call_key(optimizer)):
-            self._step()
-
-    def _before_forward(self) -> None:
-        self._is_in_forward = True
-
-    def _after_forward(self) -> None:
-        self._is_in_forward = False
-        self._graphs.note_step() if is_capturing_graph() else self._step()
-
-    def _after_replay(self, holds_step: bool) -> None:
-        """Any other graph may hold the backward pass for an optimizer that runs eagerly."""
-        # A model from make_graphed_callables replays its graph inside its own call, which counts already.
-        self._step() if holds_step and not self._is_in_forward else self._iterations.note_work()
-
-    def _consider_model(self, model: Any) -> bool:
-        """Called as a top-level model begins. True ends the search."""
-        if self._orders.on_forward and not self._is_counted(model):
-            return False
-        self._before_work()
+    def _attach(self, model: Any) -> None:
         if profiler := self._own_profiler():
             profiler.attach(model)
-            if self._orders.on_forward:
-                self._subscriptions.callback(around_each_forward(model, self._before_forward, self._after_forward))
-        return True
-
-    def _is_counted(self, source: Any) -> bool:
-        if source not in self._counts:
-            name = type(uncompiled(source)).__name__
-            self._counts[source] = self._orders.only in (None, name, str(len(self.seen)))
-            self.seen.append(f"{len(self.seen)} ({name})")
-        return self._counts[source]
 
     def _step(self) -> None:
         if profiler := self._own_profiler():

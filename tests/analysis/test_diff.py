@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import pytest
 import torch
 from built_traces import event, launch, step, write, write_job
 from support import cli
@@ -37,12 +38,27 @@ def noisy(seed, mean, count=20):
 
 
 def test_diff():
-    write_job("a"), write_job("b", compute=60_000)
-    diff = json.loads(cli("diff", "a", "b", "--json", "--fail-above", 21).stdout)
-    assert (diff["step"]["change_percent"], len(diff["steps"])) == (20, 3)
-    assert (diff["operators"][0]["name"], diff["operators"][0]["change_us"]) == ("aten::mm", 20_000)
-    assert "B is 20.0% slower than A" in cli("diff", "a", "b", "--fail-above", 19, status=1).stdout
-    assert "B is 16.7% faster than A" in cli("diff", "b", "a", "--fail-above", 0).stdout
+    write_job("a"), write_job("b", compute=100_000)
+    diff = json.loads(cli("diff", "a", "b", "--json", "--fail-above", 250).stdout)
+    assert (diff["step"]["change_percent"], len(diff["steps"])) == (60, 3)
+    assert (diff["operators"][0]["name"], diff["operators"][0]["change_us"]) == ("aten::mm", 60_000)
+    write_steps("a.json", [20_000] * 3), write_steps("b.json", [44_000] * 3)
+    assert "B is 20.0% slower than A" in cli("diff", "a.json", "b.json", "--fail-above", 15, status=1).stdout
+    assert "B is 16.7% faster than A" in cli("diff", "b.json", "a.json", "--fail-above", 0).stdout
+
+
+def test_a_change_that_a_slower_machine_explains_is_neither_reported_nor_called_no_difference():
+    write_job("a"), write_job("b", compute=48_000)
+    told = cli("diff", "a", "b", "--json", "--fail-above", 5, status=3)
+    assert (json.loads(told.stdout)["outcome"], "compare --command" in told.stderr) == ("cannot_tell", True)
+
+
+@pytest.mark.parametrize("spread", range(0, 40_000, 4000))
+def test_no_difference_never_holds_a_large_regression(spread):
+    for name, seed in (("a.json", 0), ("b.json", 1)):
+        write_steps(name, [random.Random(seed * 99 + at).randrange(1, spread + 2) for at in range(12)])
+    diff = diff_captures(analyse("a.json").captures[0], analyse("b.json").captures[0])
+    assert (diff.outcome == "no_difference") == (diff.low_percent >= -10 and diff.high_percent <= 10)
 
 
 def test_diff_of_kernels():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from profiler.capture.probes.probe import Subscriber
-from profiler.capture.torch_compat.compiling import call_outside_graph
+from profiler.capture.torch_compat.compiling import eager_caller
 
 
 class Depth(threading.local):
@@ -27,13 +27,13 @@ def around_outermost(before: Callable[[], None], after: Callable[[Any], None] = 
             after(owner)
 
     def subscriber(function: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call_outside_graph(enter)
+        eager_caller()(enter)
         has_finished = False
         try:
             result = function(owner, *args, **kwargs)
             has_finished = True
             return result
         finally:
-            call_outside_graph(leave, owner, has_finished)
+            eager_caller()(leave, owner, has_finished)
 
     return subscriber

@@ -5,6 +5,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.autograd import profiler as autograd_profiler
+from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler.capture.probes.probe import Probe
@@ -12,6 +13,12 @@ from profiler.capture.probes.probe import Probe
 # No release has a hook for a DataLoader's fetch, or for a backward pass.
 LOADER_FETCH = Probe(lambda: _BaseDataLoaderIter, "__next__")
 BACKWARD_PASS = Probe(lambda: torch.autograd, "_engine_run_backward")
+# Only for `profiler compare`: a worker's making of one batch, and the factor by which a loss is scaled.
+WORKER_FETCHES = (
+    Probe(lambda: fetch._MapDatasetFetcher, "fetch"),
+    Probe(lambda: fetch._IterableDatasetFetcher, "fetch"),
+)
+LOSS_SCALING = Probe(lambda: torch.amp.GradScaler, "scale")
 
 # Gloo's events name no peer, its flight recorder has no sends or receives, and neither shows when the program waits.
 SEND = Probe(lambda: dist.ProcessGroup, "send")

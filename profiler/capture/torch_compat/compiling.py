@@ -25,6 +25,11 @@ def call_directly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def eager_caller() -> Callable[..., Any]:
+    """The one of those two that is needed here."""
+    return call_outside_graph if is_compiling() or dynamo_callback() is not None else call_directly
+
+
 def uncompiled(model: Any) -> Any:
     """The module that was given to `torch.compile`, or `model` itself."""
     return getattr(model, "_orig_mod", model)

@@ -88,7 +88,7 @@ stepper = Stepper(RunOrders(b"", True, "Nothing", False, "."), load_config({"ena
 adam = torch.optim.Adam(model.parameters())
 model(torch.ones(2))
 report("under the launcher")
-stepper.unwatch()
+stepper.finder.unwatch()
 report("after the launcher")
 assert "outermost_call" not in torch.optim.Adam.step.__code__.co_filename
 adam.step()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
@@ -52,11 +51,3 @@ def latency_stats(seconds: Iterable[float], batch_size: int = 1) -> LatencyStats
         p99,
         batch_size / mean * 1e3 if mean else math.inf,
     )
-
-
-def median_interval(values: Iterable[float], confidence: float) -> tuple[float, float, float]:
-    """The median between its bounds, from order statistics. That assumes nothing of the noise's shape."""
-    ordered = sorted(values)
-    count = len(ordered)
-    outside = max(math.floor((count - NormalDist().inv_cdf((1 + confidence) / 2) * math.sqrt(count)) / 2) - 1, 0)
-    return ordered[outside], float(np.median(ordered)), ordered[-1 - outside]

@@ -1,0 +1,1 @@
+"""`profiler compare --command`: whole jobs that take turns. It runs beside them, without torch."""

@@ -1,0 +1,46 @@
+"""The losses of a script's first steps: the values on which it calls backward()."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from profiler.capture.devices import is_capturing_graph
+from profiler.capture.probes.places import BACKWARD_PASS, LOSS_SCALING
+from profiler.capture.torch_compat.backward import in_backward
+from profiler.capture.torch_compat.compiling import eager_caller
+from profiler.store.turns import LOSS_STEPS
+
+
+class FirstLosses:
+    def __init__(self) -> None:
+        self.values: list[float | None] = []
+        """For each step, the sum over its backward passes."""
+        self._sum: float | None = None
+        self._scaler: Any = None
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(BACKWARD_PASS.subscribe(self._on_backward))
+        self._subscriptions.callback(LOSS_SCALING.subscribe(self._on_scaling))
+
+    def end_step(self) -> None:
+        if len(self.values) < LOSS_STEPS:
+            self.values.append(self._sum)
+            self._sum = None
+        else:
+            self._subscriptions.close()
+
+    def _on_scaling(self, scale: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._scaler = scaler
+        return scale(scaler, *args, **kwargs)
+
+    def _on_backward(self, run: Callable[..., Any], outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # torch.autograd.grad() comes through here too, and accumulates nothing.
+        if kwargs.get("accumulate_grad", True):
+            eager_caller()(self._add, outputs)
+        return run(outputs, *args, **kwargs)
+
+    def _add(self, outputs: Any) -> None:
+        if len(self.values) < LOSS_STEPS and not in_backward() and not is_capturing_graph():
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # It is no plain number.
+                (loss,) = outputs if len(outputs) == 1 else [None]
+                scale = self._scaler.get_scale() if self._scaler else 1.0
+                self._sum, self._scaler = (self._sum or 0.0) + float(loss.detach()) / scale, None

@@ -314,6 +314,9 @@ class Session:
                     )
                 if self.publisher:
                     self.publisher.wait(deadline.left)
+        except BaseException:
+            deadline = Deadline(0)  # Ctrl-C ends the wait for traces.
+            raise
         finally:
             sigterm.release(self)
             with ledger.absorbing("Stopping the watcher"):

@@ -40,7 +40,7 @@ class FirstLosses:
 
     def _add(self, outputs: Any) -> None:
         if len(self.values) < LOSS_STEPS and not in_backward() and not is_capturing_graph():
-            with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # It is no plain number.
-                (loss,) = outputs if len(outputs) == 1 else [None]
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):  # It is no plain number.
+                (loss,) = outputs
                 scale = self._scaler.get_scale() if self._scaler else 1.0
                 self._sum, self._scaler = (self._sum or 0.0) + float(loss.detach()) / scale, None

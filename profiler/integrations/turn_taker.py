@@ -71,7 +71,7 @@ class TurnTaker:
             self._scripts_profiler = None if profiler is self._scripts_profiler else self._scripts_profiler
 
         for name, subscriber in {"start": start, "step": step, "_stop": stop}.items():
-            Probe(lambda: Profiler, name).subscribe(subscriber)  # type: ignore[arg-type]
+            Probe(lambda: Profiler, name).subscribe(subscriber)
 
     def _on_found_step(self) -> None:
         if self._scripts_profiler is None:

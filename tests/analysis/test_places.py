@@ -200,3 +200,17 @@ def test_the_trainer_example_gets_all_four_causes():
     python(ROOT / "examples" / "slow_trainer.py", env={"HF_HUB_OFFLINE": "1"})
     places = {finding.where.rpartition(" in ")[2] for finding in first_capture("profiling").findings if finding.where}
     assert places >= {"tokenise", "similarity_metric", "on_log", "_save_checkpoint"}
+
+
+def test_two_files_of_one_name_are_two_places():
+    for package in ("audio", "text"):
+        Path(package).mkdir()
+        Path(package, "utils.py").write_text("import time\ndef load():\n    time.sleep(0.05)")
+    config = {"static_param": {"save_path": "out", "start_step": 1, "end_step": 4}}
+    loop = "    for _ in range(4): audio.utils.load(), text.utils.load(), torch.ones(1), prof.step()"
+    Path("train.py").write_text(
+        f"import audio.utils, text.utils, profiler, torch\nwith profiler.Profiler({config}) as prof:\n{loop}"
+    )
+    python("train.py")
+    places = {place.where for found in analyse("out").captures[0].ranks[0].places.values() for place in found}
+    assert places >= {"audio/utils.py:3 in load", "text/utils.py:3 in load"}

@@ -13,7 +13,7 @@ import torch
 from built_traces import write_job
 from support import cli, python
 
-from profiler import ProfilerError, analyse, record
+from profiler import Profiler, ProfilerError, analyse, record
 from profiler.bench.models.results import read_rows
 
 
@@ -115,7 +115,16 @@ def test_a_file_that_appears_during_the_block_is_kept_too():
     )
 
 
-def test_merge_takes_no_trace_from_the_folder_that_this_one_was_copied_from(demo):
-    shutil.copytree(demo[0], "copy")
-    next(Path("copy").rglob("rank00001.pt.trace.json.gz")).unlink()
+def test_merge_takes_no_trace_from_the_folder_that_this_one_was_copied_from():
+    with Profiler({"static_param": {"save_path": "job", "start_step": 0, "end_step": 1}}) as prof:
+        torch.ones(2).sum(), prof.step()
+    shutil.copytree("job", "copy")
+    next(Path("copy").rglob("*.pt.trace.json.gz")).unlink()
     assert "has been deleted" in cli("merge", "copy", status=2).stderr
+
+
+def test_ranks_that_record_at_the_same_time_are_one_capture():
+    script = "dist.init_process_group('gloo')\nwith profiler.record('out/trace.json'): dist.barrier()"
+    Path("ranks.py").write_text(f"import profiler, torch.distributed as dist\n{script}")
+    python("ranks.py", ranks=2)
+    assert [len(capture.ranks) for capture in analyse("out").captures] == [2]

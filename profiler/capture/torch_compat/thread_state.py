@@ -14,8 +14,8 @@ from profiler.capture.torch_compat.native import SharedPointer, native_function,
 from profiler.capture.torch_compat.process_groups import gloo_groups
 from profiler.logs import log
 
-# The layout of the node is not exported. On these, the test of a collective in flight has passed with it.
-_CHECKED_RELEASES = {(2, 6), (2, 13), (2, 16)}
+# `_Node` has been checked against the header c10/util/ThreadLocalDebugInfo.h of each of these releases.
+_CHECKED_RELEASES = {(2, minor) for minor in range(6, 17)}
 # For a thread that is writing an event at this very moment.
 _GRACE_SECONDS = 0.002
 _CLASS = "_ZN3c1020ThreadLocalDebugInfo"

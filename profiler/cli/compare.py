@@ -33,7 +33,7 @@ def command(
             "--command",
             metavar="COMMAND",
             help="A whole job, as a shell command. Give two or more. They really run, several times each, and are "
-            "killed before they end, so whatever they write, such as checkpoints, is written.",
+            "ended early if they are long. Whatever they write, such as checkpoints, is written.",
         ),
     ] = None,
     fail_above: Annotated[

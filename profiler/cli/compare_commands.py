@@ -44,13 +44,14 @@ class Gates:
             return Gate.FAILS, f"{gate} fails: {change}."
         if result.high > limit:
             return Gate.CANNOT_TELL, f"{gate} cannot tell: {change}. Give more --seconds."
-        return Gate.PASSES, f"{gate} passes: {change}."
+        is_unchecked = self.expect_faster is not None and result.losses and result.losses.verdict != "agree"
+        return Gate.PASSES, f"{gate} passes: {change}." + " Its losses were not seen to agree." * bool(is_unchecked)
 
 
 def run(commands: list[Command], gates: Gates, seconds: float, seed: int, keep_in: Path | None, form: str) -> None:
     """`form` is `text`, `json` or `markdown`."""
     tell(
-        "These commands really run, several times each, and are killed before they end. Whatever they write, such as "
+        "These commands really run, several times each, until they end or are killed. Whatever they write, such as "
         "checkpoints, is written."
     )
     with _ending_by_exception(), tempfile.TemporaryDirectory(prefix="compare-") as temporary:

@@ -1,7 +1,6 @@
 """One launch of one command. It makes steps when it is given a turn, and stands still in between."""
 
 import contextlib
-import mmap
 import select
 import signal
 import socket
@@ -19,13 +18,14 @@ from profiler.comparison.processes import Processes
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import COMPARE_VARIABLE, python_path_with_site
 from profiler.plurals import counted
-from profiler.store.turns import SOCKET_NAME, WAITED_NAME, LaunchOrders, Report, Turn
+from profiler.store.turns import SOCKET_NAME, JobClock, LaunchOrders, Report, Turn
 
 _LOOK_SECONDS = 0.1
 # Ranks that have not made their first step this long after another are taken to make none.
 _JOINING_SECONDS = 20.0
 # A script whose loop is over is given this long to fail.
 _EXIT_SECONDS = 5.0
+_FETCH_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,12 @@ class Launch:
 
     def __init__(self, command: Command, while_waiting: Callable[["Launch"], None], will_capture: bool = False) -> None:
         self.command, self.steps = command, 0
-        self.start_up_seconds, self.peak_host_bytes = 0.0, 0
+        self.start_up_seconds, self.peak_host_bytes, self.has_busy_threads = 0.0, 0, False
         self._while_waiting, self._reports = while_waiting, dict[socket.socket, Report]()
         self._stopped_at: int | None = None
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compare-")))
-            (folder / WAITED_NAME).write_bytes(bytes(8))
-            with (folder / WAITED_NAME).open("rb+") as file:
-                self._waited_ns = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+            self._clock = stack.enter_context(contextlib.closing(JobClock(str(folder))))
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self._listener.bind(str(folder / SOCKET_NAME))
             self._listener.listen(1024)
@@ -102,13 +100,14 @@ class Launch:
 
     def take_turn(self, steps: int, capture_to: str | None = None) -> list[float]:
         """Returns the seconds of each step. They add up to the time until the last rank's device had finished."""
+        began = time.monotonic_ns()
         for member in self._reports:
             with contextlib.suppress(OSError):  # Reading from it says what has happened.
                 member.send(msgspec.msgpack.encode(Turn(steps, capture_to)), socket.MSG_NOSIGNAL)
-        began, members = time.monotonic_ns(), set(self._reports)
+        members = set(self._reports)
         if self._stopped_at:
-            self._waited_ns[0] += began - self._stopped_at
             self._stopped_at = None
+            self._clock.resume()
             self._processes.signal_stepping(signal.SIGCONT)
         awaited = set(members)
         self._await_reports(awaited, lambda: bool(awaited), steps)
@@ -117,6 +116,7 @@ class Launch:
         return [max(later - earlier, 1) / 1e9 for earlier, later in pairwise([began, *ends])]
 
     def stand_still(self) -> None:
+        self._clock.stop(_FETCH_SECONDS)
         self._processes.signal_stepping(signal.SIGSTOP)
         self._stopped_at = time.monotonic_ns()
 
@@ -159,13 +159,14 @@ class Launch:
         except (OSError, msgspec.DecodeError):
             raise self._ending() from None
         self._processes.add_group(report.process_group)
+        self.has_busy_threads |= report.has_busy_threads
 
     def _ending(self) -> Exception:
         until = time.monotonic() + _EXIT_SECONDS
         while self._processes.exit_status() is None and time.monotonic() < until:
             time.sleep(0.01)
         if status := self._processes.exit_status():
-            when = f"after step {self.steps}" if self.steps else "before its first step"
+            when = f"some time after step {self.steps}" if self.steps else "before its first step"
             how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
             return self._failure(f"{how} {when}. Run it by itself, and mend that first.")
         if not self._reports:

@@ -51,7 +51,7 @@ def _verdicts(comparison: JobComparison) -> list[str]:
         if result.verdict == "cannot tell":
             line = f"It cannot be told whether {label} differs from A: {change}. Give more --seconds."
         elif result.verdict == "no difference":
-            line = f"{label} shows no difference from A: {change}."
+            line = f"{label} shows no difference in speed from A: {change}."
         else:
             line = f"{label} is {result.verdict} than A: {change}."
         computes_something_else = result.losses and result.losses.verdict == "differ"
@@ -85,7 +85,7 @@ def _details(comparison: JobComparison) -> list[str]:
         if result.losses:
             lines.append(_losses(_label(number), result.losses))
         lines += [
-            f"While recording, {_label(number)} spends {duration(abs(one.change_us))} a step "
+            f"In the captures, {_label(number)} spends {duration(abs(one.change_us))} a step "
             f"{'more' if one.change_us > 0 else 'less'} in {one.name}."
             for one in (*result.causes, *result.places)
         ]
@@ -101,5 +101,5 @@ def _losses(label: str, losses: Losses) -> str:
         "differ": f"The first losses of {label} and A differ{share}, in step {losses.step}.",
         "unseeded": f"Whether {label} computes the same as A cannot be told: the losses differ from launch to launch. "
         "Set a seed in both.",
-        "unseen": f"Whether {label} computes the same as A was not checked: no loss was seen in a backward pass.",
+        "unseen": f"Whether {label} computes the same as A was not checked: backward() got no finite loss.",
     }[losses.verdict]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from profiler.analysis.diff import Change
 from profiler.comparison.rounds import Timing
-from profiler.intervals import CONFIDENCE, MOST_ALIKE, Interval, interval_of_mean, shared_risk
+from profiler.intervals import CONFIDENCE, MIN_DIFFERENCE, MOST_ALIKE, Interval, interval_of_mean, shared_risk
 from profiler.latency import LatencyStats, latency_stats
 
 LEAST_LAUNCHES = 5
@@ -70,6 +70,9 @@ def judge_rounds(names: Sequence[str], rounds: Sequence[Sequence[Timing]], is_la
     results = {}
     for name, own in zip(names, by_command, strict=True):
         interval = interval_of_mean([fmean(b.steps) / fmean(a.steps) for a, b in zip(baseline, own, strict=True)], risk)
+        if own is not baseline:
+            old, new = (min(max(timing.head_start for timing in side), 0.5) for side in (baseline, own))
+            interval = Interval(interval.low * (1 - old), interval.ratio, interval.high / (1 - new))
         results[name] = JobResult(
             name=name,
             latency=latency_stats(seconds for timing in own for seconds in timing.steps),
@@ -87,7 +90,13 @@ def judge_rounds(names: Sequence[str], rounds: Sequence[Sequence[Timing]], is_la
         )
     timings = [timing for own in by_command for timing in own]
     steps = min(one.first_step for one in timings), max(one.first_step + len(one.steps) - 1 for one in timings)
-    return JobComparison(results=results, launches=count, timed_steps=steps)
+    warnings = [
+        f"`{name}` runs its own code on other threads, whose reads go on between its turns. So it can look up to "
+        f"{share:.0%} faster than it is, and the interval is widened by that."
+        for name, own in zip(names, by_command, strict=True)
+        if (share := max(timing.head_start for timing in own)) >= MIN_DIFFERENCE
+    ]
+    return JobComparison(results=results, launches=count, timed_steps=steps, warnings=warnings)
 
 
 def is_clear(result: JobResult) -> bool:

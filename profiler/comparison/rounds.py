@@ -16,6 +16,8 @@ from profiler.store.turns import LOSS_STEPS
 _TURN_SECONDS, _MOST_TURN_STEPS = 0.1, 2000
 # Each launch is timed for about half of what it took to start, within these limits.
 _LEAST_SECONDS, _MOST_SECONDS, _LEAST_TURNS = 1.0, 20.0, 6
+# A thread's read ends while its job is stopped, which can spare the job one step in each turn. So turns are long then.
+_STEPS_BESIDE_THREADS, _LEAST_LONG_TURNS = 25, 2
 _WARM_UP_TURNS, _SETTLED = 12, 1.15
 _LEAST_STEPS_OF_A_SCRIPT = 4
 _LEAST_SPARE_SHARE = 0.1
@@ -29,6 +31,8 @@ class Timing:
     turns: list[list[float]] = field(default_factory=list)
     """The seconds of each step of each turn. All launches of a round make the same steps in the same turn."""
     first_step: int = 0
+    head_start: float = 0.0
+    """The share of its time that it may have been spared by threads that went on while it was stopped."""
     start_up_seconds: float = 0.0
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
@@ -69,7 +73,7 @@ class Rounds:
 
     def capture(self, folders: dict[Command, str], step_seconds: float) -> None:
         """In new launches, each command makes a few short captures. They take turns at that too."""
-        steps = 2 * int(max(min(0.25 / step_seconds, 10, self._script_steps / 12), 1))
+        steps = 2 * int(max(min(max(1 / step_seconds, 4), 12, self._script_steps / 12), 1))
         for commands in [[command] for command in folders] if self.why_apart else [list(folders)]:
             with contextlib.ExitStack() as stack, contextlib.suppress(ScriptEndedError, _NoRoomError):
                 self._start(commands, stack, will_capture=True)
@@ -130,12 +134,16 @@ class Rounds:
         return pace
 
     def _take_turns(self, timings: dict[str, Timing], pace: float) -> None:
+        usual, least_turns = _steps_in_a_turn(pace), _LEAST_TURNS
+        if any(launch.has_busy_threads for launch in self._alive):
+            usual, least_turns = max(usual, _STEPS_BESIDE_THREADS), _LEAST_LONG_TURNS
+        usual = int(max(min(usual, self._script_steps / (least_turns + 2)), 1))
         for launch in self._alive:
             timings[launch.command.name].first_step = launch.steps
-        usual = int(max(min(_steps_in_a_turn(pace), self._script_steps / 8), 1))
+            timings[launch.command.name].head_start = launch.has_busy_threads / usual
         seconds = min(max(fmean(one.start_up_seconds for one in self._alive) / 2, _LEAST_SECONDS), _MOST_SECONDS)
         spent, count = 0.0, 0
-        while count < _LEAST_TURNS or spent < seconds * len(self._alive):
+        while count < least_turns or spent < seconds * len(self._alive):
             turns = {}
             for launch in self._random.sample(self._alive, len(self._alive)):
                 turns[launch.command.name] = launch.take_turn(usual)

@@ -17,13 +17,15 @@ from profiler.capture import devices
 from profiler.capture.position import find_position
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.probes.probe import Probe
+from profiler.capture.process.frames import current_frames, stack_of
 from profiler.capture.process.import_hook import after_import
 from profiler.capture.torch_compat.compiling import call_outside_graph, eager_caller, is_compiling
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.integrations.first_losses import FirstLosses
 from profiler.integrations.step_finder import StepFinder
 from profiler.integrations.waiting_workers import keep_workers_from_getting_ahead
-from profiler.store.turns import SOCKET_NAME, WAITED_NAME, LaunchOrders, Report, Turn
+from profiler.store.turns import SOCKET_NAME, LaunchOrders, Report, Turn
+from profiler.user_code import is_user_code
 
 
 def take_turns(orders_json: str) -> None:
@@ -36,7 +38,7 @@ class TurnTaker:
         self._scripts_profiler: object = None
         self._begin_process()
         self._finder = StepFinder(orders.on_forward, orders.only, self._on_found_step)
-        keep_workers_from_getting_ahead(os.path.join(orders.folder, WAITED_NAME))
+        keep_workers_from_getting_ahead(orders.folder)
         after_import("profiler.capture.profiler", self._take_steps_from_profilers)
         if orders.will_capture:
             follow_workers()
@@ -110,6 +112,7 @@ class TurnTaker:
                 losses=self._losses.values,
                 peak_device_bytes=devices.peak_bytes(used),
                 group_timeout_seconds=shortest_group_timeout(),
+                has_busy_threads=_has_busy_threads(),
             )
         )
         self._steps_left = turn.steps
@@ -131,3 +134,10 @@ class TurnTaker:
             return msgspec.msgpack.decode(self._socket.recv(1 << 16), type=Turn)
         except (OSError, msgspec.DecodeError):
             os._exit(1)  # The comparison is over, and nobody has asked for the job to train on.
+
+
+def _has_busy_threads() -> bool:
+    """Such as one that reads the next batch. The main thread may only be waiting for this one."""
+    ours = (threading.get_ident(), threading.main_thread().ident)
+    stacks = [stack_of(frame) for thread, frame in current_frames().items() if thread not in ours]
+    return any(is_user_code(frame.file) for stack in stacks for frame in stack)

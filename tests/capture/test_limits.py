@@ -60,6 +60,10 @@ def test_each_budget_ends_a_window_early_and_names_its_key():
         assert "aten::ones" in names(capture["paths"][0])
 
 
+def test_a_budget_that_asks_twice_does_not_hang_a_capture_with_stacks():
+    assert job("safety/interrupts_itself").stdout == "went on\n"
+
+
 def test_a_cgroups_limit_counts_wherever_it_is_set(tmp_path):
     files = {
         "job/step/memory.max": "max",

@@ -57,9 +57,17 @@ def test_the_answer_its_reason_and_a_gate(monkeypatch, capsys):
 
 
 def test_a_worker_does_not_get_ahead_while_its_job_waits():
-    _, (_, starved) = one_round(sleeper("step=0.05"), sleeper("step=0.04", "load=0.05"))
-    # Spared a part of one read in each turn, it would run at the 40 ms of its steps.
-    assert fmean(starved.steps) > 0.047
+    loaders = [sleeper("step=0.04", "load=0.05"), sleeper("step=0.005", "load=0.2", "load_every=4")]
+    _, timings = one_round(*loaders)
+    # Each needs 50 ms a batch. Spared the reads that its turns cut across, it would run at the pace of its steps.
+    assert min(fmean(timing.steps) for timing in timings) > 0.043
+
+
+def test_a_job_with_threads_of_its_own_gets_long_turns_and_a_wider_interval():
+    _, timings = one_round(sleeper(), sleeper("thread=1"))
+    comparison = result.judge_rounds("ab", [timings] * 5, is_last_look=True)
+    assert (min(map(len, timings[0].turns)), "up to 4% faster" in comparison.warnings[0]) == (25, True)
+    assert comparison.results["b"].high == pytest.approx(comparison.results["b"].ratio / 0.96)
 
 
 def test_two_torchrun_jobs_are_alive_together_and_a_slow_start_is_left_out():
@@ -84,7 +92,7 @@ def test_steps_are_found_in_a_script_that_has_no_profiler():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (sleeper("fail_at=2"), ["AssertionError: it broke", "failed with exit status 1 after step 1"]),
+        (sleeper("fail_at=2"), ["AssertionError: it broke", "failed with exit status 1 some time after step 1"]),
         ("echo all done", ["all done", "ended without a step", "--step-on forward"]),
         ("echo waiting; sleep 600 # sleeper", ["waiting", "made no step in 0.2 s"]),
         ("no-such-program", ["not found", "exit status 127 before its first step"]),

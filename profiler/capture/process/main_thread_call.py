@@ -1,32 +1,32 @@
 """Have the main thread run a function between two of its bytecodes, as it would a signal handler."""
 
-import contextlib
 import ctypes
-from collections import deque
 from collections.abc import Callable
 
 
-class _Calls:
+class _Call:
     """Python wants a C function. Its own test of truth is one, and it passes on an exception such as Ctrl-C's."""
 
-    def __init__(self) -> None:
-        self.waiting: deque[Callable[[], None]] = deque(maxlen=1)
+    action: Callable[[], None] | None = None
 
     def __bool__(self) -> bool:
-        action = None
-        with contextlib.suppress(IndexError):
-            action = self.waiting.pop()
-        if action:
-            action()
+        try:
+            if self.action:
+                self.action()
+        finally:
+            self.action = None
         return False
 
 
-_calls = _Calls()
+_call = _Call()
 
 
 def call_on_main_thread(action: Callable[[], None]) -> None:
-    """It replaces an action that has not run yet. While the main thread is in native code, none runs."""
-    is_asked = bool(_calls.waiting)
-    _calls.waiting.append(action)
-    if not is_asked and ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_calls)):
-        _calls.waiting.clear()
+    """While the main thread is in native code, it does not run. It is dropped while an earlier one is not over.
+
+    Python cannot run one such call inside another. Under a profile function, 3.11 would keep trying for ever.
+    """
+    if _call.action is None:
+        _call.action = action
+        if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_call)):
+            _call.action = None

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -11,7 +12,17 @@ import torch.distributed as dist
 
 from profiler import Profiler
 
-DEFAULTS = {"step": 0.01, "load": 0, "steps": 10**6, "slow_until": 0, "loss": 1, "fail_at": -1, "exclusive": 0}
+DEFAULTS = {
+    "step": 0.01,
+    "load": 0,
+    "load_every": 1,
+    "thread": 0,
+    "steps": 10**6,
+    "slow_until": 0,
+    "loss": 1,
+    "fail_at": -1,
+    "exclusive": 0,
+}
 options = DEFAULTS | {key: float(value) for key, value in (one.split("=") for one in sys.argv[1:])}
 weight = torch.ones(2, requires_grad=True)
 if options["exclusive"]:
@@ -20,8 +31,8 @@ if "RANK" in os.environ:
     dist.init_process_group("gloo")
 
 
-def read(_):
-    time.sleep(options["load"])
+def read(number):
+    time.sleep(options["load"] * (number % options["load_every"] == 0))
     return torch.ones(2)
 
 
@@ -32,6 +43,8 @@ def compute(step):
 batches = torch.utils.data.DataLoader(
     range(int(options["steps"])), None, num_workers=int(options["load"] > 0), collate_fn=read
 )
+if options["thread"]:
+    threading.Thread(target=lambda: time.sleep(1e6), daemon=True).start()
 with Profiler({"static_param": {"save_path": "own", "start_step": 0, "end_step": 99}}) as prof:
     for step, batch in enumerate(batches):
         assert step != options["fail_at"], "it broke"

@@ -14,6 +14,7 @@ _CGROUP_FILES = {
     2: ("memory.max", "memory.current", "inactive_file"),
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _RANKS_ON_HOST = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -49,21 +50,23 @@ def ranks_on_host(world_size: int) -> int:
     return next((int(count) for count in said if count.isdecimal() and int(count)), min(world_size, 8))
 
 
-def cgroup_spare_bytes(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
-    """One figure for each cgroup with a limit, from this process's own up to the root."""
+def cgroup_folders(controller: str, membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[tuple[int, Path]]:
+    """Each with its version of cgroups, from this process's own up to the root."""
     lines = membership.read_text().splitlines() if membership.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        limit, used, cache = _CGROUP_FILES[1 if controllers else 2]
-        own = Path(path.lstrip("/"))
-        for folder in (root / controllers / part for part in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
-                left = int((folder / limit).read_text()) - int((folder / used).read_text())
-                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield left + int(statistics.get(cache, 0))
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from ((1 if controllers else 2, root / controllers / part) for part in (own, *own.parents))
+
+
+def cgroup_spare_bytes(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
+    """One figure for each cgroup with a limit."""
+    for version, folder in cgroup_folders("memory", membership, root):
+        limit, used, cache = _CGROUP_FILES[version]
+        with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
+            left = int((folder / limit).read_text()) - int((folder / used).read_text())
+            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            yield left + int(statistics.get(cache, 0))
 
 
 def return_freed_memory() -> None:

@@ -54,7 +54,7 @@ class Recording:
         text = io.StringIO()
         terminal.render(self._result, console.new_console(text))
         warnings = [f"warning: {console.strip_control_codes(one)}" for one in self._result.captures[0].warnings]
-        return "\n".join([text.getvalue().rstrip(), *warnings])
+        return "\n".join([*warnings, text.getvalue().rstrip()])
 
     def _repr_html_(self) -> str | None:
         return None if isinstance(self._result, str) else notebook.render(self._result.captures[0])

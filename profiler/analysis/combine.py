@@ -1,104 +1,91 @@
-"""Combine ranks' summaries into the view across ranks. It never needs the traces."""
+"""Combine ranks' summaries into the answer for a capture. It never needs the traces."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable
 
-from profiler.analysis.across_ranks import older_summaries
-from profiler.analysis.across_ranks.critical_path import path_parts, time_on_path
-from profiler.analysis.across_ranks.graph import Graph
-from profiler.analysis.across_ranks.matching import Matching, match_ranks
-from profiler.analysis.across_ranks.replay import Replay
-from profiler.analysis.across_ranks.unnamed_groups import has_unnamed_groups
-from profiler.analysis.across_ranks.waits import with_waits
-from profiler.analysis.findings.blame import find_blame
-from profiler.analysis.findings.by_cause import find_by_cause
-from profiler.analysis.findings.communication import find_communication
-from profiler.analysis.findings.crowded_cores import find_crowded_cores
-from profiler.analysis.findings.memory_growth import find_memory_growth
-from profiler.analysis.findings.model import Model
-from profiler.analysis.findings.serving import by_kind_of_step, describe_generation
-from profiler.analysis.findings.taking_turns import without_python_that_is_imbalance
-from profiler.analysis.findings.verdict import distortions, notes, verdict
-from profiler.analysis.summary import CaptureSummary, Finding, RankSummary, Unreadable
-from profiler.analysis.wording import ranks_label
-from profiler.plurals import counted
+import numpy as np
+
+from profiler.analysis import thresholds
+from profiler.analysis.causes import COLUMNS, on_path
+from profiler.analysis.detectors.engine import find_answer
+from profiler.analysis.detectors.memory_growth import find_step_growth
+from profiler.analysis.model.critical_path import path_parts, time_on_path
+from profiler.analysis.model.from_traces import model_of_capture
+from profiler.analysis.model.graph import Graph
+from profiler.analysis.model.matching import Matching
+from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.model.unnamed_groups import has_unnamed_groups
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, Unreadable
 from profiler.ranks import parse_ranks
+from profiler.report.wording import verdict, warnings
+from profiler.report.wording.findings import finding_of
+from profiler.report.wording.terms import Job
 
 
 def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unreadable] = ()) -> CaptureSummary:
-    ranks, unreadable = sorted(ranks, key=lambda rank: rank.number), list(unreadable)
-    missing = sorted(_expected(ranks) - {rank.number for rank in ranks} - {bad.rank for bad in unreadable})
-    warnings = [f"{ranks_label(missing)}: no trace. A missing rank may be the slow one."] if missing else []
-    warnings += [
-        f"{'A trace' if bad.rank is None else f'Rank {bad.rank}'} is unreadable. {bad.error}" for bad in unreadable
-    ]
-    for rank in ranks:
-        warnings += [f"Rank {rank.number}: {text}" for text in rank.warnings]
-    for reason in dict.fromkeys(rank.partial for rank in ranks if rank.partial):
-        warnings.append(
-            f"{ranks_label([rank.number for rank in ranks if rank.partial == reason])}: the capture is partial, "
-            f"since {reason}."
-        )
+    ranks = sorted(ranks, key=lambda rank: rank.number)
+    capture = CaptureSummary(name=name, verdict=verdict.NO_TRACE, unreadable=list(unreadable), ranks=[])
+    present = {rank.number for rank in ranks} | {bad.rank for bad in capture.unreadable}
+    capture.missing_ranks = sorted(_expected(ranks) - present)
+    capture.warnings = warnings.of_traces(ranks, capture.missing_ranks, capture.unreadable)
     if not ranks:
-        return CaptureSummary(name, [], [], missing, unreadable, warnings, verdict="No trace could be read.")
+        return capture
 
-    model, matching = build_model(ranks)
-    findings, doubts = find_all(model)
-    graph, related, warnings = model.graph, model.ranks, warnings + doubts
-    times = time_on_path(graph)
-    path = path_parts(graph, times)
+    model, matching = model_of_capture(ranks)
+    answer, job = find_answer(model), Job.of_capture(model.ranks)
+    times = time_on_path(model.graph)
+    capture.ranks = [rank.trace for rank in model.ranks if rank.trace]
+    capture.step_us = round(model.graph.step_us, 3)
+    capture.unrecorded_step_us = round(model.step_us, 3) if model.is_unrecorded else None
+    capture.best_step_us = round(answer.best_step_us, 3)
+    capture.critical_path = path_parts(model, times)
+    capture.findings = [finding_of(one, job) for one in (*answer.problems, find_step_growth(ranks)) if one]
+    capture.warnings += [*map(warnings.may_be_chance, answer.doubted), *_doubts(ranks, model, matching)]
+    capture.not_checked = verdict.not_checked(capture, job)
+
     leading = int(times.sum(1).argmax())
-    kinds, generation = by_kind_of_step(graph, leading), related[leading].generation
-    answer = verdict(model, times, path, findings) + " That is a mean over unlike steps." * (len(kinds) > 1)
-    if generation or len(kinds) > 1:
-        answer, kinds = f"{answer} {describe_generation(generation) if generation else ' '.join(kinds)}", []
-    return CaptureSummary(
-        *(name, related, findings, missing, unreadable, warnings + _doubts(ranks, matching) + distortions(model)),
-        step_us=round(graph.step_us, 3),
-        verdict=answer,
-        critical_path=path,
-        notes=kinds + notes(related[leading], model, findings),
-    )
+    rank, kinds = capture.ranks[leading], _kinds_of_step(model.graph, capture.ranks[leading], leading)
+    first_line = verdict.verdict(capture, answer, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN))
+    capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
+    capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])
+    capture.notes += verdict.notes(capture, rank, job)
+    return capture
 
 
-def build_model(ranks: list[RankSummary]) -> tuple[Model, Matching]:
-    matching = match_ranks(ranks)
-    graph = Graph(ranks, [rank.skeleton or older_summaries.skeleton_from_totals(rank) for rank in ranks], matching)
-    related = with_waits(ranks, matching, graph.component.tolist())
-    is_whole = len(ranks) >= max(rank.world_size or 1 for rank in ranks)
-    model = Model(related, graph, Replay(graph), graph.by_step(graph.work), is_whole, bool(matching.contradicted))
-    return model, matching
-
-
-def find_all(model: Model) -> tuple[list[Finding], list[str]]:
-    """By gain. Also returns warnings of ranks that may have been late by chance."""
-    blame, doubts = find_blame(model)
-    causes = find_by_cause(model, {finding.cause or "" for finding in blame if finding.id == "straggler"})
-    causes = without_python_that_is_imbalance(causes, blame)
-    findings = blame + causes + find_communication(model) + find_crowded_cores(model) + find_memory_growth(model.ranks)
-    return sorted(findings, key=lambda finding: -finding.gain_us), doubts
-
-
-def _doubts(ranks: list[RankSummary], matching: Matching) -> list[str]:
-    doubts = [f"Rank {rank.number}: {older_summaries.WARNING}" for rank in ranks if rank.skeleton is None]
-    if len(ranks) < 2:
-        return doubts
-    if not matching.matches and any(rank.collectives for rank in ranks):
-        doubts.append(
-            "No collective could be matched across ranks, so who waits for whom cannot be told. Capture the same steps "
-            "on all ranks."
-        )
-    elif matching.contradicted:
-        doubts.append(
-            f"{counted(matching.contradicted, 'collective')} could not be matched across ranks, since sizes or times "
-            "disagree. Who waited for whom there cannot be told."
-        )
-    if any(map(has_unnamed_groups, ranks)):
-        doubts.append(
-            "The job has several process groups, and the traces do not say which a collective belongs to. Calls were "
-            "paired by their order, sizes and times. A capture by this profiler records the groups."
-        )
+def _doubts(ranks: list[RankSummary], model: StepModel, matching: Matching) -> list[str]:
+    doubts = []
+    if len(ranks) > 1:
+        if not matching.matches and any(rank.collectives for rank in ranks):
+            doubts.append(warnings.NOTHING_MATCHED)
+        elif matching.contradicted:
+            doubts.append(warnings.contradicted(matching.contradicted))
+        if any(map(has_unnamed_groups, ranks)):
+            doubts.append(warnings.GROUPS_GUESSED)
+    if (
+        not model.is_unrecorded
+        and any(rank.unrecorded_step_us for rank in ranks)
+        and model.step_us >= model.least_us(0)
+    ):
+        doubts.append(warnings.PACE_DOES_NOT_FIT)
+    if model.starved_share >= thresholds.STARVED_SHARE:
+        doubts.append(warnings.starved(model.starved_share))
     return doubts
+
+
+def _kinds_of_step(graph: Graph, rank: RankSummary, index: int) -> list[verdict.StepKind]:
+    kind_of = {step.step: step.kind for step in rank.steps}
+    kinds, found = [kind_of.get(number) for number in graph.step_numbers(index)], []
+    for kind in ("prefill", "decode", "mixed"):
+        if steps := [at for at, own in enumerate(kinds) if own == kind]:
+            points = (graph.rank == index) & np.isin(graph.step, steps)
+            times = Counter(communication=graph.waited[points].sum())
+            for cause, time in zip(COLUMNS, graph.work[points].sum(0), strict=True):
+                times[on_path(cause)] += time
+            total = float(times.total()) or 1
+            found.append((kind, len(steps), total / len(steps), {cause: time / total for cause, time in times.items()}))
+    return found
 
 
 def _expected(ranks: list[RankSummary]) -> set[int]:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from profiler.analysis.diff_noise import between_runs, beyond_noise, machine_speed, ratio_interval, usual_step
 from profiler.analysis.diff_sides import Side, kinds_of_step, side_of_capture, side_of_run
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun
-from profiler.analysis.wording import duration, ranks_label
 from profiler.errors import CannotTellError, ProfilerError
+from profiler.figures import duration, ranks_label
 from profiler.intervals import MOST_ALIKE
 from profiler.plurals import counted
 

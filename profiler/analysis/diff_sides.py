@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
-from profiler.analysis.summary import PHASES, CaptureSummary, MonitoredRun, RankSummary
+from profiler.analysis.causes import on_path
+from profiler.analysis.rank_summary import PHASES, RankSummary
+from profiler.analysis.summary import CaptureSummary, MonitoredRun
 
 # A run's first steps are start-up, and the two after a capture hold its export.
 _FIRST_STEPS, _STEPS_AFTER_CAPTURE = 10, 2
@@ -37,7 +39,7 @@ def side_of_capture(capture: CaptureSummary) -> Side:
     for rank in capture.ranks:
         for cause, found in rank.places.items():
             for place in found if cause != "communication" else ():
-                name = f"{cause} at {place.function}"
+                name = f"{on_path(cause)} at {place.function}"
                 if place.time_us > places.get(name, 0):
                     places[name], wheres[name] = place.time_us, place.where
     times = {

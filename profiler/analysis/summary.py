@@ -1,331 +1,54 @@
-"""The result of analysis, as plain data. `profiler analyse --json` prints exactly this."""
+"""The result of analysis, as plain data. `profiler analyse --json` prints exactly this, each answer before its details.
 
-from typing import Any
+Times are microseconds. rank_summary.py defines what is known of each rank.
+"""
+
+from collections import defaultdict
 
 from msgspec import Struct
 
-from profiler.ranks import Rank
-from profiler.store.manifest import Crowding
+from profiler.analysis.rank_summary import RankSummary
 from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
-PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 
 
-class Breakdown(Struct, gc=False):
-    """Where time went. The six parts add up to the whole."""
-
-    data_us: float = 0.0
-    forward_us: float = 0.0
-    backward_us: float = 0.0
-    optimizer_us: float = 0.0
-    communication_us: float = 0.0
-    other_us: float = 0.0
-
-    def of(self, phase: str) -> float:
-        return float(getattr(self, f"{phase}_us"))
-
-
-class Step(Struct, gc=False):
-    step: int
-    duration_us: float
-    """Of the host's step mark. With a device, `breakdown` is the device's step, scaled to this."""
-    start_us: float
-    complete: bool
-    """False for a last step that the capture cut short. It is left out of averages."""
-    breakdown: Breakdown
-    gc_us: float = 0.0
-    wait_us: float | None = None
-    """The part of communication spent waiting for other ranks."""
-    kind: str | None = None
-    """In a server, or where a step is one pass of `generate()`: `prefill`, `decode` or `mixed`."""
-
-
-class Operator(Struct, gc=False):
-    name: str
-    count: int
-    self_host_us: float
-    total_host_us: float
-    device_us: float
-    """Of everything launched by it or by the operators below it."""
-    self_device_us: float = 0.0
-    is_range: bool = False
-    """A named range, such as a span, rather than an operator."""
-    flops: float | None = None
-    flops_per_second: float | None = None
-    source: str | None = None
-    step_count: float = 0.0
-    """This and the next two are means for one complete step. The figures above are for the whole trace."""
-    step_self_host_us: float = 0.0
-    step_self_device_us: float = 0.0
-
-
-class OperatorShape(Struct, gc=False):
-    name: str
-    shapes: str
-    count: int
-    self_host_us: float
-    total_host_us: float
-    device_us: float
-    flops: float | None = None
-    flops_per_second: float | None = None
-
-
-class Launcher(Struct, gc=False):
-    operator: str | None
-    """None where the trace does not tell."""
-    count: int
-    total_us: float
-
-
-class Kernel(Struct, gc=False):
-    name: str
-    kind: str
-    count: int
-    total_us: float
-    max_us: float
-    operator: str | None
-    """The launcher with most of its time."""
-    step_us: float = 0.0
-    """The mean for one complete step."""
-    category: str = ""
-    """What its name says that it does, such as `matmul` or `elementwise`."""
-    shapes: str | None = None
-    """The inputs of the calls that have most of its time."""
-    in_graph: bool = False
-    launchers: list[Launcher] = []
-
-
-class Device(Struct, gc=False):
-    kernel_count: int
-    span_us: float
-    idle_us: float
-    compute_us: float
-    communication_us: float
-    exposed_communication_us: float
-    copy_us: float
-
-
-class Collective(Struct, gc=False):
-    name: str
-    group: str
-    step: int | None
-    start_us: float
-    duration_us: float
-    exposed_us: float
-    bytes: int | None
-    bytes_per_second: float | None
-    """Over the transfer where other ranks show how long that was, else over the whole duration."""
-    wait_us: float | None = None
-    transfer_us: float | None = None
-    members: str | None = None
-    """The global ranks of its group, such as `0-3`, where the trace tells."""
-    peer: int | None = None
-    """The global rank that a send goes to, or a receive comes from."""
-    bus_bytes_per_second: float | None = None
-    """As nccl-tests defines it, so that it can be set against the link's rate. Needs the transfer to be known."""
-    is_input_size: bool = False
-    """`bytes` is this rank's input, where otherwise it is the larger of input and output."""
-    last: tuple[int, int] | None = None
-    """The rank that came to it last, and its index among that rank's collectives."""
-
-
-class Holder(Struct, gc=False):
-    operator: str
-    bytes: int
-    module: str | None = None
-    where: str | None = None
-
-
-class Memory(Struct):
-    device: str
-    peak_bytes: int
-    peak_reserved_bytes: int
-    peak_at_us: float
-    peak_operator: str
-    holders: list[Holder]
-    """Who allocated what was alive at the peak."""
-    bytes_after_step: list[int]
-    timeline: list[tuple[float, int]]
-
-
-class CodeTime(Struct, gc=False):
-    """A module, a source line or a function, over the whole trace."""
-
-    name: str
-    count: int
-    """Calls of a module, samples of a line, or operators of a function."""
-    host_us: float
-    device_us: float
-    kind: str | None = None
-    """A module's class. Only a module has the times below, which add up to those above."""
-    forward_host_us: float = 0.0
-    backward_host_us: float = 0.0
-    recompute_host_us: float = 0.0
-    forward_device_us: float = 0.0
-    backward_device_us: float = 0.0
-    recompute_device_us: float = 0.0
-    parent: str | None = None
-    """The module that calls it most."""
-    event: str | None = None
-    """Its name in the trace."""
-
-
-class PythonCall(Struct, gc=False, array_like=True):
-    """All calls of a function below the same callers, over the whole trace."""
-
-    caller: int
-    """Its index in the same list, which is lower. Else -1."""
-    name: str
-    time_us: float
-
-
-class Place(Struct):
-    """A function, a line of the loop or a range, with its time in one cause. Times are for one step."""
-
-    where: str
-    """Its costliest line."""
-    function: str
-    time_us: float
-    least_us: float
-    """In the step that has least of it."""
-    callers: list[str]
-    """Outermost first."""
-    lines: list[tuple[str, float]]
-    samples: int
-    """0 where it was not found by sampling."""
-
-
-class LoaderTrouble(Struct, gc=False):
-    kind: str
-    """`few_workers`, `slow_sample`, `epoch_start`, `handing_over`, or `not_followed` if no worker answered."""
-    workers: int | None
-
-
-class Symptom(Struct, gc=False):
-    """Time in one cause over the measured steps, hidden or not, with the name that has most of it."""
-
-    time_us: float = 0.0
-    count: int = 0
-    culprit: str = ""
-
-
-class Skeleton(Struct):
-    """A rank's complete steps as a chain of points. Work across ranks needs nothing more."""
-
-    kinds: str
-    """One letter for each point: a step (b)egins or (e)nds, or the rank (a)rrives at or (n)eeds a collective."""
-    refers_to: list[int]
-    """The step's number, or the index in `collectives`."""
-    at_us: list[float]
-    waited_us: list[float]
-    """At a point of need, how long the rank stood still for it."""
-    work_us: dict[str, list[float]]
-    """For each cause, the rest of the time since the point before."""
-    issuing_us: float = 0.0
-    """With a device: the host's time for issuing a step's work, which no faster device could shorten."""
-
-
-class Generation(Struct):
-    """The calls of `generate()` in a trace. A figure is None where the trace has no such pass."""
-
-    prefills: int
-    decodes: int
-    tokens: int
-    """Of all sequences of a batch together."""
-    time_to_first_token_us: float | None
-    time_per_token_us: float | None
-    """The mean pass of decoding, which adds a token to each sequence."""
-    tokens_per_second: float
-    """Over prefill and decoding together."""
-    prefill_causes: dict[str, float]
-    """Shares of its time."""
-    decode_causes: dict[str, float]
-
-
-class RankSummary(Struct, kw_only=True):
-    rank: int | None
-    """None if the trace names none."""
-    trace: str
-    host: str | None = None
-    world_size: Rank | None = None
-    selected_ranks: str | None = None
-    partial: str | None = None
-    pause_ms: float | None = None
-    options: dict[str, Any] = {}
-    is_cut: bool = False
-    """The file ends in the middle, so events are missing."""
-    event_count: int = 0
-    origin_ns: int = 0
-    """When the first event began, on this rank's clock. Every `start_us` counts from here."""
-    base_ns: int = 0
-    """What the timestamps in the trace file count from."""
-    clock_offset_us: float = 0.0
-    """How far this rank's clock is ahead of the first rank's."""
-    measured_steps: int = 1
-    """The complete steps. A trace without step marks counts as one."""
-    step_us: float = 0.0
-    """The mean of the measured steps. So are `breakdown` and `wait_us`."""
-    breakdown: Breakdown
-    wait_us: float | None = None
-    own_step_us: float | None = None
-    """The mean step until its device work ends, where `step_us` is that of the host's marks."""
-    steps: list[Step] = []
-    operators: list[Operator] = []
-    shapes: list[OperatorShape] = []
-    kernels: list[Kernel] = []
-    device: Device | None = None
-    collectives: list[Collective] = []
-    memory: list[Memory] = []
-    modules: list[CodeTime] = []
-    sources: list[CodeTime] = []
-    python_calls: list[PythonCall] = []
-    """Of the thread that steps: from its stacks where they were recorded, and else from samples."""
-    symptoms: dict[str, Symptom] = {}
-    skeleton: Skeleton | None = None
-    device_name: str | None = None
-    step_flops: float | None = None
-    is_compiled: bool = False
-    """Some of its work comes from torch.compile."""
-    groups: list[str] = []
-    """The different sets of ranks that its process groups have, such as `0-3`."""
-    unrecorded_step_us: float | None = None
-    """The pace of the steps just before the capture."""
-    starved_share: float | None = None
-    """The part of the capture in which its thread was ready to run but had no core."""
-    crowding: Crowding | None = None
-    places: dict[str, list[Place]] = {}
-    """For each cause, largest first."""
-    loader: LoaderTrouble | None = None
-    run: str | None = None
-    """Of one of our own captures."""
-    worker: str | None = None
-    """Its name in the file that `tensorboard_trace_handler` wrote."""
-    length_us: float = 0.0
-    source: str | None = None
-    """What asked for one of our own captures, such as `schedule`, `monitor` or `record`."""
-    waits_for_requests: bool = False
-    """It does not train, and nearly all of its `python` time is a wait on a socket or a queue."""
-    generation: Generation | None = None
-    warnings: list[str] = []
-
-    @property
-    def number(self) -> int:
-        return self.rank or 0
-
-
-class Finding(Struct):
+class Finding(Struct, kw_only=True):
     id: str
+    fix: str | None = None
+    """A stable id for the change that `advice` describes."""
     ranks: list[int]
+    where: str | None = None
+    gain_us: float = 0.0
+    """How much shorter that fix makes a step. Time that an earlier finding's fix saves is not counted again."""
+    gain_low_us: float = 0.0
+    gain_high_us: float = 0.0
     share: float
+    """The part of the step in which it occurs."""
     message: str
     advice: str
+    saving: str = ""
+    """The gain and its range, in words."""
     evidence: list[str] = []
     cause: str | None = None
     """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`."""
-    gain_us: float = 0.0
-    """How much shorter a step would be without it."""
-    where: str | None = None
+    explains: str | None = None
+    """`straggler` or `imbalance`, if it says why the finding before it is late. The two have one fix and one gain."""
+
+    def is_same_as(self, other: "Finding") -> bool:
+        """Whether the monitor and a capture have seen the same thing."""
+        return self.id == other.id and self.gain_high_us > 0 and not set(self.ranks).isdisjoint(other.ranks)
+
+    @property
+    def is_ongoing_hang(self) -> bool:
+        return self.id == "hang" and self.cause != "ended"
+
+
+def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]:
+    """A late rank says who, and the finding that explains it says why. People see the two as one item."""
+    following: list[Finding | None] = [*findings[1:], None]
+    pairs = zip(findings, following, strict=False)
+    return [(one, after if after and after.explains else None) for one, after in pairs if not one.explains]
 
 
 class PathPart(Struct):
@@ -333,6 +56,8 @@ class PathPart(Struct):
     time_us: float
     ranks: list[int]
     where: str | None = None
+    unrecorded_us: float | None = None
+    """Its part of `unrecorded_step_us`."""
 
 
 class Unreadable(Struct):
@@ -341,20 +66,41 @@ class Unreadable(Struct):
     error: str
 
 
-class CaptureSummary(Struct):
+class CaptureSummary(Struct, kw_only=True):
     name: str
-    ranks: list[RankSummary]
-    findings: list[Finding]
-    missing_ranks: list[int] = []
-    unreadable: list[Unreadable] = []
+    verdict: str = ""
     warnings: list[str] = []
     step_us: float = 0.0
-    """The mean step of the slowest rank, until its device work ends."""
-    verdict: str = ""
+    """The mean step of the slowest rank as it was recorded, until its device work ends."""
+    unrecorded_step_us: float | None = None
+    """The same without what recording added. Where it is known, shares, gains and `best_step_us` refer to it."""
+    best_step_us: float | None = None
+    """The step with all of the advised fixes."""
+    findings: list[Finding] = []
+    not_checked: list[str] = []
+    """What this capture cannot show, and how to find out."""
     critical_path: list[PathPart] = []
     """The chain that sets the step's length, by cause, largest first. The parts add up to `step_us`."""
     notes: list[str] = []
     """More on what bounds the step, such as its rate of computation."""
+    missing_ranks: list[int] = []
+    unreadable: list[Unreadable] = []
+    ranks: list[RankSummary]
+
+    @property
+    def told_step_us(self) -> float:
+        """The one step time that the answer refers to."""
+        return self.unrecorded_step_us or self.step_us
+
+    @property
+    def shares_by_cause(self) -> list[tuple[str, float]]:
+        """Of the critical path in that step, largest first."""
+        totals: defaultdict[str, float] = defaultdict(float)
+        for part in self.critical_path:
+            totals[part.cause] += (
+                part.time_us if part.unrecorded_us is None else part.unrecorded_us
+            ) / self.told_step_us
+        return sorted(totals.items(), key=lambda pair: -pair[1])
 
 
 class Timer(Struct, gc=False):
@@ -387,20 +133,22 @@ class MonitoredRank(Struct):
     """By a capture's first step, what asked for it."""
 
 
-class MonitoredRun(Struct):
+class MonitoredRun(Struct, kw_only=True):
     name: str
-    ranks: list[MonitoredRank]
-    findings: list[Finding]
     verdict: str = ""
     warnings: list[str] = []
+    findings: list[Finding] = []
+    has_died: bool = False
+    """A rank was killed."""
     began_at: float = 0.0
     """Unix time, or 0 where it was not recorded. Runs are listed in this order."""
     missing_ranks: list[int] = []
+    ranks: list[MonitoredRank] = []
 
 
 class Summary(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
-    captures: list[CaptureSummary]
-    slow_steps: list[SlowStep] = []
-    runs: list[MonitoredRun] = []
     warnings: list[str] = []
+    captures: list[CaptureSummary]
+    runs: list[MonitoredRun] = []
+    slow_steps: list[SlowStep] = []

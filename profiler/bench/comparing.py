@@ -110,7 +110,7 @@ def require_equal_results(functions: Functions, rtol: float, atol: float, seed: 
             ) from None
         if difference:
             raise ProfilerError(
-                f"{name} and {baseline} are not equal: {difference}. Mend it, loosen rtol and atol, or turn the "
+                f"{name} and {baseline} are not equal: {difference}. Fix it, loosen rtol and atol, or turn the "
                 "check off."
             )
 

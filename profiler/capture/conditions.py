@@ -1,39 +1,16 @@
-"""What may distort a capture: the pace before it, to set against its own, and a host that is short of cores."""
+"""How short of cores the process is during a capture, which distorts it."""
 
 import contextlib
 import os
 import threading
 import time
-from collections import deque
-from itertools import pairwise
-from statistics import median
 
 import torch
 
 from profiler.host_memory import ranks_on_host
 from profiler.store.manifest import Crowding
 
-# This many steps before a warm-up are timed too.
-TIMED_STEPS = 7
-_LATEST_STEPS = 4
 _MOST_READING_SECONDS = 0.05
-
-
-class UnrecordedPace:
-    def __init__(self) -> None:
-        self._marks: deque[tuple[int, float]] = deque(maxlen=TIMED_STEPS + 2)
-
-    def mark(self, step: int) -> None:
-        self._marks.append((step, time.perf_counter()))
-
-    def take_seconds(self) -> list[float]:
-        marks, self._marks = self._marks, deque(maxlen=self._marks.maxlen)
-        return [after[1] - before[1] for before, after in pairwise(marks) if after[0] == before[0] + 1]
-
-
-def latest_pace_ms(seconds: list[float]) -> float | None:
-    """None unless at least two steps were timed, since a job's first is no guide."""
-    return round(median(seconds[-_LATEST_STEPS:]) * 1e3, 3) if len(seconds) > 1 else None
 
 
 class CoreWatch:

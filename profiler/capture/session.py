@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 from profiler.capture.abandoned_windows import AbandonedWindows
 from profiler.capture.clock import NEVER, StepClock
-from profiler.capture.conditions import TIMED_STEPS
 from profiler.capture.devices import is_capturing_graph
 from profiler.capture.position import Position
 from profiler.capture.process import sigterm
@@ -27,6 +26,7 @@ from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.choice import choose_recorder
 from profiler.capture.torch_compat.backward import in_backward
 from profiler.capture.torch_compat.interrupting import may_be_inside_an_operator, may_interrupt
+from profiler.capture.unrecorded_pace import TIMED_STEPS
 from profiler.capture.watcher_link import WatcherLink
 from profiler.capture.window_driver import WindowDriver
 from profiler.config.schema import ProfilerConfig
@@ -306,6 +306,7 @@ class Session:
         try:
             with ledger.absorbing("Publishing"):
                 if self.driver:
+                    self.driver.stop_timing_steps()
                     self.driver.exporter.close(deadline)
                     self.driver.recorder.detach()
                     is_first = select_ranks(config.ranks, self._position.world_size)[:1] == [self._position.rank]

@@ -11,7 +11,7 @@ import torch
 from profiler.accelerators import used_accelerators
 from profiler.capture.budget import WindowBudget, pause_budget
 from profiler.capture.clock import NEVER
-from profiler.capture.conditions import TIMED_STEPS, CoreWatch, UnrecordedPace, latest_pace_ms
+from profiler.capture.conditions import CoreWatch
 from profiler.capture.device_wait import wait_for_devices
 from profiler.capture.pace_after import PaceAfter
 from profiler.capture.probes.garbage_collections import watch_collections
@@ -25,14 +25,17 @@ from profiler.capture.publishing.ledger import Capture, Ledger, State
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.base import Ending, Recorder
+from profiler.capture.unrecorded_pace import STEPS_AFTER, TIMED_STEPS, UnrecordedPace
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError, describe
 from profiler.schedule import Schedule, Window
 from profiler.store.journal_notes import STOP_WAS_CALLED
+from profiler.store.manifest import Manifest
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
 _MAX_COLLECTIONS = 100_000
 _EMPTY_STEP_SECONDS = 1.0
+_MOST_HELD_SECONDS = 10.0
 # How long a job that is ending waits for its device. Its own SIGTERM handler, which may save a checkpoint, comes next.
 _HURRIED_DEVICE_SECONDS = 3.0
 
@@ -48,6 +51,14 @@ class _Recording:
     """Why it should end at once. Another thread can only ask."""
     ended: threading.Event = field(default_factory=threading.Event)
     other_threads_stepped: bool = False
+
+
+@dataclass
+class _AwaitingPace:
+    """A capture with too few steps before it. It is published once the steps after it have been timed."""
+
+    manifest: Manifest
+    from_step: int
 
 
 class Owner(sigterm.Saver, Protocol):
@@ -84,7 +95,9 @@ class WindowDriver:
         self._budget: WindowBudget | None = None
         self._is_guarding = False
         self._opening_seconds = 0.0
-        self._pace, self._pace_after = UnrecordedPace(), PaceAfter([])
+        self._pace, self._pace_after = UnrecordedPace(output.position.world_size), PaceAfter([])
+        self._first_step: int | None = None
+        self._awaiting_pace: _AwaitingPace | None = None
         self._thread_storage = threading.local()
         self._stop_timing_collections: Callable[[], None] = lambda: None
 
@@ -99,14 +112,14 @@ class WindowDriver:
 
     @property
     def wake(self) -> int:
-        if self.window or self._is_guarding or not self._pace_after.is_over:
+        if self.window or self._is_guarding or self._awaiting_pace or not self._pace_after.is_over:
             return 0
         return min((window.warm_up_from - TIMED_STEPS for window in self._schedule.pending()[:1]), default=NEVER)
 
     def advance(self, step: int) -> None:
         """Step `step` begins."""
         if not self._recording:
-            self._pace.mark(step)
+            self._time_step(step)
         is_disturbed = bool(self.window) or self.exporter.is_busy or self._publisher.is_busy
         if not self._pace_after.is_over and (warning := self._pace_after.mark(is_disturbed)):
             self._ledger.warn(warning, "slower after a capture")
@@ -115,6 +128,13 @@ class WindowDriver:
         while not self.window and (pending := self._schedule.pending()) and step >= pending[0].warm_up_from:
             if not self._try_window(pending[0], step):
                 break
+
+    def stop_timing_steps(self) -> None:
+        self._pace.pause()
+        if awaiting := self._awaiting_pace:
+            self._awaiting_pace = None
+            self._pace.write_into(awaiting.manifest)
+            self._publisher.release()
 
     def close(self, step: int, reason: str | None, job_goes_on: bool = False) -> None:
         """End the open window if this thread may. `reason` says why it ends early."""
@@ -179,9 +199,18 @@ class WindowDriver:
 
     def leave_in_child(self) -> None:
         self._stop_timing_collections()
-        self._recording = self.window = None
+        self._pace.pause()
+        self._recording = self.window = self._awaiting_pace = None
         self._is_guarding = False
         self.recorder.leave_in_child()
+
+    def _time_step(self, step: int) -> None:
+        self._first_step = step if self._first_step is None else self._first_step
+        is_near = any(step >= window.warm_up_from - TIMED_STEPS for window in self._schedule.pending()[:1])
+        if is_near or self._awaiting_pace:
+            self._pace.mark(step, counts=step > self._first_step)
+        if self._awaiting_pace and step >= self._awaiting_pace.from_step + STEPS_AFTER:
+            self.stop_timing_steps()
 
     def _try_window(self, window: Window, step: int) -> bool:
         """Open the window or give up on it. False means: look again at the next step."""
@@ -251,6 +280,7 @@ class WindowDriver:
                 self._reset()
 
     def _prepare_recording(self, window: Window) -> None:
+        self.stop_timing_steps()
         sigterm.hold_back(self._owner)
         self._is_guarding = True
         self._wait_for_devices(job_goes_on=True)  # Or the trace would begin with kernels of the step before.
@@ -269,6 +299,7 @@ class WindowDriver:
         paused = time.perf_counter()
         self.recorder.end_last_step()
         capture, cores = recording.capture, recording.cores.take(self._output.position.world_size)
+        core_use = self._pace.core_use()
         if self._budget:
             self._budget.close()
         stuck = self._wait_for_devices(job_goes_on)
@@ -288,10 +319,15 @@ class WindowDriver:
         manifest.partial, manifest.unfinished_step = reason, unfinished
         manifest.garbage_collections = recording.collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
-        before = self._pace.take_seconds()
-        manifest.unrecorded_step_ms = latest_pace_ms(before)
+        before, self._pace = self._pace, UnrecordedPace(self._output.position.world_size)
+        before.write_into(manifest)
+        manifest.core_use = core_use
+        if job_goes_on and not before.is_known:
+            self._awaiting_pace = _AwaitingPace(manifest, from_step=step + 1)
+            step_seconds = (paused - recording.began) / len(capture.steps)
+            self._publisher.hold(min((STEPS_AFTER + 2) * step_seconds, _MOST_HELD_SECONDS))
         if self._pace_after.is_over and any(used_accelerators(torch)):
-            self._pace_after = PaceAfter(before)
+            self._pace_after = PaceAfter([one.seconds for one in before.steps])
         manifest.starved_share, manifest.crowding = cores
         self.recorder.add_notes(manifest, list(self.models.values()))
         result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
@@ -311,6 +347,7 @@ class WindowDriver:
 
     def _give_up(self, window: Window, state: State, cause: str) -> None:
         self._schedule.finish(window)
+        self.stop_timing_steps()
         self._fail(window, state, cause)
 
     def _fail(self, window: Window, state: State, cause: str) -> None:

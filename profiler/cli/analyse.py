@@ -22,6 +22,9 @@ def command(
         str | None, typer.Argument(help="A trace file, a capture folder or a save_path; local, or an fsspec URL.")
     ] = None,
     as_json: Json = False,
+    is_brief: Annotated[
+        bool, typer.Option("--brief", help="Only the answer for the latest capture and run, in under 4 kB.")
+    ] = False,
     export_type: Annotated[
         list[ExportType] | None, typer.Option(help="Also write CSV files (text) or SQLite (db). Repeatable.")
     ] = None,
@@ -41,9 +44,11 @@ def command(
 ) -> None:
     """Say why the step is slow, and which rank is to blame."""
     path = _choose_path(path, profiler_path, mm_tool)
-    summary = analyse_and_warn(path, max_process_number, scheduler)
+    summary = analyse_and_warn(path, max_process_number, scheduler, warns=not is_brief)
     warn_if_outdated(set_credentials_aside(path), summary)
-    if as_json:
+    if is_brief:
+        _print_brief(set_credentials_aside(path), summary, as_json)
+    elif as_json:
         print_json(summary)
     else:
         from profiler.report import console, terminal
@@ -51,6 +56,23 @@ def command(
         terminal.render(summary, console.new_console())
     for kind in dict.fromkeys(export_type or ()):
         _export(summary, kind, output or _default_output(path))
+
+
+def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
+    from profiler.analysis.loading.latest import latest_at
+    from profiler.report import brief, console
+
+    latest = latest_at(path, summary)
+    captures, runs = summary.captures[-1:], summary.runs[-1:]
+    answer = Summary(
+        warnings=[*summary.warnings, *latest.notes.values()],
+        captures=[latest.capture] if latest.capture else captures,
+        runs=[latest.run] if latest.run else runs,
+    )
+    if as_json:
+        print_json(brief.as_json(answer), may_indent=False)
+    else:
+        brief.render(answer, console.new_console())
 
 
 def _choose_path(path: str | None, profiler_path: str | None, config: str | None) -> str:

@@ -40,7 +40,8 @@ def command(
     console.say(screen, f"TensorBoard: {shlex.quote(_command_name())} view {shlex.quote(str(output))}")
     capture = summary.captures[0]
     answer = next(
-        (f"{one.message} {one.evidence[0]}" for one in capture.findings if one.id == "straggler"), capture.verdict
+        (f"{one.message} Fix: {one.advice} {one.saving}" for one in capture.findings if one.id == "straggler"),
+        capture.verdict,
     )
     console.say(screen, f"Answer:      {answer}", "bold")
 

@@ -8,7 +8,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 import typer
 
-from profiler.analysis.summary import Summary
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
 from profiler.errors import ProfilerError
 from profiler.store import places
 from profiler.store.outputs import OutputKind, is_stream, open_output
@@ -29,8 +29,8 @@ Overrides = Annotated[
 ]
 
 
-def print_json(value: object) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value), indent=1 if sys.stdout.isatty() else -1)
+def print_json(value: object, may_indent: bool = True) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value), indent=1 if may_indent and sys.stdout.isatty() else -1)
     sys.stdout.flush()
     sys.stdout.buffer.write(text + b"\n")
 
@@ -57,19 +57,16 @@ def progress_bar(activity: str) -> Iterator[Callable[[float], None] | None]:
         yield lambda fraction: bar.update(task, completed=fraction)
 
 
-def analyse_and_warn(path: str, processes: int | None = None, scheduler: str | None = None) -> Summary:
+def analyse_and_warn(
+    path: str, processes: int | None = None, scheduler: str | None = None, warns: bool = True
+) -> Summary:
     from profiler.analysis.loading.collect import collect_summary
 
     with progress_bar("Reading traces") as progress:
         summary = collect_summary(path, processes, scheduler, progress)
-    for text in summary.warnings:
+    parts: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
+    for text in [*summary.warnings, *(f"{one.name}: {text}" for one in parts for text in one.warnings)] * warns:
         tell(f"warning: {text}")
-    for capture in summary.captures:
-        for text in capture.warnings:
-            tell(f"warning: {capture.name}: {text}")
-    for run in summary.runs:
-        for text in run.warnings:
-            tell(f"warning: {run.name}: {text}")
     return summary
 
 

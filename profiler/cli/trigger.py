@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from profiler.analysis.wording import ranks_label
 from profiler.cli.jobs import ControlFolder, JobName, choose_job
 from profiler.cli.shared import tell
 from profiler.config.schema import Level
 from profiler.config.values import Ranks, convert
 from profiler.errors import ProfilerError
+from profiler.figures import ranks_label
 from profiler.ranks import format_ranks, parse_ranks
 from profiler.store.control import JobChannel, OptionChanges, Outcome, Plan, Request, SeenStatus
 
@@ -117,7 +117,8 @@ def _show_result(outcomes: dict[int, Outcome]) -> None:
             )
     if paths:
         try:
-            terminal.render_findings(analyse(os.path.dirname(paths[0])).captures[-1].findings, screen)
+            capture = analyse(os.path.dirname(paths[0])).captures[-1]
+            terminal.render_answer(capture.verdict, capture.findings, capture.not_checked, screen)
         except ProfilerError as error:
             tell(f"warning: no findings from here. {error}")
     raise typer.Exit(0 if delivered else 1)

@@ -168,7 +168,7 @@ class Launch:
         if status := self._processes.exit_status():
             when = f"some time after step {self.steps}" if self.steps else "before its first step"
             how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
-            return self._failure(f"{how} {when}. Run it by itself, and mend that first.")
+            return self._failure(f"{how} {when}. Run it by itself, and fix that first.")
         if not self._reports:
             return self._failure(f"ended without a step. {self._where_steps_come_from()}")
         return ScriptEndedError(self)

@@ -4,8 +4,8 @@ import re
 
 from rich.console import Console
 
-from profiler.analysis.wording import duration, size
 from profiler.comparison.result import JobComparison, JobResult, Losses
+from profiler.figures import duration, size
 from profiler.report.console import new_table, say, strip_control_codes
 
 

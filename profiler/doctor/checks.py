@@ -13,10 +13,10 @@ from typing import Any
 from msgspec import Struct
 
 from profiler.analysis.loading.collect import analyse
-from profiler.analysis.summary import RankSummary
-from profiler.analysis.wording import duration
+from profiler.analysis.rank_summary import RankSummary
 from profiler.capture.process.threads import within
 from profiler.errors import ProfilerError, describe
+from profiler.figures import duration
 from profiler.plurals import counted
 from profiler.store import places
 from profiler.urls import is_url, without_secrets

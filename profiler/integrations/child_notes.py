@@ -19,11 +19,12 @@ class ChildNote(NamedTuple):
     process: int
     run: str
     staging: str
+    is_first_rank: bool
 
 
-def leave_note(folder: str, run: str, staging: Path) -> None:
+def leave_note(folder: str, run: str, staging: Path, is_first_rank: bool) -> None:
     with contextlib.suppress(OSError):  # The launcher may have ended.
-        Path(folder, str(os.getpid())).write_text(json.dumps(ChildNote(os.getpid(), run, str(staging))))
+        Path(folder, str(os.getpid())).write_text(json.dumps(ChildNote(os.getpid(), run, str(staging), is_first_rank)))
 
 
 def read_notes(folder: str) -> list[ChildNote]:

@@ -1,9 +1,13 @@
 """Run a script as Python would, with steps counted from its optimizer or its model."""
 
 import atexit
+import contextlib
+import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +17,10 @@ from profiler.capture.process.import_hook import after_import
 from profiler.capture.process.main_script import run_as_main
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
+from profiler.helper_process import calling_main
 from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
 from profiler.integrations.run_orders import COMPARE_VARIABLE, RunOrders, pass_on
+from profiler.integrations.settling import FIRST_STEP
 from profiler.logs import log, say_what_to_run
 from profiler.store import places
 from profiler.store.files import require_could_be_written
@@ -23,15 +29,16 @@ from profiler.urls import is_url
 
 class Launcher:
     def __init__(
-        self, config: ProfilerConfig, program: list[str], is_module: bool, on_forward: bool, only: str | None
+        self,
+        config: ProfilerConfig,
+        program: list[str],
+        is_module: bool,
+        on_forward: bool,
+        only: str | None,
+        gives_answer: bool,
     ) -> None:
-        self._config, self._program, self._is_module, self._on_forward, self._only = (
-            config,
-            program,
-            is_module,
-            on_forward,
-            only,
-        )
+        self._config, self._program, self._is_module = config, program, is_module
+        self._on_forward, self._only, self._gives_answer = on_forward, only, gives_answer
         self._stepper: Any = None
         if not is_module and not os.path.exists(program[0]):
             raise ProfilerError(f"{program[0]} does not exist. Give a script, or a module with -m.")
@@ -46,7 +53,9 @@ class Launcher:
         if (config.enable or config.memory_profile.enable) and COMPARE_VARIABLE not in os.environ:
             notes = tempfile.mkdtemp(prefix="step-profiler-run-")
             pickled = pickle.dumps(_with_absolute_paths(config))
-            orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes)
+            is_early = (config.static_param.start_step, config.static_param.every) == (FIRST_STEP, None)
+            may_capture_again = self._gives_answer and config.profile_type == "static" and is_early
+            orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes, may_capture_again)
             pass_on(orders)
             # Not now: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it imports torch.
             after_import("torch", lambda: self._install(orders))
@@ -69,6 +78,15 @@ class Launcher:
             self._speak_for_children(notes)
         elif not (self._stepper and self._stepper.has_stepped):
             log.warning("No step was ever seen. %s", self._remedy())
+            return
+        own = self._stepper.run_to_answer_for if self._stepper and self._stepper.has_stepped else None
+        run = own or min((note.run for note in notes if note.is_first_rank), default=None)
+        if self._gives_answer and run:
+            # Analysis stays out of the job's process, whose libraries may be half shut down by now.
+            arguments = calling_main("profiler.cli.closing_answer", json.dumps([self._save_path, run]))
+            with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
+                sys.stdout.flush()
+                subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)
 
     def _speak_for_children(self, notes: list[ChildNote]) -> None:
         finish_exports(notes)

@@ -22,6 +22,8 @@ class RunOrders(NamedTuple):
     is_monitored: bool
     notes_folder: str
     """Each process that is profiled leaves a note here for the launcher."""
+    may_capture_again: bool
+    """Once more, if the steps have not settled by the time of the first capture."""
 
 
 def pass_on(orders: RunOrders) -> None:

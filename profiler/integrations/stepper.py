@@ -8,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import RunOrders
+from profiler.integrations.settling import CAPTURED_STEPS, Settling
 from profiler.integrations.step_finder import StepFinder
 from profiler.logs import log
 
@@ -33,10 +34,15 @@ class Stepper:
     def captures(self) -> list[Any]:
         return self._profiler.captures if self._profiler else []
 
+    @property
+    def run_to_answer_for(self) -> str | None:
+        return self._profiler.run_of_first_rank if self._profiler else None
+
     def _begin_process(self, is_child: bool) -> None:
         self._is_child = is_child
         self.has_stepped = self._is_started = False
         self._profiler: TrainerProfiler | None = None
+        self._settling = Settling() if self._orders.may_capture_again else None
 
     def _own_profiler(self) -> "TrainerProfiler | None":
         """None in a DataLoader's worker."""
@@ -80,6 +86,8 @@ class Stepper:
         if profiler := self._own_profiler():
             self.has_stepped = True
             profiler.step() if self._is_started else self._start(profiler, step=1)
+            if self._settling and self._settling.wants_capture() and profiler.run_of_first_rank:
+                profiler.trigger(CAPTURED_STEPS)
 
 
 def _records_first_step(config: "ProfilerConfig") -> bool:

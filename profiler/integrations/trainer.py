@@ -20,6 +20,12 @@ class TrainerProfiler(Profiler):
         self._phase: tuple[str | None, int] = (None, 0)
         self._interlude: contextlib.ExitStack | None = None
 
+    @property
+    def run_of_first_rank(self) -> str | None:
+        """The run's name. None on other ranks, and before start()."""
+        output = self._session.output if self._session else None
+        return output.run if output and output.position.rank == 0 else None
+
     def restart(self, global_step: int) -> None:
         """A trainer may train again, without having said that its last attempt was over."""
         self.end()
@@ -30,9 +36,9 @@ class TrainerProfiler(Profiler):
         self._publishing = PublishingOptions(has_closing_message=False)
         self.start(step=step)
         if (session := self._session) and session.output:
-            leave_note(notes_folder, session.output.run, session.output.staging)
+            leave_note(notes_folder, session.output.run, session.output.staging, session.output.position.rank == 0)
         else:
-            leave_note(notes_folder, "-", Path(notes_folder))
+            leave_note(notes_folder, "-", Path(notes_folder), is_first_rank=False)
 
     def follow_loader_workers(self) -> None:
         """Until stop(). A trainer may start its workers before its first step."""

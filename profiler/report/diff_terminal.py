@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from profiler.analysis.diff import Change, Diff
-from profiler.analysis.wording import duration
+from profiler.figures import duration
 from profiler.report.console import new_table, say
 
 MAX_ROWS = 10

@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 import msgspec
 
-from profiler.analysis.summary import CaptureSummary, RankSummary, Summary
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, Summary
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import lay_out
 from profiler.errors import ProfilerError

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.collect import monitored_runs, summarise_traces
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
-from profiler.analysis.summary import CaptureSummary, MonitoredRun, RankSummary
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, MonitoredRun
 from profiler.analysis.viewing.arriving import GROWING_SECONDS, PUBLISHING_SECONDS, while_arriving
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import Timeline, lay_out

@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from profiler.analysis.summary import CaptureSummary, RankSummary
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary
 from profiler.store.file_kinds import MERGED_KEY
 from profiler.store.outputs import OutputKind
 from profiler.trace.formats import open_events

@@ -3,29 +3,29 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from profiler.analysis.across_ranks.critical_path import time_by_cause
-from profiler.analysis.grouping import with_causes
-from profiler.analysis.summary import CaptureSummary, RankSummary
-from profiler.analysis.wording import duration
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, with_causes
+from profiler.figures import duration
+from profiler.report.wording.terms import CAUSES
 
 _MOST_ROWS = 15
 
 
 def render(capture: CaptureSummary) -> str:
     rank = capture.ranks[0]
-    shares = [(cause, time / capture.step_us) for cause, time in time_by_cause(capture.critical_path)]
-    path = ", ".join(f"{cause} {share:.0%}" for cause, share in shares if share >= 0.005)
+    path = ", ".join(f"{CAUSES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005)
     findings = "".join(
-        f"<li><b>{escape(one.message)}</b><br>{'<br>'.join(map(escape, [*one.evidence, one.advice]))}</li>"
+        f"<li><b>{escape(one.message)}</b><br>{'<br>'.join(map(escape, [f'Fix: {one.advice} {one.saving}', *one.evidence]))}</li>"
         for one, _ in with_causes(capture.findings)
     )
-    lines = [f"Critical path: {path}", *capture.notes, *(f"Warning: {text}" for text in capture.warnings)]
+    warnings = "".join(f"<p>Warning: {escape(text)}</p>" for text in capture.warnings)
+    lines = [*(f"Not checked: {text}" for text in capture.not_checked), f"Critical path: {path}", *capture.notes]
     kernels = [
         [kernel.name, kernel.operator or "", f"{kernel.count:,}", duration(kernel.total_us)]
         for kernel in rank.kernels[:_MOST_ROWS]
     ]
     return (
-        f"<div><p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol><p>{'<br>'.join(map(escape, lines))}</p>"
+        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol><p>{'<br>'.join(map(escape, lines))}</p>"
         f"{_operators(rank)}{_table(['Kernel', 'Launched by', 'Calls', 'Time'], kernels, text_columns=2)}</div>"
     )
 

@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 
 from profiler.analysis.diff import diff_captures
-from profiler.analysis.grouping import evidence_of, with_causes
-from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, RankSummary
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, with_causes
 from profiler.analysis.viewing.exploration import Exploration
 from profiler.analysis.viewing.heat_map import heat_map
 from profiler.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
+from profiler.report.wording.terms import roughly
 
 DETAILS = ("operators", "shapes", "kernels", "collectives", "memory", "modules", "sources", "python_calls")
 _SCRIPTS = (
@@ -59,8 +60,8 @@ def capture_overview(capture: CaptureSummary, exploration: Exploration) -> dict[
         "ranks": ranks,
         "items": _items(capture.findings),
         "telling": [rank.number for rank in blamed_first(capture)[:4]],
-        "tickable": exploration.tickable,
-        "mended_steps_us": exploration.steps_us,
+        "told_step_us": capture.told_step_us,
+        "steps_with_fixes": list(map(roughly, exploration.steps_us)),
         "ranks_on_path": sorted(exploration.on_path),
         "on_ranks": exploration.on_ranks,
         "heat_map": heat_map(capture),
@@ -102,8 +103,8 @@ def _items(findings: list[Finding]) -> list[dict[str, Any]]:
         {
             "finding": finding,
             "cause": cause,
-            "evidence": evidence_of(finding, cause),
-            "gain_us": max(finding.gain_us, cause.gain_us if cause else 0),
+            "evidence": list(dict.fromkeys([*finding.evidence, *(cause.evidence if cause else ())])),
+            "gain": roughly(finding.gain_us) if finding.gain_us > finding.gain_high_us / 10 else None,
         }
         for finding, cause in with_causes(findings)
     ]

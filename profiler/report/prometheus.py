@@ -7,7 +7,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamil
 from prometheus_client.registry import Collector
 
 from profiler.analysis.loading.job_status import JobStatus
-from profiler.analysis.monitored.hang import is_ongoing
 
 _FINDINGS = ("hang", "straggler", "imbalance", "stall", "slowdown", "memory_growth", "data_loading", "gc_pause")
 
@@ -37,7 +36,7 @@ class _JobCollector(Collector):
         yield gauge(
             "healthy", "1 without a hang, a silent rank, a straggler or a damaged record.", [], [([], is_healthy)]
         )
-        current = [finding for finding in status.findings if finding.id != "hang" or is_ongoing(finding)]
+        current = [finding for finding in status.findings if finding.id != "hang" or finding.is_ongoing_hang]
         shares = {name: max((one.share for one in current if one.id == name), default=0) for name in _FINDINGS}
         counts = {name: sum(one.id == name for one in current) for name in _FINDINGS}
         yield gauge("findings", "Current findings.", ["finding"], [([name], counts[name]) for name in _FINDINGS])

@@ -8,7 +8,8 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.memory import OUTSIDE_OPERATORS, allocating_operators
 from profiler.analysis.rank.operators import shape_text
-from profiler.analysis.summary import PHASES, CaptureSummary, MonitoredRun, RankSummary, Summary
+from profiler.analysis.rank_summary import PHASES, RankSummary
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
 from profiler.trace.classify import Kind
 from profiler.trace.formats import read_trace
 from profiler.trace.table import Ints
@@ -32,7 +33,7 @@ COLUMNS = {
         "collectives": _KEY
         + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second "
         + "bus_bytes_per_second",
-        "findings": "capture id ranks share message advice gain_us where",
+        "findings": "capture id ranks share message advice gain_us where fix gain_low_us gain_high_us",
         "slow_steps": "rank step duration_us normal_us where",
     }.items()
 }
@@ -55,6 +56,9 @@ def all_rows(summary: Summary) -> Iterator[tuple[str, Iterable[Cells]]]:
                     item.advice,
                     item.gain_us,
                     item.where,
+                    item.fix,
+                    item.gain_low_us,
+                    item.gain_high_us,
                 )
                 for item in source.findings
             ],

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from profiler.analysis.loading.job_status import JobStatus
-from profiler.analysis.wording import ranks_label
+from profiler.figures import ranks_label
 from profiler.report.console import new_table, say
 from profiler.report.terminal import render_findings
 

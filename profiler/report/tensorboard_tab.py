@@ -9,7 +9,7 @@ import msgspec
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
-from profiler.analysis.summary import RankSummary
+from profiler.analysis.rank_summary import RankSummary
 from profiler.errors import ProfilerError, describe
 from profiler.report.library import Library, OpenCapture
 from profiler.report.page_data import capture_overview, comparison, rank_details, run_overview, script_for, web_file

@@ -2,13 +2,13 @@
 
 from rich.console import Console
 
-from profiler.analysis.across_ranks.critical_path import time_by_cause
-from profiler.analysis.grouping import evidence_of, with_causes
-from profiler.analysis.summary import PHASES, CaptureSummary, Finding, Kernel, MonitoredRun, RankSummary, Summary
-from profiler.analysis.wording import duration, size
+from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
+from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, with_causes
+from profiler.figures import duration, size
 from profiler.plurals import counted
 from profiler.ranks import format_ranks
 from profiler.report.console import new_table, say
+from profiler.report.wording.terms import CAUSES
 
 MAX_CAPTURES = 3
 MAX_RANKS = 8
@@ -19,25 +19,44 @@ def render(summary: Summary, console: Console) -> None:
     for capture in summary.captures[-MAX_CAPTURES:]:
         _capture(capture, console)
     for run in summary.runs[-MAX_CAPTURES:]:
-        _run(run, console)
+        shown = [one for one in summary.captures[-MAX_CAPTURES:] if one.ranks and one.ranks[0].run == run.name]
+        _run(run, [finding for capture in shown for finding in capture.findings], console)
     if (earlier := len(summary.captures) - MAX_CAPTURES) > 0:
         say(console, f"--json and the report also have {counted(earlier, 'earlier capture')}.", "dim")
 
 
+def render_answer(verdict: str, findings: list[Finding], not_checked: list[str], console: Console) -> None:
+    say(console, verdict, "bold")
+    if findings:
+        console.print()
+        render_findings(findings, console)
+    if not_checked:
+        console.print()
+    for text in not_checked:
+        say(console, f"Not checked: {text}")
+
+
+def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Console) -> None:
+    """Otherwise a run's verdict is only its first finding's message."""
+    if run.has_died or not run.findings:
+        say(console, run.verdict, "bold")
+    render_findings(findings, console)
+
+
 def render_findings(findings: list[Finding], console: Console) -> None:
-    if not findings:
-        say(console, "No findings: nothing that the trace shows would shorten the step by much.", "green")
     for number, (finding, cause) in enumerate(with_causes(findings), 1):
-        label = finding.id + (f" and {cause.id}" if cause else "")
-        share = finding.share and finding.id != "hang"
-        say(
-            console,
-            f"{number}. {finding.message} [{label}{f', {finding.share:.0%} of the time' * bool(share)}]",
-            "bold",
-        )
-        for line in evidence_of(finding, cause):
+        say(console, f"{number}. {finding.message}", "bold")
+        if cause:
+            say(console, f"   {cause.message}", "bold")
+        say(console, f"   Fix: {finding.advice} {finding.saving}".rstrip())
+        for line in dict.fromkeys([*finding.evidence, *(cause.evidence if cause else ())]):
             say(console, f"   {line}", "dim")
-        say(console, f"   {finding.advice}")
+
+
+def unreported(findings: list[Finding], reported: list[Finding]) -> list[Finding]:
+    """Those of a monitored run that a capture of it does not have too."""
+    new = [(one, cause) for one, cause in with_causes(findings) if not any(map(one.is_same_as, reported))]
+    return [finding for pair in new for finding in pair if finding]
 
 
 def _capture(capture: CaptureSummary, console: Console) -> None:
@@ -45,46 +64,35 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
     count, label = len(capture.ranks), "step" if steps.isdecimal() else "steps"
     is_block = any(rank.source == "record" for rank in capture.ranks)
     held = "one block" if is_block else f"{label} {steps}" if steps else "no step marks"
-    say(console, f"{capture.name}: {counted(count, 'rank')}, {held}", "bold cyan")
+    say(console, f"{capture.name}: {f'{count} ranks, ' * (count > 1)}{held}", "bold cyan")
     if not capture.ranks:
         return
-    say(console, capture.verdict, "bold")
     if not capture.ranks[0].event_count:  # An allocator's snapshot has no times.
-        for finding in capture.findings:
-            for line in (*finding.evidence, finding.advice):
-                say(console, line)
-        for line in (*capture.notes, ""):
+        say(console, capture.verdict, "bold")
+        for line in (*(line for one in capture.findings for line in (*one.evidence, one.advice)), *capture.notes, ""):
             say(console, line)
         return
-    parts = [(cause, time) for cause, time in time_by_cause(capture.critical_path) if time >= 0.005 * capture.step_us]
-    if parts:
-        say(console, "Critical path: " + ", ".join(f"{cause} {time / capture.step_us:.0%}" for cause, time in parts))
+    render_answer(capture.verdict, capture.findings, capture.not_checked, console)
     console.print()
-    if capture.findings or any(part.cause != "unknown" for part in capture.critical_path[:1]):
-        render_findings(capture.findings, console)
-    console.print()
+    if parts := [f"{CAUSES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005]:
+        say(console, f"Critical path: {', '.join(parts)}")
     for line in capture.notes:
         say(console, line)
     blamed = [rank for finding in capture.findings for rank in finding.ranks]
     ranks = sorted(capture.ranks, key=lambda rank: blamed.index(rank.number) if rank.number in blamed else len(blamed))[
         :MAX_RANKS
     ]
-    shown = sorted(ranks, key=lambda rank: rank.number)
-    _show(
-        console,
-        ["Rank", "Step", *(phase.replace("communication", "comm.").capitalize() for phase in PHASES), "Waiting"],
-        [_phase_row(rank) for rank in shown],
+    shown, has_ranks = sorted(ranks, key=lambda rank: rank.number), count > 1 or ranks[0].number > 0
+    phases = [phase.replace("communication", "comm.").capitalize() for phase in PHASES]
+    _show_by_rank(
+        console, ["Recorded step", *phases, "Waiting"], {one.number: [_phase_row(one)] for one in shown}, has_ranks
     )
-    _show(
-        console,
-        ["Device of rank", "Compute", "Other work", "Idle"],
-        [row for rank in shown if (row := _device_row(rank))],
-    )
+    devices = {rank.number: [_device_row(rank.device)] for rank in shown if rank.device}
+    _show_by_rank(console, ["Device: compute", "Other work", "Idle"], devices, has_ranks)
     if count > MAX_RANKS:
         say(console, f"--json and the report also have {counted(count - MAX_RANKS, 'more rank')}.", "dim")
-    _kernels(ranks[0], console)
-    _operators(ranks[0], console)
-    _modules(ranks[0], console)
+    for table in (_kernels, _operators, _modules):
+        table(ranks[0], f" of rank {ranks[0].number}" * has_ranks, console)
     for memory in ranks[0].memory[:2]:
         say(console, f"Peak {memory.device} memory: {size(memory.peak_bytes)}, reached in {memory.peak_operator}.")
     console.print()
@@ -93,22 +101,18 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
 def _phase_row(rank: RankSummary) -> list[str]:
     shares = [f"{rank.breakdown.of(phase) / (rank.step_us or 1):.0%}" for phase in PHASES]
     return [
-        str(rank.number),
         duration(rank.own_step_us or rank.step_us),
         *shares,
         "-" if rank.wait_us is None else duration(rank.wait_us),
     ]
 
 
-def _device_row(rank: RankSummary) -> list[str]:
-    device = rank.device
-    if device is None:
-        return []
+def _device_row(device: Device) -> list[str]:
     parts = (device.compute_us, device.span_us - device.compute_us - device.idle_us, device.idle_us)
-    return [str(rank.number), *(f"{part / (device.span_us or 1):.0%}" for part in parts)]
+    return [f"{part / (device.span_us or 1):.0%}" for part in parts]
 
 
-def _kernels(rank: RankSummary, console: Console) -> None:
+def _kernels(rank: RankSummary, of_rank: str, console: Console) -> None:
     """What the computation consists of: kernels with their shapes, or on the host the operators that count FLOPs."""
     rows = [
         [
@@ -119,10 +123,10 @@ def _kernels(rank: RankSummary, console: Console) -> None:
         ]
         for kernel in sorted(rank.kernels, key=lambda kernel: -kernel.step_us)[:MAX_ROWS]
     ]
-    _show(console, [f"Kernels of rank {rank.number}", "Launched by", "Shapes", "Each step"], rows, text_columns=3)
-    products = [] if rank.device else [shape for shape in rank.shapes if shape.flops][: MAX_ROWS // 2]
-    rows = [[shape.name, shape.shapes, duration(shape.total_host_us / max(len(rank.steps), 1))] for shape in products]
-    _show(console, [f"Largest products of rank {rank.number}", "Shapes", "Each step"], rows, text_columns=2)
+    _show(console, [f"Kernels{of_rank}", "Launched by", "Shapes", "Each step"], rows, text_columns=3)
+    matmuls = [] if rank.device else [shape for shape in rank.shapes if shape.flops][: MAX_ROWS // 2]
+    rows = [[shape.name, shape.shapes, duration(shape.total_host_us / max(len(rank.steps), 1))] for shape in matmuls]
+    _show(console, [f"Largest matmuls{of_rank}", "Shapes", "Each step"], rows, text_columns=2)
 
 
 def _launched_by(kernel: Kernel) -> str:
@@ -130,7 +134,7 @@ def _launched_by(kernel: Kernel) -> str:
     return (kernel.operator or "-")[: 50 if others > 0 else None] + f" and {others} more" * (others > 0)
 
 
-def _operators(rank: RankSummary, console: Console) -> None:
+def _operators(rank: RankSummary, of_rank: str, console: Console) -> None:
     has_rate = rank.options.get("aic_metrics_type") == "ArithmeticUtilization"
     rows = [
         [operator.name, f"{operator.step_count:,.0f}", duration(operator.step_self_host_us)]
@@ -141,7 +145,7 @@ def _operators(rank: RankSummary, console: Console) -> None:
     _show(
         console,
         [
-            f"Operators of rank {rank.number}, each step",
+            f"Operators{of_rank}, each step",
             "Calls",
             "Self host",
             *["Device"] * bool(rank.device),
@@ -151,56 +155,58 @@ def _operators(rank: RankSummary, console: Console) -> None:
     )
 
 
-def _modules(rank: RankSummary, console: Console) -> None:
+def _modules(rank: RankSummary, of_rank: str, console: Console) -> None:
     side, steps = "device" if rank.device else "host", max(len(rank.steps), 1)
     phases = ("forward", "backward", "recompute")
     rows = [
         [module.name, *(duration(getattr(module, f"{phase}_{side}_us") / steps) for phase in phases)]
         for module in sorted(rank.modules, key=lambda module: -getattr(module, f"{side}_us"))[:MAX_ROWS]
     ]
-    _show(console, [f"Modules of rank {rank.number}, each step on the {side}", *map(str.capitalize, phases)], rows)
+    _show(console, [f"Modules{of_rank}, each step on the {side}", *map(str.capitalize, phases)], rows)
 
 
-def _run(run: MonitoredRun, console: Console) -> None:
-    title = (
-        f"Monitor of {run.name}: {counted(len(run.ranks), 'rank')}" if run.ranks else f"Flight recorder of {run.name}"
-    )
-    say(console, title, "bold cyan")
-    if run.findings:
-        render_findings(run.findings, console)
-    else:
-        say(console, run.verdict, "green")
-    _incident(run, console)
+def _run(run: MonitoredRun, reported: list[Finding], console: Console) -> None:
+    has_ranks = len(run.ranks) + len(run.missing_ranks) > 1
+    title = f"{'Monitor' if run.ranks else 'Flight recorder'} of {run.name}"
+    say(console, title + f": {counted(len(run.ranks), 'rank')}" * has_ranks, "bold cyan")
+    findings = unreported(run.findings, reported)
+    render_run_answer(run, findings, console)
+    if len(findings) < len(run.findings):
+        say(console, "It also saw what is reported above." if findings else "What it found is reported above.")
+    _incident(run, has_ranks, console)
     slow_steps = sorted((slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: -slow.duration_us)[
         :MAX_ROWS
     ]
     rows = [
-        [slow.where, str(slow.rank), str(slow.step), duration(slow.duration_us), duration(slow.normal_us)]
+        [
+            slow.where,
+            *[str(slow.rank)] * has_ranks,
+            str(slow.step),
+            duration(slow.duration_us),
+            duration(slow.normal_us),
+        ]
         for slow in slow_steps
     ]
-    _show(console, ["Slowest steps: where", "Rank", "Step", "Took", "Normal"], rows)
-    rows = [
-        [
-            str(rank.rank),
-            timer.name,
-            f"{timer.count:,}",
-            *map(duration, (timer.p50_us, timer.p90_us, timer.p99_us, timer.max_us)),
+    _show(console, ["Slowest steps: where", *["Rank"] * has_ranks, "Step", "Took", "Normal"], rows)
+    timers = {
+        rank.rank: [
+            [timer.name, f"{timer.count:,}", *map(duration, (timer.p50_us, timer.p90_us, timer.p99_us, timer.max_us))]
+            for timer in rank.timers[:10]
         ]
         for rank in run.ranks[: MAX_RANKS // 2]
-        for timer in rank.timers[:10]
-    ]
-    _show(console, ["Rank", "Timer", "Steps", "p50", "p90", "p99", "Max"], rows, text_columns=2)
+    }
+    _show_by_rank(console, ["Timer", "Steps", "p50", "p90", "p99", "Max"], timers, has_ranks)
     for rank in run.ranks[: MAX_RANKS // 2]:
         samples = f", {rank.samples_per_second:,.1f} samples/s" if rank.samples_per_second else ""
+        who = f"Rank {rank.rank}: " * has_ranks
         say(
             console,
-            f"Rank {rank.rank}: {rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory "
-            f"{size(rank.peak_host_bytes)}.",
+            f"{who}{rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory {size(rank.peak_host_bytes)}.",
         )
     console.print()
 
 
-def _incident(run: MonitoredRun, console: Console) -> None:
+def _incident(run: MonitoredRun, has_ranks: bool, console: Console) -> None:
     """The steps before the latest, side by side for the blamed ranks and a few more."""
     latest = max((one for rank in run.ranks for one in rank.incidents), key=lambda one: one.step, default=None)
     if latest is None:
@@ -216,10 +222,22 @@ def _incident(run: MonitoredRun, console: Console) -> None:
         for step in range(latest.step - MAX_ROWS + 1, latest.step + 1)
         if any(step in column for column in columns)
     ]
-    _show(console, [f"Steps up to {latest.step}: {latest.reason}", *(f"Rank {rank.rank}" for rank in ranks)], rows)
+    _show(
+        console,
+        [
+            f"Steps up to {latest.step}: {latest.reason}",
+            *(f"Rank {rank.rank}" if has_ranks else "Took" for rank in ranks),
+        ],
+        rows,
+    )
 
 
 def _show(console: Console, headers: list[str], rows: list[list[str]], text_columns: int = 1) -> None:
     if rows:
         console.print()
         console.print(new_table(headers, rows, text_columns))
+
+
+def _show_by_rank(console: Console, headers: list[str], rows: dict[int, list[list[str]]], has_ranks: bool) -> None:
+    lines = [[str(rank)] * has_ranks + row for rank, own in rows.items() for row in own]
+    _show(console, ["Rank"] * has_ranks + headers, lines, text_columns=1 + has_ranks)

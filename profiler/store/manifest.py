@@ -28,6 +28,13 @@ class Crowding(msgspec.Struct):
     """How many of the process's threads were running or ready to run, on average."""
 
 
+class CoreUse(msgspec.Struct, gc=False):
+    used: float
+    """How many cores a rank and its DataLoader workers kept busy, on average."""
+    available: float
+    """The rank's share of the cores that the job may use on its host."""
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     state: Literal["exported", "published"] = "exported"
@@ -54,7 +61,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     opening_ms: float | None = None
     """And when it opened."""
     unrecorded_step_ms: float | None = None
-    """The median of the last few steps before the window. Recording makes a step longer."""
+    """The usual step just before the window, or after an early one. Recording makes a step longer."""
+    unrecorded_wait_ms: float | None = None
+    """The part of that spent waiting for a DataLoader. Its workers may keep up only with the slower, recorded step."""
+    core_use: CoreUse | None = None
     starved_share: float | None = None
     """The part of the window in which the recording thread was ready to run but had no core."""
     marks_waits: bool = False

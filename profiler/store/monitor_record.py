@@ -11,6 +11,7 @@ from profiler.errors import ProfilerError
 from profiler.ranks import Rank
 from profiler.store.files import require_known_version
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
+from profiler.store.manifest import CoreUse
 from profiler.store.places import printable, read_bytes
 from profiler.user_code import name_line, own_line
 
@@ -64,6 +65,10 @@ class SlowStep(msgspec.Struct):
     """The rank was waiting for other ranks."""
 
 
+# The key in `stalls` of the slow steps that Python's garbage collector made.
+GC_STALL = "garbage collection"
+
+
 class Stall(msgspec.Struct):
     """All slow steps that were blamed on one function."""
 
@@ -73,6 +78,11 @@ class Stall(msgspec.Struct):
     extra_us: float = 0.0
     steps: list[int] = []
     """The latest."""
+
+    @property
+    def line(self) -> str | None:
+        """For a collection, `where` is stored with GC_STALL before the line that set it off, if that is known."""
+        return self.where.removeprefix(GC_STALL).removeprefix(", at ") or None
 
 
 class Slowdown(msgspec.Struct):
@@ -218,6 +228,9 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     arrivals: list[Arrivals] = []
     spare_host_bytes: int | None = None
     spare_device_bytes: int | None = None
+    core_use: CoreUse | None = None
+    has_data_loader: bool | None = None
+    """False where `data` is only the time in `timed()`."""
     counted_until_step: _Count = 0
     """Where a watcher that is started again goes on."""
 

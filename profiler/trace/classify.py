@@ -74,6 +74,8 @@ GENERATED_PREFIX = "generate: new tokens: "
 LOADER_PREFIX = "enumerate(DataLoader)"
 MODULE_PREFIX = "nn.Module: "
 is_step_mark = re.compile(rf"{STEP_PREFIX}\d{{1,15}}").fullmatch
+is_data_loader = re.compile(r"enumerate\(Data(Loader|Pipe)\)").match
+is_loading_without_workers = re.compile(rf"{re.escape(LOADER_PREFIX)}#_SingleProcess").match
 is_data_wait = re.compile(
     r"enumerate\(Data(Loader|Pipe)\)|Profiler\.timed$|(## )?(data(_?load(er|ing)?)?|load_batch|wait_for_batch)( ##)?$",
     re.IGNORECASE,
@@ -82,6 +84,7 @@ is_forward_range = re.compile(r"(## )?forward( ##)?$|(Distributed|FullySharded)D
 is_backward = re.compile(r"autograd::engine::evaluate_function|\w+Backward\d*$|(?i:(## )?backward( ##)?$)").match
 is_autograd_node = re.compile(r"autograd::engine::evaluate_function").match
 is_optimizer = re.compile(r"Optimizer\.|(## )?optimizer( ##)?$", re.IGNORECASE).match
+optimizer_step = re.compile(r"Optimizer\.step#(\w+)\.step").match
 is_module_call = re.compile(re.escape(MODULE_PREFIX)).match
 _VLLM_STEP = re.compile(r"execute_(?:\d+_)?(?:context|new)_(\d{1,9})(?:\([^)]*\))?_(?:generation|cached)_(\d{1,9})")
 _SGLANG_STEP = re.compile(r"step\[([A-Z_]+) bs=")
@@ -134,6 +137,20 @@ ALLOCATION = "[memory]"
 is_tensor_operator = re.compile(r"aten::").match
 is_convolution = re.compile(r"aten::convolution(_backward)?$").match
 is_matrix_product = re.compile(r"aten::(mm|bmm|addmm|baddbmm|_addmm_activation)$").match
+# Operators with weights. A model's own work is told from the code around it by these.
+is_layer = re.compile(
+    r"aten::(linear|matmul|einsum|b?mm|addmm|baddbmm|_?conv(\dd|olution|_transpose\dd)|embedding(_bag)?|lstm|gru"
+    r"|(layer|batch|group|rms)_norm|scaled_dot_product_attention|_native_multi_head_attention"
+    r"|_transformer_encoder_layer_fwd)$|Torch-Compiled Region"
+).match
+is_indexing = re.compile(r"aten::(select|unbind|slice|index|narrow)$").match
+is_tensor_from_python = re.compile(r"aten::lift_fresh").match
+is_scalar_read = re.compile(r"aten::(item|_local_scalar_dense|is_nonzero)$").match
+is_fused_optimizer = re.compile(r"aten::_fused_(adamw?|sgd|adagrad)").match
+is_foreach = re.compile(r"aten::_foreach_").match
+is_copy_to_host = re.compile(r"DtoH").search
+is_copy_to_device = re.compile(r"HtoD").search
+is_pinned_copy = re.compile(r"Pinned").search
 is_copy_operator = re.compile(r"aten::(copy_|clone|contiguous|to|_to_copy|reshape|cat|stack)$").match
 is_frame_compilation = re.compile(r"_compile\.(<locals>\.)?compile_inner( \(dynamo_timed\))?$").match
 is_compiled_code = re.compile(

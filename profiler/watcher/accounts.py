@@ -121,6 +121,8 @@ class Accounts:
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.places.by_step())
         record.spare_host_bytes = self._process.spare_bytes(record.world_size) or record.spare_host_bytes
+        record.core_use = self._process.core_use(record.world_size) or record.core_use
+        record.has_data_loader = record.has_data_loader or self.log.has_data_loader
 
     def _mark_capture(self, start: int, end: int, source: str) -> None:
         captures = self.record.captures

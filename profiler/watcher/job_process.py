@@ -10,7 +10,9 @@ from pathlib import Path
 import psutil
 
 from profiler import host_memory
+from profiler.host_cores import CoreMeter
 from profiler.store.journal_notes import GOT_SIGTERM, Ended
+from profiler.store.manifest import CoreUse
 from profiler.user_code import Stack
 from profiler.watcher.py_spy import read_stacks
 
@@ -34,6 +36,10 @@ class Process:
         return None
 
     def spare_bytes(self, world_size: int) -> int | None:
+        return None
+
+    def core_use(self, world_size: int) -> CoreUse | None:
+        """Since the first call."""
         return None
 
     def seconds_without_a_core(self, native_thread: int) -> float:
@@ -60,6 +66,11 @@ class JobProcess(Process):
         self.has_hung_up = False
         """Its end of the socket is closed, which is the first sign of its death."""
         self._pid, self._handle = pid, handle
+        self._cores: CoreMeter | None = None
+
+    def core_use(self, world_size: int) -> CoreUse | None:
+        meter, self._cores = self._cores, self._cores or CoreMeter(self._pid, world_size)
+        return meter.read() if meter else None
 
     def death(self, now: int) -> Ended | None:
         if self._pid in (os.getppid(), os.getpid()) and not self.has_hung_up:

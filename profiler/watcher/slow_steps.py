@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profiler.store.journal_notes import JobDescription, LogLine, Message, News
-from profiler.store.monitor_record import Slowdown, SlowStep, Stall
+from profiler.store.monitor_record import GC_STALL, Slowdown, SlowStep, Stall
 from profiler.watcher.normal_pace import NormalPace
 from profiler.watcher.places import Places, Spot, shares
 from profiler.watcher.step_log import Finished, KeptStep
@@ -102,7 +102,7 @@ class SlowSteps:
         record, where, key = self._record, spot.where if spot else NOT_SAMPLED, spot.function if spot else None
         only_waited = spot is not None and spot.activity == "peers"
         if collecting > extra / 2:
-            key, only_waited = "garbage collection", False
+            key, only_waited = GC_STALL, False
             where = f"{key}, at {where}" if spot else key
         stack = spot.stack if spot else []
         slow = SlowStep(
@@ -111,7 +111,11 @@ class SlowSteps:
         self._tally.add_slow_step(slow)
         if only_waited or (key is None and record.world_size > 1):
             return
-        if key and (key in record.stalls or len(record.stalls) < _MOST_STALLS):
+        if key:
+            if key not in record.stalls and len(record.stalls) >= _MOST_STALLS:
+                # The cheapest of those seen longest ago makes room, so a new stall has time to add up.
+                oldest = sorted(record.stalls, key=lambda name: record.stalls[name].steps[-1:])[: _MOST_STALLS // 2]
+                del record.stalls[min(oldest, key=lambda name: record.stalls[name].extra_us)]
             stall = record.stalls.setdefault(key, Stall(where, spot.callers if spot else []))
             stall.count, stall.extra_us = stall.count + 1, stall.extra_us + extra / 1e3
             stall.steps = [*stall.steps[1 - _STEPS_OF_A_STALL :], step]

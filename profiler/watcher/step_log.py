@@ -57,7 +57,7 @@ class StepLog:
         self.kept: deque[KeptStep] = deque(maxlen=KEPT_STEPS)
         self.edges: deque[tuple[int, int]] = deque(maxlen=_MOST_EDGES)
         """When the host came to the edge of a phase or a step, and when the device did."""
-        self.on_device = self.has_trained = False
+        self.on_device = self.has_trained = self.has_data_loader = False
         self.waiting = self.longest_waiting_ns = self.latest_pace_ns = 0
         """How many entries wait for `take_finished`, the longest step among them, and the mean of the latest."""
         self._job, self._name_of = job, name_of
@@ -176,6 +176,7 @@ class StepLog:
             own = timers[self._name_of(number)] = dict(self._unfinished.pop(number))
             for step in [step for step in by_step if step >= before_step]:
                 self._unfinished[number][step] = own.pop(step)
+        self.has_data_loader |= "loader" in timers
         # A loader that is given to `timed` is seen twice.
         for step, nanoseconds in timers.pop("loader", {}).items():
             waits = timers.setdefault("data", {})

@@ -39,6 +39,7 @@ _CARRIED = (
     "metadata",
     "pause_ms",
     "unrecorded_step_ms",
+    "unrecorded_wait_ms",
     "starved_share",
     "marks_waits",
     "calls",
@@ -90,6 +91,7 @@ def _metadata(stream: EventStream, manifest: Manifest, nesting: Nesting) -> dict
         distributed |= {key: value for key, value in theirs.items() if key not in distributed}
     carried = {key: getattr(manifest, key) for key in _CARRIED} | {
         "crowding": msgspec.to_builtins(manifest.crowding),
+        "core_use": msgspec.to_builtins(manifest.core_use),
         "extra_tracks": nesting.extra_tracks,
         "samples": json.loads(manifest.samples or "null"),
     }

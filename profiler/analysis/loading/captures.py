@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from profiler.analysis.combine import combine_ranks
 from profiler.analysis.loading.snapshot import summarise_snapshot
 from profiler.analysis.loading.stored import Result
-from profiler.analysis.summary import CaptureSummary, RankSummary, Unreadable
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary, Unreadable
 from profiler.ranks import format_ranks
 from profiler.store.discovery import TraceFolder, orphaned_summaries
 from profiler.store.layout import CAPTURE_NAME, rank_in_name

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
-from profiler.analysis.monitored.run import summarise_run
+from profiler.analysis.monitored_run import summarise_run
 from profiler.analysis.summary import MonitoredRun, Summary
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
@@ -63,7 +63,18 @@ def collect_summary(
             (slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: (slow.step, slow.rank)
         )
     ]
-    return Summary(captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings)
+    return share_gains(Summary(captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings))
+
+
+def share_gains(summary: Summary) -> Summary:
+    """One answer has one figure for a fix. A capture sees more than the monitor, so its run's latest has the say."""
+    latest = {capture.ranks[0].run: capture for capture in summary.captures if capture.ranks}
+    for run in summary.runs:
+        for finding in run.findings if run.name in latest else ():
+            if same := next(filter(finding.is_same_as, latest[run.name].findings), None):
+                for field in ("fix", "advice", "saving", "gain_us", "gain_low_us", "gain_high_us"):
+                    setattr(finding, field, getattr(same, field))
+    return summary
 
 
 def summarise_traces(

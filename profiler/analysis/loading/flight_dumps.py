@@ -9,12 +9,15 @@ from typing import Any
 
 import msgspec
 
-from profiler.analysis.across_ranks.deadlock import Standing, find_deadlock, has_waiting_ranks
+from profiler.analysis.detectors.deadlock import find_deadlock, has_waiting_ranks
 from profiler.analysis.loading.frames import lines_in
+from profiler.analysis.standings import Standing
 from profiler.analysis.summary import MonitoredRun
-from profiler.analysis.wording import ranks_label
 from profiler.errors import ProfilerError, describe
 from profiler.ranks import MAX_RANK, format_ranks
+from profiler.report.wording import runs as wording
+from profiler.report.wording.hangs import hang_finding
+from profiler.report.wording.terms import Job
 from profiler.store.flight_entries import call_of, standing
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
@@ -113,20 +116,17 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     texts = {group: format_ranks(ranks) for group, ranks in members.items()}
     standings = [_standing(rank, dump, members, texts) for rank, dump in sorted(dumps.items())]
     absent = sorted({rank for ranks in members.values() for rank in ranks} - set(dumps))
-    warnings = [f"{ranks_label(absent)}: no readable dump. A rank that has died leaves none."] if absent else []
+    warnings = [wording.no_dump(absent)] if absent else []
     is_pending = any(one.waits for one in standings)
     if not is_pending and not has_waiting_ranks(standings):
-        return MonitoredRun(name, [], [], "No rank was waiting in a collective when these dumps were taken.", warnings)
+        return MonitoredRun(name=name, verdict=wording.NOBODY_WAITS, warnings=warnings)
     if not is_pending:
-        warnings.append("No call is pending, and only the ranks' counts differ. If the job was running, it is no hang.")
+        warnings.append(wording.ONLY_COUNTS_DIFFER)
     # A rank whose dump was not given is only blamed if none that is there can be.
-    finding = find_deadlock(standings, [*absent, *unreadable])
-    if not finding.ranks:
-        finding = find_deadlock(standings, unreadable)
-    elif absent:
-        doubt = f" {ranks_label(absent)} left no readable dump, and may be at fault too."
-        finding = msgspec.structs.replace(finding, message=finding.message + doubt)
-    return MonitoredRun(name, [], [finding], finding.message, warnings)
+    deadlock = find_deadlock(standings, [*absent, *unreadable])
+    deadlock.absent = absent
+    finding = hang_finding(deadlock if deadlock.culprits else find_deadlock(standings, unreadable), Job(has_ranks=True))
+    return MonitoredRun(name=name, verdict=finding.message, warnings=warnings, findings=[finding])
 
 
 def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict[str, str]) -> Standing:
@@ -141,5 +141,7 @@ def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict
     latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)
     lines = lines_in((latest or dump.entries[-1]).frames) if dump.entries else []
     where = name_line(*own_line(lines)) if lines else None
-    condition = "" if waits or not where else f"has not come, and made its last call at {where}"
-    return Standing(rank, own, where, [name_line(*line) for line in lines], None, waits, condition)
+    stack = [name_line(*line) for line in lines]
+    return Standing(
+        rank=rank, calls=own, where=where, stack=stack, waits=waits, state=None if waits or not where else "last_call"
+    )

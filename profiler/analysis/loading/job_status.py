@@ -5,11 +5,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from profiler.analysis.monitored.hang import is_ongoing
-from profiler.analysis.monitored.run import judge_run
+from profiler.analysis.monitored_run import judge_run
 from profiler.analysis.summary import Finding
-from profiler.analysis.wording import ranks_label
 from profiler.errors import ProfilerError, describe
+from profiler.figures import ranks_label
 from profiler.ranks import parse_ranks
 from profiler.store.control import JobChannel, SeenStatus
 from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX
@@ -46,7 +45,10 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     ended = {record.rank: record.ended for record in records if record.ended}
     by_rank = {record.rank: record for record in records}
     ranks = [_describe(rank, statuses.get(rank), by_rank.get(rank)) for rank in sorted({*expected, *statuses})]
-    silent, hang = [one["rank"] for one in ranks if one["state"] == "silent"], next(filter(is_ongoing, findings), None)
+    silent, hang = (
+        [one["rank"] for one in ranks if one["state"] == "silent"],
+        next((one for one in findings if one.is_ongoing_hang), None),
+    )
     current = next((finding.message for finding in findings if finding.id != "hang"), None)
     causes = [one["cause"] for one in ranks if one["state"] == "silent"]
     cause = (causes[0] or "").removeprefix("the job ") if len(set(causes)) == 1 else ""

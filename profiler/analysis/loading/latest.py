@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
-from profiler.analysis.wording import utc_time
+from profiler.figures import utc_time
 from profiler.store import places
 from profiler.store.latest_run import noted_run
 

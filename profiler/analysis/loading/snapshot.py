@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -10,9 +9,11 @@ import msgspec
 
 from profiler.analysis.loading.frames import lines_in
 from profiler.analysis.loading.stored import unreadable
-from profiler.analysis.summary import Breakdown, CaptureSummary, Finding, Holder, Memory, RankSummary
-from profiler.analysis.wording import size
+from profiler.analysis.problems import MemoryAtPeak
+from profiler.analysis.rank_summary import Breakdown, Holder, Memory, RankSummary
+from profiler.analysis.summary import CaptureSummary
 from profiler.errors import ProfilerError, describe
+from profiler.report.wording.snapshots import describe_snapshot
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.store.plain_data import read_plain_data
@@ -56,58 +57,25 @@ class _Snapshot(msgspec.Struct):
     device_traces: list[list[_Action]] = []
 
 
-@dataclass
-class _Device:
-    memory: Memory
-    failure: _Action | None
-    allocated: int
-    """This and `reserved` are at the failure, or else at the peak."""
-    reserved: int
-    is_expandable: bool
-    at_the_end: str
-
-
 def summarise_snapshot(path: str, folder: str) -> CaptureSummary:
     name = printable(folder if os.path.basename(path) == folder else f"{folder}/{os.path.basename(path)}")
     try:
         snapshot = _read(path)
     except (ProfilerError, OSError, MemoryError) as error:
         bad = unreadable(path, f"{path}: {describe(error)}")
-        return CaptureSummary(name, [], [], [], [bad], [bad.error], verdict="The snapshot could not be read.")
+        return CaptureSummary(
+            name=name, verdict="The snapshot could not be read.", warnings=[bad.error], unreadable=[bad], ranks=[]
+        )
     histories = dict(enumerate(snapshot.device_traces))
     numbers = {segment.device for segment in snapshot.segments} | {at for at in histories if histories[at]}
     devices = [
         _device(number, [one for one in snapshot.segments if one.device == number], histories.get(number, []))
         for number in sorted(numbers)[:64]
     ]
-    devices.sort(key=lambda device: (device.failure is None, -device.allocated))
+    devices.sort(key=lambda device: (device.failed_bytes is None, -device.allocated))
     rank = RankSummary(rank=rank_in_name(path), trace=printable(path), breakdown=Breakdown())
     rank.memory = [device.memory for device in devices]
-    if not devices:
-        return CaptureSummary(name, [rank], [], verdict="The allocator held no memory, and has no history.")
-    first, holders = devices[0], devices[0].memory.holders
-    held = [
-        f"{size(holder.bytes)} {f'was allocated at {holder.where}' if holder.where else 'has no stack'}."
-        for holder in holders[:5]
-    ]
-    state = f"{size(first.allocated)} was allocated and {size(first.reserved)} reserved on {first.memory.device}"
-    warnings = []
-    if not any(holder.where for holder in holders):
-        warnings = ["It has no stacks. Call torch.cuda.memory._record_memory_history() first, or use memory_profile."]
-    if first.allocated > first.reserved:
-        warnings.append("Its history has more allocated than was reserved, so the peak is in doubt.")
-    if first.failure:
-        lines = lines_in(first.failure.frames)
-        where = name_line(*own_line(lines)) if lines else None
-        verdict = (
-            f"Memory ran out on a request for {size(first.failure.size)}{f' at {where}' * bool(where)}, when {state}."
-        )
-        finding = Finding("out_of_memory", [rank.number], 0.0, verdict, _remedy(first), held, where=where)
-        return CaptureSummary(name, [rank], [finding], warnings=warnings, verdict=verdict, notes=[first.at_the_end])
-    verdict = f"At the {'peak' if first.memory.timeline else 'snapshot'}, {state}."
-    return CaptureSummary(
-        name, [rank], [], warnings=warnings, verdict=verdict, notes=[*held, first.at_the_end, _remedy(first)]
-    )
+    return describe_snapshot(name, rank, devices[0] if devices else None)
 
 
 def _read(path: str) -> _Snapshot:
@@ -121,7 +89,7 @@ def _read(path: str) -> _Snapshot:
         raise ProfilerError(f"It is no allocator snapshot ({error}). Give one from _dump_snapshot().") from None
 
 
-def _device(number: int, segments: list[_Segment], history: list[_Action]) -> _Device:
+def _device(number: int, segments: list[_Segment], history: list[_Action]) -> MemoryAtPeak:
     """The segments are the state at the end, and the history leads up to it."""
     frees = "free_requested" if any(one.action == "free_requested" for one in history) else "free_completed"
     allocated_now, reserved_now = (
@@ -145,12 +113,20 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> _D
         bytes_after_step=[],
         timeline=[(times[at], allocated[at]) for at in points],
     )
-    at_the_end = (
-        f"When the snapshot was taken, {size(allocated_now)} was allocated ({allocated_now:,} bytes) and "
-        f"{size(reserved_now)} reserved ({reserved_now:,} bytes). Its history has {len(history):,} entries."
+    failure, unused = history[moment - 1] if failures else None, reserved[moment] - allocated[moment]
+    would_fit = failure and unused > 0 and unused + failure.device_free >= failure.size
+    is_fragmented = bool(would_fit) if failure else unused > _UNUSED_SHARE * reserved[moment]
+    return MemoryAtPeak(
+        memory=memory,
+        allocated=allocated[moment],
+        reserved=reserved[moment],
+        failed_bytes=failure.size if failure else None,
+        failed_at=memory.peak_operator if failure and lines else None,
+        is_fragmented=is_fragmented and not any(one.is_expandable for one in segments),
+        allocated_at_end=allocated_now,
+        reserved_at_end=reserved_now,
+        entries=len(history),
     )
-    failure, is_expandable = history[moment - 1] if failures else None, any(one.is_expandable for one in segments)
-    return _Device(memory, failure, allocated[moment], reserved[moment], is_expandable, at_the_end)
 
 
 def _levels(changes: list[int], final: int) -> list[int]:
@@ -185,21 +161,3 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
     for (_, where), count in held.items():
         by_line[where] += count
     return [Holder(function[where], count, None, where) for where, count in by_line.most_common(_HOLDERS) if count]
-
-
-def _remedy(device: _Device) -> str:
-    unused, failure = device.reserved - device.allocated, device.failure
-    is_scattered = (
-        unused + failure.device_free >= failure.size and unused > 0
-        if failure
-        else unused > _UNUSED_SHARE * device.reserved
-    )
-    if is_scattered and not device.is_expandable:
-        return (
-            f"{size(unused)} was reserved but not in use{', in pieces too small for the request' * bool(failure)}. Set "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep tensors' sizes the same from step to step."
-        )
-    return (
-        "To need less, shrink the largest holders: a smaller batch or activation checkpointing for activations, a "
-        "16-bit type or sharding for weights and the optimizer's state, and detach() for what outlives its step."
-    )

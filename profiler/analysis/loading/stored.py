@@ -6,7 +6,8 @@ import msgspec
 
 from profiler import __version__
 from profiler.analysis.rank.summarise import summarise_rank
-from profiler.analysis.summary import SCHEMA_VERSION, RankSummary, Unreadable
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import SCHEMA_VERSION, Unreadable
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.layout import rank_in_name

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.host_time import LONG_STRETCH_NS, HostTime
+from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.thresholds import LONG_STRETCH_NS, UNSEEN_DEVICE_SHARE
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS
@@ -27,6 +28,7 @@ class Causes:
     unclaimed: Intervals
     times: dict[str, Intervals] = field(default_factory=dict)
     issuing_ns: int = 0
+    hidden_ns: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def claim(self, cause: str, time: Intervals) -> None:
@@ -48,14 +50,14 @@ def find_causes(activity: Activity, windows: StepWindows, host: HostTime, works_
     specific = {
         "gc_pause": activity.garbage_collection,
         "recompile": host.compiling,
-        "startup": activity.host_time(host.startup_calls),
+        "startup": activity.host_time(host.startup_calls) | host.one_off[0],
         "allocator": activity.host_time(host.allocator_calls),
         "data_loading": activity.data_wait,
     }
     explained = host.in_communication
     for time in specific.values():
         explained |= time
-    long_gaps = host.long_gaps(explained)
+    long_gaps = host.long_gaps(explained) | host.python_inside_operators
     if activity.has_device:
         _claim_device_time(causes, activity, host, long_gaps)
     for cause, time in specific.items():
@@ -69,6 +71,9 @@ def find_causes(activity: Activity, windows: StepWindows, host: HostTime, works_
     _doubt_what_is_missing(causes, activity, windows, host, works_alone)
     if activity.has_device:
         _charge_lost_lead(causes, activity, host)
+        _doubt_first_wait(causes, activity, host)
+    else:
+        _doubt_unseen_device(causes, windows, host)
     return causes
 
 
@@ -84,8 +89,10 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
     calls = np.flatnonzero((activity.host.kind == Kind.RUNTIME) & activity.on_program_thread)
     held_up = np.append(host.blocking_calls, calls[activity.host.duration[calls] > 5 * _TURNAROUND_NS])
     issuing = causes.unclaimed - long_gaps - activity.host_time(held_up) - host.in_communication
-    # Waits in a loader or a collection are left out, since a replay may take them away.
-    causes.issuing_ns = (issuing - activity.data_wait - activity.garbage_collection).total
+    # What a fix may take away is kept apart.
+    apart = {"python": long_gaps, "data_loading": activity.data_wait, "gc_pause": activity.garbage_collection}
+    causes.issuing_ns = (issuing - activity.data_wait - activity.garbage_collection - host.one_off[0]).total
+    causes.hidden_ns = {cause: (time & causes.unclaimed).total for cause, time in apart.items()}
     causes.claim("compute", activity.device_compute)
     # While the host has yet to launch what comes next, a collective holds nothing up.
     communicating = Intervals.of(table, rows[activity.is_device_communication])
@@ -126,6 +133,41 @@ def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> Non
     causes.move(lost & covered, "python", "host_sync")
 
 
+def _doubt_first_wait(causes: Causes, activity: Activity, host: HostTime) -> None:
+    """A call that blocks before the trace's first device event waits for kernels from before the capture."""
+    first = activity.table.start[activity.device_rows].min()
+    causes.move(
+        activity.host_time(host.blocking_calls) & Intervals(first[None] * 0, first[None]), "host_sync", "unknown"
+    )
+
+
+def _doubt_unseen_device(causes: Causes, windows: StepWindows, host: HostTime) -> None:
+    """Torch records no kernel of some devices, such as Apple's. An operator's time is then only that of issuing it."""
+    share = (host.reading_scalars & windows.measured).total / max(windows.measured.total, 1)
+    if share >= UNSEEN_DEVICE_SHARE:
+        for cause in ("compute", "copies", "small_ops"):
+            causes.move(causes.of(cause), cause, "unknown")
+        causes.warnings.append(
+            f"{share:.0%} of the time goes to waits in aten::item, so the work runs on a GPU whose kernels are not in "
+            "the trace, as on Apple's. What that GPU does cannot be told."
+        )
+
+
+def _idle_edges(activity: Activity, windows: StepWindows) -> Intervals:
+    """In another tool's trace, the profiler's own start and stop look like Python before and after all work."""
+    table, host = activity.table, activity.host
+    rows = host.rows[activity.on_program_thread & ~activity.host_named(classify.is_synchronize_call)]
+    if table.meta("stepProfiler", "run", str) or not len(rows):
+        return Intervals.none()
+    if not windows.numbers or windows.found_by:
+        return ~Intervals(table.start[rows].min()[None], table.end(rows).max()[None])
+    ends = np.sort(table.end(rows))
+    pauses = windows.end - ends[np.maximum(np.searchsorted(ends, windows.end, "right") - 1, 0)]
+    if len(pauses) < 2 or pauses[-1] <= pauses[:-1].max():
+        return Intervals.none()
+    return Intervals(windows.end[-1:] - pauses[-1] + pauses[:-1].max(), windows.end[-1:])
+
+
 def _doubt_what_is_missing(
     causes: Causes, activity: Activity, windows: StepWindows, host: HostTime, works_alone: bool
 ) -> None:
@@ -135,6 +177,9 @@ def _doubt_what_is_missing(
     is_empty = (~host.between_operators | activity.data_wait).within(windows.start, windows.end) == 0
     doubts["the trace shows no work of the host there. It may be on a thread that was not recorded"] = steps.where(
         is_empty & (activity.has_device or not works_alone)
+    )
+    doubts["it lies at the capture's edge, and may be the profiler's own start or stop"] = _idle_edges(
+        activity, windows
     )
     is_backward = activity.host_named(classify.is_backward)
     if not (is_backward & (activity.host.kind == Kind.OPERATOR)).any():

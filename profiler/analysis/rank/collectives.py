@@ -10,7 +10,7 @@ from profiler.analysis.rank.groups import Groups
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.skeleton import waits_for_each
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Collective
+from profiler.analysis.rank_summary import Collective
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Transfer

@@ -8,7 +8,7 @@ from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Device, Kernel, Launcher
+from profiler.analysis.rank_summary import Device, Kernel, Launcher
 from profiler.trace import classify
 from profiler.trace.table import EventTable, Ints
 

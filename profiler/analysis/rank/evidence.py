@@ -9,16 +9,24 @@ from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import on_axis
+from profiler.analysis.rank.phases import optimizer_time
+from profiler.analysis.rank.program_parts import Loops
 from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.rank.wasteful_compute import Waste
-from profiler.analysis.summary import Symptom
+from profiler.analysis.rank_summary import Symptom
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints
 
 
 def gather_evidence(
-    activity: Activity, measured: Intervals, host: HostTime, causes: Causes, waste: dict[str, Waste], sampled: Sampled
+    activity: Activity,
+    measured: Intervals,
+    host: HostTime,
+    causes: Causes,
+    waste: dict[str, Waste],
+    sampled: Sampled,
+    loops: Loops,
 ) -> dict[str, Symptom]:
     table, tree = activity.table, activity.host
 
@@ -46,6 +54,7 @@ def gather_evidence(
         callers = activity.callers(activity.launching_operator[activity.is_device_compute])
         issuers[callers >= 0] = tree.rows[callers[callers >= 0]]
     issued = issuers[is_measured]
+    issued = issued[~(optimizer_time(activity) | loops.time).holds(table.start[issued])]
     copies = np.append(activity.device_rows[activity.is_device_copy], tree.rows[host.copying[1]])
     symptoms = {
         "data_loading": symptom(tree.rows[waits], activity.data_wait),
@@ -53,7 +62,8 @@ def gather_evidence(
         "recompile": symptom(
             tree.rows[tree.outermost(activity.host_named(classify.is_frame_compilation))], host.compiling
         ),
-        "startup": symptom(tree.rows[host.startup_calls]),
+        "startup": symptom(tree.rows[np.append(host.startup_calls, host.one_off[1])], causes.of("startup")),
+        "looped_ops": _loops(activity, loops, measured),
         "allocator": symptom(tree.rows[host.allocator_calls]),
         "host_sync": calls(host.blocking_calls),
         "copies": symptom(copies),
@@ -65,9 +75,25 @@ def gather_evidence(
         "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
         "python": _longest_stretch(activity, causes.of("python") & measured),
         "contention": _lock_holder(sampled, causes.of("contention") & measured),
-        **{name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit) for name, one in waste.items()},
+        **{
+            name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit, one.kind)
+            for name, one in waste.items()
+        },
     }
     return {name: found for name, found in symptoms.items() if found.time_us}
+
+
+def _loops(activity: Activity, loops: Loops, measured: Intervals) -> Symptom:
+    """Named by the operator that picks an element, if they go through a tensor, and else by the most frequent."""
+    table = activity.table
+    rows = activity.host.rows[loops.operators]
+    rows = rows[measured.holds(table.start[rows])]
+    if not len(rows):
+        return Symptom()
+    counts = np.bincount(table.name[rows], minlength=len(table.names))
+    picking = counts * table.name_flags(classify.is_indexing)
+    name = int((picking if picking.any() else counts).argmax())
+    return Symptom((loops.time & measured).total / 1e3, len(rows), table.names[name])
 
 
 def _lock_holder(sampled: Sampled, time: Intervals) -> Symptom:
@@ -87,9 +113,9 @@ def _longest_stretch(activity: Activity, python: Intervals) -> Symptom:
     around = tree.enclosing(on_axis(lanes, np.full(len(lanes), (python.start[longest] + python.end[longest]) // 2)))
     starts = table.start[tree.rows[activity.top_operators]]
     if (around >= 0).any():
-        place = f"inside {table.names[tree.name[around[around >= 0][0]]]}"
+        kind, name = "inside", table.names[tree.name[around[around >= 0][0]]]
     elif (is_later := starts >= python.end[longest]).any():
-        place = f"before {table.names[tree.name[activity.top_operators[is_later][starts[is_later].argmin()]]]}"
+        kind, name = "before", table.names[tree.name[activity.top_operators[is_later][starts[is_later].argmin()]]]
     else:
-        place = "at the end of the step"
-    return Symptom(python.total / 1e3, len(python.start), place)
+        kind, name = None, ""
+    return Symptom(python.total / 1e3, len(python.start), name, kind)

@@ -5,7 +5,7 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Generation
+from profiler.analysis.rank_summary import Generation
 from profiler.trace import classify
 from profiler.trace.table import Ints
 

@@ -6,21 +6,21 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.one_off import is_one_off
+from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.thresholds import LONG_STRETCH_NS, SMALL_WORK_NS
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints, Mask
 
-# An operator that works for less than this at a stretch costs more to issue than to run.
-SMALL_WORK_NS = 20_000
-# Python between two operators takes less than this. A longer stretch is something else that the program does.
-LONG_STRETCH_NS = 1_000_000
 # No allocation takes this long. The first call into a library, often a free, is where that library starts.
 _STARTUP_NS = 200_000_000
 _WAKE_UP_NS = 5_000_000
 
 
 class HostTime:
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, activity: Activity, windows: StepWindows) -> None:
+        self._windows = windows
         self._activity, self._host, self._table = activity, activity.host, activity.table
         self._is_call = (self._host.kind == Kind.RUNTIME) & activity.on_program_thread
 
@@ -57,13 +57,46 @@ class HostTime:
         return np.flatnonzero(self._is_call & is_blocking)
 
     @cached_property
-    def _stretches(self) -> tuple[Ints, Ints, Ints]:
-        """The stretches that the program's operators spend on work of their own."""
+    def _long_stretches(self) -> tuple[Ints, Ints, Ints, Mask]:
+        """Start, end and node of the stretches that the program's operators spend by themselves, and which are one-off."""
         host, activity = self._host, self._activity
         start, end, node = host.long_stretches(LONG_STRETCH_NS if activity.has_device else SMALL_WORK_NS)
-        is_work = (host.kind[node] == Kind.OPERATOR) & activity.on_program_thread[node]
-        is_work &= ~activity.host_named(classify.is_dispatch_only)[node]
+        is_own = (host.kind[node] == Kind.OPERATOR) & activity.on_program_thread[node]
+        is_own &= ~activity.host_named(classify.is_dispatch_only)[node]
+        start, end, node = start[is_own], end[is_own], node[is_own]
+        return start, end, node, is_one_off(activity, self._windows, node, end - start)
+
+    @cached_property
+    def one_off(self) -> tuple[Intervals, Ints]:
+        """With the operators that do it."""
+        start, end, node, is_chosen = self._long_stretches
+        return Intervals.covering(start[is_chosen], end[is_chosen]), np.unique(node[is_chosen])
+
+    @cached_property
+    def python_inside_operators(self) -> Intervals:
+        """Beside a device, what takes long in a compiled region or an autograd function is its Python."""
+        start, end, node, is_one_off = self._long_stretches
+        is_chosen = ~is_one_off & ~self._activity.host_named(classify.is_tensor_operator)[node] & self._launches(node)
+        return Intervals.covering(start[is_chosen], end[is_chosen])
+
+    @cached_property
+    def reading_scalars(self) -> Intervals:
+        start, end, node, _ = self._long_stretches
+        is_chosen = self._activity.host_named(classify.is_scalar_read)[node]
+        return Intervals.covering(start[is_chosen], end[is_chosen])
+
+    @cached_property
+    def _stretches(self) -> tuple[Ints, Ints, Ints]:
+        """Those in which the host computes. An operator that launches kernels computes on the device."""
+        start, end, node, is_one_off = self._long_stretches
+        is_work = ~is_one_off & ~self._launches(node)
         return start[is_work], end[is_work], node[is_work]
+
+    def _launches(self, nodes: Ints) -> Mask:
+        if not self._activity.has_device:
+            return np.zeros(len(nodes), bool)
+        launched = self._activity.launch[self._activity.is_device_compute]
+        return self._host.roll_up(launched, np.ones(len(launched)))[nodes] > 0
 
     @cached_property
     def computing(self) -> Intervals:

@@ -7,7 +7,7 @@ import numpy as np
 
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.sampled import Sampled
-from profiler.analysis.summary import LoaderTrouble
+from profiler.analysis.rank_summary import LoaderTrouble
 from profiler.store.samples import NO_STACK
 
 _MOST = 0.7

@@ -10,7 +10,7 @@ from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.modules import Modules
 from profiler.analysis.rank.nesting import on_axis
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Holder, Memory
+from profiler.analysis.rank_summary import Holder, Memory
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints
 
@@ -53,6 +53,8 @@ def _device_memory(
     if (earlier := int(allocated[peak]) - int(allocations.size[alive].sum())) > 0:
         holders.append(Holder(BEFORE_CAPTURE, earlier))
     after_step = np.searchsorted(time, windows.end[windows.complete], "right") - 1
+    if not allocations.address[events].any():
+        after_step = after_step[:0]  # A release cannot be paired with its allocation, so growth cannot be told.
     return Memory(
         device=device,
         peak_bytes=int(allocated[peak]),

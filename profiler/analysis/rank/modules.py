@@ -8,7 +8,7 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.device import heaviest
 from profiler.analysis.rank.nesting import NO_NODE, CallTree
-from profiler.analysis.summary import CodeTime
+from profiler.analysis.rank_summary import CodeTime
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints

@@ -7,7 +7,7 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.flops import count_flops, formula_for
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Operator, OperatorShape
+from profiler.analysis.rank_summary import Operator, OperatorShape
 from profiler.trace.classify import Kind
 from profiler.trace.table import ARGUMENTS_MARK, Ints
 

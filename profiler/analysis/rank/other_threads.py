@@ -27,7 +27,7 @@ def explain_gaps(causes: Causes, sampled: Sampled, measured: Intervals, starved_
     _doubt_unrecorded_work(causes, sampled, measured, [one for one in busy if sampled.names.runs_torch(one.stack)])
     # Torch marks each fetch, but not the start of an epoch, in which it makes the workers.
     _move_python(causes, sampled, sampled.names.starts_or_ends_workers, "data_loading")
-    # The profiler's own time is nothing that the user could mend.
+    # The profiler's own time is nothing that the user could fix.
     _move_python(causes, sampled, sampled.names.is_in_our_step, "unknown")
 
 

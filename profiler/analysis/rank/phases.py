@@ -5,7 +5,7 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Breakdown, Step
+from profiler.analysis.rank_summary import Breakdown, Step
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 
@@ -51,24 +51,27 @@ def _follow_kernels(activity: Activity, phases: dict[str, Intervals]) -> dict[st
     return followed
 
 
+def optimizer_time(activity: Activity) -> Intervals:
+    optimizer = activity.host_time(activity.host_named(classify.is_optimizer))
+    backward = activity.host_time(activity.host_named(classify.is_backward))
+    if not len(backward.end):
+        return optimizer
+    # With a closure, as under Lightning, forward and backward run inside the optimizer's range.
+    last = backward.end[np.maximum(np.searchsorted(backward.end, optimizer.end, "right") - 1, 0)]
+    return Intervals(np.where((optimizer.start < last) & (last <= optimizer.end), last, optimizer.start), optimizer.end)
+
+
 def _host_phases(activity: Activity) -> dict[str, Intervals]:
     host = activity.host
-    data, optimizer = activity.data_wait, activity.host_time(activity.host_named(classify.is_optimizer))
     backward = activity.host_time(activity.host_named(classify.is_backward), _PHASE_GAP_NS)
-    if len(backward.end):
-        # With a closure, as under Lightning, forward and backward run inside the optimizer's range.
-        last = backward.end[np.maximum(np.searchsorted(backward.end, optimizer.end, "right") - 1, 0)]
-        optimizer = Intervals(
-            np.where((optimizer.start < last) & (last <= optimizer.end), last, optimizer.start), optimizer.end
-        )
     # Whatever else computes is the forward pass, the loss included.
     operators = activity.host_time(
         host.outermost((host.kind == Kind.OPERATOR) & activity.on_working_thread), _PHASE_GAP_NS
     )
     forward = operators | activity.host_time(activity.host_named(classify.is_forward_range))
     return {
-        "data": data,
-        "optimizer": optimizer,
+        "data": activity.data_wait,
+        "optimizer": optimizer_time(activity),
         "backward": backward,
         "forward": forward,
     }

@@ -4,18 +4,19 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from profiler.analysis.causes import ON_DEVICE
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.locator import NOWHERE, Locator
+from profiler.analysis.rank.program_parts import python_roles
 from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.summary import Place
+from profiler.analysis.rank_summary import Place
 from profiler.store.samples import NO_STACK
 from profiler.trace.table import Ints
 
-_ON_DEVICE = ("compute", "unfused", "slow_matmul", "copies", "communication")
 _PROBES = 400
 _MOST_PLACES, _MOST_LINES = 8, 3
 _LEAST_SHARE_OF_STEP = 0.005
@@ -35,13 +36,14 @@ def find_places(
             continue
         # The device idles after a blocking call, and the call is what to change.
         looked_at = activity.host_time(host.blocking_calls) & windows.measured if cause == "host_sync" else time
-        if activity.has_device and cause in _ON_DEVICE:
+        if activity.has_device and cause in ON_DEVICE:
             probes, is_sampled = _at_launches(activity, locator, time), False
         elif not (is_sampled := len((probes := _from_samples(cause, sampled, locator, looked_at))[0]) > 0):
             moments, weight = _spread_over(looked_at)
             probes = moments, locator.of_moments(moments), weight
         scale = min(time.total / max(probes[2].sum(), 1), _MOST_SCALE)
-        if found := _by_function(locator, windows, probes, scale, is_sampled):
+        roles = python_roles(activity, time) if cause == "python" else {}
+        if found := _by_function(locator, windows, probes, scale, is_sampled, roles):
             places[cause] = found
     return places
 
@@ -84,7 +86,9 @@ def _at_launches(activity: Activity, locator: Locator, time: Intervals) -> Probe
     return moments, spots, weight
 
 
-def _by_function(locator: Locator, windows: StepWindows, probes: Probes, scale: float, is_sampled: bool) -> list[Place]:
+def _by_function(
+    locator: Locator, windows: StepWindows, probes: Probes, scale: float, is_sampled: bool, roles: dict[str, Intervals]
+) -> list[Place]:
     moments, spots, weight = probes
     count = int(windows.complete.sum())
     step = np.minimum(np.searchsorted(windows.own_end, moments), count - 1)
@@ -102,6 +106,7 @@ def _by_function(locator: Locator, windows: StepWindows, probes: Probes, scale: 
         callers = locator.spots[int(by_spot.argmax())].callers
         by_step = np.bincount(step[own], times, count)
         mean, least = round(float(by_step.mean()), 3), round(float(by_step.min()), 3)
+        role = next((name for name, time in roles.items() if 2 * time.holds(moments[own]).sum() > len(own)), None)
         if lines:
-            places.append(Place(lines[0][0], function, mean, least, list(callers), lines, len(own) * is_sampled))
+            places.append(Place(lines[0][0], function, mean, least, list(callers), lines, len(own) * is_sampled, role))
     return sorted(places, key=lambda place: -place.time_us)[:_MOST_PLACES]

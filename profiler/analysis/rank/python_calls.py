@@ -7,7 +7,7 @@ import numpy as np
 
 from profiler.analysis.rank.nesting import CallTree
 from profiler.analysis.rank.sampled import Sampled
-from profiler.analysis.summary import PythonCall
+from profiler.analysis.rank_summary import PythonCall
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
 from profiler.user_code import name_line

@@ -3,7 +3,7 @@
 import numpy as np
 
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.summary import Skeleton
+from profiler.analysis.rank_summary import Skeleton
 from profiler.trace.table import Ints
 
 
@@ -16,7 +16,7 @@ def waits_for_each(communication: Intervals, start: Ints, end: Ints) -> tuple[In
 
 
 def build_skeleton(
-    numbers: list[int], steps: Intervals, times: dict[str, Intervals], start: Ints, end: Ints, issuing_ns: float
+    numbers: list[int], steps: Intervals, times: dict[str, Intervals], start: Ints, end: Ints
 ) -> Skeleton:
     """`steps` are the complete steps, one for each number. `start` and `end` are those of the rank's collectives."""
     communication = times.get("communication", Intervals.none())
@@ -58,5 +58,4 @@ def build_skeleton(
         at_us=(at / 1e3).tolist(),
         waited_us=(stood_until * is_need / 1e3).tolist(),
         work_us={cause: (time / 1e3).tolist() for cause, time in work.items() if time.any()},
-        issuing_us=issuing_ns / 1e3,
     )

@@ -8,7 +8,7 @@ from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.device import heaviest
 from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.sampled import Sampled
-from profiler.analysis.summary import CodeTime
+from profiler.analysis.rank_summary import CodeTime
 from profiler.trace.classify import Kind
 
 _MAX_ROWS = 300

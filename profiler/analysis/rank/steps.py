@@ -4,6 +4,7 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.iterations import find_iterations
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS, Ints
@@ -15,7 +16,7 @@ _IDLE_NS = 50_000_000
 
 
 class StepWindows:
-    """The steps of a trace. Without marks, the whole trace is the one window."""
+    """The steps of a trace. Without marks or work that repeats, the whole trace is the one window."""
 
     def __init__(self, activity: Activity) -> None:
         table = activity.table
@@ -33,7 +34,14 @@ class StepWindows:
         self.numbers = [
             turn if is_served else classify.step_number(table.names[name]) for turn, name in enumerate(table.name[rows])
         ]
-        if self.numbers:
+        self.found_by: str | None = None
+        has_marks = bool(self.numbers) and _covers_work(activity, rows)
+        if not has_marks and (found := _iterations(activity)):
+            self.found_by, edges = found
+            # Optimizer steps end their iterations. The last repetition lacks whatever comes between two.
+            edges = edges if self.found_by == "optimizer" else np.append(edges, _end_of(activity))
+            self.start, self.end, self.numbers, rows = edges[:-1], edges[1:], list(range(len(edges) - 1)), rows[:0]
+        elif has_marks:
             self.start, self.end = table.start[rows], table.end(rows)
             self.odd_marks += int((self.end[:-1] > self.start[1:] + _ROUNDING_NS).sum())
             self.end[:-1] = np.minimum(self.end[:-1], self.start[1:])
@@ -42,10 +50,8 @@ class StepWindows:
                 is_busy = self.start[1:] - self.end[:-1] < np.maximum(_IDLE_NS, (self.end - self.start)[:-1])
                 self.end[:-1] = np.where(is_busy, self.start[1:], self.end[:-1])
         else:
-            self.start, self.end = (
-                np.zeros(1, np.int64),
-                np.array([table.end(table.kind != Kind.IGNORED).max(initial=0)]),
-            )
+            self.start, self.end = np.zeros(1, np.int64), np.array([_end_of(activity)])
+            self.numbers, rows = [], rows[:0]
         self.kinds: list[str | None] = [None] * len(self.start)
         """In a server: `prefill`, `decode` or `mixed`."""
         for at, row in zip(np.searchsorted(self.start, table.start[serving], "right").tolist(), serving, strict=True):
@@ -53,6 +59,7 @@ class StepWindows:
                 kind = classify.serving_step_kind(table.names[table.name[row]])
                 self.kinds[at - 1] = kind if self.kinds[at - 1] in (None, kind) else "mixed"
         self.complete = np.ones(len(self.start), bool)
+        self.complete[-1] = self.found_by != "repetition"
         if len(rows) > 1:
             # Stopping torch's profiler right after step() leaves the stub of one more step.
             lengths = self.end - self.start
@@ -87,6 +94,8 @@ class StepWindows:
         step[activity.issued >= self.end[-1]] = len(self.start)
         last_work = np.zeros(len(self.start) + 2, np.int64)
         np.maximum.at(last_work, step + 1, table.end(rows))
+        if 2 * activity.device_busy.within(self.start[:1], last_work[:1])[0] < last_work[0] - self.start[0]:
+            last_work[0] = 0  # The device mostly idled meanwhile, so that work held nothing up.
         # A first kernel that stood in the queue for long was behind work that the trace does not show.
         first = int(np.where(step >= 0, table.start[rows], MAX_TIME_NS).argmin())
         if is_linked[first] and step[first] >= 0 and not table.meta("", "hostQueuesLaunches", bool):
@@ -99,3 +108,18 @@ class StepWindows:
     def number_at(self, times: Ints) -> list[int | None]:
         index = np.searchsorted(self.start, times, "right") - 1
         return [self.numbers[at] if self.numbers and at >= 0 else None for at in index.tolist()]
+
+
+def _end_of(activity: Activity) -> int:
+    return int(activity.table.end(activity.table.kind != Kind.IGNORED).max(initial=0))
+
+
+def _iterations(activity: Activity) -> tuple[str, Ints] | None:
+    """The block that `record()` was given is the one thing that its user asked about."""
+    return None if activity.table.meta("stepProfiler", "source", str) == "record" else find_iterations(activity)
+
+
+def _covers_work(activity: Activity, marks: Ints) -> bool:
+    """A script that calls step() before its loop, or only after it, leaves marks beside all of its operators."""
+    starts = activity.table.start[activity.host.rows[activity.top_operators]]
+    return not len(starts) or bool(Intervals.of(activity.table, marks).holds(starts).any())

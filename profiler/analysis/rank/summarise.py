@@ -2,11 +2,13 @@
 
 import contextlib
 from statistics import fmean
+from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.causes import find_causes
+from profiler.analysis.rank.causes import Causes, find_causes
 from profiler.analysis.rank.collectives import list_collectives
 from profiler.analysis.rank.device import device_name, summarise_device, summarise_kernels
 from profiler.analysis.rank.evidence import gather_evidence
@@ -21,33 +23,38 @@ from profiler.analysis.rank.operators import summarise_operators
 from profiler.analysis.rank.other_threads import explain_gaps
 from profiler.analysis.rank.phases import split_steps
 from profiler.analysis.rank.places import find_places
+from profiler.analysis.rank.program_parts import find_loops, split_off_optimizer
 from profiler.analysis.rank.python_calls import python_calls
 from profiler.analysis.rank.sampled import read_samples
 from profiler.analysis.rank.skeleton import build_skeleton
 from profiler.analysis.rank.sources import summarise_sources
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank.wasteful_compute import find_slow_products, find_unfused
-from profiler.analysis.summary import PHASES, Breakdown, RankSummary
-from profiler.analysis.wording import duration
+from profiler.analysis.rank.wasteful_compute import find_slow_matmuls, find_unfused
+from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton
+from profiler.figures import duration
 from profiler.ranks import MAX_RANK
 from profiler.store.layout import worker_in_name
-from profiler.store.manifest import Crowding
+from profiler.store.manifest import CoreUse, Crowding
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
+
+T = TypeVar("T")
 
 
 def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     activity = Activity(table)
     windows = StepWindows(activity)
-    host = HostTime(activity)
+    host = HostTime(activity, windows)
     sampled, starved_share = read_samples(table), _positive(table.meta("stepProfiler", "starved_share", float))
     causes = find_causes(activity, windows, host, sampled.works_alone)
     explain_gaps(causes, sampled, windows.measured, starved_share or 0)
-    waste = {"slow_matmul": find_slow_products(activity, device_name(table)), "unfused": find_unfused(activity)}
+    waste = {"slow_matmul": find_slow_matmuls(activity, device_name(table)), "unfused": find_unfused(activity)}
     for name, found in waste.items():
         causes.move(found.time, "compute", name)
     generation, kinds = find_generation(activity, windows, causes.times)
+    optimizer, loops = split_off_optimizer(activity, causes, len(windows.start)), find_loops(activity)
+    causes.move(loops.time, "small_ops", "looped_ops")
     steps = split_steps(activity, windows, causes.of("communication"))
     steps = [msgspec.structs.replace(step, kind=kind) for step, kind in zip(steps, kinds, strict=True)]
     collectives, groups = list_collectives(activity, windows, causes.of("communication"))
@@ -83,20 +90,17 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         modules=modules.summarise(),
         sources=sources,
         python_calls=python_calls(table, sampled),
-        symptoms=gather_evidence(activity, windows.measured, host, causes, waste, sampled),
-        skeleton=build_skeleton(
-            [step.step for step in measured],
-            Intervals(windows.own_start, windows.own_end).where(windows.complete),
-            causes.times,
-            activity.collective_starts,
-            table.end(activity.collective_rows),
-            causes.issuing_ns / len(steps),
-        ),
+        symptoms=gather_evidence(activity, windows.measured, host, causes, waste, sampled, loops),
+        skeleton=_skeleton(activity, windows, causes, [step.step for step in measured]),
         device_name=device_name(table),
         step_flops=step_flops or None,
         is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
         groups=groups,
         unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
+        unrecorded_wait_us=_positive(table.meta("stepProfiler", "unrecorded_wait_ms", float), 1e3),
+        core_use=_noted(table, "core_use", CoreUse),
+        optimizer=optimizer,
+        steps_from=windows.found_by,
         starved_share=starved_share,
         run=table.meta("stepProfiler", "run", str),
         source=table.meta("stepProfiler", "source", str),
@@ -105,7 +109,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         generation=generation,
         worker=worker_in_name(trace),
         length_us=float(table.end(table.kind != Kind.IGNORED).max(initial=0) / 1e3),
-        crowding=_crowding(table),
+        crowding=_noted(table, "crowding", Crowding),
         places=find_places(activity, windows, host, causes, sampled, locator),
         loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),
         warnings=table.warnings
@@ -115,6 +119,22 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         + causes.warnings
         + ["Step marks that are empty or overlap were dropped or cut."] * bool(windows.odd_marks),
     )
+
+
+def _skeleton(activity: Activity, windows: StepWindows, causes: Causes, numbers: list[int]) -> Skeleton:
+    table, steps = activity.table, Intervals(windows.own_start, windows.own_end).where(windows.complete)
+    ends = table.end(activity.collective_rows)
+    skeleton = build_skeleton(numbers, steps, causes.times, activity.collective_starts, ends)
+    skeleton.issuing_us = causes.issuing_ns / len(windows.start) / 1e3
+    skeleton.hidden_us = {cause: time / len(windows.start) / 1e3 for cause, time in causes.hidden_ns.items() if time}
+    # Most of an event's cost comes just before its start.
+    is_recorded = table.of_kind(Kind.OPERATOR, Kind.ANNOTATION, Kind.RUNTIME, Kind.PYTHON)
+    moments = np.sort(np.append(table.start[is_recorded], table.allocations.time)) - 1
+    for cause, whole in causes.times.items():
+        time = whole & windows.measured
+        if count := int((np.searchsorted(moments, time.end) - np.searchsorted(moments, time.start)).sum()):
+            skeleton.events[cause] = round(count / len(numbers), 1)
+    return skeleton
 
 
 def _earlier_work(windows: StepWindows) -> list[str]:
@@ -130,9 +150,9 @@ def _no_operator(table: EventTable) -> list[str]:
     return [f"The capture holds no operator. {classify.NO_OPERATOR}"] if is_empty else []
 
 
-def _crowding(table: EventTable) -> Crowding | None:
+def _noted(table: EventTable, key: str, kind: type[T]) -> T | None:
     with contextlib.suppress(msgspec.ValidationError):
-        return msgspec.convert(table.meta("stepProfiler", "crowding", dict), Crowding)
+        return msgspec.convert(table.meta("stepProfiler", key, dict), kind)
     return None
 
 

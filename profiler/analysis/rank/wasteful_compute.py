@@ -8,9 +8,9 @@ import numpy as np
 from profiler.analysis.peaks import peak_flops
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.flops import count_flops
-from profiler.analysis.rank.host_time import SMALL_WORK_NS
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.operators import shape_text
+from profiler.analysis.thresholds import SMALL_WORK_NS
 from profiler.trace import classify
 from profiler.trace.table import ARGUMENTS_MARK, Ints
 
@@ -27,6 +27,7 @@ class Waste:
     time: Intervals
     count: int = 0
     culprit: str = ""
+    kind: str | None = None
 
 
 def find_unfused(activity: Activity) -> Waste:
@@ -58,7 +59,9 @@ def find_unfused(activity: Activity) -> Waste:
         named_by[owner >= 0] = activity.host.rows[owner[owner >= 0]]
     culprit = table.names[int(np.bincount(table.name[named_by[is_saved]], duration[is_saved]).argmax())]
     is_attention = 2 * duration[in_attention].sum() > duration[is_saved].sum()
-    return Waste(Intervals.of(table, rows[is_saved]), int(is_saved.sum()), "attention" if is_attention else culprit)
+    return Waste(
+        Intervals.of(table, rows[is_saved]), int(is_saved.sum()), culprit, "attention" if is_attention else None
+    )
 
 
 def _between_attention_products(kind: Ints) -> Ints:
@@ -70,7 +73,7 @@ def _between_attention_products(kind: Ints) -> Ints:
     return is_between
 
 
-def find_slow_products(activity: Activity, device_name: str | None) -> Waste:
+def find_slow_matmuls(activity: Activity, device_name: str | None) -> Waste:
     """Matrix products that cannot use a device's tensor cores well."""
     table, host = activity.table, activity.host
     is_product = activity.host_named(classify.is_matrix_product)
@@ -90,29 +93,27 @@ def find_slow_products(activity: Activity, device_name: str | None) -> Waste:
             best = flops * counts[at] / (_REACHABLE_SHARE * peak) * 1e9 if flops and peak else None
             # A small product would stay far below the peak whatever its sizes.
             savings[at] = _ASSUMED_SAVING if best is None else np.clip(1 - best / max(times[at], 1), 0, 0.75)
-            faults[at] = f"{table.names[operator]} {shape_text(table.texts[dims])}".strip() + f", {fault}"
+            faults[at] = f"{table.names[operator]} {shape_text(table.texts[dims])}".strip(), fault
     if not savings.any():
         return Waste(Intervals.none())
     saved = Intervals.covering(
         table.start[rows], table.start[rows] + (table.duration[rows] * savings[index]).astype(np.int64)
     )
-    return Waste(saved, int(counts[savings > 0].sum()), faults[int((times * savings).argmax())])
+    return Waste(saved, int(counts[savings > 0].sum()), *faults[int((times * savings).argmax())])
 
 
 def _fault_of(kernel: str, inputs: bytes) -> str | None:
     if classify.kernel_kind(kernel) != "matmul":
         return None
     if classify.is_kernel_without_tensor_cores(kernel):
-        return "which runs without tensor cores"
+        return "no_tensor_cores"
     dims, _, types = inputs.partition(ARGUMENTS_MARK)
     odd = []
     if b"Half" in types or b"BFloat16" in types:
         try:
             # The number of rows need not be aligned, so only the right-hand matrix counts.
             right = [sizes for sizes in json.loads(dims) if len(sizes) > 1][-1][-2:]
-            odd = sorted({size for size in right if size >= _LEAST_SIZE and size % _ALIGNMENT})
+            odd = [size for size in right if size >= _LEAST_SIZE and size % _ALIGNMENT]
         except (ValueError, TypeError, LookupError, RecursionError):
             pass
-    if odd:
-        return f"where {odd[0]} is no multiple of {_ALIGNMENT}"
-    return "whose kernel is one for misaligned sizes" if classify.is_misaligned_kernel(kernel) else None
+    return "misaligned" if odd or classify.is_misaligned_kernel(kernel) else None

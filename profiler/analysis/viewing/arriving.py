@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from profiler.analysis.summary import CaptureSummary
-from profiler.analysis.wording import ranks_label
+from profiler.figures import ranks_label
 from profiler.store.layout import MANIFEST_SUFFIX
 
 # For how long after a folder's last change a file may be growing, and one of our workers may be publishing.

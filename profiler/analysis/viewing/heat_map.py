@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.diff_sides import step_lengths
-from profiler.analysis.summary import CaptureSummary, RankSummary
+from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.summary import CaptureSummary
 from profiler.ranks import parse_ranks
 
 _MOST_CELLS, _MOST_STEPS, _MOST_GROUPINGS = 32_768, 64, 4

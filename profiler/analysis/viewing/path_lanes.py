@@ -14,7 +14,7 @@ from profiler.trace.classify import Kind
 def path_lanes(activity: Activity) -> dict[int, Intervals]:
     """The sets do not overlap. Only the part in which the path is on this rank at all is drawn."""
     table, devices, windows = activity.table, activity.device_rows, StepWindows(activity)
-    causes = find_causes(activity, windows, HostTime(activity), works_alone=True)
+    causes = find_causes(activity, windows, HostTime(activity, windows), works_alone=True)
     left, lanes = Intervals.covering(windows.own_start, windows.own_end), dict[int, Intervals]()
     working = table.lane[activity.host.rows[activity.on_program_thread]]
     stepping = np.concatenate([table.lane[table.of_kind(Kind.STEP)], working, table.lane])

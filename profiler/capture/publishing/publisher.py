@@ -1,5 +1,6 @@
 """Hands raw exports to the worker, one worker at a time, and reads back what became of them."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -65,6 +66,7 @@ class Publisher:
         self._has_worker = threading.Event()
         self._left_behind: dict[str, int] = {}
         self._is_closed = False
+        self._hold_seconds = 0.0
         # Started now, since Python starts no thread while it is exiting.
         self._thread = threading.Thread(target=self._run, name="profiler-publisher", daemon=True)
         self._thread.start()
@@ -90,6 +92,15 @@ class Publisher:
         capture.state, capture.paths, self._latest_ranks = "exported", [str(raw)], manifest.selected_ranks
         with self._changed:
             self._exports.append(_Export(capture, files, manifest, raw.stat().st_size, held))
+            self._changed.notify_all()
+
+    def hold(self, seconds: float) -> None:
+        """The next export waits this long for `release`, since the job has yet to add to its manifest."""
+        self._hold_seconds = seconds
+
+    def release(self) -> None:
+        with self._changed:
+            self._hold_seconds = 0.0
             self._changed.notify_all()
 
     def submit_vendor_output(self, capture: Capture, written: list[Path]) -> None:
@@ -119,6 +130,7 @@ class Publisher:
         return True
 
     def wait_after_sigterm(self, is_fatal: bool, timeout: float) -> None:
+        self.release()
         if is_fatal:
             self.wait(timeout)
             self._say_closing_message()
@@ -160,9 +172,12 @@ class Publisher:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.is_busy or self._is_closed)
+                self._changed.wait_for(lambda: not self._hold_seconds or self._is_closed, self._hold_seconds)
                 if self._is_closed:
                     return
                 exports, copies = self._exports[:_BATCH], self._copies[:_BATCH]
+            for export in exports:
+                _add_late_pace(export)
             status, trouble = self._run_worker(exports, copies)
             if status and self._worker and self._worker.was_ended_to_hurry and not self._is_closed:
                 continue
@@ -283,3 +298,11 @@ class Publisher:
                 self._exports.remove(export)
             self._changed.notify_all()
         self._ledger.on_change()
+
+
+def _add_late_pace(export: _Export) -> None:
+    """A worker for an earlier export may have taken this one too, so only a manifest that is untouched is replaced."""
+    with contextlib.suppress(OSError, ProfilerError):
+        written = read_manifest(export.files.manifest)
+        if written.state == "exported" and written.unrecorded_step_ms != export.manifest.unrecorded_step_ms:
+            write_manifest(export.files.manifest, export.manifest)

@@ -1,7 +1,7 @@
 // Draws the view that the address names, whenever that or the data changes.
 
 // These mean nothing in another capture.
-const OF_ONE_CAPTURE = { zoom: null, event: null, folds: null, scroll: null, mend: null, memory: null, place: null };
+const OF_ONE_CAPTURE = { zoom: null, event: null, folds: null, scroll: null, fixes: null, memory: null, place: null };
 
 function goneNotice(what, onLatest) {
   const help = note("It was deleted or renamed, or the address is of another folder.");

@@ -42,18 +42,17 @@ function evidenceFor(capture, finding) {
 }
 
 /** An item is a finding, its gain, and for a straggler the finding that says why it is late. */
-function findingItem({ finding, cause, evidence, gain_us: gain }, onEvidence, tick) {
-  const where = cause?.where ?? finding.where;
+function findingItem({ finding, cause, evidence, gain }, onEvidence, choice) {
   return el(
     "article",
     { class: "finding" },
-    el("div", {}, gain > 0 ? figure(duration(gain), "to gain in a step") : figure("!", cause || finding.id in CAUSES ? "no gain by itself" : finding.id.replaceAll("_", " ")), tick),
+    el("div", {}, gain ? figure(gain, "saved by its fix") : figure("!", finding.saving ? "little gain by itself" : finding.id.replaceAll("_", " ")), choice),
     el(
       "div",
       {},
-      el("h3", {}, finding.message),
-      where && el("p", {}, el("code", {}, where)),
-      el("p", {}, finding.advice),
+      el("h3", {}, finding.message, cause && ` ${cause.message}`),
+      finding.where && el("p", {}, el("code", {}, finding.where)),
+      el("p", {}, `Fix: ${finding.advice} ${finding.saving}`),
       el("ul", {}, evidence.map((line) => el("li", {}, line))),
       onEvidence && controls(link("See the evidence →", () => onEvidence(finding)), cause && link("See its cause →", () => onEvidence(cause))),
     ),

@@ -64,13 +64,13 @@ async function monitorView(app) {
   if (!run) return goneNotice(`The run ${wanted}`, () => app.go({ run: null }));
   address.keep({ run: run.name });
   const lead = [
+    warningsOf(run.warnings),
     el(
       "section",
       { class: "card" },
       controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null }))),
       run.findings.length ? run.items.map((item) => findingItem(item)) : el("h3", {}, run.verdict),
     ),
-    warningsOf(run.warnings),
   ];
   if (!run.ranks.length) return lead;
   const choices = [address.numbers("rank")?.[0], run.findings[0]?.ranks[0], app.rank?.rank];

@@ -26,8 +26,9 @@ const rankRows = (app) =>
   }));
 
 function pathBar(app) {
-  const { critical_path: path, step_us: step, ranks } = app.capture;
-  const parts = path.map(({ cause, time_us: time, where, ranks: own }) => {
+  const { critical_path: path, told_step_us: step, ranks } = app.capture;
+  const parts = path.map(({ cause, time_us: recorded, unrecorded_us: unrecorded, where, ranks: own }) => {
+    const time = unrecorded ?? recorded;
     const [colour, name] = CAUSES[cause] ?? ["other", cause];
     const who = own.length === 1 && ranks.length > 1 ? ` on rank ${own[0]}` : "";
     return { colour, share: time / step, text: `${name} ${percent(time / step)}${who}${where ? `, ${where}` : ""}`, time };
@@ -41,34 +42,32 @@ function pathBar(app) {
   ];
 }
 
-/** Analysis has replayed every set of the tickable findings. The address holds the set as bits. */
+/** Analysis has replayed every set of the first few fixes. The address holds the chosen set as bits. */
 function findingsCard(app) {
-  const { items, tickable, mended_steps_us: mended, step_us: step } = app.capture;
-  const outcome = el("p", { class: "outcome", id: "mended", "aria-live": "polite" });
-  let ticked = (address.numbers("mend")?.[0] ?? 0) & (mended.length - 1);
+  const { items, steps_with_fixes: steps, told_step_us: step } = app.capture;
+  const outcome = el("p", { class: "outcome", id: "with-fixes", "aria-live": "polite" });
+  let chosen = (address.numbers("fixes")?.[0] ?? 0) & (steps.length - 1);
 
   function show() {
-    const saved = step - mended[ticked];
-    outcome.textContent = ticked
-      ? `Mending what is ticked would take the step from ${duration(step)} to ${duration(mended[ticked])}: ${percent(saved / step)} shorter.`
-      : "Tick findings to see the step that mending them together would give.";
+    outcome.textContent = chosen
+      ? `The chosen fixes would take the step from ${duration(step)} to about ${steps[chosen]}.`
+      : "Choose fixes to see the step that they would give together.";
   }
 
-  function tick(index) {
-    const bit = 1 << tickable.indexOf(index);
-    const flip = () => ((ticked ^= bit), address.keep({ mend: ticked || null }), show());
-    return tickable.includes(index) && el("label", { class: "tick" }, checkbox(`Mend finding ${index + 1}`, Boolean(ticked & bit), flip), "Mend");
+  function choice(index) {
+    const bit = 2 ** index;
+    const flip = () => ((chosen ^= bit), address.keep({ fixes: chosen || null }), show());
+    return bit < steps.length && el("label", { class: "choice" }, checkbox(`Apply fix ${index + 1}`, Boolean(chosen & bit), flip), "Apply");
   }
 
   show();
   const onEvidence = (finding) => app.go(evidenceFor(app.capture, finding));
-  return card("Findings", tickable.length > 0 && outcome, items.map((item, index) => findingItem(item, onEvidence, tick(index))));
+  return card("Findings", steps.length > 1 && outcome, items.map((item, index) => findingItem(item, onEvidence, choice(index))));
 }
 
 function overviewView(app) {
   const { capture, rank } = app;
   const hasPath = capture.critical_path.length > 0;
-  const isClear = hasPath && capture.critical_path[0].cause !== "unknown";
   const steps = rank.steps.map((step) => ({
     label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`,
     parts: phaseParts(step),
@@ -76,12 +75,13 @@ function overviewView(app) {
   }));
   const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
   return [
-    el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.verdict), hasPath && pathBar(app), capture.notes.map(note)),
     warningsOf(capture.warnings),
-    capture.items.length ? findingsCard(app) : isClear && card("Findings", note("Nothing stands out: nothing that the trace shows would shorten the step by much.")),
+    el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.verdict), hasPath && pathBar(app), capture.notes.map(note)),
+    capture.items.length > 0 && findingsCard(app),
+    capture.not_checked.length > 0 && card("Not checked", capture.not_checked.map((text) => note(text[0].toUpperCase() + text.slice(1)))),
     rank.event_count > 0 && [
-      card(rank.steps.length ? "Where the mean step went" : "Where the time went", stackedChart(rankRows(app)), rank.device && note(HOST_TIMES)),
-      card(`Each step of rank ${rank.rank}`, steps.length ? stackedChart(steps) : note("This trace has no step marks, so it counts as one step."), note(facts.filter(Boolean).join(" · "))),
+      card(rank.steps.length ? "Where the mean recorded step went" : "Where the time went", stackedChart(rankRows(app)), rank.device && note(HOST_TIMES)),
+      card(capture.ranks.length > 1 ? `Each step of rank ${rank.rank}` : "Each step", steps.length ? stackedChart(steps) : note("This trace has no step marks, so it counts as one step."), note(facts.filter(Boolean).join(" · "))),
     ],
   ];
 }

@@ -250,6 +250,10 @@ def _rejoin_extra_tracks(table: EventTable) -> None:
 def _count_own_allocations(allocations: Allocations, events: Ints) -> None:
     """Torch's total for the CPU keeps whatever an earlier capture allocated and was freed between captures."""
     size, address = allocations.size[events], allocations.address[events]
+    if not address.any():
+        # Old releases write no address and no total.
+        allocations.allocated[events] = np.cumsum(size) - min(np.cumsum(size).min(), 0)
+        return
     order = np.argsort(address, kind="stable")
     frees_own = np.zeros(len(events), bool)
     frees_own[order[1:]] = (address[order[1:]] == address[order[:-1]]) & (size[order[:-1]] > 0)

@@ -112,13 +112,13 @@ class ForgivingParser:
             raise Unrepairable
         faults = set()
 
-        def mend(found: re.Match[str]) -> str:
+        def repair_match(found: re.Match[str]) -> str:
             if found[1] is None:
                 return found[0]
             faults.add("quotes" if found[1] == '"' else "escapes")
             return json.dumps(found[1])[1:-1]
 
-        text: str = json.loads(f'"{_ESCAPE_OR_STRAY.sub(mend, raw.decode(errors="replace"))}"')
+        text: str = json.loads(f'"{_ESCAPE_OR_STRAY.sub(repair_match, raw.decode(errors="replace"))}"')
         self.repairs.update(faults)
         return text.encode(errors="replace").decode()  # Drops lone surrogates.
 

@@ -53,12 +53,12 @@ class Damage:
                 f"The trace's gzip data is damaged after {self.bytes_read / 1e6:,.2f} MB. What came before may be "
                 "wrong too."
             )
-        if mended := {
+        if repaired := {
             kind: n for kind, n in self.repairs.items() if n and kind not in ("dropped_events", "bad_compression")
         }:
             notes.append(
                 "Repaired while reading: "
-                + ", ".join(f"{kind.replace('_', ' ')} ({n:,})" for kind, n in mended.items())
+                + ", ".join(f"{kind.replace('_', ' ')} ({n:,})" for kind, n in repaired.items())
                 + "."
             )
         return notes

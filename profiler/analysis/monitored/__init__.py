@@ -1,1 +1,0 @@
-"""Findings from the monitor's records, which need no trace."""

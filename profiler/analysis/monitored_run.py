@@ -1,0 +1,114 @@
+"""Summarise a monitored run from its ranks' records."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from profiler.analysis.detectors.engine import find_answer
+from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
+from profiler.analysis.detectors.memory_growth import find_run_growth
+from profiler.analysis.detectors.over_time import find_slowdowns, find_stalls
+from profiler.analysis.model.arrivals import Waits, work_out_waits
+from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
+from profiler.analysis.problems import Problem
+from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer
+from profiler.report.wording import hangs, runs, warnings
+from profiler.report.wording.findings import finding_of
+from profiler.report.wording.terms import Job
+from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
+
+_TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
+
+
+def summarise_run(name: str, records: list[MonitorRecord]) -> MonitoredRun:
+    run = judge_run(name, records)
+    owned = {slow.step for record in records for slow in record.slow_steps if slow.stack and not slow.only_waited}
+    run.ranks = [_summarise(record, owned) for record in sorted(records, key=lambda one: one.rank)]
+    return run
+
+
+def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = ()) -> MonitoredRun:
+    """The findings, without the ranks' figures. The `alive` ranks are known to be running at this moment."""
+    records = sorted(records, key=lambda record: record.rank)
+    world_size = max(record.world_size for record in records)
+    run = MonitoredRun(name=name, began_at=min(record.began_at for record in records))
+    job = Job(has_ranks=max(world_size, len(records), records[0].rank + 1) > 1, has_traces=False)
+    problems: list[Problem] = [
+        *find_slowdowns(records),
+        *find_stalls(records),
+        *filter(None, [find_run_growth(records)]),
+    ]
+    waits = _waits(records, run.warnings)
+    if model := model_of_latest_steps(waits) if waits else model_of_mean_step(records):
+        answer = find_answer(model)
+        problems += answer.problems
+        run.warnings += map(warnings.may_be_chance, answer.doubted)
+        job = replace(job, basis=runs.from_steps(waits.steps[0], waits.steps[-1]) if waits else None)
+
+    deadlocks = find_hangs(records, alive)
+    if all(one.has_ended for one in deadlocks) and (lost := find_lost_ranks(records, alive)):
+        run.findings.append(hangs.lost_ranks_finding(lost))
+    run.findings += [hangs.hang_finding(one, job) for one in deadlocks]
+    if not run.findings and (idle := find_idle_ranks(records)):
+        run.warnings.append(hangs.idle_server(list(idle), next(iter(idle.values())), job))
+    run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
+    run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
+    run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
+    killed = min((one for one in records if one.was_killed), key=lambda one: one.written_at, default=None)
+    run.has_died = killed is not None
+    steps = records[0].timers.get("step", Histogram())
+    run.verdict = runs.run_verdict(run.findings, killed, steps.percentile(50) if steps.count else None, job)
+    return run
+
+
+def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:
+    """None where who waits for whom cannot be told. The reason is added to `doubts`."""
+    if len(records) < 2 or not any(record.world_size for record in records):
+        return None
+    try:
+        waits = work_out_waits(records)
+    except (ValueError, LookupError, OverflowError) as error:
+        doubts.append(warnings.damaged_arrivals(error))
+        return None
+    if waits is None or len(set(waits.component.tolist())) == len(waits.records):
+        doubts.append(warnings.NO_COLLECTIVE if waits else warnings.TOO_FEW_STEPS)
+        return None
+    if left_out := sorted({one.rank for one in records} - {one.rank for one in waits.records}):
+        doubts.append(warnings.not_compared(left_out))
+    return waits
+
+
+def _summarise(record: MonitorRecord, owned: set[int]) -> MonitoredRank:
+    """`owned` are the slow steps that some rank spent on its own work. The others only waited then."""
+    names = [name for name in _TIMER_ORDER if name in record.timers] + sorted(set(record.timers) - set(_TIMER_ORDER))
+    steps = record.timers.get("step", Histogram())
+    speed = steps.count / (record.busy_us or steps.total) * 1e6 if steps.total else None
+    slow_steps = [
+        slow
+        for slow in record.slow_steps
+        if (slow.stack and not slow.only_waited)
+        or slow.gc_us > (slow.duration_us - slow.normal_us) / 2
+        or owned.isdisjoint(range(slow.step - 1, slow.step + 2))
+    ]
+    return MonitoredRank(
+        rank=record.rank,
+        host=record.host,
+        timers=[_timer(name, record.timers[name]) for name in names if record.timers[name].count],
+        steps_per_second=speed,
+        samples_per_second=speed * record.samples_per_step if speed and record.samples_per_step else None,
+        peak_host_bytes=record.peak_host_bytes,
+        peak_device_bytes=record.peak_device_bytes,
+        slow_step_count=record.slow_step_count - len(record.slow_steps) + len(slow_steps),
+        slow_steps=slow_steps,
+        hangs=[hang for hang in record.hangs if hang.state not in QUIET_STATES],
+        captures=record.captures,
+        stretches=record.stretches,
+        incidents=record.incidents,
+        recent_steps=record.recent,
+        ended=record.ended,
+        capture_sources=record.capture_sources,
+    )
+
+
+def _timer(name: str, histogram: Histogram) -> Timer:
+    p50, p90, p99 = (histogram.percentile(percent) for percent in (50, 90, 99))
+    return Timer(name, histogram.count, histogram.total / histogram.count, p50, p90, p99, histogram.largest)

@@ -1,0 +1,91 @@
+"""The thresholds that decide whether something is a finding, each with its reason.
+
+Shares are of the step. What a fix saves is in detectors/fixes.py.
+"""
+
+# What is worth reporting.
+
+LEAST_GAIN = 0.05
+"""A smaller gain cannot be confirmed on most machines."""
+LEAST_COMMON_SHARE = 0.1
+"""Every job has some Python, copies, communication and lateness. They count from here."""
+LEAST_SMALL_OPS_SHARE = 0.15
+"""Dispatch and autograd take about a tenth of a healthy step."""
+LEAST_PLACE_SHARE = 0.03
+"""Once Python is a finding, each place with this much gets its own."""
+LEAST_HOST_GAIN_US, LEAST_DEVICE_GAIN_US = 2000.0, 100.0
+"""The scheduler moves a host's times by a millisecond. A device's clock is steady."""
+LEAST_SHARE_OF_CAUSE = 0.1
+"""A place or an operator with less of a cause's time does not stand for it."""
+AFFECTED_SHARE = 0.5
+"""A finding names the ranks that have this much of the worst rank's time."""
+MOST_PLACES = 6
+
+# Noise. The rest of it is taken from the spread of the steps and from the time spent without a core.
+
+LEAST_SAMPLES = 3
+"""One or two stack samples may fall on a line by chance."""
+LONG_CALL_US = 100_000
+"""Unless they stand for one native call this long, which holds the GIL and is sampled once."""
+LEAST_SAMPLES_OF_OWN_CODE = 5
+"""Code that all ranks run shows this often on one and never on another in one case of 32."""
+CORE_SPEED_NOISE, CORE_SPEED_LASTS_US = 0.2, 10e6
+"""Cores share caches and hosts with other work, which changes their speed by this much for seconds at a time."""
+MOST_STEP_NOISE = 0.15
+"""The scheduler can delay single steps by this much of the mean step. A longer delay counts even if it is seen once."""
+RUN_TO_RUN_NOISE = 0.03
+"""A second process of the same job differs by this much, so no range is narrower."""
+STARVED_SHARE = 0.15
+"""From this much time without a core, the host is too busy for shares and gains to be exact."""
+
+# The cost of recording.
+
+EVENT_COST_US = (0.3, 5.0)
+"""What one recorded event can cost. With shapes it is about 2 us."""
+MOST_OVERHEAD_SHARE = 0.85
+"""Of a cause's time. An operator also costs something unrecorded."""
+MOST_DRIFT = 2.0
+"""If the events leave a larger factor between recorded and unrecorded steps, the two did different work."""
+UNEVEN_STEPS = 0.15
+"""A mean step that is this far above the median holds work that only some steps do. Less is jitter."""
+
+# Ranks.
+
+ALIKE_LATENESS = 0.7
+"""Ranks with this much of the latest one's delay are named with it. The others would gain nothing yet."""
+HABIT = 0.75
+"""A straggler is late in this part of the steps, or has this part of all the lateness. Else ranks take turns."""
+SLOW_LINK_RATIO = 2.0
+"""Transfers of one size differ by less between healthy groups."""
+MANY_COLLECTIVES, SMALL_COLLECTIVE_BYTES = 50, 1_000_000
+"""So many calls of a size below this spend their time on the link's latency."""
+UNMATCHED_SHARE = 0.25
+"""With more of the communication unmatched across ranks, it may be waiting."""
+TOO_MANY_THREADS = 1.25
+"""Runnable threads for each core. Short-lived helpers put a healthy process a little above 1."""
+
+# Reading a trace.
+
+SMALL_WORK_NS = 20_000
+"""An operator that works for less than this at a stretch costs more to issue than to run."""
+LONG_STRETCH_NS = 1_000_000
+"""Python between two operators takes less. A longer stretch is something else that the program does."""
+ONE_OFF_RATIO = 10
+"""A call that takes this many times as long as later ones of its operator did one-off work."""
+LEAST_LOOP_TURNS = 16
+"""A model's own code repeats an operator less often without a layer in between."""
+LEAST_REPETITIONS = 3
+"""Without step marks, work that repeats this often is taken for steps."""
+UNSEEN_DEVICE_SHARE = 0.05
+"""Reading a scalar from the host's memory takes microseconds. With this much time in it, a device is at work."""
+
+# Whole runs.
+
+LEAST_STALL_US = 200_000
+"""In all. Less is lost to the scheduler in any run."""
+SAME_SLOWDOWN_STEPS = 30
+"""Ranks notice one slowdown within this many steps of each other."""
+LEAST_STEP_GROWTH_BYTES = 256 * 1024
+"""In each step of a capture. Less is lists of floats and the like."""
+LEAST_RUN_GROWTH_BYTES, LEAST_GROWTH_POINTS = 100e6, 50
+"""Over a monitored run, with this many points on its chart."""

@@ -1,0 +1,77 @@
+"""Time the steps just before a window, or after an early one. Gains are told for the job as it runs unrecorded."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+from profiler.capture.probes.places import LOADER_FETCH
+from profiler.capture.process.patch import Undo
+from profiler.capture.torch_compat.compiling import is_compiling
+from profiler.host_cores import CoreMeter
+from profiler.store.manifest import CoreUse, Manifest
+
+# This many steps are timed before a window's warm-up, or after a window that has too few before it.
+TIMED_STEPS, STEPS_AFTER = 10, 6
+_ENOUGH_STEPS, _LEAST_STEPS = 4, 2
+
+
+class TimedStep(NamedTuple):
+    seconds: float
+    loader_seconds: float
+
+
+class UnrecordedPace:
+    """It subscribes to the DataLoader's fetches from its first mark until `pause`."""
+
+    def __init__(self, world_size: int) -> None:
+        self.steps: deque[TimedStep] = deque(maxlen=TIMED_STEPS)
+        self._world_size = world_size
+        self._cores: CoreMeter | None = None
+        self._latest: tuple[int, float] | None = None
+        self._waited, self._thread = 0.0, 0
+        self._unsubscribe: Undo | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return len(self.steps) >= _ENOUGH_STEPS
+
+    def mark(self, step: int, counts: bool) -> None:
+        """Step `step` begins. `counts` is False for one that is no guide, such as the job's first."""
+        now = time.perf_counter()
+        if self._latest and self._latest[0] == step - 1:
+            self.steps.append(TimedStep(now - self._latest[1], self._waited))
+        if counts and self._unsubscribe is None:
+            self._unsubscribe = LOADER_FETCH.subscribe(self._time_fetch)
+            self._cores = self._cores or CoreMeter(os.getpid(), self._world_size)
+        self._latest = (step, time.perf_counter()) if counts else None
+        self._waited, self._thread = 0.0, threading.get_ident()
+
+    def pause(self) -> None:
+        unsubscribe, self._unsubscribe, self._latest = self._unsubscribe, None, None
+        if unsubscribe:
+            unsubscribe()
+
+    def core_use(self) -> CoreUse | None:
+        return self._cores.read() if self._cores else None
+
+    def write_into(self, manifest: Manifest) -> None:
+        if len(steps := list(self.steps)) < _LEAST_STEPS:
+            return
+        # Several workers deliver in bursts, so waits are averaged. The longest may be a new epoch's, and is cut down.
+        waits = sorted(step.loader_seconds for step in steps)
+        wait = fmean([*waits[:-1], waits[-2]])
+        manifest.unrecorded_wait_ms = round(wait * 1e3, 3)
+        manifest.unrecorded_step_ms = round((median(one.seconds - one.loader_seconds for one in steps) + wait) * 1e3, 3)
+
+    def _time_fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or threading.get_ident() != self._thread:
+            return fetch(*args, **kwargs)
+        began, before = time.perf_counter(), self._waited
+        try:
+            return fetch(*args, **kwargs)
+        finally:
+            self._waited = before + time.perf_counter() - began  # One loader may fetch from another.

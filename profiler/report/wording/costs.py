@@ -1,0 +1,102 @@
+"""What a rank does with the time that it loses to one cause."""
+
+from profiler.analysis.problems import Cost
+from profiler.figures import duration
+from profiler.plurals import counted
+from profiler.report.wording.terms import Job
+
+_PLAIN = {
+    "python": "Python runs outside any operator",
+    "host_sync": "the {device} idles because the CPU waits for it, and has queued nothing more",
+    "host_compute": "operators run on the CPU while the {device} idles",
+    "copies": "tensors are copied",
+    "gc_pause": "Python's garbage collector pauses the job",
+    "recompile": "torch.compile is compiling",
+    "startup": "the first use of a device, a library or a kernel does one-off work",
+    "allocator": "the {device}'s memory is allocated and freed, and not reused",
+    "unfused": "elementwise operators run one after another, where one kernel could do them all",
+}
+_LOADER = {
+    "no_workers": "the DataLoader has no workers, so training waits while each batch is loaded",
+    "no_data_loader": "training waits while each batch is loaded",
+    "slow_sample": "single slow samples hold up the DataLoader",
+    "epoch_start": "training waits for the first batch of an epoch",
+    "handing_over": "the DataLoader's workers take long to hand over batches that are ready",
+}
+_COUNTED = {
+    "host_sync": "blocking call",
+    "copies": "copy",
+    "gc_pause": "collection",
+    "recompile": "compilation",
+    "startup": "slow first call",
+    "allocator": "call",
+    "host_compute": "such operator",
+    "unfused": "such operator",
+}
+
+
+def what_costs(cost: Cost, job: Job) -> str:
+    """It begins as it would in the middle of a sentence."""
+    rank, symptom = cost.worst, cost.worst.symptom(cost.column)
+    count = f"{symptom.count / (rank.trace.measured_steps if rank.trace else 1):,.0f}"
+    if cost.column.startswith("optimizer") and rank.trace and (optimizer := rank.trace.optimizer):
+        if optimizer.is_foreach:
+            return f"{optimizer.name} goes over all parameters once for each part of its update"
+        return f"{optimizer.name} updates {counted(optimizer.tensors, 'tensor')} one at a time"
+    if cost.column == "data_loading":
+        if rank.loader == "few_workers" and rank.workers:
+            return f"the DataLoader's {'one worker' if rank.workers == 1 else f'{rank.workers} workers'} cannot keep up"
+        return _LOADER.get(rank.loader or "", "training waits for the DataLoader")
+    if cost.column == "small_ops":
+        loses = (
+            f"the {job.device} idles while the CPU launches them"
+            if rank.on_device
+            else "the CPU spends longer dispatching them than computing"
+        )
+        return f"the job runs {job.each_step(f'{count} small operators') if symptom.count else 'many small operators'}, and {loses}"
+    if cost.column == "looped_ops":
+        return f"a Python loop runs {job.each_step(f'{count} small operators') if cost.is_whole_cause else 'many small operators'}"
+    if cost.column == "contention":
+        return f"training waits for the GIL, which {f'the thread {symptom.culprit}' if symptom.culprit else 'another thread'} holds"
+    if cost.column == "slow_matmul":
+        how = (
+            "have sizes that do not suit the tensor cores"
+            if symptom.kind == "misaligned"
+            else "run without tensor cores"
+        )
+        return f"matmuls {how}, such as {symptom.culprit[:160]}"
+    if symptom.kind == "attention":
+        return "attention is computed in separate steps, with its whole matrix of scores in memory"
+    if cost.column == "python" and not cost.is_whole_cause and not cost.place:
+        return "Python also runs outside any operator at many other places"
+    return _PLAIN[cost.column].format(device=job.device)
+
+
+def cost_evidence(cost: Cost, job: Job) -> list[str]:
+    rank, symptom, lines = cost.worst, cost.worst.symptom(cost.column), []
+    steps = rank.trace.measured_steps if rank.trace else 1
+    if cost.column in _COUNTED and symptom.count:
+        if symptom.count < steps:
+            lines.append(f"It has {counted(symptom.count, _COUNTED[cost.column])} in {steps} steps.")
+        else:
+            lines.append(f"It has {job.each_step(counted(round(symptom.count / steps), _COUNTED[cost.column]))}.")
+        lines[-1] += f" Most of the time is in {symptom.culprit[:160]}." * bool(symptom.culprit)
+    elif cost.column in ("small_ops", "looped_ops") and symptom.culprit and cost.is_whole_cause:
+        lines.append(f"A frequent one is {symptom.culprit[:160]}.")
+    elif cost.column == "python" and cost.is_whole_cause and symptom.kind and not cost.place:
+        lines.append(f"Its longest stretch is {symptom.kind} {symptom.culprit[:160]}.")
+    if cost.column == "python" and rank.trace and not rank.trace.run and not rank.places.get("python"):
+        lines.append("To see its line, capture with this profiler, or with with_stack=True.")
+    if cost.column == "data_loading" and rank.loader == "not_followed":
+        lines.append("To see the workers' line, call start() before iterating over the DataLoader.")
+    if cost.lacks_cores and rank.core_use:
+        lines.append(f"The job keeps {rank.core_use.used:.1f} of its {counted(rank.core_use.available, 'core')} busy.")
+    if cost.place and (others := [where for where, _ in cost.place.lines[1:]]):
+        lines.append(f"The same function has more of it at {' and '.join(others)}.")
+    if cost.other_places:
+        lines.append(f"Also at: {', '.join(place.where for place in cost.other_places)}.")
+    if cost.worst.trace and cost.column == "host_sync" and symptom.time_us / steps > 2 * cost.time_us:
+        lines.append(
+            f"The CPU is blocked for {duration(symptom.time_us / steps)}, and the {job.device} has work for the rest."
+        )
+    return lines

@@ -1,0 +1,122 @@
+"""For each fix, the change to type."""
+
+from profiler.analysis.problems import Communication, Cost, CrowdedCores, LastingSlowdown, Problem
+from profiler.report.wording.terms import Job, between, roughly
+
+_FIXES = {
+    "foreach_optimizer": "Pass foreach=True to the optimizer.",
+    "compile_optimizer": "Call step = torch.compile(optimizer.step) once, and then step() in place of optimizer.step().",
+    "batch_operators": "Replace the loop with one operator over the whole tensor.",
+    "foreach_operators": "Replace the loop with one call over all tensors, such as torch._foreach_lerp_(averages, "
+    "weights, 0.01), or stack them first.",
+    "compile": "model = torch.compile(model).",
+    "remove_graph_breaks": "These run outside the compiled code. Run with TORCH_LOGS=graph_breaks, and remove the "
+    "breaks that it lists.",
+    "cuda_graphs": 'model = torch.compile(model, mode="reduce-overhead"), which replays it as a CUDA graph.',
+    "fused_attention": "Use torch.nn.functional.scaled_dot_product_attention(query, key, value).",
+    "mixed_precision": 'Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), or torch.float16 with '
+    "a GradScaler on a GPU older than the A100.",
+    "pad_sizes": "Pad its sizes, be they a width, a vocabulary or a sequence length, to multiples of 64.",
+    "persistent_workers": "DataLoader(..., persistent_workers=True). If it is set, do less before an epoch's first "
+    "batch. With long epochs this matters little: capture steps in the middle of one.",
+    "faster_samples": "Prepare those samples once, ahead of training, or leave them out. More workers would not help.",
+    "larger_tensors": "Have collate_fn return a few large tensors, and not many small objects.",
+    "prefetch": "Load the next batch while this one trains: wrap the source in an IterableDataset, and iterate over "
+    "DataLoader(dataset, batch_size=None, num_workers=1).",
+    "prepare_once": "Make these tensors once, before the loop, and index into them in each step.",
+    "run_less_often": "Run it far less often, such as under `if step % 100 == 0:`.",
+    "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
+    "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
+    "freeze_gc": "Call gc.collect() and then gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
+    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. TORCH_LOGS=recompiles says what "
+    "does. If this was the first compilation, capture later steps.",
+    "warm_up": "This is paid once. Run a few steps first, and capture later ones.",
+    "keep_cached_memory": "Remove torch.cuda.empty_cache() from the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If "
+    "neither is there, memory is nearly full: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "sync_less_often": "Keep the value as a tensor, and read it with .item() or .cpu() only every 100 steps. Remove "
+    "any synchronize().",
+    "move_to_device": "Move these operators' inputs to the {device} first, with .to(device).",
+    "remove_copies": "Keep tensors in one dtype and layout, and remove that clone(), contiguous(), cat() or to().",
+    "pin_memory": "DataLoader(..., pin_memory=True), and batch.to(device, non_blocking=True).",
+    "overlap_copies": "Copy the next batch under torch.cuda.stream(side_stream) while this one computes.",
+    "copy_less_to_host": "Reduce the result on the {device}, and copy only that, with non_blocking=True.",
+    "bucket_collectives": "Join the tensors into a few large buckets with torch.cat, and reduce each bucket once.",
+    "accumulate_gradients": "Accumulate gradients over 4 batches, with the first 3 under `with model.no_sync():`.",
+    "overlap_communication": "Start it earlier, with async_op=True, and wait for it only where its result is needed.",
+    "remove_barriers": "Remove dist.barrier() from the step.",
+    "check_link": "Test these ranks' network with nccl-tests, and replace the faulty cable, card or host.",
+    "more_microbatches": "Split each batch into twice as many microbatches.",
+    "remove_extra_work": "Take that extra work out of the step, or do it far less often.",
+    "check_host": "Its work looks like the others', so check its host for throttling, a faulty {device}, or other "
+    "processes on its cores.",
+    "capture_more_steps": "The delay arises where the trace does not show it. Capture several steps in a row, with the "
+    "data loading inside them.",
+    "balance_batches": "Give all ranks equal work in each step: pack or bucket the samples by length.",
+    "move_layers": "Move layers from this stage to the lighter ones, until all stages take equally long.",
+    "save_in_background": "Save with torch.distributed.checkpoint.async_save(state, checkpoint_id=path).",
+    "validate_less_often": "Validate a fifth as often, or on a fifth of the data.",
+    "release_tensors": "Look for tensors that outlive their step, such as a list of losses, and keep loss.item() or "
+    "tensor.detach() in their place.",
+}
+_SHARDED = "Prefetch the next layer's parameters, as FSDP's set_modules_to_forward_prefetch() does."
+_FOR_COLLECTIVE = {
+    "all_gather": _SHARDED,
+    "reduce_scatter": _SHARDED,
+    **dict.fromkeys(("send", "recv", "exchange"), "Use a pipeline schedule that overlaps sending with computing."),
+}
+
+
+def advice(problem: Problem, job: Job) -> str:
+    special = None
+    if isinstance(problem, Cost):
+        special = _for_cost(problem)
+    elif isinstance(problem, Communication):
+        special = _for_communication(problem)
+    elif isinstance(problem, CrowdedCores) and problem.worst.trace and (crowding := problem.worst.trace.crowding):
+        special = (
+            f"torch.set_num_threads({max(crowding.cores // crowding.ranks_on_host, 1)}), and shrink other thread pools."
+        )
+    elif isinstance(problem, LastingSlowdown):
+        capture = "Its capture" if problem.capture else "A capture (profiler trigger)"
+        special = f"Undo what changed at that step. {capture} shows the slower steps."
+    elif problem.fix == "check_host" and not job.has_traces:
+        special = (
+            "The monitor sees it run the same code as the others. Check its host for throttling or other processes. "
+            "To see whether its batches are larger, run: profiler trigger"
+        )
+    return special or _FIXES[problem.fix or ""].replace("{device}", job.device)
+
+
+def saving(problem: Problem, job: Job) -> str:
+    gain = problem.gain
+    if not gain.high_us:
+        return ""
+    if gain.with_others_us > 2 * gain.likely_us:
+        return f"Alone it saves little, and with the other fixes about {job.each_step(roughly(gain.with_others_us))}."
+    likely = f"{roughly(gain.likely_us)} more" if gain.is_additional else job.each_step(roughly(gain.likely_us))
+    return f"Saves about {likely} ({between(gain.low_us, gain.high_us)})."
+
+
+def _for_cost(cost: Cost) -> str | None:
+    trace = cost.worst.trace
+    if cost.fix == "fused_optimizer" and trace and trace.optimizer:
+        return f"torch.optim.{trace.optimizer.name}(..., fused=True)."
+    if cost.fix == "loader_workers" and cost.workers:
+        return f"DataLoader(..., num_workers={cost.workers}, persistent_workers=True)."
+    if cost.fix == "loader_workers":
+        return "Raise the DataLoader's num_workers until this wait is gone, with persistent_workers=True."
+    if cost.lacks_cores:
+        return "Do that work once, ahead of training, and load its result. More workers would find no free core."
+    if cost.fix == "compile" and not cost.worst.on_device:
+        # Without the option, compiled code is called from Python, which can cost more than it saves.
+        return 'model = torch.compile(model, options={"cpp_wrapper": True}).'
+    if cost.fix == "cuda_graphs" and trace and any(kernel.in_graph for kernel in trace.kernels):
+        return "Part of the step is in a CUDA graph. Capture the rest in it too."
+    return None
+
+
+def _for_communication(problem: Communication) -> str:
+    text = _FOR_COLLECTIVE.get(problem.kind) or _FIXES[problem.fix or ""]
+    if problem.may_be_waiting:
+        return f"Capture all ranks, to tell transfer from waiting. If it is transfer: {text}"
+    return text

@@ -1,0 +1,84 @@
+"""What things are called, and how an answer speaks of the job."""
+
+import re
+from dataclasses import dataclass
+
+from profiler.analysis.rank_facts import RankFacts
+from profiler.figures import duration, ranks_label
+
+_NOT_A_GPU = re.compile("Ascend|MTIA|Gaudi", re.IGNORECASE)
+CAUSES = {
+    "compute": "computation",
+    "small_ops": "small operators",
+    "python": "Python",
+    "data_loading": "data loading",
+    "communication": "communication",
+    "copies": "memory copies",
+    "host_sync": "synchronization",
+    "gc_pause": "garbage collection",
+    "recompile": "compilation",
+    "startup": "one-off start-up",
+    "allocator": "the memory allocator",
+    "unknown": "unknown",
+    "unfused": "operators that are not fused",
+    "slow_matmul": "slow matmuls",
+    "host_compute": "computation on the CPU",
+    "contention": "waits for the GIL",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+    "device_compute": "kernels",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    has_ranks: bool
+    """A single process is never called rank 0."""
+    unit: str = "step"
+    """`step`, or `block` for what record() was given, or `trace` where no steps were found."""
+    device: str = "GPU"
+    has_traces: bool = True
+    basis: str | None = None
+    """A sentence on which steps the findings are from."""
+
+    @classmethod
+    def of_capture(cls, ranks: list[RankFacts]) -> "Job":
+        trace = ranks[0].trace
+        assert trace is not None
+        return cls(
+            has_ranks=len(ranks) > 1 or trace.number > 0 or (trace.world_size or 1) > 1,
+            unit="block" if trace.source == "record" else "step" if trace.steps else "trace",
+            device="accelerator" if _NOT_A_GPU.search(trace.device_name or "") else "GPU",
+        )
+
+    def each_step(self, text: str) -> str:
+        return f"{text} a step" if self.unit == "step" else text
+
+    def time(self, microseconds: float) -> str:
+        return self.each_step(duration(microseconds))
+
+    def on(self, ranks: list[int], sentence: str) -> str:
+        """`sentence` begins as it would in the middle of another."""
+        if self.has_ranks and ranks:
+            return f"On {ranks_label(ranks).lower()}, {sentence}"
+        return sentence[0].upper() + sentence[1:]
+
+    def subject(self, ranks: list[int]) -> str:
+        return ranks_label(ranks) if self.has_ranks else "The job"
+
+
+def agreeing(count: int, singular: str, plural: str) -> str:
+    return singular if count == 1 else plural
+
+
+def roughly(microseconds: float) -> str:
+    """A prediction has two digits."""
+    return duration(float(f"{microseconds:.2g}"))
+
+
+def between(low_us: float, high_us: float) -> str:
+    """Such as "8 to 12 ms"."""
+    figure, unit = roughly(high_us).split()
+    low = float(f"{low_us / {'s': 1e6, 'ms': 1e3, 'us': 1}[unit]:.2g}")
+    return f"{round(low, 2):,g} to {figure} {unit}"

@@ -62,6 +62,8 @@ class Straggler(Lateness):
     late_steps: list[int]
     step_count: int
     longest_us: float
+    late_start_us: float = 0.0
+    """How long after the first rank it begins its step, if that is why it is late."""
     is_stage: bool = False
     is_hidden: bool = False
     """Nobody waits for it yet, since the other ranks have extra work of their own."""

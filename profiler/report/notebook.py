@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from profiler.analysis.rank_summary import RankSummary
-from profiler.analysis.summary import CaptureSummary, with_causes
+from profiler.analysis.summary import CaptureSummary, Finding, with_causes
 from profiler.figures import duration
 from profiler.report.wording.terms import CAUSES
 
@@ -14,10 +14,7 @@ _MOST_ROWS = 15
 def render(capture: CaptureSummary) -> str:
     rank = capture.ranks[0]
     path = ", ".join(f"{CAUSES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005)
-    findings = "".join(
-        f"<li><b>{escape(one.message)}</b><br>{'<br>'.join(map(escape, [f'Fix: {one.advice} {one.saving}', *one.evidence]))}</li>"
-        for one, _ in with_causes(capture.findings)
-    )
+    findings = "".join(_item(*pair) for pair in with_causes(capture.findings))
     warnings = "".join(f"<p>Warning: {escape(text)}</p>" for text in capture.warnings)
     lines = [*(f"Not checked: {text}" for text in capture.not_checked), f"Critical path: {path}", *capture.notes]
     kernels = [
@@ -25,9 +22,16 @@ def render(capture: CaptureSummary) -> str:
         for kernel in rank.kernels[:_MOST_ROWS]
     ]
     return (
-        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol><p>{'<br>'.join(map(escape, lines))}</p>"
+        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol>"
+        f"<p>{'<br>'.join(map(escape, lines))}</p>"
         f"{_operators(rank)}{_table(['Kernel', 'Launched by', 'Calls', 'Time'], kernels, text_columns=2)}</div>"
     )
+
+
+def _item(finding: Finding, cause: Finding | None) -> str:
+    message = f"{finding.message} {cause.message}" if cause else finding.message
+    lines = [f"Fix: {finding.advice} {finding.saving}", *finding.evidence]
+    return f"<li><b>{escape(message)}</b><br>{'<br>'.join(map(escape, lines))}</li>"
 
 
 def _operators(rank: RankSummary) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from profiler.analysis.monitored.run import summarise_run
+from profiler.analysis.monitored_run import summarise_run
 from prometheus_client.parser import text_string_to_metric_families
 from support import cli, free_port, get, job, job_file, serving, wait_for
 

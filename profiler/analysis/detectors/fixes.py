@@ -63,7 +63,7 @@ KEPT: dict[str, tuple[float, float, float]] = {
     "overlap_communication": (0.8, 0.4, 0.0),
     "remove_barriers": _NEARLY_ALL,
     "check_link": _NEARLY_ALL,
-    "more_microbatches": (0.8, 0.55, 0.45),
+    "more_microbatches": (0.85, 0.6, 0.45),
     "remove_extra_work": _NEARLY_ALL,
     "check_host": _NEARLY_ALL,
     "capture_more_steps": (1.0, 0.0, 0.0),

@@ -21,7 +21,7 @@ def own_times(model: StepModel, scenario: Scenario) -> Floats:
 
 
 def _is_own(model: StepModel) -> Flags:
-    """Time that a trace does not explain may be a wait. In the first release's summaries, waits are all that is known."""
+    """Time that a trace does not explain may be a wait. The first release's summaries explain only the waits."""
     is_older = any(rank.trace and rank.trace.skeleton is None for rank in model.ranks)
     return np.array([name != "communication" and (is_older or name != "unknown") for name in COLUMNS])
 
@@ -68,10 +68,10 @@ class Stretches:
         stretch = before - before[graph.kind == BEGIN][np.cumsum(graph.kind == BEGIN) - 1]
         # Replicas are the ranks that have the same place in their pipelines.
         stage = among(graph.pipeline, np.ones(graph.rank_count), np.cumsum).astype(np.int64) - 1
-        self._replicas = graph.component * graph.rank_count + stage
+        self.replicas = graph.component * graph.rank_count + stage
         counts = np.zeros(model.times.shape[:2])
         counts[graph.rank[graph.kind == END], graph.step[graph.kind == END]] = stretch[graph.kind == END]
-        if (counts != among(self._replicas, counts[:, :1], low_median)).any():
+        if (counts != among(self.replicas, counts[:, :1], low_median)).any():
             stretch *= 0  # A stretch is not the same work in every step and replica, so steps are taken whole.
         shape = (*counts.shape, int(stretch.max()) + 1)
         self._cell = np.ravel_multi_index((graph.rank, graph.step, stretch), shape)
@@ -82,7 +82,7 @@ class Stretches:
         """The chosen ranks lose what they do beyond their peers."""
         own, total = self._own, self._own.sum(2)
         excess = np.maximum(total - among(self._graph.component, total, usual_of), 0) * is_chosen[:, None]
-        above = np.maximum(own - among(self._replicas, own, usual_of), 0)
+        above = np.maximum(own - among(self.replicas, own, usual_of), 0)
         # Without a replica that is on time, nothing says where in the step the excess is.
         above = np.where(above.sum(2, keepdims=True) >= excess[:, :, None] / 2, above, own)
         return self._factors(own - above * np.minimum(excess / np.maximum(above.sum(2), 1e-9), 1)[:, :, None])
@@ -90,7 +90,7 @@ class Stretches:
     def shared_among_peers(self) -> Floats:
         """The work must still be done, so each rank gets an equal part."""
         total = self._own.sum(2, keepdims=True)
-        shape = among(self._replicas, self._own, mean)
+        shape = among(self.replicas, self._own, mean)
         shape /= np.maximum(shape.sum(2, keepdims=True), 1e-9)
         return self._factors(shape * among(self._graph.component, total, mean))
 

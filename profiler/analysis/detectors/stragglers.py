@@ -111,6 +111,7 @@ class _Comparison:
             ],
             step_count=len(delays),
             longest_us=float(delays.max()),
+            late_start_us=float(model.mean(BEFORE)[worst] * len(delays)) if cause == BEFORE else 0.0,
             is_stage=stages > 1 and len(late) * stages >= is_peer.sum() and cause == "compute",
             hosts=sorted(hosts) if any(peer.host not in hosts for peer in peers) else [],
             slowest_operator=_slowest_operator(rank, peers, delay) if cause == "compute" else None,

@@ -8,7 +8,7 @@ from profiler.analysis import thresholds
 from profiler.analysis.causes import OWN_CODE, SMALL_OPS
 from profiler.analysis.detectors.costs import FIXABLE, finding_id
 from profiler.analysis.detectors.fixes import KEPT, LIKELY, Candidate, Outcome, standard_error, together, towards
-from profiler.analysis.detectors.peers import Stretches, among, largest_cause, low_median, own_times
+from profiler.analysis.detectors.peers import Stretches, among, largest_cause, low_median, mean, own_times
 from profiler.analysis.model.links import Floats
 from profiler.analysis.model.replay import Scenario
 from profiler.analysis.model.step_model import StepModel
@@ -27,7 +27,8 @@ def find_imbalance(model: StepModel, stragglers: list[Candidate]) -> Candidate |
         return None
     if not (model.is_whole or model.ranks[0].trace):
         return None
-    own = own_times(model, together([one.change for one in stragglers])(model.job, LIKELY))
+    level = together([one.change for one in stragglers])(model.job, LIKELY)
+    own = own_times(model, level)
     moving = own - own.mean(1, keepdims=True)
     swing = moving.sum(2) - among(peers, moving.sum(2), low_median)
     latest, waits = swing.argmax(0), swing.max(0) - swing.mean(0)
@@ -43,17 +44,21 @@ def find_imbalance(model: StepModel, stragglers: list[Candidate]) -> Candidate |
         stretches = Stretches(model, scenario)
         return stretches.shared_among_peers() if is_work else stretches.levelled(np.ones(len(peers), bool), low_median)
 
+    # In a pipeline, waits pile up from stage to stage, so more is lost than the last rank's delay.
+    lost = max(float(waits.mean()), model.gain(towards(target, (0, 0, 0))(level, LIKELY)) - model.gain(level))
+    by_stage = among(Stretches(model, level).replicas, own.sum(2).mean(1), mean)
     imbalance = Imbalance(
         id="imbalance",
         ranks=[rank.number for rank in late],
-        share=model.share(waits.mean()),
-        time_us=float(waits.mean()),
+        share=model.share(lost),
+        time_us=lost,
         # The monitor has too few samples to say where one step differs from the next.
         place=_most_uneven_place(late[:_RANKS_COMPARED], cause) if late[0].trace else None,
         cause=finding_id(cause) if cause in FIXABLE else "compute" if is_work and late[0].trace else "unknown",
         fix="balance_batches" if is_work else "remove_extra_work",
         worst=model.ranks[latest[0]],
         late_in_turn=[model.ranks[at].number for at in latest],
+        has_uneven_stages=is_work and float(np.ptp(by_stage)) >= model.least_us(thresholds.LEAST_COMMON_SHARE),
     )
     return Candidate(imbalance, towards(target, KEPT[imbalance.fix or ""]), least_share, standard_error(waits))
 

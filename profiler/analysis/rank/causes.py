@@ -90,7 +90,11 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
     held_up = np.append(host.blocking_calls, calls[activity.host.duration[calls] > 5 * _TURNAROUND_NS])
     issuing = causes.unclaimed - long_gaps - activity.host_time(held_up) - host.in_communication
     # What a fix may take away is kept apart.
-    apart = {"python": long_gaps, "data_loading": activity.data_wait, "gc_pause": activity.garbage_collection}
+    apart = {
+        "python": _without_device_waits(activity, long_gaps),
+        "data_loading": activity.data_wait,
+        "gc_pause": activity.garbage_collection,
+    }
     causes.issuing_ns = (issuing - activity.data_wait - activity.garbage_collection - host.one_off[0]).total
     causes.hidden_ns = {cause: (time & causes.unclaimed).total for cause, time in apart.items()}
     causes.claim("compute", activity.device_compute)
@@ -112,6 +116,13 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
             "Its device stands idle while launched work is waiting, which is counted as unknown. It may be running "
             "work that the trace does not show, such as a graph's kernels or another process's."
         )
+
+
+def _without_device_waits(activity: Activity, gaps: Intervals) -> Intervals:
+    """A host that goes on just as a long kernel ends was waiting for it, in a call that the trace does not show."""
+    rows = activity.device_rows[activity.table.duration[activity.device_rows] >= LONG_STRETCH_NS]
+    ends, slack = activity.table.end(rows), 5 * _TURNAROUND_NS
+    return gaps.where(~Intervals.covering(ends - slack, ends + slack).holds(gaps.end))
 
 
 def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> None:

@@ -58,7 +58,7 @@ class HostTime:
 
     @cached_property
     def _long_stretches(self) -> tuple[Ints, Ints, Ints, Mask]:
-        """Start, end and node of the stretches that the program's operators spend by themselves, and which are one-off."""
+        """Start, end and node of each stretch of an operator's own work, and whether that work is one-off."""
         host, activity = self._host, self._activity
         start, end, node = host.long_stretches(LONG_STRETCH_NS if activity.has_device else SMALL_WORK_NS)
         is_own = (host.kind[node] == Kind.OPERATOR) & activity.on_program_thread[node]

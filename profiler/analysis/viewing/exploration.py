@@ -1,4 +1,4 @@
-"""A capture's model once more, for what the summary leaves out: some fixes without the rest, and where the path runs."""
+"""A capture's model once more, for what the summary leaves out: some fixes alone, and where the path runs."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

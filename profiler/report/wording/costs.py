@@ -38,38 +38,39 @@ _COUNTED = {
 def what_costs(cost: Cost, job: Job) -> str:
     """It begins as it would in the middle of a sentence."""
     rank, symptom = cost.worst, cost.worst.symptom(cost.column)
-    count = f"{symptom.count / (rank.trace.measured_steps if rank.trace else 1):,.0f}"
     if cost.column.startswith("optimizer") and rank.trace and (optimizer := rank.trace.optimizer):
         if optimizer.is_foreach:
             return f"{optimizer.name} goes over all parameters once for each part of its update"
         return f"{optimizer.name} updates {counted(optimizer.tensors, 'tensor')} one at a time"
     if cost.column == "data_loading":
         if rank.loader == "few_workers" and rank.workers:
-            return f"the DataLoader's {'one worker' if rank.workers == 1 else f'{rank.workers} workers'} cannot keep up"
+            return f"the DataLoader's {counted(rank.workers, 'worker')} cannot keep up"
         return _LOADER.get(rank.loader or "", "training waits for the DataLoader")
-    if cost.column == "small_ops":
-        loses = (
-            f"the {job.device} idles while the CPU launches them"
-            if rank.on_device
-            else "the CPU spends longer dispatching them than computing"
-        )
-        return f"the job runs {job.each_step(f'{count} small operators') if symptom.count else 'many small operators'}, and {loses}"
-    if cost.column == "looped_ops":
-        return f"a Python loop runs {job.each_step(f'{count} small operators') if cost.is_whole_cause else 'many small operators'}"
+    if cost.column in ("small_ops", "looped_ops"):
+        return _small_operators(cost, job)
     if cost.column == "contention":
-        return f"training waits for the GIL, which {f'the thread {symptom.culprit}' if symptom.culprit else 'another thread'} holds"
+        holder = f"the thread {symptom.culprit}" if symptom.culprit else "another thread"
+        return f"training waits for the GIL, which {holder} holds"
     if cost.column == "slow_matmul":
-        how = (
-            "have sizes that do not suit the tensor cores"
-            if symptom.kind == "misaligned"
-            else "run without tensor cores"
-        )
-        return f"matmuls {how}, such as {symptom.culprit[:160]}"
+        how = "have sizes that do not suit the" if symptom.kind == "misaligned" else "run without"
+        return f"matmuls {how} tensor cores, such as {symptom.culprit[:160]}"
     if symptom.kind == "attention":
         return "attention is computed in separate steps, with its whole matrix of scores in memory"
     if cost.column == "python" and not cost.is_whole_cause and not cost.place:
         return "Python also runs outside any operator at many other places"
     return _PLAIN[cost.column].format(device=job.device)
+
+
+def _small_operators(cost: Cost, job: Job) -> str:
+    count, trace = cost.worst.symptom(cost.column).count, cost.worst.trace
+    operators = "many small operators"
+    if count and trace and cost.is_whole_cause:
+        operators = job.each_step(counted(round(count / trace.measured_steps), "small operator"))
+    if cost.column == "looped_ops":
+        return f"a Python loop runs {operators}"
+    if cost.worst.on_device:
+        return f"the {job.device} idles while the CPU launches {operators}"
+    return f"the job runs {operators}, and the CPU spends longer dispatching them than computing"
 
 
 def cost_evidence(cost: Cost, job: Job) -> list[str]:

@@ -1,6 +1,7 @@
 """Turn a detector's problem into a finding: what is slow and where, the fix, and the evidence."""
 
 from functools import singledispatch
+from itertools import pairwise
 
 from profiler.analysis import problems
 from profiler.analysis.problems import Cost, Lateness, Problem
@@ -80,13 +81,17 @@ def _straggler(problem: problems.Straggler, job: Job) -> Words:
         message = f"{who} does {job.time(problem.time_us)} of work that no other rank does, while they do their own."
     else:
         message = f"{who} {agreeing(count, 'holds', 'hold')} back the others by {job.time(problem.time_us)}."
-    if problem.fix == "capture_more_steps":
+    if problem.late_start_us:
         message += f" {agreeing(count, 'It is', 'They are')} already late when the step begins."
     elif not (problem.explained_by and problem.explained_by.place):
         inside = f" in {CAUSES[problem.cause]}" if problem.cause not in (None, "unknown") else ""
         if inside or problem.place:
             message += f" The extra time is{inside}{',' * bool(inside and problem.place)}{_at(problem.place)[1:]}."
     evidence = []
+    if problem.late_start_us:
+        evidence.append(
+            f"Rank {problem.worst.number} begins it {duration(problem.late_start_us)} after the first rank."
+        )
     if problem.fix != "capture_more_steps" and not problem.is_hidden:
         evidence.append(
             f"Rank {problem.worst.number} spends {job.time(problem.own_us)} on this, and the others "
@@ -109,7 +114,10 @@ def _imbalance(problem: problems.Imbalance, job: Job) -> Words:
         message += f" The extra time is in {CAUSES[problem.cause or 'unknown']}{_at(problem.place)}."
     evidence = [f"The late rank in each step: {', '.join(map(str, problem.late_in_turn[:12]))}."]
     if problem.has_uneven_stages:
-        evidence.append("The pipeline's stages have unequal work too. The gain is for equal work on all ranks.")
+        evidence.append(
+            "The pipeline's stages have unequal work too. The gain is for equal work on all ranks, so also move layers "
+            "to the lighter stages."
+        )
     return message, evidence
 
 
@@ -152,11 +160,12 @@ def _crowded_cores(problem: problems.CrowdedCores, job: Job) -> Words:
         f"there are more threads than cores, so the training thread waits for a core {problem.share:.0%} of the time.",
     )
     crowding = problem.worst.trace.crowding if problem.worst.trace else None
+    if crowding is None:
+        return message, []
     return message, [
-        f"It may use {counted(crowding.cores, 'core')}, on a host with {counted(crowding.ranks_on_host, 'rank')}. Torch "
-        f"has {counted(crowding.operator_threads, 'thread')} for an operator, and on average "
+        f"It may use {counted(crowding.cores, 'core')}, on a host with {counted(crowding.ranks_on_host, 'rank')}. "
+        f"Torch has {counted(crowding.operator_threads, 'thread')} for an operator, and on average "
         f"{crowding.runnable_threads:g} threads wanted a core."
-        for crowding in filter(None, [crowding])
     ]
 
 
@@ -209,7 +218,7 @@ def _stalls(problem: problems.Stalls, job: Job) -> Words:
 def _period(steps: list[int]) -> str:
     if len(steps) < 2:
         return f"once, in step {steps[0]}" if steps else "once"
-    gaps = [after - before for before, after in zip(steps, steps[1:], strict=False)]
+    gaps = [after - before for before, after in pairwise(steps)]
     usual = sorted(gaps)[len(gaps) // 2]
     return f"{'' if gaps.count(usual) > len(gaps) / 2 else 'about '}every {counted(usual, 'step')}"
 

@@ -5,7 +5,7 @@ from profiler.report.wording.terms import Job, between, roughly
 
 _FIXES = {
     "foreach_optimizer": "Pass foreach=True to the optimizer.",
-    "compile_optimizer": "Call step = torch.compile(optimizer.step) once, and then step() in place of optimizer.step().",
+    "compile_optimizer": "Set step = torch.compile(optimizer.step) once, and call it in place of optimizer.step().",
     "batch_operators": "Replace the loop with one operator over the whole tensor.",
     "foreach_operators": "Replace the loop with one call over all tensors, such as torch._foreach_lerp_(averages, "
     "weights, 0.01), or stack them first.",
@@ -28,8 +28,8 @@ _FIXES = {
     "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
     "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
     "freeze_gc": "Call gc.collect() and then gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
-    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. TORCH_LOGS=recompiles says what "
-    "does. If this was the first compilation, capture later steps.",
+    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. TORCH_LOGS=recompiles says "
+    "what does. If this was the first compilation, capture later steps.",
     "warm_up": "This is paid once. Run a few steps first, and capture later ones.",
     "keep_cached_memory": "Remove torch.cuda.empty_cache() from the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If "
     "neither is there, memory is nearly full: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
@@ -69,7 +69,7 @@ _FOR_COLLECTIVE = {
 def advice(problem: Problem, job: Job) -> str:
     special = None
     if isinstance(problem, Cost):
-        special = _for_cost(problem)
+        special = _for_cost(problem, job)
     elif isinstance(problem, Communication):
         special = _for_communication(problem)
     elif isinstance(problem, CrowdedCores) and problem.worst.trace and (crowding := problem.worst.trace.crowding):
@@ -97,7 +97,7 @@ def saving(problem: Problem, job: Job) -> str:
     return f"Saves about {likely} ({between(gain.low_us, gain.high_us)})."
 
 
-def _for_cost(cost: Cost) -> str | None:
+def _for_cost(cost: Cost, job: Job) -> str | None:
     trace = cost.worst.trace
     if cost.fix == "fused_optimizer" and trace and trace.optimizer:
         return f"torch.optim.{trace.optimizer.name}(..., fused=True)."
@@ -110,6 +110,8 @@ def _for_cost(cost: Cost) -> str | None:
     if cost.fix == "compile" and not cost.worst.on_device:
         # Without the option, compiled code is called from Python, which can cost more than it saves.
         return 'model = torch.compile(model, options={"cpp_wrapper": True}).'
+    if cost.fix == "cuda_graphs" and job.device != "GPU":
+        return "Record the step once as a graph of the accelerator, as torch.npu.graph() does, and replay that."
     if cost.fix == "cuda_graphs" and trace and any(kernel.in_graph for kernel in trace.kernels):
         return "Part of the step is in a CUDA graph. Capture the rest in it too."
     return None

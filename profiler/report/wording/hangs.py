@@ -75,8 +75,8 @@ def how_it_ended(stored: str) -> str:
 def idle_server(ranks: list[int], note: Hang, job: Job) -> str:
     verb = agreeing(len(ranks), "has", "have")
     return (
-        f"{job.subject(ranks)} {verb} been waiting for a request since step {note.step}, at {note.where}. That is taken "
-        "for an idle server, and no hang."
+        f"{job.subject(ranks)} {verb} been waiting for a request since step {note.step}, at {note.where}. That is "
+        "taken for an idle server, and no hang."
     )
 
 

@@ -19,9 +19,10 @@ def run_verdict(findings: list[Finding], killed: MonitorRecord | None, step_us: 
         return findings[0].message
     if step_us is None:
         return "The monitor has timed no step, so it has nothing to judge."
+    late_rank = "late rank, " * job.has_ranks
     return (
-        f"A step takes {duration(step_us)}. The monitor has found no {'late rank, ' * job.has_ranks}hang, stall, slowdown "
-        "or wait for data. It does not look inside a step, which a capture does."
+        f"A step takes {duration(step_us)}. The monitor has found no {late_rank}hang, stall, slowdown or wait for "
+        "data. It does not look inside a step, which a capture does."
     )
 
 

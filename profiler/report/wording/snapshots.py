@@ -25,8 +25,9 @@ def describe_snapshot(name: str, rank: RankSummary, peak: MemoryAtPeak | None) -
         capture.warnings.append("Its history has more allocated than was reserved, so the peak is in doubt.")
     state = f"{size(peak.allocated)} was allocated and {size(peak.reserved)} reserved on {peak.memory.device}"
     at_the_end = (
-        f"When the snapshot was taken, {size(peak.allocated_at_end)} was allocated ({peak.allocated_at_end:,} bytes) and "
-        f"{size(peak.reserved_at_end)} reserved ({peak.reserved_at_end:,} bytes). Its history has {peak.entries:,} entries."
+        f"When the snapshot was taken, {size(peak.allocated_at_end)} was allocated ({peak.allocated_at_end:,} bytes) "
+        f"and {size(peak.reserved_at_end)} reserved ({peak.reserved_at_end:,} bytes). Its history has "
+        f"{peak.entries:,} entries."
     )
     if peak.failed_bytes is None:
         capture.verdict = f"At the {'peak' if peak.memory.timeline else 'snapshot'}, {state}."

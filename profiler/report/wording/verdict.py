@@ -29,7 +29,8 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
     )
     fixes = [problem for problem in answer.problems if problem.gain.high_us and not problem.explains]
     if fixes:
-        text += f" With {agreeing(len(fixes), 'this fix', 'these fixes')} it would take about {roughly(answer.best_step_us)}."
+        these = agreeing(len(fixes), "this fix", "these fixes")
+        text += f" With {these} it would take about {roughly(answer.best_step_us)}."
     if fixes and isinstance(first := fixes[0], Straggler):
         why = f", because of {CAUSES[first.cause]}" if first.cause not in (None, "unknown") else ""
         return f"{text} The other ranks wait for {ranks_label(first.ranks).lower()}{why}."
@@ -44,10 +45,8 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
         return f"{text} {share:.0%} of it is communication, and whether that is transfer or waiting cannot be told."
     if fixes:
         return text
-    return (
-        f"{text} {'Most of it' if share > 0.5 else 'Its largest part'} is {CAUSES[cause]} ({share:.0%}). No fix was found "
-        f"that would save {duration(least_gain_us)} or more."
-    )
+    largest = f"{'Most of it' if share > 0.5 else 'Its largest part'} is {CAUSES[cause]} ({share:.0%})."
+    return f"{text} {largest} No fix was found that would save {duration(least_gain_us)} or more."
 
 
 def who_holds_back(capture: CaptureSummary, is_matched: bool, may_be_chance: bool) -> str:

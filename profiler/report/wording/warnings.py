@@ -21,8 +21,8 @@ PACE_DOES_NOT_FIT = (
 )
 TOO_FEW_STEPS = "The ranks have not reported enough steps in common, so who waits for whom cannot be told."
 NO_COLLECTIVE = (
-    "No collective was seen, so who waits for whom cannot be told. If the job has some, torch's flight recorder is off: "
-    "set TORCH_FR_BUFFER_SIZE=2000, or use a newer torch."
+    "No collective was seen, so who waits for whom cannot be told. If the job has some, torch's flight recorder is "
+    "off: set TORCH_FR_BUFFER_SIZE=2000, or use a newer torch."
 )
 _OLDER_SUMMARY = "Its summary is from an earlier release and its trace is gone, so much of its time is unknown."
 
@@ -59,8 +59,8 @@ def starved(share: float) -> str:
 def may_be_chance(straggler: Straggler) -> str:
     remedy = f"Capture {duration(thresholds.CORE_SPEED_LASTS_US)} or more." if straggler.worst.trace else ""
     return (
-        f"{ranks_label(straggler.ranks)} took {straggler.share:.0%} of the step longer for the same work. A core's speed "
-        f"varies as much, so whether that lasts cannot be told. {remedy}"
+        f"{ranks_label(straggler.ranks)} took {straggler.share:.0%} of the step longer for the same work. A core's "
+        f"speed varies as much, so whether that lasts cannot be told. {remedy}"
     ).strip()
 
 

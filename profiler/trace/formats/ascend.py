@@ -85,6 +85,7 @@ def open_ascend(path: str, progress: OnBytesRead | None = None) -> Iterator[Conv
             f"{path}: It does not say which events are the device's, as torch_npu does near its end. Copy it again."
         )
     metadata = {"baseTimeNanoseconds": layout.base_ns, "hostQueuesLaunches": True, "distributedInfo": _rank(path)}
+    metadata["deviceProperties"] = [{"name": "Ascend NPU"}]
     with open_trace(path, progress) as stream:
         yield Converted(_events(stream.batches(_decode), layout), metadata, stream.damage)
 

@@ -30,7 +30,7 @@ def test_the_python_examples_and_the_commands_on_their_output():
     assert "aten::addmm" in python("-c", "\n".join([WHAT_A_USER_HAS, *examples])).stdout
     assert len(traces("profiling")) == 1
     Path("train.py").write_text(f"{WHAT_A_USER_HAS}\nfor batch in loader: train(batch)")
-    cli(*command("run "))
+    assert "A step takes" in cli(*command("run ")).stderr
     assert len(json.loads(cli(*command("analyse "), "--json").stdout)["captures"]) == 2
     with serving() as start:
         address = start(["-m", "profiler", *command("view "), "--port", 0], stdout=-1).stdout.readline()

@@ -29,7 +29,7 @@ def test_a_block_is_summarised_and_leaves_no_file():
         time.sleep(0.05)
     assert (count(recording, "aten::mm"), os.listdir(), os.listdir(tempfile.gettempdir())) == (1, [], [])
     assert recording.summary.captures[0].step_us >= 50_000
-    assert "block is bound by Python" in str(recording)
+    assert "Python runs outside any operator" in str(recording)
     assert "aten::mm" in str(recording)
 
 

@@ -39,10 +39,8 @@ def command(
     console.say(screen, f"Report:      {captures[-1] / 'meta' / 'report.html'}")
     console.say(screen, f"TensorBoard: {shlex.quote(_command_name())} view {shlex.quote(str(output))}")
     capture = summary.captures[0]
-    answer = next(
-        (f"{one.message} Fix: {one.advice} {one.saving}" for one in capture.findings if one.id == "straggler"),
-        capture.verdict,
-    )
+    late = next((one for one in capture.findings if one.id == "straggler"), None)
+    answer = f"{late.message} Fix: {late.advice} {late.saving}" if late else capture.verdict
     console.say(screen, f"Answer:      {answer}", "bold")
 
 

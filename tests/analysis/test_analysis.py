@@ -173,17 +173,17 @@ def test_the_peak_of_host_memory_does_not_grow_from_capture_to_capture():
     assert kept is None and peaks == pytest.approx([1_000_000] * 3, abs=100)
 
 
-def test_a_capture_that_distorts_the_step_says_so():
+def test_a_capture_whose_steps_are_unlike_those_around_it_says_so():
     tensor = torch.ones(1)
     window = {"save_path": "out", "start_step": 6, "end_step": 8, "level": "level2"}
     with Profiler({"static_param": window}) as prof:
         for _ in range(8):
-            # The sleep stands for the cost of recording, which a busy machine could hide.
             tensor.neg(), time.sleep(0.2 * torch.autograd._profiler_enabled())
             prof.step()
     (capture,) = analyse("out").captures
     assert 0 < manifests()[0]["unrecorded_step_ms"] < 100
-    assert any("Recording slows the host" in warning for warning in capture.warnings)
+    assert capture.unrecorded_step_us is None
+    assert any("what recording added is not known" in warning for warning in capture.warnings)
 
 
 def test_memory_modules_and_source_lines():
@@ -206,10 +206,7 @@ def test_memory_modules_and_source_lines():
 def test_the_straggler_is_found_whatever_the_clocks_say():
     (capture,) = analyse(write_job("job", ranks=4, slow=2, skews={1: 7_000_000, 2: -123})).captures
     straggler = next(finding for finding in capture.findings if finding.id == "straggler")
-    assert (
-        straggler.message
-        == "Rank 2 holds back the others by 50 ms a step. It spends 50% of its step waiting for the DataLoader."
-    )
+    assert straggler.message == "Rank 2 holds back the others by 50 ms a step. The extra time is in data loading."
     assert (straggler.ranks, straggler.share, straggler.cause) == ([2], pytest.approx(0.5), "data_loading")
     assert {finding.id for finding in capture.findings} == {"straggler", "data_loading"}
     assert [rank.clock_offset_us for rank in capture.ranks] == [0, 7_000_000, -123, 0]

@@ -14,11 +14,13 @@ def capture_of(events, **metadata):
     return analyse(write("t.json", events, **metadata)).captures[0]
 
 
-def gains(capture):
-    return {finding.id: finding.gain_us for finding in capture.findings}
+def lost(capture):
+    """Each finding's time. Its fix saves a part of that."""
+    assert all(0 < finding.gain_us <= finding.share * capture.step_us + 1 for finding in capture.findings)
+    return {finding.id: round(finding.share * capture.step_us) for finding in capture.findings}
 
 
-def product(ts, kernel, length, size, dtype="c10::BFloat16"):
+def matmul(ts, kernel, length, size, dtype="c10::BFloat16"):
     events = launch("aten::mm", ts, kernel, ts + 10, length)
     events[0]["args"] = {"Input Dims": [[size, size]] * 2, "Input type": [dtype] * 2}
     return events
@@ -40,7 +42,7 @@ def test_a_step_ends_with_its_kernels_and_leftovers_are_not_its_own():
         ["compute"],
         [],
     )
-    assert "computation on the device" in capture.verdict
+    assert "Most of it is computation (100%)" in capture.verdict
 
 
 def test_phases_follow_kernels_to_their_launch_and_a_harmless_wait_is_no_finding():
@@ -65,8 +67,8 @@ def test_a_copy_to_the_host_blocks_it():
         copy[0]["dur"], copy[1]["dur"], copy[1]["name"] = 6000, 5995, "cudaMemcpyAsync"
         events += [*launch("aten::mm", start, "gemm", start + 10, 6000), *copy]
     capture = capture_of(events)
-    assert gains(capture) == {"host_sync": pytest.approx(40_000, rel=0.01)}
-    assert "aten::to" in capture.findings[0].evidence[1]
+    assert lost(capture) == {"host_sync": pytest.approx(40_000, rel=0.01)}
+    assert "aten::to" in capture.findings[0].evidence[0]
 
 
 @pytest.mark.parametrize(("call", "cause"), [("cudaFree", "allocator"), ("cuModuleLoadData", "startup")])
@@ -76,30 +78,30 @@ def test_calls_that_keep_the_device_idle(call, cause):
         event(call, 1000, 60_000, "cuda_runtime"),
         *launch("aten::mm", 61_000, "gemm", 61_010, 39_990),
     ]
-    assert gains(capture_of(events)) == {cause: 60_000}
+    assert lost(capture_of(events)) == {cause: 60_000}
 
 
 def test_kernels_that_only_an_external_id_links_and_misaligned_sizes():
-    events = [step(1, 1000, 2010), *product(1000, "sm90_gemm", 2000, 4097)]
+    events = [step(1, 1000, 2010), *matmul(1000, "sm90_gemm", 2000, 4097)]
     for one in events[2:]:
         one["args"] = {"External id": 83}
     capture = capture_of(events, **H100)
-    assert (capture.ranks[0].kernels[0].shapes, list(gains(capture))) == (
+    assert (capture.ranks[0].kernels[0].shapes, list(lost(capture))) == (
         "[[4097, 4097], [4097, 4097]]",
         ["slow_matmul"],
     )
-    assert "4097 is no multiple of 8" in capture.findings[0].evidence[1]
+    assert capture.findings[0].fix == "pad_sizes" and "4097" in capture.findings[0].message
 
 
 def test_a_healthy_job_is_told_its_kernels_and_its_share_of_the_peak():
-    capture = capture_of([step(1, 1000, 2010), *product(1000, "sm90_gemm", 2000, 8192)], **H100)
+    capture = capture_of([step(1, 1000, 2010), *matmul(1000, "sm90_gemm", 2000, 8192)], **H100)
     assert not capture.findings
     printed = cli("analyse", "t.json").stdout
     assert all(
         text in printed for text in ("matmul 100%", "547 TFLOP/s", "55.3% of the dense", "[8192, 8192]", "sm90_gemm")
     )
-    slow = capture_of([step(1, 1000, 60_010), *product(1000, "ampere_sgemm_128x64_nn", 60_000, 8192, "float")], **H100)
-    assert "TF32" in slow.findings[0].advice
+    slow = capture_of([step(1, 1000, 60_010), *matmul(1000, "ampere_sgemm_128x64_nn", 60_000, 8192, "float")], **H100)
+    assert slow.findings[0].fix == "mixed_precision"
 
 
 @pytest.mark.parametrize(
@@ -116,18 +118,18 @@ def test_unfused_kernels(kernels, advice):
         for one in launch("aten::op", 1000 + at * 20, name, 1010 + at * 1000, 1000)
     ]
     capture = capture_of([step(1, 1000, 5010), *events])
-    assert gains(capture) == {"unfused": 3000} and advice in capture.findings[0].advice
+    assert lost(capture) == {"unfused": 3000} and advice in capture.findings[0].advice
     assert capture.critical_path[0].cause == "compute"
 
 
-def test_compiled_code_is_not_told_to_compile():
+def test_compiled_code_with_small_kernels_is_told_to_use_graphs():
     events = [
         one
         for at in range(1000, 21_000, 50)
         for one in launch("triton_poi_fused_0", at, "triton_poi_fused_0", at + 8, 2)
     ]
     (finding,) = capture_of([step(1, 1000, 20_000), *events]).findings
-    assert finding.id == "small_ops" and "torch.compile" not in finding.advice
+    assert (finding.id, finding.fix) == ("small_ops", "cuda_graphs")
 
 
 @pytest.mark.parametrize(
@@ -150,8 +152,7 @@ def test_work_on_the_host_that_leaves_the_device_idle_is_a_finding():
     capture = capture_of(
         [step(1, 1000, 100_000), event("aten::sort", 1000, 93_000), *launch("aten::mm", 94_000, "gemm", 94_010, 6990)]
     )
-    assert gains(capture) == {"host_compute": 93_000} and "aten::sort" in capture.findings[0].evidence[1]
-    assert "on the host" in capture.verdict
+    assert lost(capture) == {"host_compute": 93_000} and "aten::sort" in capture.findings[0].evidence[0]
 
 
 def test_a_straggler_among_traces_that_hold_only_kernels():

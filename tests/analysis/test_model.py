@@ -27,6 +27,11 @@ def blamed(capture):
     return [(finding.id, finding.ranks) for finding in capture.findings]
 
 
+def about(gain_us):
+    """A fix is taken to leave a few percent of what it addresses."""
+    return pytest.approx(gain_us, rel=0.06)
+
+
 def path_of(capture):
     return {part.cause: part.time_us for part in capture.critical_path}
 
@@ -47,7 +52,7 @@ def test_the_gain_is_what_the_next_slowest_chain_allows():
     assert sorted(blamed(capture)) == [("data_loading", [1]), ("straggler", [1])]
     assert [finding.gain_us for finding in capture.findings] == pytest.approx([45_000] * 2, abs=2)
     assert path_of(capture) == {"data_loading": 60_001, "compute": 40_000, "communication": 1000}
-    assert capture.findings[0].evidence[0] == "Mending this would take the step from 101 ms to 56 ms."
+    assert capture.verdict.startswith("A step takes 101 ms. With this fix it would take about 56 ms.")
     assert "rank 1" in capture.verdict and "data loading" in capture.verdict
 
 
@@ -62,16 +67,29 @@ def test_separate_groups_are_not_set_against_each_other():
         data_parallel([(0, 1), (2, 3)], lambda rank, _: [work("compute", (40_000, 40_000, 50_000, 90_000)[rank])])
     )
     assert blamed(capture) == [("straggler", [3])]
-    assert capture.findings[0].gain_us == pytest.approx(40_000)
+    assert capture.findings[0].gain_us == about(40_000)
 
 
 def test_a_heavy_stage_is_told_apart_from_the_bubble():
     even = capture_of(three_dimensional(1, 4, 1, lambda *_: []))
     assert blamed(even) == [("bubble", [0, 1, 2, 3])]
     assert even.findings[0].share == pytest.approx(3 / 7, abs=0.02)
-    heavy = capture_of(three_dimensional(1, 4, 2, lambda rank, _: [work("compute", 20_000)] * (rank % 4 == 2)))
+
+    def with_layers(layers):
+        programs = three_dimensional(1, 4, 2, lambda *_: [])
+        for rank, steps in enumerate(programs):
+            steps[:] = [
+                [work(one[1], one[2] * layers[rank % 4]) if one[0] == "work" else one for one in own] for own in steps
+            ]
+        return capture_of(programs)
+
+    heavy = with_layers([1, 1, 5, 1])
     assert blamed(heavy)[0] == ("straggler", [2, 6]) and "heavy pipeline stage" in heavy.findings[0].message
-    assert heavy.step_us - heavy.findings[0].gain_us == pytest.approx(even.step_us, abs=0.1 * heavy.step_us)
+    # The layers that it loses go to the other stages.
+    moved = with_layers([2, 2, 2, 2])
+    assert heavy.findings[0].fix == "move_layers"
+    assert heavy.findings[0].gain_low_us < heavy.step_us - moved.step_us < heavy.findings[0].gain_high_us
+    assert heavy.findings[0].gain_high_us < heavy.step_us - even.step_us
     assert "communication" not in dict(blamed(heavy))
 
 
@@ -80,7 +98,7 @@ def test_a_moving_straggler_is_imbalance():
         data_parallel([range(4)], lambda rank, at: [work("compute", 100_000 if rank == at else 20_000)])
     )
     assert blamed(capture) == [("imbalance", [0, 1, 2, 3])]
-    assert capture.findings[0].gain_us == pytest.approx(60_000)
+    assert capture.findings[0].gain_us == about(60_000)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +108,7 @@ def test_the_gain_depends_on_where_in_the_step_a_rank_is_late(is_late, expected)
     def actions(*at):
         return [work("compute", 1000 + 60_000 * is_late(*at)), collective("0", (0, 1), 100), work("compute", 80_000)]
 
-    assert capture_of(data_parallel([range(2)], actions)).findings[0].gain_us == pytest.approx(expected)
+    assert capture_of(data_parallel([range(2)], actions)).findings[0].gain_us == about(expected)
 
 
 def test_stages_that_are_late_in_turn_are_no_bubble():
@@ -108,17 +126,18 @@ def test_two_faults_that_hide_each_other_are_both_told():
         )
     )
     assert sorted(blamed(capture)) == [("data_loading", [0]), ("python", [1])]
-    assert all(finding.gain_us == 0 and "Mending both" in finding.evidence[0] for finding in capture.findings)
+    assert all(finding.gain_us == 0 and "with the other fixes" in finding.saving for finding in capture.findings)
+    assert capture.best_step_us == pytest.approx(55_000, rel=0.02)
 
 
 @pytest.mark.parametrize(
-    ("name", "calls", "advice"), [("all_to_all", 1, "Overlap the exchange"), ("all_reduce", 400, "buckets")]
+    ("name", "calls", "fix"), [("all_to_all", 1, "overlap_communication"), ("all_reduce", 400, "bucket_collectives")]
 )
-def test_advice_fits_the_collective(name, calls, advice):
+def test_the_fix_fits_the_collective(name, calls, fix):
     actions = [work("compute", 40_000), *[collective("0", (0, 1), 40_000 // calls, name)] * calls]
     (finding,) = capture_of([[actions] * 2] * 2).findings
-    assert (finding.id, finding.gain_us) == ("communication", pytest.approx(40_000))
-    assert advice in finding.advice and "no_sync" not in finding.advice
+    assert (finding.id, finding.fix, finding.share) == ("communication", fix, pytest.approx(0.5))
+    assert 0 < finding.gain_low_us < finding.gain_us < 40_000
 
 
 def test_a_slow_link_and_bus_bandwidth():
@@ -132,7 +151,7 @@ def test_a_slow_link_and_bus_bandwidth():
     assert (
         blamed(capture) == [("communication", [4, 5, 6, 7])] and "slower than its peers" in capture.findings[0].message
     )
-    assert capture.findings[0].gain_us == pytest.approx(28_000)
+    assert capture.findings[0].gain_us == about(28_000)
     assert capture.ranks[0].collectives[0].bus_bytes_per_second == pytest.approx(4000 / 0.002 * 2 * 3 / 4)
 
 
@@ -189,7 +208,10 @@ def test_parts_add_up_gains_are_bounded_and_neither_numbers_nor_clocks_matter(jo
     programs, shifts, numbers = job
     capture, other = capture_of(programs), capture_of(renumbered(programs, numbers), shifts)
     assert sum(path_of(capture).values()) == pytest.approx(capture.step_us, abs=0.02)
-    assert all(0 <= finding.gain_us <= capture.step_us for finding in capture.findings)
+    assert all(0 <= one.gain_low_us <= one.gain_us <= one.gain_high_us <= capture.step_us for one in capture.findings)
+    assert (
+        sum(one.gain_us for one in capture.findings if not one.explains) <= capture.step_us - capture.best_step_us + 1
+    )
     assert (other.step_us, path_of(other)) == (pytest.approx(capture.step_us), pytest.approx(path_of(capture), abs=1))
     assert {(one.id, *one.ranks): one.gain_us for one in other.findings} == pytest.approx(
         {(one.id, *sorted(numbers[rank] for rank in one.ranks)): one.gain_us for one in capture.findings}, abs=1
@@ -242,11 +264,19 @@ def test_stragglers_with_different_causes_are_told_apart():
     def actions(rank, _):
         return [work("data_loading", 30_000 * (rank == 1) + 1), work("compute", 80_000 if rank == 2 else 50_000)]
 
-    found = [one for one in capture_of(data_parallel([range(4)], actions)).findings if one.id == "straggler"]
+    capture = capture_of(data_parallel([range(4)], actions))
+    found = [one for one in capture.findings if one.id == "straggler"]
     assert sorted((one.ranks, one.cause) for one in found) == [([1], "data_loading"), ([2], "forward")]
-    assert all(
-        one.gain_us < 5 and "Mending both would take the step from 81 ms to 51 ms" in one.evidence[0] for one in found
-    )
+    assert all(one.gain_us < 5 for one in found) and capture.best_step_us == about(51_000)
+
+
+def test_two_ranks_that_are_late_together_in_half_of_the_steps():
+    def actions(rank, at):
+        return [work("compute", 50_000), work("python", 1 + 30_000 * (rank in (1, 2) and at % 2))]
+
+    capture = capture_of(data_parallel([range(4)], actions, steps=6))
+    assert blamed(capture) == [("straggler", [1, 2]), ("python", [1, 2])]
+    assert capture.findings[0].gain_us == pytest.approx(15_000, rel=0.1)
 
 
 def test_a_single_stall_is_not_called_a_habit():
@@ -254,7 +284,7 @@ def test_a_single_stall_is_not_called_a_habit():
         [range(2)], lambda *at: [work("compute", 50_000), work("python", 300_000 * (at == (1, 2)))]
     )
     straggler = next(one for one in capture_of(programs).findings if one.id == "straggler")
-    assert "Rank 1 held back the others in only 1 of 4 steps (2), by up to 300 ms." in straggler.message
+    assert "Rank 1 held back the others in 1 of 4 steps (2), by up to 300 ms." in straggler.message
 
 
 def test_groups_that_a_trace_does_not_name_are_worked_out():

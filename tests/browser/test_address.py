@@ -48,6 +48,6 @@ def test_a_damaged_address_gives_the_usual_view(page):
     open_report(page, write_job("job"))
     for tab in TABS:
         page.goto(
-            f"{page.url.partition('#')[0]}#tab={tab}&rank=x&zoom=9,1&event=7,x&mend=99&grouping=toString&scroll=-5&%"
+            f"{page.url.partition('#')[0]}#tab={tab}&rank=x&zoom=9,1&event=7,x&fixes=99&grouping=toString&scroll=-5&%"
         )
         is_open(page, tab)

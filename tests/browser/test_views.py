@@ -65,7 +65,7 @@ def test_a_users_tour_of_the_demo(page, demo, open_either):
     assert Path(download.value.path()).read_bytes() == traces(demo[0])[0].read_bytes()
 
 
-def test_ticked_findings_give_the_step_of_mending_them_together(page):
+def test_chosen_fixes_give_the_step_that_they_make_together(page):
     """Each rank hides the other's fault, so the two gains together are more than their sum."""
     faults = [[work("data_loading", 50_000)], [work("data_loading", 20_000), work("gc_pause", 40_000)]]
     programs = [[[*own, work("compute", 40_000), collective("0", (0, 1), 100)]] * 6 for own in faults]
@@ -73,9 +73,10 @@ def test_ticked_findings_give_the_step_of_mending_them_together(page):
     boxes = view.get_by_role("checkbox")
     expect(boxes).to_have_count(2)
     boxes.first.check()
-    expect(view.locator("#mended")).to_contain_text(re.compile(r"from 100 ms to [89]0.1 ms"))
+    expect(view.locator("#with-fixes")).to_contain_text(re.compile(r"from 100 ms to about [89]\d ms"))
     boxes.last.check()
-    expect(view.locator("#mended")).to_contain_text("from 100 ms to 40.1 ms")
+    expect(view.locator("#with-fixes")).to_contain_text("from 100 ms to about 45 ms")
+    expect(view.locator(".verdict")).to_contain_text("it would take about 45 ms")
 
 
 def test_modules_are_a_tree_with_forward_and_backward(page):

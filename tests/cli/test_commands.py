@@ -18,7 +18,7 @@ HOSTILE = ["=cmd|' /C calc'!A0", "'); DROP TABLE findings; --", "[bold red]x[/no
 def test_the_demo_ends_by_naming_its_slow_rank(demo):
     answer = demo[1].strip().splitlines()[-1]
     assert "Rank 1 holds back the others" in answer
-    assert "waiting for the DataLoader" in answer
+    assert "data loading" in answer and "num_workers" in answer
 
 
 def test_torch_tb_profiler_shows_both_workers_and_the_loader(demo, tensorboard):
@@ -51,8 +51,8 @@ def test_holistic_trace_analysis_finds_both_ranks(demo):
 
 
 def test_analyse_prints_the_verdict_and_the_findings_first(demo):
-    _, verdict, _, _, first, *_ = cli("analyze", demo[0]).stdout.splitlines()
-    assert "set by rank 1" in verdict and first.startswith("1. Rank 1")
+    _, verdict, _, first, *_ = cli("analyze", demo[0]).stdout.splitlines()
+    assert "wait for rank 1" in verdict and first.startswith("1. Rank 1")
 
 
 def test_exports_with_mindspeeds_flags_keep_names_as_text():

@@ -38,24 +38,26 @@ def test_the_export_can_leave_the_training_thread(device, trained):
 
 
 @pytest.mark.parametrize(
-    ("fault", "mended", "found"),
+    ("fault", "fixed", "found"),
     [
-        ("launches", "mended", "small_ops"),
-        ("starved", "mended", "data_loading"),
-        ("copies", "mended", "copies"),
+        ("launches", "fixed", "small_ops"),
+        ("starved", "fixed", "data_loading"),
+        ("copies", "fixed", "copies"),
         ("item", "no item", "host_sync"),
     ],
 )
-def test_a_planted_fault_is_found_with_its_gain(device, trained, fault, mended, found):
+def test_a_planted_fault_is_found_with_its_gain(device, trained, fault, fixed, found):
     capture = trained[1](fault)
-    gains = {finding.id: finding.gain_us for finding in capture.findings}
+    gains = {finding.id: finding.gain_high_us for finding in reversed(capture.findings)}
     if (device, found) == ("cpu", "host_sync"):
         assert found not in gains  # Nothing is waited for there.
         return
-    assert next(iter(gains)) == found
+    assert capture.findings[0].id == found
     # Two captures on a shared core differ by this much with nothing changed.
     tolerance = 0.1 if device == "cuda" else 0.25
-    assert capture.step_us - gains[found] == pytest.approx(trained[1](mended).step_us, abs=tolerance * capture.step_us)
+    # The fault is taken out whole, which is the best that a fix can do.
+    step_us, fixed_us = capture.told_step_us, trained[1](fixed).told_step_us
+    assert step_us - gains[found] == pytest.approx(fixed_us, abs=tolerance * step_us)
 
 
 def test_the_doctor_passes(device):

@@ -35,6 +35,21 @@ def test_the_script_cannot_tell(program, status):
     assert "No step was ever seen" in launched.stderr.removeprefix(alone.stderr)
 
 
+@pytest.mark.parametrize(("steps", "slow_steps"), [(12, 1), (45, 12)], ids=["a dozen steps", "settles late"])
+def test_without_a_config_the_answer_for_settled_steps_ends_the_job(steps, slow_steps):
+    result = cli("run", job_file("launcher/warms_up"), steps, slow_steps)
+    answer = result.stderr.partition("A step takes")[2]
+    assert result.stdout == "done\n" and "in log" in answer and "Fix: " in answer
+    assert "warm_up" not in answer and "rank" not in answer.lower()
+    summary = analyse("profiling")
+    assert summary.runs and summary.captures[-1].unrecorded_step_us
+
+
+def test_without_a_config_one_rank_gives_the_answer_for_all():
+    result = python("-m", "profiler", "run", job_file("launcher/warms_up"), 12, 0, ranks=2)
+    assert result.stderr.count("A step takes") == 1 and "1. Rank 1 holds back the others" in result.stderr
+
+
 def test_the_example_under_torchrun_with_the_monitor():
     result = python(
         *torchrun(2),

@@ -204,7 +204,7 @@ def test_a_servers_prefill_is_told_apart_from_its_decode(prefill, decode):
     events += [one for _, ts, dur in marks for one in launch("aten::mm", ts, "gemm", ts + 10, dur - 10)]
     capture = capture_of(write("a.json", events))
     assert [one.kind for one in capture.ranks[0].steps] == ["prefill", *["decode"] * 3]
-    assert "Prefill: 1 step of 200 ms (compute 100%). Decode: 3 steps of 10 ms" in capture.verdict
+    assert "Prefill: 1 step of 200 ms (computation 100%). Decode: 3 steps of 10 ms" in capture.verdict
     write("b.json", events[1:])
     assert "shares of prefill" in cli("diff", "b.json", "a.json", "--fail-above", 5, status=3).stderr
 

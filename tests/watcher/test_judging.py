@@ -20,8 +20,17 @@ def test_a_stall_has_its_place_period_and_total():
     (finding,) = job.end().findings
     assert (finding.id, finding.where) == ("stall", "data.py:11 in read_shard")
     assert "every 20 steps" in finding.message
-    assert finding.gain_us == pytest.approx(50_000)
+    assert (finding.fix, finding.gain_high_us) == ("run_less_often", pytest.approx(50_000))
     assert job.events() == [("slow_step", step) for step in range(19, 100, 20)]
+
+
+def test_a_new_stall_finds_room_in_a_full_table():
+    job = FakeJob()
+    for number in range(40):
+        job.train(12), job.spend(0.3, Frame("/project/once.py", 1, f"setup_{number}")), job.train(1)
+    for _ in range(10):
+        job.train(12), job.spend(1, READ), job.train(1)
+    assert [finding.where for finding in job.end().findings] == ["data.py:11 in read_shard"]
 
 
 def test_a_slowdown_says_when_it_began_and_which_line_grew_and_asks_for_a_capture(monkeypatch):
@@ -80,7 +89,7 @@ def test_a_suspension_is_neither_a_hang_nor_a_slow_step_and_hides_no_later_hang(
     ("outside", "words"),
     [
         ({THREAD: [MAIN, PARSE]}, "is at data.py:20 in parse, in native code that holds the GIL"),
-        ({}, "holds the GIL. Its last sample, from 6 seconds earlier, is at train.py:10 in train"),
+        ({}, "holds the GIL. The last stack sample, from 6 seconds earlier, is at train.py:10 in train"),
     ],
 )
 def test_a_job_that_cannot_run_python_is_placed_from_outside_or_by_its_last_sample(outside, words):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from profiler.analysis.monitored_run import summarise_run
 from prometheus_client.parser import text_string_to_metric_families
 from support import cli, free_port, get, job, job_file, serving, wait_for
 
 from benchmarks.simulated_records import write_job
 from profiler import analyse
 from profiler.analysis.loading.job_status import read_job_status
+from profiler.analysis.monitored_run import summarise_run
 from profiler.store.control import find_jobs
 from profiler.store.monitor_record import Histogram, MonitorRecord, Stretch
 

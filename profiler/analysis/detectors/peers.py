@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, columns
-from profiler.analysis.model.graph import ARRIVE, BEGIN, END
+from profiler.analysis.model.graph import ARRIVE, BEGIN, END, Graph
 from profiler.analysis.model.links import Flags, Floats, Indexes
 from profiler.analysis.model.replay import Scenario
 from profiler.analysis.model.step_model import StepModel
@@ -66,9 +66,8 @@ class Stretches:
         is_arrival = graph.kind == ARRIVE
         before = np.cumsum(is_arrival) - is_arrival
         stretch = before - before[graph.kind == BEGIN][np.cumsum(graph.kind == BEGIN) - 1]
-        # Replicas are the ranks that have the same place in their pipelines.
-        stage = among(graph.pipeline, np.ones(graph.rank_count), np.cumsum).astype(np.int64) - 1
-        self.replicas = graph.component * graph.rank_count + stage
+        self.replicas = graph.component * graph.rank_count + _stages(graph)
+        """Ranks have the same number here if they have the same place in their pipelines, or are in none."""
         counts = np.zeros(model.times.shape[:2])
         counts[graph.rank[graph.kind == END], graph.step[graph.kind == END]] = stretch[graph.kind == END]
         if (counts != among(self.replicas, counts[:, :1], low_median)).any():
@@ -90,7 +89,7 @@ class Stretches:
     def shared_among_peers(self) -> Floats:
         """The work must still be done, so each rank gets an equal part."""
         total = self._own.sum(2, keepdims=True)
-        shape = among(self.replicas, self._own, mean)
+        shape = among(self.replicas, self._own.mean(1, keepdims=True), mean)
         shape /= np.maximum(shape.sum(2, keepdims=True), 1e-9)
         return self._factors(shape * among(self._graph.component, total, mean))
 
@@ -102,3 +101,13 @@ class Stretches:
 
     def _factors(self, wanted: Floats) -> Floats:
         return (1 + (wanted - self._own) / np.maximum(self._whole, 1e-9)).ravel()[self._cell]
+
+
+def _stages(graph: Graph) -> Indexes:
+    """Each rank's place in its pipeline, which is the order in which the first microbatch reaches them."""
+    sends = [number for number, link in enumerate(graph.links) if link.kind == "send" and graph.last_point[number] >= 0]
+    stage: dict[int, int] = {}
+    for number in sorted(sends, key=lambda number: graph.at[graph.last_point[number]]):
+        sender, receiver = graph.links[number].ranks.tolist()
+        stage.setdefault(receiver, stage.setdefault(sender, 0) + 1)
+    return np.array([stage.get(rank, 0) for rank in range(graph.rank_count)])

@@ -74,15 +74,17 @@ class Replay:
         self._without_sends = np.where(is_send[graph.link], NO_LINK, graph.link)
         self.recorded = Scenario.recorded(graph)
         # The model's own small error is in every replay, so it is divided out.
-        self._correction = 1.0
-        self._correction = graph.step_us / max(self.step_us(self.recorded), 1e-9)
+        self._correction = graph.step_us / max(self._step(self.recorded), 1e-9)
 
     def step_us(self, scenario: Scenario) -> float:
+        return max(self._step(scenario) * self._correction, float(scenario.loader_us.max()))
+
+    def _step(self, scenario: Scenario) -> float:
         step = self._longest_step(scenario, self._graph.link)
         if scenario.bubble < 1:
             step -= (1 - scenario.bubble) * (step - self._longest_step(scenario, self._without_sends))
         host = scenario.issuing_us + scenario.hidden_us.sum(1)
-        return max(step, float(host.max()), float(scenario.loader_us.max()) / self._correction) * self._correction
+        return max(step, float(host.max()))
 
     def _longest_step(self, scenario: Scenario, link: Indexes) -> float:
         graph, points = self._graph, self._points

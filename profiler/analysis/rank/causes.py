@@ -91,7 +91,7 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
     issuing = causes.unclaimed - long_gaps - activity.host_time(held_up) - host.in_communication
     # What a fix may take away is kept apart.
     apart = {
-        "python": _without_device_waits(activity, long_gaps),
+        "python": _without_device_waits(activity, long_gaps & causes.unclaimed),
         "data_loading": activity.data_wait,
         "gc_pause": activity.garbage_collection,
     }
@@ -119,10 +119,13 @@ def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_
 
 
 def _without_device_waits(activity: Activity, gaps: Intervals) -> Intervals:
-    """A host that goes on just as a long kernel ends was waiting for it, in a call that the trace does not show."""
+    """A host that goes on just as the device's work ends was waiting for it, in a call that the trace does not show."""
     rows = activity.device_rows[activity.table.duration[activity.device_rows] >= LONG_STRETCH_NS]
     ends, slack = activity.table.end(rows), 5 * _TURNAROUND_NS
-    return gaps.where(~Intervals.covering(ends - slack, ends + slack).holds(gaps.end))
+    ends_with_a_kernel = Intervals.covering(ends - slack, ends + slack).holds(gaps.end)
+    idle_from, wide = activity.device_busy.end, (gaps.end - gaps.start) // 50
+    ends_with_all = np.searchsorted(idle_from, gaps.end + wide) > np.searchsorted(idle_from, gaps.end - wide)
+    return gaps.where(~(ends_with_a_kernel | ends_with_all))
 
 
 def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> None:

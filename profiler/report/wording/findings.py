@@ -83,10 +83,10 @@ def _straggler(problem: problems.Straggler, job: Job) -> Words:
         message = f"{who} {agreeing(count, 'holds', 'hold')} back the others by {job.time(problem.time_us)}."
     if problem.late_start_us:
         message += f" {agreeing(count, 'It is', 'They are')} already late when the step begins."
-    elif not (problem.explained_by and problem.explained_by.place):
+    else:
         inside = f" in {CAUSES[problem.cause]}" if problem.cause not in (None, "unknown") else ""
         if inside or problem.place:
-            message += f" The extra time is{inside}{',' * bool(inside and problem.place)}{_at(problem.place)[1:]}."
+            message += f" The extra time is{inside}{_at(problem.place) if inside else _at(problem.place)[1:]}."
     evidence = []
     if problem.late_start_us:
         evidence.append(

@@ -27,9 +27,9 @@ _FIXES = {
     "run_less_often": "Run it far less often, such as under `if step % 100 == 0:`.",
     "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
     "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
-    "freeze_gc": "Call gc.collect() and then gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
-    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. TORCH_LOGS=recompiles says "
-    "what does. If this was the first compilation, capture later steps.",
+    "freeze_gc": "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
+    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. Run with "
+    "TORCH_LOGS=recompiles to see what does. If this was the first compilation, capture later steps.",
     "warm_up": "This is paid once. Run a few steps first, and capture later ones.",
     "keep_cached_memory": "Remove torch.cuda.empty_cache() from the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If "
     "neither is there, memory is nearly full: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",

@@ -40,7 +40,7 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
     if cause == "unknown":
         return f"{text} What {share:.0%} of it goes to cannot be told."
     if cause == "python" and all(rank.waits_for_requests for rank in capture.ranks):
-        return f"{text} It waits for a request or other input for {share:.0%} of that, so capture a server under load."
+        return f"{text} {share:.0%} of that is waiting for a request or other input. Capture a server under load."
     if cause == "communication" and may_be_waiting:
         return f"{text} {share:.0%} of it is communication, and whether that is transfer or waiting cannot be told."
     if fixes:

@@ -1,6 +1,6 @@
 """Real training on a device or the CPU: training.py cuda|cpu. Each part writes into a folder of its name.
 
-A fault is captured, and then captured again mended, so that the predicted gain can be set against the real one.
+A fault is captured, and then captured again fixed, so that the predicted gain can be set against the real one.
 """
 
 import sys
@@ -68,7 +68,7 @@ def faults():
         counts[name] = times_in_a_step(action)
         capture(name, lambda action=action, name=name: ([action() is None for _ in counts[name]], training.step()))
     capture("starved", lambda: (next(batches), training.step()))
-    capture("mended", training.step)
+    capture("fixed", training.step)
     for name, read in {"item": torch.Tensor.item, "no item": id}.items():
         capture(name, lambda read=read: ([read((square @ square)[0, 0]) for _ in range(400)], training.wait()))
 

@@ -1,6 +1,7 @@
 """Printing a figure beside its target, and timing whole processes."""
 
 import os
+import random
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ NAMES = (
     "scale",
     "blame",
     "diagnosis",
+    "advice",
     "places",
     "always_on",
     "soak",
@@ -39,6 +41,13 @@ def score(label, value, detail="", at_least=None, at_most=None):
     if verdict.endswith("MISSED"):
         _missed.append(label)
     print(f"{label:<62}{value:>9.3f}  {verdict:<24}{detail}", flush=True)
+
+
+def new_seed(given=None):
+    """Each run draws other jobs, so that nothing can be tuned to them. Give the printed seed to repeat one."""
+    seed = random.SystemRandom().randrange(10**6) if given is None else int(given)
+    print(f"seed {seed}", flush=True)
+    return seed
 
 
 def exit_status():

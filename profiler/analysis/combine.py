@@ -47,7 +47,9 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
 
     leading = int(times.sum(1).argmax())
     rank, kinds = capture.ranks[leading], _kinds_of_step(model.graph, capture.ranks[leading], leading)
-    first_line = verdict.verdict(capture, answer, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN))
+    first_line = verdict.verdict(
+        capture, answer, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN, spread_us=0)
+    )
     capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
     capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])
     capture.notes += verdict.notes(capture, rank, job)

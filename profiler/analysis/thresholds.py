@@ -13,8 +13,8 @@ LEAST_SMALL_OPS_SHARE = 0.15
 """Dispatch and autograd take about a tenth of a healthy step."""
 LEAST_PLACE_SHARE = 0.03
 """Once Python is a finding, each place with this much gets its own."""
-LEAST_HOST_GAIN_US, LEAST_DEVICE_GAIN_US = 2000.0, 100.0
-"""The scheduler moves a host's times by a millisecond. A device's clock is steady."""
+LEAST_GAIN_US = 200.0
+"""The profiler's own step() and its stack samples take up to this much of a recorded step."""
 LEAST_SHARE_OF_CAUSE = 0.1
 """A place or an operator with less of a cause's time does not stand for it."""
 AFFECTED_SHARE = 0.5
@@ -23,6 +23,10 @@ MOST_PLACES = 6
 
 # Noise. The rest of it is taken from the spread of the steps and from the time spent without a core.
 
+HOST_NOISE_US, DEVICE_NOISE_US = 2000.0, 100.0
+"""The scheduler moves a host's times by a millisecond. A device's clock is steady."""
+STANDARD_ERRORS = 3
+"""A smaller time counts too if it stands this far above its own spread from step to step."""
 LEAST_SAMPLES = 3
 """One or two stack samples may fall on a line by chance."""
 LONG_CALL_US = 100_000

@@ -67,7 +67,7 @@ def find_costs(model: StepModel, wanted: set[str]) -> list[Candidate]:
     """The `wanted` causes make a rank late, so they count however small they are."""
     candidates: list[Candidate] = []
     for causes, least_share in _LEAST_SHARES.items():
-        least = 0 if wanted & set(causes) else model.least_us(least_share)
+        least = 0 if wanted & set(causes) else model.least_us(least_share, spread_us=0)
         is_idle = causes == ("python",) and all(one.trace and one.trace.waits_for_requests for one in model.ranks)
         if model.mean(*causes).max() > least and not is_idle:
             candidates += filter(None, (_candidate(model, causes, *part) for part in _parts(model, causes, least)))

@@ -74,9 +74,8 @@ def _explain(late: Problem, costs: list[Candidate]) -> bool:
 def _is_worth_making(model: StepModel, candidate: Candidate, gain_us: float) -> bool:
     """A rank that is clearly late is worth knowing of even where its fix is likely to save only a part of the delay."""
     late = candidate.problem.explains or candidate.problem
-    return gain_us >= model.least_us(
-        thresholds.LEAST_PLACE_SHARE if isinstance(late, Straggler) else candidate.least_gain
-    )
+    least_gain = thresholds.LEAST_PLACE_SHARE if isinstance(late, Straggler) else candidate.least_gain
+    return gain_us >= model.least_us(least_gain, candidate.spread_us)
 
 
 def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, float]) -> None:

@@ -1,5 +1,6 @@
 """What every detector draws on: the ranks, their graph, and the job as it runs unrecorded."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
@@ -55,11 +56,12 @@ class StepModel:
     def gain(self, scenario: Scenario) -> float:
         return max(self.step_us - self.replay.step_us(scenario), 0.0)
 
-    def least_us(self, share: float) -> float:
-        """That share of the step, or more where the clock could not resolve it."""
-        return max(
-            share * self.step_us, thresholds.LEAST_DEVICE_GAIN_US if self.on_device else thresholds.LEAST_HOST_GAIN_US
-        )
+    def least_us(self, share: float, spread_us: float = math.inf) -> float:
+        """That share of the step, or more where noise could explain it. `spread_us` is a time's standard error."""
+        noise = thresholds.DEVICE_NOISE_US if self.on_device else thresholds.HOST_NOISE_US
+        if self.times.shape[1] >= thresholds.LEAST_REPETITIONS:
+            noise = min(noise, thresholds.LEAST_GAIN_US + thresholds.STANDARD_ERRORS * spread_us)
+        return max(share * self.step_us, noise)
 
     def share(self, time_us: float) -> float:
         return min(float(time_us) / max(self.step_us, 1e-9), 1.0)

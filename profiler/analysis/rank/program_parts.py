@@ -9,7 +9,7 @@ from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.phases import optimizer_time
 from profiler.analysis.rank_summary import OptimizerCalls
-from profiler.analysis.thresholds import LEAST_LOOP_TURNS, SMALL_WORK_NS
+from profiler.analysis.thresholds import LEAST_LOOP_TURNS, LONG_STRETCH_NS, SMALL_WORK_NS
 from profiler.trace import classify
 from profiler.trace.table import Ints, Mask
 
@@ -34,6 +34,9 @@ def split_off_optimizer(activity: Activity, causes: Causes, steps: int) -> Optim
     counts = np.bincount(host.name[inside])
     calls = {table.names[name]: int(counts[name]) for name in np.flatnonzero(counts)}
     is_compiled = time.holds(table.start[table.named(classify.is_compiled_code)]).any()
+    # Gathering its parameters and their state takes an optimizer a few milliseconds of Python, whatever it then does.
+    python = causes.of("python") & optimizer_time(activity)
+    causes.move(python.where(python.end - python.start < 10 * LONG_STRETCH_NS), "python", "optimizer_ops")
     if not calls or is_compiled or any(map(classify.is_fused_optimizer, calls)):
         return None
     work = time

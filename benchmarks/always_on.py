@@ -17,7 +17,7 @@ import msgspec
 from benchmarks.diagnosis import FAULTY_JOBS, HEALTHY_SHARE, draw_faults
 from benchmarks.diagnosis_jobs import SHAPES, agreed, faulty_training
 from benchmarks.forked_ranks import run_ranks
-from benchmarks.scoring import exit_status, score
+from benchmarks.scoring import exit_status, new_seed, score
 from profiler import Profiler
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.analysis.summary import Finding
@@ -64,7 +64,8 @@ def is_right(faults, findings):
     return findings[0].id == "straggler" and named <= {fault.rank for fault in faults}
 
 
-def main(count=FAULTY_JOBS, first_seed=0):
+def main(count=FAULTY_JOBS, first_seed=None):
+    first_seed = new_seed(first_seed)
     root, misses, alarms, times = Path(tempfile.mkdtemp(prefix="always-on-")), Counter(), Counter(), []
     for seed, shape, faults in cases(count, first_seed):
         folder = root / str(seed)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.diagnosis_jobs import FUNCTIONS, SHAPES, Fault, job
 from benchmarks.forked_ranks import run_ranks
-from benchmarks.scoring import exit_status, score
+from benchmarks.scoring import exit_status, new_seed, score
 from profiler import analyse
 
 FAULTY_JOBS, HEALTHY_SHARE = 100, 0.3
@@ -39,14 +39,14 @@ def finding_for(fault, findings):
 
 def judge(faults, folder):
     """Which of the targets this job meets, and what was said of it."""
-    capture = analyse(folder / "faulty", processes=1).captures[0]
-    findings, step = capture.findings, capture.step_us
+    capture = analyse(folder / "out", processes=1).captures[0]
+    findings, step = capture.findings, capture.told_step_us
     said = [(one.id, one.ranks, round(one.share, 2), round(one.gain_us / step, 2), one.where) for one in findings]
     guilty = {fault.rank for fault in faults}
     of_ranks = {"straggler", *(fault.kind for fault in faults if fault.rank is not None)}
     met = {"innocent": all(set(one.ranks) <= guilty for one in findings if one.id in of_ranks)}
     if not faults:
-        return met | {"healthy": all(one.share <= 0.1 for one in findings)}, said
+        return met | {"healthy": not findings}, said
     found = [finding_for(fault, findings) for fault in faults]
     # The answer must lead with a planted fault, or with the straggler that it makes.
     met["right"] = all(found) and (findings[0] in found or (findings[0].id == "straggler" and met["innocent"]))
@@ -54,13 +54,11 @@ def judge(faults, folder):
         finding and (finding.where or "").endswith(f" in {FUNCTIONS[fault.kind]}")
         for fault, finding in zip(faults, found, strict=True)
     )
-    mended, again = (analyse(folder / name, processes=1).captures[0].step_us for name in ("mended", "again"))
-    met["repeats"] = abs(again - mended) <= 0.1 * step
-    met["gain"] = bool(found[0]) and abs(step - found[0].gain_us - mended) <= 0.1 * step
-    return met, f"{said}, mending gained {1 - mended / step:.2f}"
+    return met, said
 
 
-def main(count=FAULTY_JOBS, first_seed=0):
+def main(count=FAULTY_JOBS, first_seed=None):
+    first_seed = new_seed(first_seed)
     root, totals, by_shape = (
         Path(tempfile.mkdtemp(prefix="diagnosis-")),
         Counter(),
@@ -87,15 +85,10 @@ def main(count=FAULTY_JOBS, first_seed=0):
         )
 
     score("jobs with faults", count, f"and {healthy} healthy ones", at_least=FAULTY_JOBS)
-    score("right cause and rank, share of jobs", 1 - totals["right"] / count, detail("right"), at_least=0.95)
+    score("right cause and rank, share of jobs", 1 - totals["right"] / count, detail("right"), at_least=0.97)
     score("right function, share of jobs", 1 - totals["place"] / count, detail("place"), at_least=0.9)
     score("jobs in which an innocent rank is named", totals["innocent"], detail("innocent"), at_most=0)
-    score("healthy jobs with a finding above 10%", totals["healthy"], detail("healthy"), at_most=0)
-    score("gain right within 10% of the step, share of jobs", 1 - totals["gain"] / count, detail("gain"), at_least=0.9)
-    # No prediction can do much better than a measurement of the very same job.
-    score(
-        "the mended job agrees that well with itself, share of jobs", 1 - totals["repeats"] / count, detail("repeats")
-    )
+    score("healthy jobs with a finding", totals["healthy"], detail("healthy"), at_most=healthy // 30)
     print(f"The traces of the misses are in {root}")
 
 

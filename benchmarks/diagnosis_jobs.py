@@ -1,4 +1,8 @@
-"""Real jobs of five shapes, and the faults that the diagnosis benchmark plants in them."""
+"""Real jobs of five shapes, and the faults that the diagnosis benchmark plants in them.
+
+Several ranks on two cores slow each other by as much as a planted fault does. So their layers are small, and their work
+is an operator that waits for a set time, as a rank with a core or a device of its own would.
+"""
 
 import gc
 import time
@@ -17,16 +21,19 @@ from profiler import Profiler
 
 SHAPES = {"one rank": 1, "DDP": 2, "FSDP2": 2, "tensor x data": 4, "pipeline": 2}
 ROWS, WIDTH, HIDDEN, MICROBATCHES = 2040, 128, 512, 12
-# Each microbatch costs milliseconds of Python, so a stage needs this much work to be healthy.
-STAGE_HIDDEN = 8192
-TIMED_STEPS, CAPTURED_STEPS = 3, 4
+# The rows of a batch on several ranks, and the seconds of a step's timed work.
+FEW_ROWS, WORK_SECONDS = 24, {"DDP": 0.1, "FSDP2": 0.15, "tensor x data": 0.3, "pipeline": 0.3}
+TIMED_STEPS, STEPS_BEFORE, CAPTURED_STEPS = 3, 4, 4
+LIBRARY = torch.library.Library("diagnosis", "DEF")
+LIBRARY.define("work(float seconds) -> ()")
+LIBRARY.impl("work", time.sleep, "CompositeExplicitAutograd")
 FUNCTIONS = {
     "python": "add_up",
     "gc_pause": "collect",
     "small_ops": "negate",
     "copies": "transpose",
-    "compute": "multiply",
-    "imbalance": "multiply",
+    "compute": "work_longer",
+    "imbalance": "work_longer",
     "communication": "exchange",
     "data_loading": "__getitem__",
 }
@@ -41,6 +48,19 @@ class Fault:
     """Of the faulty step."""
 
 
+class TimedWork(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs, seconds):
+        context.seconds = seconds
+        torch.ops.diagnosis.work(seconds / 3)
+        return inputs.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.ops.diagnosis.work(2 * context.seconds / 3)
+        return gradient, None
+
+
 def turns_for(seconds):
     until = time.perf_counter() + seconds
     return iter(lambda: time.perf_counter() < until, False)
@@ -48,7 +68,7 @@ def turns_for(seconds):
 
 def fault_actions():
     """For each kind, what spends the given seconds in it."""
-    tiny, square, wide, garbage = torch.ones(4), torch.ones(256, 256), torch.ones(700, 700), [[] for _ in range(30_000)]
+    tiny, wide, garbage = torch.ones(4), torch.ones(700, 700), [[] for _ in range(30_000)]
 
     def add_up(seconds):
         for _ in turns_for(seconds):
@@ -66,11 +86,10 @@ def fault_actions():
         for _ in turns_for(seconds):
             wide.t().contiguous()
 
-    def multiply(seconds):
-        for _ in turns_for(seconds):
-            square @ square
+    def work_longer(seconds):
+        torch.ops.diagnosis.work(seconds)
 
-    return {"python": add_up, "gc_pause": collect, "small_ops": negate, "copies": transpose, "compute": multiply}
+    return {"python": add_up, "gc_pause": collect, "small_ops": negate, "copies": transpose, "compute": work_longer}
 
 
 def exchange(payload, times):
@@ -79,8 +98,8 @@ def exchange(payload, times):
 
 
 class Batches(torch.utils.data.Dataset):
-    def __init__(self):
-        self.delay, self._batch = 0.0, torch.randn(ROWS, WIDTH)
+    def __init__(self, rows):
+        self.delay, self._batch = 0.0, torch.randn(rows, WIDTH)
 
     def __len__(self):
         return 100_000
@@ -95,8 +114,10 @@ def build(shape, rank):
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, WIDTH)) for _ in range(2)]
     model = nn.Sequential(*blocks)
-    if shape == "pipeline":
-        model = nn.Sequential(nn.Linear(WIDTH, STAGE_HIDDEN), nn.ReLU(), nn.Linear(STAGE_HIDDEN, WIDTH))
+    if shape in WORK_SECONDS:
+        seconds = WORK_SECONDS[shape] / len(blocks) / (MICROBATCHES if shape == "pipeline" else 1)
+        for block in blocks:
+            block[1].register_forward_hook(lambda _, __, outputs: TimedWork.apply(outputs, seconds))
     if shape == "DDP":
         model = nn.parallel.DistributedDataParallel(model)
     elif shape in ("FSDP2", "tensor x data"):
@@ -130,8 +151,13 @@ def agreed(value):
 
 
 def faulty_training(shape, faults, rank):
-    """Returns what trains a numbered step, with all faults or without the first."""
-    train, data, actions, lengths = build(shape, rank), Batches(), fault_actions(), []
+    """Returns what trains a numbered step with the faults, and how long that takes."""
+    train, data, actions, lengths = (
+        build(shape, rank),
+        Batches(FEW_ROWS if shape in WORK_SECONDS else ROWS),
+        fault_actions(),
+        [],
+    )
     batches, size = iter(torch.utils.data.DataLoader(data, batch_size=None)), SHAPES[shape]
     payload = torch.ones(2_000_000)
     for _ in range(TIMED_STEPS):
@@ -145,12 +171,12 @@ def faulty_training(shape, faults, rank):
             dist.all_reduce(payload)
         transfer_seconds = agreed((time.perf_counter() - began) / 4)
 
-    def plant(fault, step, is_mended):
+    def plant(fault, step):
         seconds = fault.share * faulty_seconds
         if fault.kind == "imbalance":
-            # The same work in all, on one rank in turn or shared evenly.
-            actions["compute"](seconds / (size - 1) * (1 if is_mended else size * (step % size == rank)))
-        elif is_mended or fault.rank not in (None, rank):
+            # On one rank in turn. Shared evenly, it would cost the fault's share less.
+            actions["compute"](seconds / (size - 1) * size * (step % size == rank))
+        elif fault.rank not in (None, rank):
             return
         elif fault.kind == "communication":
             exchange(payload, max(round(seconds / transfer_seconds), 1))
@@ -159,21 +185,19 @@ def faulty_training(shape, faults, rank):
         else:
             actions[fault.kind](seconds)
 
-    def faulty_step(step, is_mended=False):
+    def faulty_step(step):
         data.delay = 0.0
         for fault in faults:
-            plant(fault, step, is_mended and fault is faults[0])
+            plant(fault, step)
         train(next(batches))
 
     return faulty_step, faulty_seconds
 
 
 def job(shape, faults, rank):
-    """Captures with all faults into `faulty`, and then without the first into `mended` and once more into `again`."""
     train, _ = faulty_training(shape, faults, rank)
-    for folder in ("faulty", "mended", "again") if faults else ["faulty"]:
-        window = {"save_path": folder, "start_step": 1, "end_step": 1 + CAPTURED_STEPS, "analyse_flag": False}
-        with Profiler({"static_param": window, "staging_path": "staging"}) as prof:
-            for step in range(1 + CAPTURED_STEPS):
-                train(step, is_mended=folder != "faulty")
-                prof.step()
+    window = {"save_path": "out", "start_step": STEPS_BEFORE, "end_step": STEPS_BEFORE + CAPTURED_STEPS}
+    with Profiler({"static_param": window | {"analyse_flag": False}, "staging_path": "staging"}) as prof:
+        for step in range(window["end_step"]):
+            train(step)
+            prof.step()

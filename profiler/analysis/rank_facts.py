@@ -54,7 +54,7 @@ def facts_of_trace(rank: RankSummary) -> RankFacts:
         phases_us={phase: rank.breakdown.of(phase) for phase in PASSES},
         starved_share=min(rank.starved_share or 0, 1),
         core_use=rank.core_use,
-        loader=_loader(rank),
+        loader=loader_kind(rank),
         workers=rank.loader.workers if rank.loader else None,
         symptoms=rank.symptoms,
         trace=rank,
@@ -65,7 +65,7 @@ def with_parts(cause: str) -> tuple[str, ...]:
     return COMPUTE if cause == "compute" else (cause,)
 
 
-def _loader(rank: RankSummary) -> str | None:
+def loader_kind(rank: RankSummary) -> str | None:
     waits = rank.symptoms.get("data_loading")
     if rank.loader or waits is None:
         return rank.loader.kind if rank.loader else None

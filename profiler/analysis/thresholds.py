@@ -44,10 +44,12 @@ STARVED_SHARE = 0.15
 
 # The cost of recording.
 
-EVENT_COST_US = (0.3, 5.0)
-"""What one recorded event can cost. With shapes it is about 2 us."""
-MOST_OVERHEAD_SHARE = 0.85
-"""Of a cause's time. An operator also costs something unrecorded."""
+USUAL_OVERHEAD = (0.45, 0.15)
+"""Recording's share of the time of small operators, and how far that varies with the level and the machine."""
+OVERHEAD_LIMITS = (0.1, 0.85)
+"""Recording always costs something, and so does an operator that is not recorded."""
+MOST_EVENT_COST_US = 5.0
+"""With shapes, an event costs about 1 us."""
 MOST_DRIFT = 2.0
 """If the events leave a larger factor between recorded and unrecorded steps, the two did different work."""
 UNEVEN_STEPS = 0.15

@@ -64,8 +64,13 @@ class UnrecordedPace:
         # Several workers deliver in bursts, so waits are averaged. The longest may be a new epoch's, and is cut down.
         waits = sorted(step.loader_seconds for step in steps)
         wait = fmean([*waits[:-1], waits[-2]])
+        rest = median(one.seconds - one.loader_seconds for one in steps)
+        if manifest.unrecorded_step_ms is not None:
+            # A few steps before the window were timed too. Start-up slows those, and the export slows the ones after.
+            earlier_wait = (manifest.unrecorded_wait_ms or 0) / 1e3
+            rest, wait = min(rest, manifest.unrecorded_step_ms / 1e3 - earlier_wait), max(wait, earlier_wait)
         manifest.unrecorded_wait_ms = round(wait * 1e3, 3)
-        manifest.unrecorded_step_ms = round((median(one.seconds - one.loader_seconds for one in steps) + wait) * 1e3, 3)
+        manifest.unrecorded_step_ms = round((rest + wait) * 1e3, 3)
 
     def _time_fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or threading.get_ident() != self._thread:

@@ -84,7 +84,7 @@ def _parts(model: StepModel, causes: tuple[str, ...], least_us: float) -> Iterat
         for place in places:
             is_long_call = place.time_us * model.graph.steps[at] >= thresholds.LONG_CALL_US
             if not 0 < place.samples < thresholds.LEAST_SAMPLES or is_long_call:
-                by_function[place.function][at] = place.time_us / whole
+                by_function[_fixed_with(place, places).function][at] += place.time_us / whole
     own = model.mean(*causes)
     times = {function: (part * own).max() for function, part in by_function.items()}
     largest = sorted(times, key=lambda function: -times[function])[: thresholds.MOST_PLACES]
@@ -96,6 +96,12 @@ def _parts(model: StepModel, causes: tuple[str, ...], least_us: float) -> Iterat
     rest = np.maximum(1 - np.sum([by_function[function] for function in large], 0), 0)
     if (rest * own).max() >= max(least_us, model.least_us(_COMMON)):
         yield rest, ""
+
+
+def _fixed_with(place: Place, places: list[Place]) -> Place:
+    """A line that makes a tensor of what it has called is prepared once together with that."""
+    called = (one for one in places if place.where in one.callers and one.role == place.role == "prepares")
+    return next(called, place)
 
 
 def _candidate(model: StepModel, causes: tuple[str, ...], part: Floats, function: str | None) -> Candidate | None:

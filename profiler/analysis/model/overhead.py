@@ -1,11 +1,10 @@
 """Take out what recording added, so that causes and gains are those of the job as it runs unrecorded.
 
-Each recorded event made its cause longer by about the same time, which the unrecorded pace tells us. What that leaves
-unexplained is the machine's drift, and is spread over all of the host's work.
+Each recorded event made its cause longer, and the unrecorded pace says by how much. What the events cannot explain is
+the machine's drift, and is spread over all of the host's work.
 """
 
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 
@@ -14,63 +13,81 @@ from profiler.analysis.causes import COLUMN, COLUMNS, ON_DEVICE, SMALL_OPS, colu
 from profiler.analysis.model.graph import Graph
 from profiler.analysis.model.links import Floats
 from profiler.analysis.model.replay import Replay, Scenario
+from profiler.analysis.rank_facts import loader_kind
 from profiler.analysis.rank_summary import RankSummary
 
-_DATA = COLUMN["data_loading"]
+_DATA, _SMALL = COLUMN["data_loading"], columns(*SMALL_OPS)
 
 
 def without_recording(graph: Graph, replay: Replay, ranks: list[RankSummary]) -> Scenario | None:
     """None if the steps that were timed cannot have done the work of the recorded ones."""
     means, on_device = graph.for_one_step(graph.work), ranks[0].device is not None
     timed = [at for at, rank in enumerate(ranks) if rank.unrecorded_step_us]
-    # A GPU hides a part of the host's wait for data, so there the wait stays as it was recorded.
+    # The DataLoader's part of the pace was timed by itself, so steps are compared without it.
     timed_wait = np.array([0 if on_device else rank.unrecorded_wait_us or 0 for rank in ranks])
-    is_wait_known = (timed_wait > 0) & (means[:, _DATA] <= thresholds.MOST_DRIFT * timed_wait)
-    wait = np.where(is_wait_known, timed_wait, means[:, _DATA])
-    # From here on, steps are taken without their waits for data.
-    pace = np.array([rank.unrecorded_step_us or 0 for rank in ranks]) - np.where(timed_wait > 0, timed_wait, wait)
-    usual, mean = _recorded_steps(graph)
-    events = _events(graph, on_device)
-    cost = median((usual[at] - pace[at]) / max(events[at].sum() - events[at, _DATA], 1) for at in timed)
-    overhead = events * np.clip(cost, *thresholds.EVENT_COST_US)
-    factors = 1 - np.minimum(overhead / np.maximum(means, 1e-9), thresholds.MOST_OVERHEAD_SHARE)
-    factors[is_wait_known, _DATA] = (wait / np.maximum(means[:, _DATA], 1e-9))[is_wait_known]
-    scenario = replay.recorded.scaled(factors)
-    left = replay.recorded.issuing_us * (1 - thresholds.MOST_OVERHEAD_SHARE)
-    scenario = replace(scenario, issuing_us=np.maximum(replay.recorded.issuing_us - overhead.sum(1), left))
+    pace = np.array([rank.unrecorded_step_us or 0 for rank in ranks]) - np.where(
+        timed_wait, timed_wait, means[:, _DATA]
+    )
+    usual, mean, spread = _recorded_steps(graph)
+
+    overhead = _overhead(graph, on_device, float(np.median((usual - pace)[timed])), float(np.median(spread)))
+    factors = 1 - np.minimum(overhead / np.maximum(means, 1e-9), thresholds.OVERHEAD_LIMITS[1])
+    for at in np.flatnonzero(timed_wait * means[:, _DATA]).tolist():
+        factors[at, _DATA] = _wait_factor(ranks[at], timed_wait[at] / means[at, _DATA], factors[at, _DATA])
+    issuing = replay.recorded.issuing_us
+    issuing = np.maximum(issuing - overhead.sum(1), issuing * (1 - thresholds.OVERHEAD_LIMITS[1]))
+    scenario = replace(replay.recorded.scaled(factors), issuing_us=issuing)
 
     # The timed pace is a median. What only some steps do, such as logging, comes on top of it.
     occasional = np.where(mean - usual > thresholds.UNEVEN_STEPS * mean, mean - usual, 0)
-    target = median((pace + occasional + wait * np.where(is_wait_known, 1, factors[:, _DATA]))[timed].tolist())
+    target = float(np.median((pace + occasional + means[:, _DATA] * factors[:, _DATA])[timed]))
     drifts = np.geomspace(1 / thresholds.MOST_DRIFT, thresholds.MOST_DRIFT, 5)
     steps = [replay.step_us(_drifted(scenario, drift, on_device)) for drift in drifts]
     if not steps[0] * (1 - thresholds.UNEVEN_STEPS) <= target <= steps[-1] * (1 + thresholds.UNEVEN_STEPS):
         return None
-    # Where the host's speed hardly matters to the step, the step says nothing about it.
-    is_telling = steps[-1] - steps[0] > thresholds.UNEVEN_STEPS * target
-    return _drifted(scenario, float(np.interp(target, steps, drifts)), on_device) if is_telling else scenario
+    # Steps that were slower than the recorded ones were disturbed. And on a busy device, the host's speed hardly shows.
+    if np.median((pace - usual)[timed]) > 0 or steps[-1] - steps[0] < thresholds.UNEVEN_STEPS * target:
+        return scenario
+    return _drifted(scenario, float(np.interp(target, steps, drifts)), on_device)
 
 
-def _recorded_steps(graph: Graph) -> tuple[Floats, Floats]:
-    """Each rank's median and mean step, without its waits for data."""
+def _recorded_steps(graph: Graph) -> tuple[Floats, Floats, Floats]:
+    """Each rank's median and mean step without its waits for data, and the spread of its steps."""
     lengths = graph.work.sum(1) - graph.work[:, _DATA] + graph.waited
-    by_rank = [
-        np.bincount(graph.step[first:beyond], lengths[first:beyond])
-        for first, beyond in zip(graph.first[:-1], graph.first[1:], strict=True)
-    ]
-    return np.array([np.median(steps) for steps in by_rank]), np.array([steps.mean() for steps in by_rank])
+    figures = []
+    for first, beyond in zip(graph.first[:-1], graph.first[1:], strict=True):
+        steps = np.bincount(graph.step[first:beyond], lengths[first:beyond])
+        usual = np.median(steps)
+        figures.append((usual, steps.mean(), 1.5 * np.median(np.abs(steps - usual))))
+    usual, mean, spread = np.array(figures).T
+    return usual, mean, np.maximum(spread, thresholds.RUN_TO_RUN_NOISE * usual)
 
 
-def _events(graph: Graph, on_device: bool) -> Floats:
-    """By rank and column, for one step."""
+def _overhead(graph: Graph, on_device: bool, added_us: float, spread_us: float) -> Floats:
+    """By rank and column, for one step. Recorded steps took `added_us` longer, give or take `spread_us`."""
+    means = graph.for_one_step(graph.work)
     events = np.array([[skeleton.events.get(cause, 0.0) for cause in COLUMNS] for skeleton in graph.skeletons])
     if on_device:
-        # These cost the host its lead, and the device nothing until it next has to wait for the host.
-        small, means = columns(*SMALL_OPS), graph.for_one_step(graph.work)
-        shares = (means[:, small] + 1e-9) / (means[:, small] + 1e-9).sum(1, keepdims=True)
-        events[:, small] += events[:, columns(*ON_DEVICE)].sum(1, keepdims=True) * shares
+        # An event that is recorded while the device is busy costs the step nothing.
         events[:, columns(*ON_DEVICE)] = 0
-    return events
+    small_us, small_events = max(means[:, _SMALL].sum(1).mean(), 1), max(events[:, _SMALL].sum(1).mean(), 1)
+    # The time of small operators that all of the events would stand for.
+    exposed_us = small_us * max((events.sum(1) - events[:, _DATA]).mean() / small_events, 1)
+    usual, doubt = thresholds.USUAL_OVERHEAD
+    # The noisier the steps, the less their difference says, and the more the usual share counts.
+    weight = 1 / (1 + (spread_us / (doubt * exposed_us)) ** 2)
+    share = np.clip(usual + weight * (added_us / exposed_us - usual), *thresholds.OVERHEAD_LIMITS)
+    overhead = events * min(share * small_us / small_events, thresholds.MOST_EVENT_COST_US)
+    # Operators that take longer to dispatch have more inputs, and so also take longer to record.
+    overhead[:, _SMALL] = np.sqrt(overhead[:, _SMALL] * share * means[:, _SMALL])
+    return overhead
+
+
+def _wait_factor(rank: RankSummary, timed_over_recorded: float, without_events: float) -> float:
+    """Workers get ahead while recording slows the job, or pauses it. So of two waits for them, the longer is true."""
+    if loader_kind(rank) != "no_workers":
+        return max(timed_over_recorded, 1)
+    return timed_over_recorded if timed_over_recorded * thresholds.MOST_DRIFT >= without_events else without_events
 
 
 def _drifted(scenario: Scenario, drift: float, on_device: bool) -> Scenario:

@@ -14,7 +14,9 @@ from profiler.analysis.rank.program_parts import python_roles
 from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Place
+from profiler.analysis.thresholds import SMALL_WORK_NS
 from profiler.store.samples import NO_STACK
+from profiler.trace import classify
 from profiler.trace.table import Ints
 
 _PROBES = 400
@@ -34,8 +36,7 @@ def find_places(
         time = whole & windows.measured
         if cause == "unknown" or time.total < max(_LEAST_SHARE_OF_STEP * windows.measured.total, 1):
             continue
-        # The device idles after a blocking call, and the call is what to change.
-        looked_at = activity.host_time(host.blocking_calls) & windows.measured if cause == "host_sync" else time
+        looked_at = _what_to_change(activity, host, cause, time) & windows.measured
         if activity.has_device and cause in ON_DEVICE:
             probes, is_sampled = _at_launches(activity, locator, time), False
         elif not (is_sampled := len((probes := _from_samples(cause, sampled, locator, looked_at))[0]) > 0):
@@ -46,6 +47,15 @@ def find_places(
         if found := _by_function(locator, windows, probes, scale, is_sampled, roles):
             places[cause] = found
     return places
+
+
+def _what_to_change(activity: Activity, host: HostTime, cause: str, time: Intervals) -> Intervals:
+    """The device idles after a blocking call, and a loop's backward pass runs long after the loop."""
+    if cause == "host_sync":
+        return activity.host_time(host.blocking_calls)
+    if cause == "looped_ops":
+        return time - activity.host_time(activity.host_named(classify.is_backward), bridge=SMALL_WORK_NS)
+    return time
 
 
 def _spread_over(time: Intervals) -> tuple[Ints, Ints]:

@@ -23,6 +23,7 @@ from hta.trace_analysis import TraceAnalysis
 TraceAnalysis(trace_dir=os.path.dirname(sys.argv[1]))
 """,
 }
+TIMES_FASTER = {"torch-tb-profiler": 15, "HolisticTraceAnalysis": 12}
 
 
 def median_of(runs, *arguments):
@@ -37,14 +38,19 @@ def main(folder):
     (folder / "one").mkdir()
     trace = write_trace(folder / "one" / "w.pt.trace.json", steps=10)
     size = trace.stat().st_size
-    seconds, peak = ours(trace, 9)
-    for name, code in PEERS.items():
-        peer_seconds, peer_peak = median_of(3, "-c", code, trace)
+    # All take turns, since the machine's speed drifts.
+    rounds = [
+        {"ours": ours(trace, 3), **{name: whole_process("-c", code, trace) for name, code in PEERS.items()}}
+        for _ in range(3)
+    ]
+    seconds, peak = sorted(one["ours"] for one in rounds)[1]
+    for name in PEERS:
+        peer_seconds, peer_peak = sorted(one[name] for one in rounds)[1]
         score(
             f"{size / 1e6:.0f} MB: times faster than {name}",
             peer_seconds / seconds,
-            f"{seconds:.2f} s against {peer_seconds:.1f} s; the goal is 30",
-            at_least=10,
+            f"{seconds:.2f} s against {peer_seconds:.1f} s",
+            at_least=TIMES_FASTER[name],
         )
         score(
             f"{size / 1e6:.0f} MB: memory, of {name}'s",

@@ -6,6 +6,7 @@ is an operator that waits for a set time, as a rank with a core or a device of i
 
 import gc
 import time
+import timeit
 from dataclasses import dataclass
 from statistics import median
 
@@ -70,6 +71,8 @@ def fault_actions():
     """For each kind, what spends the given seconds in it."""
     tiny, wide, garbage = torch.ones(4), torch.ones(700, 700), [[] for _ in range(30_000)]
 
+    each_negation = min(timeit.repeat(tiny.neg, number=2000, repeat=3)) / 2000
+
     def add_up(seconds):
         for _ in turns_for(seconds):
             sum(range(1000))
@@ -79,7 +82,8 @@ def fault_actions():
             gc.collect(), garbage
 
     def negate(seconds):
-        for _ in turns_for(seconds):
+        # A fixed count, as in a real loop, which recording then makes slower.
+        for _ in range(round(seconds / each_negation)):
             tiny.neg()
 
     def transpose(seconds):

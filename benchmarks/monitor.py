@@ -77,7 +77,8 @@ def large_status(folder):
         at_least=1,
     )
     seconds, peak = min(whole_process("-m", "profiler", "status", folder) for _ in range(2))
-    score("status on 4,096 ranks, seconds", seconds, f"in {peak / 1e6:.0f} MB", at_most=5)
+    score("status on 4,096 ranks, seconds", seconds, at_most=5)
+    score("status on 4,096 ranks, MB", peak / 1e6, at_most=500)
 
 
 def memory(folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -119,7 +120,8 @@ def summarise_traces(
             parallel.on_processes(largest_first, processes, done)
     else:
         for trace in sizes:
-            done(trace, summarise_file(trace, report))
+            # A process that has torch may be a job, which must not be forked.
+            done(trace, summarise_file(trace, report, on_two_cores=processes != 1 and "torch" not in sys.modules))
     return results
 
 

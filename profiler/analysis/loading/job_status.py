@@ -5,8 +5,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from profiler.analysis.monitored_run import judge_run
 from profiler.analysis.summary import Finding
+from profiler.analysis.thresholds import LEAST_GROWTH_POINTS
 from profiler.errors import ProfilerError, describe
 from profiler.figures import ranks_label
 from profiler.ranks import parse_ranks
@@ -83,10 +86,24 @@ def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings
     records = []
     for path in sorted(glob.glob(f"{glob.escape(folder)}/*/*{MONITOR_SUFFIX}")) if folder else ():
         try:
-            records.append(read_monitor_record(path))
+            records.append(_thinned(read_monitor_record(path)))
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
     return records
+
+
+def _thinned(record: MonitorRecord) -> MonitorRecord:
+    """A status has no charts and few percentiles, and thousands of ranks' would take a gigabyte."""
+    points, count = record.stretches, min(len(record.stretches), LEAST_GROWTH_POINTS)
+    parts = [points[len(points) * at // count : len(points) * (at + 1) // count] for at in range(count)]
+    record.stretches = [
+        replace(part[-1], steps=sum(one.steps for one in part), total_us=sum(one.total_us for one in part))
+        for part in parts
+    ]
+    for name in record.timers.keys() - {"step"}:
+        record.timers[name].buckets = {}
+    record.recent, record.incidents, record.slow_steps = [], [], []
+    return record
 
 
 def _describe(rank: int, seen: SeenStatus | None, record: MonitorRecord | None) -> dict[str, Any]:

@@ -25,9 +25,9 @@ class StoredSummary(msgspec.Struct, kw_only=True):
     summary: RankSummary
 
 
-def summarise_file(trace: str, progress: OnBytesRead | None = None) -> Result:
+def summarise_file(trace: str, progress: OnBytesRead | None = None, on_two_cores: bool = False) -> Result:
     try:
-        return summarise_rank(read_trace(trace, progress), printable(trace))
+        return summarise_rank(read_trace(trace, progress, on_two_cores), printable(trace))
     except (ProfilerError, OSError, MemoryError) as error:
         return unreadable(trace, describe(error))
 

@@ -39,7 +39,7 @@ def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
     column, shape = {step: at for at, step in enumerate(steps)}, (len(records), len(steps) + 1)
     duration, timers, groups, calls = np.zeros(shape), dict[str, Floats](), dict[tuple[str, str], int](), []
     for index, record in enumerate(records):
-        for part in record.arrivals:
+        for part in (one for one in record.arrivals if not column.keys().isdisjoint(one.steps)):
             # Steps that are not wanted go to a last column.
             columns = np.array([column.get(step, len(steps)) for step in part.steps], np.int64)
             duration[index, columns] = part.duration_us

@@ -50,8 +50,12 @@ def open_events(path: str, progress: OnBytesRead | None = None) -> Iterator[Even
         yield events
 
 
-def read_trace(path: str, progress: OnBytesRead | None = None) -> "EventTable":
+def read_trace(path: str, progress: OnBytesRead | None = None, on_two_cores: bool = False) -> "EventTable":
+    from profiler.trace.formats.chrome.halves import can_read_in_halves, read_in_halves
     from profiler.trace.formats.chrome.reader import build_table
+    from profiler.trace.formats.chrome.stream import EventStream
 
     with open_events(path, progress) as events:
+        if on_two_cores and isinstance(events, EventStream) and can_read_in_halves(path):
+            return read_in_halves(path, events)
         return build_table(events)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -53,7 +54,7 @@ _MEMORY_COLUMNS = ("time", "lane", "size", "allocated", "reserved", "address", "
 
 
 def build_table(stream: Events) -> EventTable:
-    builder = _TableBuilder()
+    builder = TableBuilder()
     for text, events in stream.batches(lambda text: (text, decode_events(text))):
         builder.add(text, events)
     return builder.finish(stream)
@@ -75,7 +76,24 @@ class _Numbering(dict[Any, int]):
         return np.fromiter(map(self.__getitem__, keys), np.int32, count)
 
 
-class _TableBuilder:
+@dataclass
+class Rows:
+    """What one builder has read, for another to go on with. Its numbers stand for the entries of these lists."""
+
+    columns: dict[str, bytearray]
+    memory: dict[str, bytearray]
+    names: list[str]
+    lanes: list[tuple[Any, Any]]
+    texts: list[bytes]
+    devices: list[tuple[int, int]]
+    lane_names: dict[tuple[Any, Any], str]
+    transfers: dict[int, Transfer]
+    events: int
+    unknown: Counter[str | None]
+    unknown_us: float
+
+
+class TableBuilder:
     def __init__(self) -> None:
         self._roles, self._kinds = bytearray(), bytearray()
         self._names = _Numbering(lambda name: self._roles.append(_role_of(name)))
@@ -88,7 +106,7 @@ class _TableBuilder:
         self._lane_names: dict[tuple[Any, Any], str] = {}
         self._transfers: dict[int, Transfer] = {}
         self._rows = self._events = 0
-        self._pairs, self._unknown, self._unknown_us = Pairs(), Counter[int](), 0.0
+        self._pairs, self._unknown, self._unknown_us = Pairs(), Counter[str | None](), 0.0
 
     def add(self, text: bytes, events: list[Event]) -> None:
         count = len(events)
@@ -141,17 +159,56 @@ class _TableBuilder:
         if len(memory := np.flatnonzero((role == _MEMORY) & is_timed)):
             self._add_allocations([arguments[index] for index in memory.tolist()], start[memory], lane[memory])
         if (is_unknown := (kind == Kind.UNKNOWN) & (dur >= 0)).any():
-            self._unknown.update(category[is_unknown].tolist())
+            self._unknown.update(events[index].cat for index in np.flatnonzero(is_unknown).tolist())
             self._unknown_us += float(dur[is_unknown].sum())
         may_be_paired = np.isnan(dur) & is_timed & (kind != Kind.IGNORED) & (role != _MEMORY)
         if text and may_be_paired.any() and (whole := self._pairs.completed(text, events)):
             self._events -= 2 * len(whole)
             self.add(b"", whole)
 
+    @property
+    def has_unpaired_events(self) -> bool:
+        return self._pairs.unpaired > 0
+
+    def rows(self) -> Rows:
+        return Rows(
+            columns={column: self._columns[column] for column in _COLUMNS},
+            memory={column: self._memory[column] for column in _MEMORY_COLUMNS},
+            names=list(self._names),
+            lanes=list(self._lanes),
+            texts=list(self._texts),
+            devices=list(self._devices),
+            lane_names=self._lane_names,
+            transfers=self._transfers,
+            events=self._events,
+            unknown=self._unknown,
+            unknown_us=self._unknown_us,
+        )
+
+    def extend(self, later: Rows) -> None:
+        numbered = {
+            "name": self._names.numbers(later.names, len(later.names)),
+            "lane": self._lanes.numbers(later.lanes, len(later.lanes)),
+            "dims": self._texts.numbers(later.texts, len(later.texts)),
+            "device": self._devices.numbers(later.devices, len(later.devices)),
+        }
+        for own, theirs in ((self._columns, later.columns), (self._memory, later.memory)):
+            for column, data in theirs.items():
+                if column in numbered:
+                    values: Ints = np.frombuffer(data, np.int32 if own is self._columns else np.int64)
+                    values[:] = numbered[column][values]
+                own[column] += data
+        self._transfers |= {self._rows + row: transfer for row, transfer in later.transfers.items()}
+        self._lane_names |= later.lane_names
+        self._rows += len(later.columns["kind"])
+        self._events += later.events
+        self._unknown += later.unknown
+        self._unknown_us += later.unknown_us
+
     def _left_out(self) -> list[str]:
-        notes, categories = [], list(self._categories)
+        notes = []
         if count := self._unknown.total():
-            names = ", ".join(str(categories[at])[:60] for at, _ in self._unknown.most_common(4))
+            names = ", ".join(str(category)[:60] for category, _ in self._unknown.most_common(4))
             notes.append(
                 f"{counted(count, 'event')} ({count / (count + self._rows):.0%} of all, lasting "
                 f"{self._unknown_us / 1e3:,.1f} ms) had to be left out, in categories that are not understood: {names}."

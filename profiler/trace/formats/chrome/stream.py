@@ -37,11 +37,25 @@ class EventStream:
     def __init__(self, file: BinaryIO, progress: OnBytesRead | None = None) -> None:
         self.damage = Damage()
         self.metadata: dict[str, Any] = {}
+        self._file = file
         self._blocks = text_blocks(file, self.damage, progress)
         self._text = b""
         self._position = 0
         self._is_over = False
         self._find_events()
+
+    @property
+    def file_position(self) -> int:
+        return self._file.tell()
+
+    @property
+    def offset(self) -> int:
+        """Where the next event begins, in the text that the file expands to."""
+        return self.damage.bytes_read - len(self._text) + self._position
+
+    @property
+    def is_flawless(self) -> bool:
+        return not self.damage.describe(events=0)
 
     def batches(self, decode: Callable[[bytes], T]) -> Iterator[T]:
         """`decode` is given a JSON array of events, and must raise msgspec's errors if that is not valid."""

@@ -24,7 +24,7 @@ _RANKS_ON_HOST = (
 
 
 def resident_bytes(process: int | str = "self") -> int:
-    """In as few calls as can be, since each lets go of the interpreter lock."""
+    """In as few calls as can be, since each lets go of the GIL."""
     file = os.open(f"/proc/{process}/statm", os.O_RDONLY)
     try:
         return int(os.read(file, 256).split()[1]) * resource.getpagesize()

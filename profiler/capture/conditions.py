@@ -35,7 +35,7 @@ def _thread_times() -> dict[str, tuple[int, int]]:
     """For each thread, the nanoseconds that it has run, and that it has waited for a core."""
     times = {}
     with contextlib.suppress(OSError):
-        # Beside a busy thread, each read waits for the interpreter lock.
+        # Beside a busy thread, each read waits for the GIL.
         until = time.monotonic() + _MOST_READING_SECONDS
         for thread in [str(threading.get_native_id()), *os.listdir("/proc/self/task")]:
             with contextlib.suppress(OSError, ValueError), open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file:

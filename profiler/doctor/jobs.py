@@ -24,7 +24,7 @@ _STEP_SECONDS, _PACE_SECONDS = 0.04, 3.0
 
 
 class Training:
-    """Large products, repeated until a step takes about 40 ms on this device."""
+    """Large matmuls, repeated until a step takes about 40 ms on this device."""
 
     def __init__(self, device: Any) -> None:
         width = 512 if device.type == "cpu" else 2048

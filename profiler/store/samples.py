@@ -42,7 +42,7 @@ class BusyThread(Struct, array_like=True, gc=False):
     stepping_cpu_ns: int
     """What the sampled thread used meanwhile."""
     held_up_ns: int
-    """How long the sampled thread waited for the interpreter lock meanwhile."""
+    """How long the sampled thread waited for the GIL meanwhile."""
 
 
 class Samples(Struct):

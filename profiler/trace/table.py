@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 # Every time in a table is below this, which lets analysis lay all lanes end to end on one axis.
 MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14
-# Joins input sizes to a convolution's other arguments, or to a matrix product's types, in `EventTable.texts`.
+# Joins input sizes to a convolution's other arguments, or to a matmul's types, in `EventTable.texts`.
 ARGUMENTS_MARK = b"\x01"
 
 

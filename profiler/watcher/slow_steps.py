@@ -14,7 +14,7 @@ from profiler.watcher.places import Places, Spot, shares
 from profiler.watcher.step_log import Finished, KeptStep
 from profiler.watcher.tally import Tally
 
-NOT_SAMPLED = "not sampled: the step was too short, or native code held the interpreter"
+NOT_SAMPLED = "not sampled: the step was too short, or native code held the GIL"
 MS = 1_000_000
 _MOST_STALLS, _STEPS_OF_A_STALL, _MOST_SLOWDOWNS = 32, 16, 8
 _MOST_LOGGED = 100

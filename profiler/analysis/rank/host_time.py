@@ -108,7 +108,7 @@ class HostTime:
 
     @cached_property
     def copying(self) -> tuple[Intervals, Ints]:
-        """With the operators that do it. Copies inside a matrix product or the like are part of its work."""
+        """With the operators that do it. Copies inside a matmul or the like are part of its work."""
         start, end, node = self._stretches
         callers = self._activity.callers(node)
         is_copy = self._activity.host_named(classify.is_copy_operator)[callers]

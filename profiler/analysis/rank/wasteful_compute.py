@@ -14,12 +14,12 @@ from profiler.analysis.thresholds import SMALL_WORK_NS
 from profiler.trace import classify
 from profiler.trace.table import ARGUMENTS_MARK, Ints
 
-# A good product reaches about this much of a device's peak. On an unknown device we take it to be twice as fast.
+# A good matmul reaches about this much of a device's peak. On an unknown device we take it to be twice as fast.
 _REACHABLE_SHARE = 0.6
 _ASSUMED_SAVING = 0.5
 _ALIGNMENT = 8
 _LEAST_SIZE = 64
-_MOST_BETWEEN_PRODUCTS = 8
+_MOST_BETWEEN_MATMULS = 8
 
 
 @dataclass
@@ -49,7 +49,7 @@ def find_unfused(activity: Activity) -> Waste:
     chain = np.cumsum(~continues) - 1
     is_saved = is_simple & (np.bincount(chain)[chain] >= shortest)
     is_saved[np.lexsort((-duration, chain))[np.flatnonzero(~continues)]] = False
-    in_attention = _between_attention_products(kind)
+    in_attention = _between_attention_matmuls(kind)
     is_saved |= in_attention
     if not is_saved.any():
         return Waste(Intervals.none())
@@ -64,17 +64,17 @@ def find_unfused(activity: Activity) -> Waste:
     )
 
 
-def _between_attention_products(kind: Ints) -> Ints:
-    """A softmax that only elementwise steps part from a product on either side."""
+def _between_attention_matmuls(kind: Ints) -> Ints:
+    """A softmax that only elementwise steps part from a matmul on either side."""
     is_between, others = np.zeros(len(kind), bool), np.flatnonzero(kind != "elementwise")
     found = (kind[others[:-2]] == "matmul") & (kind[others[1:-1]] == "softmax") & (kind[others[2:]] == "matmul")
     for before, after in zip(others[:-2][found].tolist(), others[2:][found].tolist(), strict=True):
-        is_between[before + 1 : after] = after - before <= _MOST_BETWEEN_PRODUCTS
+        is_between[before + 1 : after] = after - before <= _MOST_BETWEEN_MATMULS
     return is_between
 
 
 def find_slow_matmuls(activity: Activity, device_name: str | None) -> Waste:
-    """Matrix products that cannot use a device's tensor cores well."""
+    """Matmuls that cannot use a device's tensor cores well."""
     table, host = activity.table, activity.host
     is_product = activity.host_named(classify.is_matrix_product)
     owner = host.nearest(activity.launch, is_product)
@@ -91,7 +91,7 @@ def find_slow_matmuls(activity: Activity, device_name: str | None) -> Waste:
         if fault := _fault_of(table.names[kernel], table.texts[dims]):
             flops = count_flops(table.names[operator], table.texts[dims])
             best = flops * counts[at] / (_REACHABLE_SHARE * peak) * 1e9 if flops and peak else None
-            # A small product would stay far below the peak whatever its sizes.
+            # A small matmul would stay far below the peak whatever its sizes.
             savings[at] = _ASSUMED_SAVING if best is None else np.clip(1 - best / max(times[at], 1), 0, 0.75)
             faults[at] = f"{table.names[operator]} {shape_text(table.texts[dims])}".strip(), fault
     if not savings.any():

@@ -1,4 +1,4 @@
-"""Shorten the time for which a thread may keep the interpreter lock from another.
+"""Shorten the time for which a thread may keep the GIL from another.
 
 With Python's 5 ms, a sampler would never get the lock inside a shorter stretch of Python. Beside other busy threads the
 interval decides how fast the job runs, so the sampler then puts it back.

@@ -1,4 +1,4 @@
-"""Which other Python thread is busy, and whether it keeps the interpreter lock from the thread that steps."""
+"""Which other Python thread is busy, and whether it keeps the GIL from the thread that steps."""
 
 import sys
 import threading

@@ -14,7 +14,7 @@ class SharedPointer(ctypes.Structure):
 
 @functools.cache
 def native_function(symbol: str, returns: Any = None) -> Any:
-    """None if this build lacks it. A call releases the interpreter lock, and a C++ exception in it ends the process."""
+    """None if this build lacks it. A call releases the GIL, and a C++ exception in it ends the process."""
     try:
         function = ctypes.CDLL(torch._C.__file__)[symbol]
     except (OSError, AttributeError):

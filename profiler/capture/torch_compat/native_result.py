@@ -1,4 +1,4 @@
-"""Export and free a finished recording without the interpreter lock, so that another thread can do it.
+"""Export and free a finished recording without the GIL, so that another thread can do it.
 
 Torch's Python wrappers hold the lock throughout. The C++ functions below them need none. We call those only where we
 can tell that it is sound: on releases that were tested, with the expected symbols, and once the object's first field

@@ -20,7 +20,7 @@ with make(0, 3) as prof:
         child.start(), child.terminate(), child.join()
         assert child.exitcode == -signal.SIGTERM
     # A fork from native code runs no hook of Python's, so its child keeps our handler and our socket.
-    # The child runs no Python, which would wait for ever if one of our threads had just asked for the interpreter lock.
+    # The child runs no Python, which would wait for ever if one of our threads had just asked for the GIL.
     stack = ctypes.create_string_buffer(1 << 20)
     os.waitpid(libc.clone(libc["raise"], ctypes.byref(stack, len(stack)), signal.SIGCHLD, signal.SIGTERM), 0)
     loop(prof, 4)

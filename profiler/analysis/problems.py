@@ -115,10 +115,6 @@ class StepGrowth(Problem):
     growing: list[tuple[int, Memory]]
     """With its rank, fastest first."""
 
-    @property
-    def line(self) -> str | None:
-        return next((holder.where for holder in self.growing[0][1].holders[:1]), None)
-
 
 @dataclass(kw_only=True)
 class MemoryAtPeak:

@@ -195,6 +195,11 @@ class Place(Struct):
     role: str | None = None
     """For Python: `prepares` if it makes the batch, and `beside` if it runs between one step's work and the next's."""
 
+    @classmethod
+    def of_line(cls, where: str | None, callers: list[str] | None = None) -> "Place | None":
+        """Where only the line is known."""
+        return cls(where, where, 0.0, 0.0, callers or [], [], 0) if where else None
+
 
 class LoaderTrouble(Struct, gc=False):
     kind: str

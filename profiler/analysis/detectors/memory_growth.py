@@ -5,7 +5,7 @@ from statistics import median
 
 from profiler.analysis import thresholds
 from profiler.analysis.problems import RunGrowth, StepGrowth
-from profiler.analysis.rank_summary import Memory, RankSummary
+from profiler.analysis.rank_summary import Memory, Place, RankSummary
 from profiler.store.monitor_record import MonitorRecord
 
 
@@ -19,6 +19,7 @@ def find_step_growth(ranks: list[RankSummary]) -> StepGrowth | None:
         id="memory_growth",
         ranks=sorted({rank for rank, _ in growing}),
         share=0.0,
+        place=next((Place.of_line(holder.where) for holder in growing[0][1].holders), None),
         fix="release_tensors",
         bytes=_growth(growing[0][1]),
         growing=growing,

@@ -26,7 +26,7 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
         ranks = [one.rank for one, stall in own if stall.extra_us >= thresholds.AFFECTED_SHARE * worst.extra_us]
         cause, fix = ("gc_pause", "freeze_gc") if function == GC_STALL else (None, "run_less_often")
         stalls = _stalls(record, ranks, worst.extra_us, worst.count, worst.steps, cause, fix)
-        stalls.place = Place(worst.line, function, worst.extra_us, 0, worst.stack, [], 0) if worst.line else None
+        stalls.place = Place.of_line(worst.line, worst.stack)
         if stalls.share >= thresholds.LEAST_GAIN and stalls.total_us >= thresholds.LEAST_STALL_US:
             found.append(stalls)
     for interlude in _interludes(records):
@@ -95,7 +95,7 @@ def _slowdown(episode: list[tuple[MonitorRecord, Slowdown]]) -> LastingSlowdown:
         ranks=sorted({one.rank for one, own in owners if own.grew_us >= thresholds.AFFECTED_SHARE * worst.grew_us}),
         share=lost / max(worst.after_us, 1),
         time_us=lost,
-        place=Place(worst.where, worst.where, worst.grew_us, 0, [], [], 0) if owners and worst.where else None,
+        place=Place.of_line(worst.where) if owners else None,
         fix="undo_change",
         gain=_gain(lost, "undo_change"),
         slowdown=worst,

@@ -56,23 +56,31 @@ class _Comparison:
         self._delays = np.maximum(own.sum(2) - among(peers, own.sum(2), usual_of), 0)
         """By rank and step."""
         self.causes = np.array([largest_cause(extra) for extra in (own - among(peers, own, usual_of)).mean(1)])
-        delay, steps = self._delays.mean(1), own.shape[1]
-        error = self._delays.std(1, ddof=1) / np.sqrt(steps) if steps > 1 else model.starved_share / 2 * model.step_us
-        # One slow step may be the scheduler's doing, unless it is very slow.
-        is_clear = delay - np.minimum(error, thresholds.MOST_STEP_NOISE * model.step_us) >= model.least_us(
-            thresholds.LEAST_GAIN
-        )
-        is_usual = (self._delays > delay[:, None] / 3).mean(1) >= thresholds.HABIT
-        is_always_last = delay >= thresholds.HABIT * among(peers, self._delays, lambda all: all.max(0)).mean(1)
-        is_late = (delay >= model.least_us(least_share)) & is_clear & (is_usual | is_always_last)
-        if not model.is_whole:
-            is_late &= np.array([self._samples_agree(at) for at in range(len(own))]) if is_late.any() else False
+        delay = self._delays.mean(1)
+        is_late = (delay >= model.least_us(least_share)) & self._is_beyond_noise() & self._is_habit()
+        for at in np.flatnonzero(is_late).tolist() if not model.is_whole else ():
+            is_late[at] = self._samples_agree(at)
         self.is_late: Flags = is_late & (delay >= thresholds.ALIKE_LATENESS * delay[is_late].max(initial=0))
+
+    def _is_beyond_noise(self) -> Flags:
+        """One slow step may be the scheduler's doing, unless it is very slow."""
+        model, steps = self._model, self._delays.shape[1]
+        # One step has no spread. There, the time spent without a core stands for the noise.
+        noise = self._delays.std(1, ddof=1) / np.sqrt(steps) if steps > 1 else model.starved_share / 2 * model.step_us
+        noise = np.minimum(noise, thresholds.MOST_STEP_NOISE * model.step_us)
+        return self._delays.mean(1) - noise >= model.least_us(thresholds.LEAST_GAIN)
+
+    def _is_habit(self) -> Flags:
+        """The rank is late in most steps, or whenever any rank is."""
+        delay = self._delays.mean(1)
+        of_the_last = among(self._model.graph.component, self._delays, lambda delays: delays.max(0)).mean(1)
+        is_usual = (self._delays > delay[:, None] / 3).mean(1) >= thresholds.HABIT
+        return is_usual | (delay >= thresholds.HABIT * of_the_last)
 
     def _samples_agree(self, at: int) -> bool:
         """To the monitor, a wait for a rank that has left no record looks like work. A trace shows the wait."""
         rank, delay = self._model.ranks[at], float(self._delays[at].mean())
-        if rank.trace or not delay:
+        if rank.trace:
             return True
         peers = [self._model.ranks[peer] for peer in np.argsort(self._delays.mean(1))[:_PEERS_COMPARED] if peer != at]
         return _place_of_excess(rank, peers, ("compute",), delay / 2) is not None

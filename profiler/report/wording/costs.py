@@ -1,9 +1,9 @@
 """What a rank does with the time that it loses to one cause."""
 
-from profiler.analysis.problems import Cost
+from profiler.analysis.problems import Cost, CrowdedCores
 from profiler.figures import duration
 from profiler.plurals import counted
-from profiler.report.wording.terms import Job
+from profiler.report.wording.terms import Job, Words, at, takes
 
 _PLAIN = {
     "python": "Python runs outside any operator",
@@ -35,7 +35,12 @@ _COUNTED = {
 }
 
 
-def what_costs(cost: Cost, job: Job) -> str:
+def cost(problem: Cost, job: Job) -> Words:
+    what = job.on(problem.ranks, _what_costs(problem, job))
+    return f"{what}{at(problem.place)}. {takes(problem, job)}", _evidence(problem, job)
+
+
+def _what_costs(cost: Cost, job: Job) -> str:
     """It begins as it would in the middle of a sentence."""
     rank, symptom = cost.worst, cost.worst.symptom(cost.column)
     if cost.column.startswith("optimizer") and rank.trace and (optimizer := rank.trace.optimizer):
@@ -44,7 +49,8 @@ def what_costs(cost: Cost, job: Job) -> str:
         return f"{optimizer.name} updates {counted(optimizer.tensors, 'tensor')} one at a time"
     if cost.column == "data_loading":
         if rank.loader == "few_workers" and rank.workers:
-            return f"the DataLoader's {counted(rank.workers, 'worker')} cannot keep up"
+            workers = "one worker" if rank.workers == 1 else f"{rank.workers} workers"
+            return f"the DataLoader's {workers} cannot keep up"
         return _LOADER.get(rank.loader or "", "training waits for the DataLoader")
     if cost.column in ("small_ops", "looped_ops"):
         return _small_operators(cost, job)
@@ -73,7 +79,7 @@ def _small_operators(cost: Cost, job: Job) -> str:
     return f"the job runs {operators}, and the CPU spends longer dispatching them than computing"
 
 
-def cost_evidence(cost: Cost, job: Job) -> list[str]:
+def _evidence(cost: Cost, job: Job) -> list[str]:
     rank, symptom, lines = cost.worst, cost.worst.symptom(cost.column), []
     steps = rank.trace.measured_steps if rank.trace else 1
     if cost.column in _COUNTED and symptom.count:
@@ -101,3 +107,18 @@ def cost_evidence(cost: Cost, job: Job) -> list[str]:
             f"The CPU is blocked for {duration(symptom.time_us / steps)}, and the {job.device} has work for the rest."
         )
     return lines
+
+
+def crowded_cores(problem: CrowdedCores, job: Job) -> Words:
+    message = job.on(
+        problem.ranks,
+        f"there are more threads than cores, so the training thread waits for a core {problem.share:.0%} of the time.",
+    )
+    crowding = problem.worst.trace.crowding if problem.worst.trace else None
+    if crowding is None:
+        return message, []
+    return message, [
+        f"It may use {counted(crowding.cores, 'core')}, on a host with {counted(crowding.ranks_on_host, 'rank')}. "
+        f"Torch has {counted(crowding.operator_threads, 'thread')} for an operator, and on average "
+        f"{crowding.runnable_threads:g} threads wanted a core."
+    ]

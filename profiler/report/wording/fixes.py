@@ -1,6 +1,6 @@
 """For each fix, the change to type."""
 
-from profiler.analysis.problems import Communication, Cost, CrowdedCores, LastingSlowdown, Problem
+from profiler.analysis.problems import Communication, Cost, CrowdedCores, Imbalance, LastingSlowdown, Problem
 from profiler.report.wording.terms import Job, between, roughly
 
 _FIXES = {
@@ -76,6 +76,8 @@ def advice(problem: Problem, job: Job) -> str:
         special = (
             f"torch.set_num_threads({max(crowding.cores // crowding.ranks_on_host, 1)}), and shrink other thread pools."
         )
+    elif isinstance(problem, Imbalance) and problem.has_uneven_stages:
+        special = "Give all ranks equal work: pack the samples by length, and move layers to the lighter stages."
     elif isinstance(problem, LastingSlowdown):
         capture = "Its capture" if problem.capture else "A capture (profiler trigger)"
         special = f"Undo what changed at that step. {capture} shows the slower steps."

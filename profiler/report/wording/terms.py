@@ -3,9 +3,13 @@
 import re
 from dataclasses import dataclass
 
+from profiler.analysis.problems import Problem
 from profiler.analysis.rank_facts import RankFacts
+from profiler.analysis.rank_summary import Place
 from profiler.figures import duration, ranks_label
 
+Words = tuple[str, list[str]]
+"""A finding's message, and its lines of evidence."""
 _NOT_A_GPU = re.compile("Ascend|MTIA|Gaudi", re.IGNORECASE)
 CAUSES = {
     "compute": "computation",
@@ -66,6 +70,14 @@ class Job:
 
     def subject(self, ranks: list[int]) -> str:
         return ranks_label(ranks) if self.has_ranks else "The job"
+
+
+def at(place: Place | None) -> str:
+    return f", at {place.where}" if place else ""
+
+
+def takes(problem: Problem, job: Job) -> str:
+    return f"That takes {'up to ' * (len(problem.ranks) > 1)}{job.time(problem.time_us)} ({problem.share:.0%})."
 
 
 def agreeing(count: int, singular: str, plural: str) -> str:

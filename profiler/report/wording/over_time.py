@@ -1,0 +1,66 @@
+"""What is said of stalls, slowdowns and memory that grows."""
+
+from itertools import pairwise
+
+from profiler.analysis.problems import LastingSlowdown, RunGrowth, Stalls, StepGrowth
+from profiler.analysis.rank_summary import Holder
+from profiler.figures import duration, long_time, size, utc_time
+from profiler.plurals import counted
+from profiler.report.wording.terms import Job, Words, agreeing, at
+
+_MOST_RANKS, _MOST_STEPS = 4, 6
+
+
+def step_growth(growth: StepGrowth, job: Job) -> Words:
+    evidence = []
+    for rank, memory in growth.growing[:_MOST_RANKS]:
+        levels = ", ".join(map(size, memory.bytes_after_step[-_MOST_STEPS:]))
+        holders = ", ".join(map(_holder, memory.holders[:3]))
+        evidence.append(job.on([rank], f"after each step, {memory.device} memory is {levels}. Held by: {holders}."))
+    what = f"allocated {growth.growing[0][1].device} memory grows by at least {size(growth.bytes)} in every step"
+    return f"{job.on(growth.ranks, what)}{at(growth.place)}.", evidence
+
+
+def _holder(holder: Holder) -> str:
+    return holder.operator + f" of {holder.module}" * bool(holder.module) + f" at {holder.where}" * bool(holder.where)
+
+
+def run_growth(growth: RunGrowth, job: Job) -> Words:
+    kind = job.device if growth.is_on_device else "host"
+    message = job.on(growth.ranks, f"{kind} memory keeps growing, by {size(growth.bytes_per_second * 60)} a minute.")
+    if growth.seconds_left is not None:
+        message += f" At that rate it runs out in {long_time(growth.seconds_left)}."
+    return message, [f"Through the run: {', '.join(map(size, growth.levels))}."]
+
+
+def stalls(problem: Stalls, job: Job) -> Words:
+    each = f"{duration(problem.total_us / problem.count)} {_period(problem.steps)}"
+    if problem.cause in ("checkpoint", "validation"):
+        what = f"A {problem.cause} takes {each}"
+    else:
+        what = f"{job.subject(problem.ranks)} {agreeing(len(problem.ranks), 'stalls', 'stall')} for {each}"
+        what += ", in garbage collection" * (problem.cause == "gc_pause")
+    message = f"{what}{at(problem.place)}. That is {duration(problem.total_us)} in all, {problem.share:.0%} of the run."
+    latest = f" The latest: {', '.join(map(str, problem.steps[-_MOST_STEPS:]))}." if problem.steps else ""
+    return message, [f"It was seen in {counted(problem.count, 'step')}.{latest}"]
+
+
+def _period(steps: list[int]) -> str:
+    if len(steps) < 2:
+        return f"once, in step {steps[0]}" if steps else "once"
+    gaps = [after - before for before, after in pairwise(steps)]
+    usual = sorted(gaps)[len(gaps) // 2]
+    return f"{'' if gaps.count(usual) > len(gaps) / 2 else 'about '}every {counted(usual, 'step')}"
+
+
+def slowdown(problem: LastingSlowdown, job: Job) -> Words:
+    change = problem.slowdown
+    message = (
+        f"Steps slowed from {duration(change.before_us)} to {duration(change.after_us)} at step {change.step} "
+        f"({utc_time(change.at)}). "
+    )
+    if problem.place:
+        message += job.on(problem.ranks, f"the time at {problem.place.where} grew by {job.time(change.grew_us)}.")
+    else:
+        message += f"No line of the job's own code was seen to grow, so it may be the network or a {job.device}."
+    return message, [f"Its capture is {problem.capture}."] * bool(problem.capture)

@@ -16,7 +16,7 @@ from benchmarks import advice_jobs
 from benchmarks.scoring import exit_status, new_seed, score
 from profiler import analyse
 
-PROFILED_STEPS, COMPARE_SECONDS = 30, 20
+PROFILED_SECONDS, COMPARE_SECONDS = 7, 20
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
@@ -29,7 +29,7 @@ def python_for(name):
 
 def advised(name, size, folder):
     """The finding that has the job's fix, if there is one, and its capture."""
-    job = [advice_jobs.__file__, name, size, str(PROFILED_STEPS)]
+    job = [advice_jobs.__file__, name, size, str(PROFILED_SECONDS)]
     subprocess.run([*python_for(name), "-m", "profiler", "run", *job], check=True, cwd=folder, capture_output=True)
     capture = [one for one in analyse(f"{folder}/profiling").captures if not one.ranks[0].partial][-1]
     return next((one for one in capture.findings if one.fix == advice_jobs.JOBS[name][1]), None), capture
@@ -37,7 +37,7 @@ def advised(name, size, folder):
 
 def true_gain(name, size, advice, folder):
     """As a share of the step, with its interval."""
-    job = [advice_jobs.__file__, name, size, str(10**6)]
+    job = [advice_jobs.__file__, name, size, "inf"]
     commands = [f"--command={shlex.join([*python_for(name), *job, *fix])}" for fix in ([], [advice])]
     compare = [sys.executable, "-m", "profiler", "compare", f"--seconds={COMPARE_SECONDS}", "--json", *commands]
     done = subprocess.run(compare, cwd=folder, capture_output=True, text=True)

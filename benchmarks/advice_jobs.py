@@ -1,4 +1,4 @@
-"""Jobs as hurried people write them: advice_jobs.py NAME SIZE STEPS [ADVICE]
+"""Jobs as hurried people write them: advice_jobs.py NAME SIZE SECONDS [ADVICE]
 
 SIZE, near 1, scales the job. With ADVICE, which is the text that we gave, the job has its fix applied.
 """
@@ -7,6 +7,7 @@ import copy
 import gc
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -310,13 +311,21 @@ def adagrad_on_an_embedding(size, steps, advice):
     repeated(training, steps, inputs=torch.randint(20_000, (256, 20)))
 
 
+def steps_for(seconds):
+    """Ranks must end together, so they count steps of about 50 ms."""
+    if dist.is_initialized() and seconds < math.inf:
+        return range(round(seconds / 0.05))
+    until = time.monotonic() + seconds
+    return itertools.takewhile(lambda step: step < 15 or time.monotonic() < until, itertools.count())
+
+
 ON_TWO_RANKS = ("first_rank_logs_in_every_step", "all_reduce_for_each_gradient")
 
 if __name__ == "__main__":
-    name, size, count, *advice = sys.argv[1:]
+    name, size, seconds, *advice = sys.argv[1:]
     torch.manual_seed(0)
     random.seed(0)
     torch.set_num_threads(1)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
-    JOBS[name][0](float(size), range(int(count)), "".join(advice))
+    JOBS[name][0](float(size), steps_for(float(seconds)), "".join(advice))

@@ -44,9 +44,9 @@ STARVED_SHARE = 0.15
 
 # The cost of recording.
 
-USUAL_OVERHEAD = (0.45, 0.15)
+USUAL_OVERHEAD = (0.45, 0.12)
 """Recording's share of the time of small operators, and how far that varies with the level and the machine."""
-OVERHEAD_LIMITS = (0.1, 0.85)
+OVERHEAD_LIMITS = (0.1, 0.7)
 """Recording always costs something, and so does an operator that is not recorded."""
 MOST_EVENT_COST_US = 5.0
 """With shapes, an event costs about 1 us."""

@@ -122,13 +122,14 @@ class Session:
             self.is_finished = True
         self._close()
 
-    def trigger(self, steps: int) -> None:
+    def trigger(self, steps: int, steps_ahead: int = 1) -> None:
+        """Several ranks agree on a step of their own, about a second ahead."""
         with self.ledger.absorbing("trigger()"):
             if self.watcher and self.watcher.has_peers:
                 self.watcher.ask_for_capture("trigger()", steps)
             elif self.driver:
                 with self._schedule.lock:
-                    start = self._schedule.free_start(self._clock.step + 1, steps)
+                    start = self._schedule.free_start(self._clock.step + steps_ahead, steps)
                     if start is None:
                         gap = counted(steps, "step")
                         self.ledger.warn(f"trigger() was ignored: the schedule leaves no gap of {gap}.")

@@ -26,6 +26,10 @@ class TrainerProfiler(Profiler):
         output = self._session.output if self._session else None
         return output.run if output and output.position.rank == 0 else None
 
+    def capture_soon(self, steps: int, steps_ahead: int) -> None:
+        if self._session and self._is_started:
+            self._session.trigger(steps, steps_ahead)
+
     def restart(self, global_step: int) -> None:
         """A trainer may train again, without having said that its last attempt was over."""
         self.end()

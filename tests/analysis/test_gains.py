@@ -43,9 +43,9 @@ def test_recording_is_taken_out_before_causes_are_ranked():
 @pytest.mark.parametrize(
     ("wait", "cores_used", "fix", "gain_us"),
     [
-        (LOADER, 1.0, "loader_workers", 27_600),
+        (LOADER, 1.0, "loader_workers", 28_500),
         (LOADER, 4.0, "faster_samples", 25_500),
-        ("Profiler.timed", 1.0, "prefetch", 27_600),
+        ("Profiler.timed", 1.0, "prefetch", 28_500),
     ],
 )
 def test_workers_are_only_advised_for_a_data_loader_and_with_free_cores(wait, cores_used, fix, gain_us):

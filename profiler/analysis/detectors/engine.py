@@ -88,8 +88,8 @@ def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, 
             gains = [min(pair) for pair in zip(alone, after, strict=True)]
         earlier = fix.change(earlier, LIKELY)
         saved = model.gain(earlier)
-        noise = math.hypot(thresholds.RUN_TO_RUN_NOISE * model.step_us, fix.spread_us)
         likely = max(gains[LIKELY], 0)
+        noise = math.hypot(thresholds.RUN_TO_RUN_NOISE * model.step_us, fix.spread_us, _speed_noise(model, likely))
         # Waits pile up in a pipeline, so a late rank can cost more than its delay. Nothing else can.
         if not isinstance(fix.problem, Lateness):
             likely = min(likely, fix.problem.time_us)
@@ -102,3 +102,8 @@ def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, 
             with_others_us=with_others[id(fix)],
             is_additional=gains[LIKELY] < (1 - thresholds.LEAST_SHARE_OF_CAUSE) * alone[LIKELY],
         )
+
+
+def _speed_noise(model: StepModel, gain_us: float) -> float:
+    """When a core slows down, it does not slow all work alike. That moves the gain against the rest of the step."""
+    return 0.0 if model.on_device else thresholds.CORE_SPEED_NOISE * gain_us * (1 - model.share(gain_us))

@@ -20,7 +20,7 @@ Change = Callable[[Scenario, Outcome], Scenario]
 
 # At worst, most likely and at best.
 _NEARLY_ALL = (0.15, 0.02, 0.0)
-_MOST = (0.3, 0.08, 0.0)
+_MOST = (0.25, 0.05, 0.0)
 _ABOUT_HALF = (0.8, 0.5, 0.2)
 KEPT: dict[str, tuple[float, float, float]] = {
     "fused_optimizer": (0.3, 0.15, 0.07),
@@ -28,23 +28,23 @@ KEPT: dict[str, tuple[float, float, float]] = {
     "fused_optimizer/device": (0.6, 0.35, 0.15),
     "foreach_optimizer": (0.7, 0.4, 0.15),
     "compile_optimizer": _ABOUT_HALF,
-    "batch_operators": (0.2, 0.04, 0.0),
-    "foreach_operators": (0.8, 0.45, 0.1),
-    "compile": (0.95, 0.7, 0.4),
+    "batch_operators": _NEARLY_ALL,
+    "foreach_operators": (0.7, 0.35, 0.1),
+    "compile": (0.9, 0.55, 0.25),
     "compile/unfused": (0.7, 0.3, 0.0),
-    "remove_graph_breaks": (0.95, 0.7, 0.4),
+    "remove_graph_breaks": (0.9, 0.55, 0.25),
     "cuda_graphs": (0.4, 0.15, 0.03),
     # The model's time in these three is already only what a better kernel would save.
     "fused_attention": (0.5, 0.15, 0.0),
     "mixed_precision": (0.6, 0.1, 0.0),
     "pad_sizes": (0.7, 0.2, 0.0),
-    "loader_workers": (0.3, 0.08, 0.0),
+    "loader_workers": _MOST,
     "persistent_workers": (0.5, 0.2, 0.0),
     "faster_samples": (0.5, 0.15, 0.0),
     "larger_tensors": (0.5, 0.2, 0.05),
     "prefetch": _MOST,
-    "prepare_once": _MOST,
-    "run_less_often": _MOST,
+    "prepare_once": _NEARLY_ALL,
+    "run_less_often": _NEARLY_ALL,
     "speed_up_python": _MOST,
     "move_thread_to_process": _MOST,
     "fewer_threads": (0.7, 0.3, 0.0),

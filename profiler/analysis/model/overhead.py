@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.causes import COLUMN, COLUMNS, ON_DEVICE, SMALL_OPS, columns
+from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, ON_DEVICE, SMALL_OPS, columns
 from profiler.analysis.model.graph import Graph
 from profiler.analysis.model.links import Floats
 from profiler.analysis.model.replay import Replay, Scenario
@@ -74,8 +74,9 @@ def _overhead(graph: Graph, on_device: bool, added_us: float, spread_us: float) 
     # The time of small operators that all of the events would stand for.
     exposed_us = small_us * max((events.sum(1) - events[:, _DATA]).mean() / small_events, 1)
     usual, doubt = thresholds.USUAL_OVERHEAD
-    # The noisier the steps, the less their difference says, and the more the usual share counts.
-    weight = 1 / (1 + (spread_us / (doubt * exposed_us)) ** 2)
+    # The noisier the steps, and the more other work has had room to drift, the less their difference says.
+    other_us = 0 if on_device else means[:, columns(*COMPUTE)].sum(1).mean()
+    weight = 1 / (1 + (spread_us**2 + (thresholds.CORE_SPEED_NOISE * other_us) ** 2) / (doubt * exposed_us) ** 2)
     share = np.clip(usual + weight * (added_us / exposed_us - usual), *thresholds.OVERHEAD_LIMITS)
     overhead = events * min(share * small_us / small_events, thresholds.MOST_EVENT_COST_US)
     # Operators that take longer to dispatch have more inputs, and so also take longer to record.

@@ -10,6 +10,7 @@ FIRST_STEP, CAPTURED_STEPS = 5, 5
 # In its first seconds a job faults its memory in, and our watcher starts beside it. So does the worker after a capture.
 _DISTURBED_SECONDS = 3.0
 _FASTER, _LEAST_CHANGE_SECONDS = 0.75, 0.002
+_SHORT_STEP_SECONDS = 0.1
 _MOST_CAPTURES, _LAST_STEP_OF_WARM_UP = 3, 1000
 # The pace is timed for this many steps before a later capture.
 STEPS_AHEAD = 8
@@ -24,22 +25,24 @@ class Settling:
         self._captured_pace = self._quiet_from = 0.0
         self._was_disturbed = False
 
-    def wants_capture(self) -> bool:
-        """Call at the end of each step."""
+    def steps_to_capture(self) -> int:
+        """Call at the end of each step. Mostly it returns 0."""
         self._step += 1
         if self._captures >= _MOST_CAPTURES or (self._step > _LAST_STEP_OF_WARM_UP and not self._was_disturbed):
-            return False
+            return 0
         self._ends.append(now := time.perf_counter())
         steps = [after - before for before, after in pairwise(self._ends)]
         if self._step == FIRST_STEP:
             self._captured_pace, self._was_disturbed = median(steps), sum(steps) < _DISTURBED_SECONDS
         if self._step <= self._captured_until:
             self._quiet_from = now + _DISTURBED_SECONDS
-            return False
+            return 0
         # Workers that deliver in bursts make single steps fast, so all of the latest must be.
         is_faster = max(steps) < min(_FASTER * self._captured_pace, self._captured_pace - _LEAST_CHANGE_SECONDS)
         if not (is_faster or (self._was_disturbed and now >= self._quiet_from)):
-            return False
+            return 0
         self._captured_pace, self._was_disturbed = median(steps), now < self._quiet_from
-        self._captures, self._captured_until = self._captures + 1, self._step + STEPS_AHEAD + CAPTURED_STEPS
-        return True
+        # Short steps get few stack samples each.
+        count = CAPTURED_STEPS * (2 if self._captured_pace < _SHORT_STEP_SECONDS else 1)
+        self._captures, self._captured_until = self._captures + 1, self._step + STEPS_AHEAD + count
+        return count

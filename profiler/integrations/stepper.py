@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import RunOrders
-from profiler.integrations.settling import CAPTURED_STEPS, STEPS_AHEAD, Settling
+from profiler.integrations.settling import STEPS_AHEAD, Settling
 from profiler.integrations.step_finder import StepFinder
 from profiler.logs import log
 
@@ -86,8 +86,8 @@ class Stepper:
         if profiler := self._own_profiler():
             self.has_stepped = True
             profiler.step() if self._is_started else self._start(profiler, step=1)
-            if self._settling and self._settling.wants_capture() and profiler.run_of_first_rank:
-                profiler.capture_soon(CAPTURED_STEPS, STEPS_AHEAD)
+            if self._settling and (steps := self._settling.steps_to_capture()) and profiler.run_of_first_rank:
+                profiler.capture_soon(steps, STEPS_AHEAD)
 
 
 def _records_first_step(config: "ProfilerConfig") -> bool:

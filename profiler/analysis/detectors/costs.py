@@ -30,7 +30,7 @@ _OPTIMIZER = ("optimizer_ops", "optimizer_compute")
 _LEAST_SHARES: dict[tuple[str, ...], float] = {
     ("data_loading",): _RARE,
     _OPTIMIZER: _COMMON,
-    ("looped_ops",): _COMMON,
+    ("looped_ops",): _RARE,
     ("small_ops",): thresholds.LEAST_SMALL_OPS_SHARE,
     ("unfused",): _COMMON,
     ("slow_matmul",): _RARE,

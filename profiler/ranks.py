@@ -48,3 +48,8 @@ def select_ranks(ranks: tuple[int, ...], world_size: int) -> list[int]:
 
 def is_selected(ranks: tuple[int, ...], rank: int) -> bool:
     return ranks == ALL_RANKS or rank in ranks
+
+
+def said_by_rank(rank: int, world_size: int, sentence: str) -> str:
+    """A line of the job's log. A single process has no rank."""
+    return f"Rank {rank}: {sentence}" if world_size > 1 else sentence

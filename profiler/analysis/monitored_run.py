@@ -56,7 +56,7 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
     killed = min((one for one in records if one.was_killed), key=lambda one: one.written_at, default=None)
     run.has_died = killed is not None
     steps = records[0].timers.get("step", Histogram())
-    run.verdict = runs.run_verdict(run.findings, killed, steps.percentile(50) if steps.count else None, job)
+    run.verdict = runs.run_verdict(run, killed, steps.total / steps.count if steps.count else None, job)
     return run
 
 

@@ -37,7 +37,7 @@ class Finding(Struct, kw_only=True):
 
     def is_same_as(self, other: "Finding") -> bool:
         """Whether the monitor and a capture have seen the same thing."""
-        return self.id == other.id and self.gain_high_us > 0 and not set(self.ranks).isdisjoint(other.ranks)
+        return (self.id, self.ranks) == (other.id, other.ranks) and self.gain_high_us > 0
 
     @property
     def is_ongoing_hang(self) -> bool:

@@ -174,7 +174,7 @@ class Profiler:
         has_work = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
         earlier, session = self._session.unfinished() if self._session else [], None
         if has_work or snapshots or earlier:
-            ledger = Ledger(self._captures, clock, position.rank, config.strict, self._events.send)
+            ledger = Ledger(self._captures, clock, position.rank, position.world_size, config.strict, self._events.send)
             session = Session(config, position, clock, ledger, self._publishing, snapshots, earlier)
         self._clock, self._session, self._is_started = clock, session, True
         if has_work:

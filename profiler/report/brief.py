@@ -22,7 +22,11 @@ def as_json(summary: Summary) -> dict[str, Any]:
         own = {key: value for key, value in msgspec.structs.asdict(part).items() if key not in _DETAILS}
         return own | {"findings": list(map(_finding, part.findings))}
 
-    captures, runs = list(map(fields, summary.captures[-1:])), list(map(fields, summary.runs[-1:]))
+    reported = [finding for capture in summary.captures[-1:] for finding in capture.findings]
+    captures = list(map(fields, summary.captures[-1:]))
+    runs = [
+        fields(msgspec.structs.replace(run, findings=unreported(run.findings, reported))) for run in summary.runs[-1:]
+    ]
     whole = {"schema_version": summary.schema_version, "warnings": summary.warnings, "captures": captures, "runs": runs}
     brief: dict[str, Any] = _clipped(whole) | {"left_out": 0}
     parts = [*brief["captures"], *brief["runs"]]
@@ -35,20 +39,21 @@ def as_json(summary: Summary) -> dict[str, Any]:
 
 def render(summary: Summary, console: Console) -> None:
     """It shows what the JSON has room for."""
-    brief, reported = as_json(summary), list[Finding]()
+    brief = as_json(summary)
     for part in (brief, *brief["captures"], *brief["runs"]):
         for text in part["warnings"]:
             say(console, f"warning: {text}", "yellow")
-    for capture in brief["captures"]:
-        reported = msgspec.convert(capture["findings"], list[Finding])
-        render_answer(capture["verdict"], reported, capture["not_checked"], console)
-    for run in brief["runs"]:
-        findings = unreported(msgspec.convert(run["findings"], list[Finding]), reported)
-        if brief["captures"] and (findings or run["has_died"]):
+    reported = [one for part in brief["captures"] for one in msgspec.convert(part["findings"], list[Finding])]
+    of_run = [one for part in brief["runs"] for one in msgspec.convert(part["findings"], list[Finding])]
+    # What the monitor saw comes first. A capture's steps may look well in a job that stalls, or has hung since.
+    if of_run or any(run.has_died or not summary.captures for run in summary.runs[-1:]):
+        say(console, "Over the whole run:", "bold cyan")
+        render_run_answer(summary.runs[-1], of_run, console)
+        if summary.captures:
             console.print()
-            say(console, "Over the whole run:", "bold")
-        if findings or run["has_died"] or not brief["captures"]:
-            render_run_answer(summary.runs[-1], findings, console)
+            say(console, "In the captured steps:", "bold cyan")
+    for capture in brief["captures"]:
+        render_answer(capture["verdict"], reported, capture["not_checked"], console)
     if brief["left_out"]:
         say(console, f"Without --brief there is more: {counted(brief['left_out'], 'finding or warning')}.", "dim")
 

@@ -199,9 +199,10 @@ def _run(run: MonitoredRun, reported: list[Finding], console: Console) -> None:
     for rank in run.ranks[: MAX_RANKS // 2]:
         samples = f", {rank.samples_per_second:,.1f} samples/s" if rank.samples_per_second else ""
         who = f"Rank {rank.rank}: " * has_ranks
+        pace = f"{rank.steps_per_second:,.2f} steps/s{samples}" if rank.steps_per_second else "No counted step"
         say(
             console,
-            f"{who}{rank.steps_per_second or 0:,.2f} steps/s{samples}, peak host memory {size(rank.peak_host_bytes)}.",
+            f"{who}{pace}, peak host memory {size(rank.peak_host_bytes)}.",
         )
     console.print()
 

@@ -145,6 +145,7 @@ is_layer = re.compile(
 ).match
 is_indexing = re.compile(r"aten::(select|unbind|slice|index|narrow)$").match
 is_tensor_from_python = re.compile(r"aten::lift_fresh").match
+is_batch_maker = re.compile(r"aten::(rand\w*|index(_select)?|stack|cat|lift_fresh)$").match
 is_scalar_read = re.compile(r"aten::(item|_local_scalar_dense|is_nonzero)$").match
 is_fused_optimizer = re.compile(r"aten::_fused_(adamw?|sgd|adagrad)").match
 is_foreach = re.compile(r"aten::_foreach_").match

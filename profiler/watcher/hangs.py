@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from profiler.logs import log
+from profiler.ranks import said_by_rank
 from profiler.store.journal import STEP, STEP_BEGAN, THREAD
 from profiler.store.journal_notes import AllStacks, JobDescription, LogLine, Message, News, Note, Question, StackSample
 from profiler.store.monitor_record import QUIET_STATES, Call, Hang
@@ -160,7 +161,9 @@ class Hangs:
             message = f"Step {hang.step} has waited for other ranks for {seconds:.0f} s, {place}."
             hint = "To see for which, run profiler status."
         self._files.write_stacks(hang.file, stacks)
-        line = f"Rank {self._job.rank}: {message} {hint} All stacks: {self._files.folder / hang.file}"
+        line = said_by_rank(
+            self._job.rank, self._job.world_size, f"{message} {hint} All stacks: {self._files.folder / hang.file}"
+        )
         if hang.state == "native":
             log.warning("%s", line)  # The job's own logger cannot run.
         else:

@@ -7,6 +7,7 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
+from profiler.ranks import said_by_rank
 from profiler.store.journal_notes import JobDescription, LogLine, Message, News
 from profiler.store.monitor_record import GC_STALL, Slowdown, SlowStep, Stall
 from profiler.watcher.normal_pace import NormalPace
@@ -70,7 +71,7 @@ class SlowSteps:
         if not slowdown.only_waited:
             place = f" Most of that is at {slowdown.where}." if slowdown.where else ""
             message = f"steps have slowed from {before / MS:.1f} ms to {now / MS:.1f} ms, as of step {step}.{place}"
-            self._send(LogLine(logging.WARNING, f"Rank {self._record.rank}: {message}"))
+            self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, message)))
             self._send(News("slowdown", step, f"S{message[1:]}", slowdown.where))
         return True
 
@@ -123,4 +124,4 @@ class SlowSteps:
         self._send(News("slow_step", step, f"S{message[1:]}", spot.where if spot else None))
         if where not in self._logged and len(self._logged) < _MOST_LOGGED:
             self._logged.add(where)
-            self._send(LogLine(logging.WARNING, f"Rank {record.rank}: {message}"))
+            self._send(LogLine(logging.WARNING, said_by_rank(record.rank, record.world_size, message)))

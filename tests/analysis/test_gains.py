@@ -106,6 +106,29 @@ def test_a_loop_over_a_tensor_is_told_apart_from_the_models_own_operators():
     assert (finding.id, finding.fix, finding.share) == ("small_ops", "batch_operators", pytest.approx(0.5, abs=0.01))
 
 
+@pytest.mark.parametrize(("before", "fix"), [("aten::item", "run_less_often"), ("aten::randn", "speed_up_python")])
+def test_python_that_the_batch_may_need_is_not_to_be_skipped(before, fix):
+    def one_step(at):
+        backward = event("autograd::engine::evaluate_function: MmBackward0", at + 30_000, 9000)
+        update = event("Optimizer.step#SGD.step", at + 39_000, 1000, "user_annotation")
+        return [event(before, at, 10), event("aten::linear", at + 20_000, 10_000), backward, update]
+
+    def stacked(at):
+        return [*one_step(at), event("train.py(3): work", at + 20, 19_900, "python_function")]
+
+    assert fixes(capture_of(stacked, 40_000)) == [fix]
+
+
+def test_a_much_shorter_step_is_only_promised_if_the_workers_keep_up():
+    def one_step(at):
+        return [
+            event(LOADER.replace("SingleProcess", "MultiProcessing"), at, 100, "user_annotation"),
+            event("aten::mm", at + 100, 5000),
+        ]
+
+    assert "if the DataLoader's workers keep up" in capture_of(one_step, 40_000).verdict
+
+
 def test_a_first_call_that_is_far_slower_than_later_ones_is_startup():
     events, at = [], 1000
     for number, first_use in enumerate((300_000, 0, 0)):

@@ -127,7 +127,7 @@ def test_two_faults_that_hide_each_other_are_both_told():
     )
     assert sorted(blamed(capture)) == [("data_loading", [0]), ("python", [1])]
     assert all(finding.gain_us == 0 and "with the other fixes" in finding.saving for finding in capture.findings)
-    assert capture.best_step_us == pytest.approx(55_000, rel=0.02)
+    assert capture.best_step_us == about(51_000)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_users_tour_of_the_demo(page, demo, open_either):
     expect(view.locator(".stack.path")).to_have_attribute("aria-label", re.compile(r"Data loading \d+% on rank 1"))
     straggler = view.locator(".finding", has_text="the DataLoader")
     expect(straggler).to_have_count(1)
-    expect(straggler).to_contain_text(re.compile(r"to gain.*Rank 1 holds back the others.*demo_job.py:\d+"))
+    expect(straggler).to_contain_text(re.compile(r"saved by its fix.*Rank 1 holds back the others.*demo_job.py:\d+"))
     straggler.get_by_text("See the evidence").click()
     expect(view.locator(".bars .blamed")).to_have_text("Rank 1 (straggler)")
     for tab in TABS:
@@ -75,8 +75,8 @@ def test_chosen_fixes_give_the_step_that_they_make_together(page):
     boxes.first.check()
     expect(view.locator("#with-fixes")).to_contain_text(re.compile(r"from 100 ms to about [89]\d ms"))
     boxes.last.check()
-    expect(view.locator("#with-fixes")).to_contain_text("from 100 ms to about 45 ms")
-    expect(view.locator(".verdict")).to_contain_text("it would take about 45 ms")
+    expect(view.locator("#with-fixes")).to_contain_text("from 100 ms to about 43 ms")
+    expect(view.locator(".verdict")).to_contain_text("it would take about 43 ms")
 
 
 def test_modules_are_a_tree_with_forward_and_backward(page):

@@ -58,8 +58,10 @@ class _Comparison:
         self.causes = np.array([largest_cause(extra) for extra in (own - among(peers, own, usual_of)).mean(1)])
         delay = self._delays.mean(1)
         is_late = (delay >= model.least_us(least_share)) & self._is_beyond_noise() & self._is_habit()
+        self._only_waited = np.zeros(len(delay), bool)
         for at in np.flatnonzero(is_late).tolist() if not model.is_whole else ():
-            is_late[at] = self._samples_agree(at)
+            self._only_waited[at] = not self._samples_agree(at)
+        is_late &= ~self._only_waited
         self.is_late: Flags = is_late & (delay >= thresholds.ALIKE_LATENESS * delay[is_late].max(initial=0))
 
     def _is_beyond_noise(self) -> Flags:
@@ -134,7 +136,7 @@ class _Comparison:
                 return stretches.shared_among_stages()
             if straggler.fix == "balance_batches":
                 return stretches.shared_among_peers()
-            return stretches.levelled(is_named, self._usual_of)
+            return stretches.levelled(is_named | self._only_waited, self._usual_of)
 
         change = towards(target, KEPT[straggler.fix or "remove_extra_work"])
         return Candidate(straggler, change, thresholds.LEAST_GAIN, standard_error(self._delays[is_named].mean(0)))

@@ -6,6 +6,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
@@ -71,10 +73,10 @@ def share_gains(summary: Summary) -> Summary:
     """One answer has one figure for a fix. A capture sees more than the monitor, so its run's latest has the say."""
     latest = {capture.ranks[0].run: capture for capture in summary.captures if capture.ranks}
     for run in summary.runs:
-        for finding in run.findings if run.name in latest else ():
+        for at, finding in enumerate(run.findings if run.name in latest else ()):
             if same := next(filter(finding.is_same_as, latest[run.name].findings), None):
-                for field in ("fix", "advice", "saving", "gain_us", "gain_low_us", "gain_high_us"):
-                    setattr(finding, field, getattr(same, field))
+                run.findings[at] = replace(same, explains=finding.explains)
+                run.verdict = same.message if at == 0 and not run.has_died else run.verdict
     return summary
 
 

@@ -93,15 +93,15 @@ def _read_records(channel: JobChannel, statuses: dict[int, SeenStatus], warnings
 
 
 def _thinned(record: MonitorRecord) -> MonitorRecord:
-    """A status has no charts and few percentiles, and thousands of ranks' would take a gigabyte."""
+    """A status has no charts or percentiles, and thousands of ranks' would take a gigabyte."""
     points, count = record.stretches, min(len(record.stretches), LEAST_GROWTH_POINTS)
     parts = [points[len(points) * at // count : len(points) * (at + 1) // count] for at in range(count)]
     record.stretches = [
         replace(part[-1], steps=sum(one.steps for one in part), total_us=sum(one.total_us for one in part))
         for part in parts
     ]
-    for name in record.timers.keys() - {"step"}:
-        record.timers[name].buckets = {}
+    for timer in record.timers.values():
+        timer.buckets = {}
     record.recent, record.incidents, record.slow_steps = [], [], []
     return record
 

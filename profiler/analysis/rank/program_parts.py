@@ -81,6 +81,14 @@ def find_loops(activity: Activity) -> Loops:
     return Loops(operators, between | activity.host_time(np.append(operators, backward), bridge=SMALL_WORK_NS))
 
 
+def split_off_loops(causes: Causes, loops: Loops) -> None:
+    """A few short gaps in a loop of thousands of operators are the scheduler's doing, and go when the loop does."""
+    causes.move(loops.time, "small_ops", "looped_ops")
+    gaps = causes.of("python") & loops.time
+    if len(gaps.start) * LEAST_LOOP_TURNS < len(loops.operators):
+        causes.move(gaps.where(gaps.end - gaps.start < 10 * LONG_STRETCH_NS), "python", "looped_ops")
+
+
 def python_roles(activity: Activity, python: Intervals) -> dict[str, Intervals]:
     """The stretches that prepare a batch, and those that run beside the training. See `Place.role`."""
     table = activity.table
@@ -100,5 +108,9 @@ def python_roles(activity: Activity, python: Intervals) -> dict[str, Intervals]:
     makes_tensor = np.searchsorted(made, np.append(at, 0)[following]) > np.searchsorted(made, python.start)
     prepares: Mask = (after == _LAYER) & (before != _LAYER) & makes_tensor
     trains = bool(len(marks[_BACKWARD].start))
-    is_beside = trains & ~prepares & np.isin(before, (_OPTIMIZER, _EDGE)) & (after != _BACKWARD)
+    # Once the next batch is being put together, what follows may be needed for it.
+    top = activity.host.rows[activity.top_operators]
+    begun = np.sort(table.start[top[table.named(classify.is_batch_maker)[top]]])
+    has_batch = np.searchsorted(begun, python.start) > np.searchsorted(begun, np.append(0, at)[following])
+    is_beside = trains & ~prepares & ~has_batch & np.isin(before, (_OPTIMIZER, _EDGE)) & (after != _BACKWARD)
     return {"prepares": python.where(prepares), "beside": python.where(is_beside)}

@@ -23,7 +23,7 @@ from profiler.analysis.rank.operators import summarise_operators
 from profiler.analysis.rank.other_threads import explain_gaps
 from profiler.analysis.rank.phases import split_steps
 from profiler.analysis.rank.places import find_places
-from profiler.analysis.rank.program_parts import find_loops, split_off_optimizer
+from profiler.analysis.rank.program_parts import find_loops, split_off_loops, split_off_optimizer
 from profiler.analysis.rank.python_calls import python_calls
 from profiler.analysis.rank.sampled import read_samples
 from profiler.analysis.rank.skeleton import build_skeleton
@@ -54,7 +54,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         causes.move(found.time, "compute", name)
     generation, kinds = find_generation(activity, windows, causes.times)
     optimizer, loops = split_off_optimizer(activity, causes, len(windows.start)), find_loops(activity)
-    causes.move(loops.time, "small_ops", "looped_ops")
+    split_off_loops(causes, loops)
     steps = split_steps(activity, windows, causes.of("communication"))
     steps = [msgspec.structs.replace(step, kind=kind) for step, kind in zip(steps, kinds, strict=True)]
     collectives, groups = list_collectives(activity, windows, causes.of("communication"))

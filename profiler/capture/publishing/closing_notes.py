@@ -30,7 +30,7 @@ def note_windows_not_reached(
     if not is_first_rank:
         return
     if missed and len(missed) == len(ledger.own_captures):
-        remedy = _NO_STEP if step == first_step else "Lower start_step, or run for longer."
+        remedy = _NO_STEP if step == first_step else "Lower static_param.start_step, or run for longer."
         if "another profiler" in (missed[-1].error or ""):
             remedy = "Torch allows one at a time, so use the other outside this one's window."
         ledger.warn(f"Nothing was captured: {missed[-1].error}. {remedy}")

@@ -15,6 +15,7 @@ from profiler.capture.recorders.base import RawResult
 from profiler.errors import describe
 from profiler.host_memory import return_freed_memory
 from profiler.logs import log
+from profiler.ranks import said_by_rank
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest, write_manifest
 from profiler.trace.classify import NO_OPERATOR
@@ -112,9 +113,8 @@ class Exporter:
         with contextlib.suppress(OSError):  # The export may have filled the disk. The first manifest will do.
             write_manifest(files.manifest, manifest)
         if manifest.partial:
-            log.warning(
-                "Rank %d: the capture at step %d is partial: %s.", manifest.rank, capture.steps[0], manifest.partial
-            )
+            text = f"the capture at step {capture.steps[0]} is partial: {manifest.partial}."
+            log.warning("%s", said_by_rank(manifest.rank, manifest.world_size, text))
         elif holds_no_operator(files.raw):
             self._ledger.warn(f"The capture at step {capture.steps[0]} holds no operator. {NO_OPERATOR}", NO_OPERATOR)
         self._publisher.submit(capture, files, manifest)

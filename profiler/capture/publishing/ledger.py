@@ -10,6 +10,7 @@ from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.errors import ProfilerError, describe
 from profiler.logs import log
+from profiler.ranks import said_by_rank
 
 State = Literal["recording", "exported", "published", "partial", "failed", "skipped", "missed"]
 _MAX_REMEMBERED_FAULTS = 100
@@ -30,7 +31,13 @@ class Capture:
 
 class Ledger:
     def __init__(
-        self, captures: list[Capture], clock: StepClock, rank: int, strict: bool, on_event: Callable[[Event], None]
+        self,
+        captures: list[Capture],
+        clock: StepClock,
+        rank: int,
+        world_size: int,
+        strict: bool,
+        on_event: Callable[[Event], None],
     ) -> None:
         self.own_captures: list[Capture] = []
         """Those of this session, out of all the profiler's."""
@@ -41,7 +48,7 @@ class Ledger:
         """Called from any thread, when a capture has moved on or there is a new error."""
         self._all_captures = captures
         self._clock = clock
-        self._rank = rank
+        self._rank, self._world_size = rank, world_size
         self._strict = strict
         self._logged: set[str] = set()
         self._unraised: list[str] = []
@@ -64,7 +71,7 @@ class Ledger:
             if len(self._logged) >= _MAX_REMEMBERED_FAULTS:
                 self._logged.clear()
             self._logged.add(cause or message)
-            log.warning("Rank %d: %s", self._rank, message)
+            log.warning("%s", said_by_rank(self._rank, self._world_size, message))
         self.on_change()
 
     def fault(self, message: str, cause: str | None = None) -> None:

@@ -95,8 +95,11 @@ class Publisher:
             self._changed.notify_all()
 
     def hold(self, seconds: float) -> None:
-        """The next export waits this long for `release`, since the job has yet to add to its manifest."""
-        self._hold_seconds = seconds
+        """The next export waits this long for `release`, since the job has yet to add to its manifest.
+
+        Not behind another: SIGTERM is then no longer held back, since that one's worker is to take this one too.
+        """
+        self._hold_seconds = 0.0 if self.is_busy else seconds
 
     def release(self) -> None:
         with self._changed:

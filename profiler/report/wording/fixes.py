@@ -24,7 +24,7 @@ _FIXES = {
     "prefetch": "Load the next batch while this one trains: wrap the source in an IterableDataset, and iterate over "
     "DataLoader(dataset, batch_size=None, num_workers=1).",
     "prepare_once": "Make these tensors once, before the loop, and index into them in each step.",
-    "run_less_often": "Run it far less often, such as under `if step % 100 == 0:`.",
+    "run_less_often": "If training does not need its result, run it under `if step % 100 == 0:`.",
     "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
     "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
     "freeze_gc": "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",

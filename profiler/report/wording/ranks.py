@@ -15,12 +15,13 @@ def straggler(late: Straggler, job: Job) -> Words:
         message += f" {agreeing(len(late.ranks), 'It is', 'They are')} already late when the step begins."
         evidence.append(f"{worst} begins it {duration(late.late_start_us)} after the first rank.")
     elif late.cause and late.cause != "unknown":
-        message += f" The extra time is in {CAUSES[late.cause]}{at(late.place)}."
+        is_placed_next = late.explained_by and late.explained_by.place
+        message += f" The extra time is in {CAUSES[late.cause]}{'' if is_placed_next else at(late.place)}."
     elif late.place:
         message += f" The extra time is at {late.place.where}."
     if late.fix != "capture_more_steps" and not late.is_hidden:
         evidence.append(
-            f"{worst} works for {job.time(late.own_us)} there, and the others for {duration(late.usual_us)}."
+            f"{worst} spends {job.time(late.own_us)} on such work in all, and the others {duration(late.usual_us)}."
         )
     if late.hosts:
         evidence.append(f"Late on host: {', '.join(late.hosts[:_MOST_HOSTS])}.")

@@ -1,6 +1,6 @@
 """The first line of the answer for a monitored run, or for flight recorder dumps."""
 
-from profiler.analysis.summary import Finding
+from profiler.analysis.summary import MonitoredRun
 from profiler.figures import duration, ranks_label
 from profiler.report.wording.hangs import how_it_ended
 from profiler.report.wording.terms import Job
@@ -10,19 +10,20 @@ NOBODY_WAITS = "No rank was waiting in a collective when these dumps were taken.
 ONLY_COUNTS_DIFFER = "No call is pending, and only the ranks' counts differ. If the job was running, it is no hang."
 
 
-def run_verdict(findings: list[Finding], killed: MonitorRecord | None, step_us: float | None, job: Job) -> str:
-    """`killed` is the first rank that was, and `step_us` the median step."""
+def run_verdict(run: MonitoredRun, killed: MonitorRecord | None, step_us: float | None, job: Job) -> str:
+    """`killed` is the first rank that was, and `step_us` the mean step."""
+    findings = run.findings
     if killed and killed.ended and not (findings and findings[0].id == "hang"):
         how = f"{job.subject([killed.rank])} {how_it_ended(killed.ended)}, in step {killed.step}."
         return " ".join([how, *(finding.message for finding in findings[:1])])
     if findings:
         return findings[0].message
     if step_us is None:
-        return "The monitor has timed no step, so it has nothing to judge."
-    late_rank = "late rank, " * job.has_ranks
+        return "The job has made too few steps for the monitor, which leaves out the first ten and those of a capture."
+    late_rank, limit = "late rank, " * job.has_ranks, " in what it can tell" * bool(run.warnings)
     return (
         f"A step takes {duration(step_us)}. The monitor has found no {late_rank}hang, stall, slowdown or wait for "
-        "data. It does not look inside a step, which a capture does."
+        f"data{limit}. It does not look inside a step, which a capture does."
     )
 
 

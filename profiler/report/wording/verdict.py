@@ -5,6 +5,7 @@ from collections import Counter
 from profiler.analysis import thresholds
 from profiler.analysis.peaks import peak_flops
 from profiler.analysis.problems import Answer, Imbalance, Straggler
+from profiler.analysis.rank_facts import loader_kind
 from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.figures import duration, ranks_label
@@ -24,13 +25,12 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
         return f"The {job.unit} has no length, so nothing can be told."
     step = capture.told_step_us
     text = f"{'A step' if job.unit == 'step' else f'The {job.unit}'} takes {duration(step)}"
-    text += (
-        f" ({duration(capture.step_us)} while recording)." if abs(capture.step_us - step) > _NOTICEABLE * step else "."
-    )
+    text += f" ({duration(capture.step_us)} while recording)." if capture.step_us - step > _NOTICEABLE * step else "."
     fixes = [problem for problem in answer.problems if problem.gain.high_us and not problem.explains]
     if fixes:
         these = agreeing(len(fixes), "this fix", "these fixes")
-        text += f" With {these} it would take about {roughly(answer.best_step_us)}."
+        text += f" With {these} it would take about {roughly(answer.best_step_us)}"
+        text += ", if the DataLoader's workers keep up." if _may_outrun_workers(capture) else "."
     if fixes and isinstance(first := fixes[0], Straggler):
         why = f", because of {CAUSES[first.cause]}" if first.cause not in (None, "unknown") else ""
         return f"{text} The other ranks wait for {ranks_label(first.ranks).lower()}{why}."
@@ -46,7 +46,18 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
     if fixes:
         return text
     largest = f"{'Most of it' if share > 0.5 else 'Its largest part'} is {CAUSES[cause]} ({share:.0%})."
-    return f"{text} {largest} No fix was found that would save {duration(least_gain_us)} or more."
+    return f"{text} {largest} No fix was found for it that would save {roughly(least_gain_us)} or more."
+
+
+def _may_outrun_workers(capture: CaptureSummary) -> bool:
+    """How fast workers can load is only seen while the job waits for them."""
+    has_workers = any(
+        loader_kind(rank) not in ("no_workers", "no_data_loader")
+        for rank in capture.ranks
+        if "data_loading" in rank.symptoms
+    )
+    is_much_faster = (capture.best_step_us or 0) < (1 - thresholds.LEAST_COMMON_SHARE) * capture.told_step_us
+    return has_workers and is_much_faster and all(finding.fix != "loader_workers" for finding in capture.findings)
 
 
 def who_holds_back(capture: CaptureSummary, is_matched: bool, may_be_chance: bool) -> str:
@@ -78,6 +89,8 @@ def not_checked(capture: CaptureSummary, job: Job) -> list[str]:
         lines.append(
             "whether the computation itself could be less or faster, as with a lower precision or less padding."
         )
+    if _may_outrun_workers(capture):
+        lines.append("whether the DataLoader's workers can feed a shorter step. Profile again after the fix.")
     if not any(rank.memory for rank in ranks):
         lines.append("memory. Capture with with_memory: true.")
     if job.unit == "step" and ranks[0].measured_steps == 1:

@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from profiler.errors import describe
+from profiler.ranks import said_by_rank
 from profiler.schedule import Schedule, Window
 from profiler.store.control import Plan, Request
 from profiler.store.journal_notes import (
@@ -93,7 +94,7 @@ class Listener:
             text = (
                 f"The job stopped at step {self._step()}, before the capture that {self._wishes[0].source} asked for."
             )
-            self._send(LogLine(logging.WARNING, f"Rank {self._job.rank}: {text}"))
+            self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, text)))
 
     def _run(self) -> None:
         seconds = 0.0

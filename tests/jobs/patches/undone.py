@@ -84,7 +84,7 @@ stopped = one_job(lambda: report("in a window"))
 report("after stop")
 stopped._session.stop = lambda *_, **__: print(json.dumps(["an exit handler ran", []]))
 
-stepper = Stepper(RunOrders(b"", True, "Nothing", False, "."), load_config({"enable": False}))
+stepper = Stepper(RunOrders(b"", True, "Nothing", False, ".", False), load_config({"enable": False}))
 adam = torch.optim.Adam(model.parameters())
 model(torch.ones(2))
 report("under the launcher")

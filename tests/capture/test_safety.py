@@ -235,3 +235,7 @@ def test_step_inside_compiled_code_counts_and_never_recompiles():
     result = job("safety/step_in_compiled_code")
     assert states(result) == ["published"]
     assert steps_in(traces()[0]) == [6, 7]
+
+
+def test_a_collection_while_a_stack_is_read_does_not_crash_the_job():
+    assert job("safety/sampled_during_collections", fresh=True).returncode == 0

@@ -13,7 +13,7 @@ from profiler.capture.clock import StepClock
 from profiler.capture.monitor.device_times import DeviceTimes
 from profiler.capture.monitor.peer_waits import PeerWaits
 from profiler.capture.monitor.phases import time_phases
-from profiler.capture.process.frames import current_frames, namesakes
+from profiler.capture.process.frames import current_frames, namesakes, stack_of
 from profiler.capture.process.threads import kernel_id
 from profiler.capture.sampling.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.torch_compat.flight_recorder import recorded_calls
@@ -172,8 +172,8 @@ def _waits_for_requests(sample: Sample) -> bool:
 
 def _all_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks = [
-        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in current_frames().items()
-    ]
+    stacks = []
+    for ident, frame in current_frames().items():
+        lines = traceback.format_list([(*one, None) for one in stack_of(frame)])
+        stacks.append(f"Thread {names.get(ident, ident)}:\n{''.join(lines)}")
     return "\n".join(stacks).encode(errors="replace")[: 1 << 19].decode(errors="ignore")

@@ -20,7 +20,7 @@ from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from profiler.capture.probes.probe import Probe, Site
-from profiler.capture.process.frames import current_frames, stack_of
+from profiler.capture.process.frames import current_frames, frames_from, locals_of, stack_of
 from profiler.capture.process.patch import Undo
 from profiler.user_code import Frame, Stack
 
@@ -105,15 +105,12 @@ def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
 
 def awaited_loader(frame: FrameType | None) -> AwaitedLoader | None:
     """None unless the thread with this innermost frame is waiting for workers."""
-    for _ in range(_MOST_FRAMES_BELOW_THE_WAIT):
-        if frame is None:
-            break
-        if frame.f_code is _WAITS_FOR_WORKERS:
+    for caller in frames_from(frame, _MOST_FRAMES_BELOW_THE_WAIT):
+        if caller.f_code is _WAITS_FOR_WORKERS:
             with contextlib.suppress(AttributeError, LookupError, ValueError):  # The thread has gone on meanwhile.
-                batches = frame.f_locals["self"]
+                batches = locals_of(caller)["self"]
                 processes, due = [worker.pid for worker in batches._workers], batches._task_info[batches._rcvd_idx][0]
                 return AwaitedLoader(batches._num_yielded, processes[due:] + processes[:due])
-        frame = frame.f_back
     return None
 
 

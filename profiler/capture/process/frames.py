@@ -2,26 +2,48 @@
 
 import functools
 import gc
+import itertools
+import operator
 import sys
+from collections.abc import Callable, Mapping
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from profiler.store.places import printable
 from profiler.user_code import FileNames, Frame, Stack, is_user_code
 
 MOST_DEPTH = 200
-# Before these releases, a collection inside the call can deadlock: https://github.com/python/cpython/issues/106883 .
-_MAY_DEADLOCK = sys.version_info < (3, 11, 9)
+_call = operator.methodcaller("__call__")
+T = TypeVar("T")
 
 
 def current_frames() -> dict[int, FrameType]:
-    if not (_MAY_DEADLOCK and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+    return _without_collections(sys._current_frames)
+
+
+def frames_from(frame: FrameType | None, most: int = MOST_DEPTH) -> list[FrameType]:
+    """It and its callers, innermost first. The frame may be another thread's."""
+    outwards = itertools.accumulate(itertools.repeat("f_back", most - 1), getattr, initial=frame)
+    frames = _without_collections(functools.partial(list, itertools.takewhile(bool, outwards)))
+    return cast(list[FrameType], frames)
+
+
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    return _without_collections(functools.partial(getattr, frame, "f_locals"))
+
+
+def _without_collections(read: Callable[[], T]) -> T:
+    """`read` must run no Python.
+
+    Before Python 3.12, reading a frame can set off a garbage collection, during which the frame's own thread can go on
+    and free it. The job then crashes or deadlocks. The collector is turned off and on again within one call of C code,
+    so no other thread ever sees it off, or changes it meanwhile.
+    """
+    if sys.version_info >= (3, 12):
+        return read()
+    by_state = {True: (gc.disable, read, gc.enable), False: (int, read, int)}
+    calls = itertools.chain.from_iterable(map(by_state.__getitem__, map(_call, [gc.isenabled])))
+    return cast(T, list(map(_call, calls))[1])
 
 
 def own_frame() -> FrameType:
@@ -42,12 +64,7 @@ def owner_of_caller(attribute: str) -> Any:
 
 def stack_of(frame: FrameType | None) -> Stack:
     """Of a very deep stack, only the innermost part."""
-    stack: Stack = []
-    while frame and len(stack) < MOST_DEPTH:
-        stack.append(_frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    stack.reverse()
-    return stack
+    return [_frame(one.f_code.co_filename, one.f_lineno or 0, one.f_code.co_name) for one in frames_from(frame)][::-1]
 
 
 def namesakes() -> list[str]:

@@ -21,7 +21,7 @@ from statistics import fmean, stdev
 from benchmarks.scoring import exit_status, score
 from profiler.intervals import student_t
 
-TRIALS, SECONDS, CHANGE = 40, 30, 1.1
+TRIALS, CHANGE = 40, 1.1
 JOB = Path(__file__).with_name("compared_job.py")
 KINDS = list(itertools.product((False, True), ("compute", "loader"), (1, 2)))
 # Enough for the steps to be about half of a run.
@@ -42,7 +42,7 @@ def profiler(*arguments):
 def by_compare(bound, ranks, work):
     """Whether it calls them different, its interval, and the seconds that it took."""
     began, commands = time.monotonic(), [f"--command={command(bound, ranks, one)}" for one in (10, work)]
-    _, result = profiler("compare", f"--seconds={SECONDS}", *commands)["results"].values()
+    _, result = profiler("compare", *commands)["results"].values()
     return result["verdict"] in ("faster", "slower"), result["low"], result["high"], time.monotonic() - began
 
 

@@ -5,7 +5,7 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
@@ -24,8 +24,8 @@ def current_frames() -> dict[int, FrameType]:
 def frames_from(frame: FrameType | None, most: int = MOST_DEPTH) -> list[FrameType]:
     """It and its callers, innermost first. The frame may be another thread's."""
     outwards = itertools.accumulate(itertools.repeat("f_back", most - 1), getattr, initial=frame)
-    frames = _without_collections(functools.partial(list, itertools.takewhile(bool, outwards)))
-    return cast(list[FrameType], frames)
+    frames = cast(Iterator[FrameType], itertools.takewhile(bool, outwards))
+    return _without_collections(functools.partial(list, frames))
 
 
 def locals_of(frame: FrameType) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.causes import columns
+from profiler.analysis.causes import SMALL_OPS, columns
 from profiler.analysis.detectors.fixes import (
     KEPT,
     Candidate,
@@ -128,7 +128,8 @@ def _candidate(model: StepModel, causes: tuple[str, ...], part: Floats, function
         return None
     by_step = model.times[at, : model.graph.steps[at]][:, columns(*causes)].sum(1) * part[at]
     least_gain = thresholds.LEAST_PLACE_SHARE if function else thresholds.LEAST_GAIN
-    return Candidate(cost, change, least_gain, standard_error(by_step))
+    doubt = thresholds.USUAL_OVERHEAD[1] * recorded if model.is_unrecorded and column in SMALL_OPS else 0.0
+    return Candidate(cost, change, least_gain, standard_error(by_step), doubt)
 
 
 def _choose_fix(model: StepModel, cost: Cost, causes: tuple[str, ...], part: Floats) -> Change | None:

@@ -89,7 +89,12 @@ def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, 
         earlier = fix.change(earlier, LIKELY)
         saved = model.gain(earlier)
         likely = max(gains[LIKELY], 0)
-        noise = math.hypot(thresholds.RUN_TO_RUN_NOISE * model.step_us, fix.spread_us, _speed_noise(model, likely))
+        noise = math.hypot(
+            thresholds.RUN_TO_RUN_NOISE * model.step_us,
+            fix.spread_us,
+            fix.overhead_doubt_us,
+            _speed_noise(model, likely),
+        )
         # Waits pile up in a pipeline, so a late rank can cost more than its delay. Nothing else can.
         if not isinstance(fix.problem, Lateness):
             likely = min(likely, fix.problem.time_us)

@@ -47,7 +47,8 @@ KEPT: dict[str, tuple[float, float, float]] = {
     "run_less_often": _NEARLY_ALL,
     "speed_up_python": _MOST,
     "move_thread_to_process": _MOST,
-    "fewer_threads": (0.7, 0.3, 0.0),
+    # Threads that outnumber the cores also spin and switch, so more can be saved than the time spent without a core.
+    "fewer_threads": (0.7, 0.0, -2.0),
     "freeze_gc": _MOST,
     "dynamic_shapes": _NEARLY_ALL,
     "warm_up": (0.0, 0.0, 0.0),
@@ -58,7 +59,7 @@ KEPT: dict[str, tuple[float, float, float]] = {
     "pin_memory": (0.7, 0.45, 0.2),
     "overlap_copies": _MOST,
     "copy_less_to_host": (0.6, 0.25, 0.0),
-    "bucket_collectives": (0.5, 0.2, 0.05),
+    "bucket_collectives": _MOST,
     "accumulate_gradients": (0.4, 0.25, 0.15),
     "overlap_communication": (0.8, 0.4, 0.0),
     "remove_barriers": _NEARLY_ALL,
@@ -85,6 +86,8 @@ class Candidate:
     """As a share of the step."""
     spread_us: float = 0.0
     """The standard error of the problem's time, from how it differs between steps."""
+    overhead_doubt_us: float = 0.0
+    """How far off the part that was put down to recording may be."""
 
 
 def shrink(
@@ -98,7 +101,7 @@ def shrink(
         left = model.graph.for_one_step(scenario.work[:, own])
         addressed = np.where(left > 0, model.means[:, own] / np.maximum(left, 1e-9), 1) * np.reshape(part, (-1, 1))
         factors = np.ones((len(model.ranks), len(COLUMNS)))
-        factors[:, own] = 1 - np.minimum(addressed, 1) * (1 - kept[outcome])
+        factors[:, own] = np.maximum(1 - np.minimum(addressed, 1) * (1 - kept[outcome]), 0)
         return scenario.scaled(factors)
 
     return change

@@ -10,7 +10,7 @@ import sys
 import time
 
 HAS_COME, IS_IN_DOUBT, TIME_IS_UP = b"!", b"?", b"X"
-_SIGTERM, _LOOK_SECONDS = 15, 0.1
+_SIGTERM, _LOOK_SECONDS, _INSISTING_SECONDS = 15, 0.1, 10.0
 
 
 def main(job: int, seconds: float) -> None:
@@ -28,7 +28,9 @@ def main(job: int, seconds: float) -> None:
         if select.select([], [2], [], 0)[1]:  # A full pipe would hold this up too.
             os.write(2, f"{message} It is ended now, and an open capture is lost.\n".encode())
     finally:
-        for _ in range(20):
+        # The job answers each signal with a word, which ends the wait at once. So this goes by time and not by count.
+        until = time.monotonic() + _INSISTING_SECONDS
+        while time.monotonic() < until:
             os.kill(job, _SIGTERM)
             _wait(job, 0.02)
 

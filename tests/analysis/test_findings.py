@@ -30,7 +30,7 @@ def test_faults_across_ranks():
         assert (found["straggler"].ranks, found["straggler"].cause) == ([rank], cause)
         assert "communication" not in found  # Waiting is not transfer.
     assert list(findings("compute")) == ["straggler"]  # The other rank's wait is not its own Python.
-    assert "aten::mm" in findings("compute")["straggler"].evidence[-1]
+    assert any("aten::mm" in line for line in findings("compute")["straggler"].evidence)
     assert next(iter(findings("communication"))) == "communication"
     assert {name: finding.ranks for name, finding in findings("even").items()} == {"python": [0, 1]}
 

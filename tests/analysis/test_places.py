@@ -105,11 +105,11 @@ def test_contention_names_the_thread_that_holds_the_lock_and_no_other(jobs):
     finding = first_capture(jobs / "lock").findings[0]
     assert finding.id == "contention"
     assert finding.where.endswith(" in encode_metrics")
-    assert "the thread metrics" in finding.evidence[1]
+    assert "the thread metrics" in finding.message
     assert {finding.id for finding in first_capture(jobs / "no lock").findings} == {"python"}
     crowded = first_capture(jobs / "crowded").findings[0]
     assert crowded.id == "contention"
-    assert "at most 1" in crowded.advice
+    assert "set_num_threads(1)" in crowded.advice
 
 
 @pytest.mark.alone
@@ -171,7 +171,7 @@ def test_a_wait_for_data_is_followed_into_the_worker():
         )
     assert [one.gain_us for one in first_capture("spawned").findings if one.id == "python"] == [0]
     assert "persistent_workers" in first_capture("epoch_start").findings[0].advice
-    assert "call start() before" in first_capture("not_followed").findings[0].advice
+    assert "call start() before" in first_capture("not_followed").findings[0].evidence[0]
     assert "RuntimeError" in first_capture("dies").ranks[0].partial
 
 

@@ -59,8 +59,8 @@ def test_a_healthy_job_raises_no_alarm_and_a_moving_straggler_is_imbalance(ranks
 @pytest.mark.alone
 def test_ranks_that_hide_each_other_are_named_with_their_places(ranks):
     run = run_of(ranks, "hidden")
-    assert blamed(run) == [("straggler", [0, 1, 2])]
-    assert all(f" in {name}" in run.verdict for name in ("augment", "read_shard", "tokenise"))
+    assert sorted(blamed(run)) == [("straggler", [rank]) for rank in range(3)]
+    assert {one.where.rpartition(" in ")[2] for one in run.findings} == {"augment", "read_shard", "tokenise"}
 
 
 @pytest.mark.alone

@@ -77,7 +77,7 @@ def find_costs(model: StepModel, wanted: set[str]) -> list[Candidate]:
 def _parts(model: StepModel, causes: tuple[str, ...], least_us: float) -> Iterator[tuple[Floats, str | None]]:
     """Each rank's part of the cause, and its function. The user's own code in different places has different fixes."""
     by_function: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(len(model.ranks)))
-    recorded = model.graph.for_one_step(model.graph.work[:, columns(*causes)]).sum(1)
+    recorded = model.graph.means[:, columns(*causes)].sum(1)
     for at, rank in enumerate(model.ranks if causes in (("python",), ("looped_ops",)) else ()):
         places = rank.places_of(*causes)
         whole = max(recorded[at], sum(place.time_us for place in places), 1e-9)
@@ -110,7 +110,7 @@ def _candidate(model: StepModel, causes: tuple[str, ...], part: Floats, function
     at = int(own.argmax())
     worst, column = model.ranks[at], max(causes, key=lambda cause: model.mean(cause)[at])
     places = [place for place in worst.places_of(*causes) if function in (None, place.function)]
-    recorded = model.graph.for_one_step(model.graph.work[:, columns(*causes)])[at].sum() * part[at]
+    recorded = model.graph.means[at, columns(*causes)].sum() * part[at]
     places = [place for place in places if place.time_us >= thresholds.LEAST_SHARE_OF_CAUSE * recorded]
     cost = Cost(
         id=finding_id(column),
@@ -162,14 +162,10 @@ def _fix_for(cause: str, rank: RankFacts, place: Place | None) -> str:
         return "batch_operators" if classify.is_indexing(symptom.culprit) else "foreach_operators"
     if cause == "small_ops":
         return "cuda_graphs" if rank.on_device else "remove_graph_breaks" if is_compiled else "compile"
+    if cause == "unfused" and symptom.kind == "attention":
+        return "fused_attention"
     if cause == "unfused":
-        return (
-            "fused_attention"
-            if symptom.kind == "attention"
-            else "remove_graph_breaks"
-            if is_compiled
-            else "compile/unfused"
-        )
+        return "remove_graph_breaks" if is_compiled else "compile/unfused"
     if cause == "slow_matmul":
         return "pad_sizes" if symptom.kind == "misaligned" else "mixed_precision"
     if cause == "copies" and classify.is_copy_to_host(symptom.culprit):
@@ -185,9 +181,7 @@ def _with_same_fix_joined(model: StepModel, candidates: list[Candidate]) -> list
     if len(same) < 2:
         return candidates
     first = max(same, key=lambda one: one.problem.time_us)
-    first.change, first.problem.time_us = (
-        together([one.change for one in same]),
-        sum(one.problem.time_us for one in same),
-    )
+    first.change = together([one.change for one in same])
+    first.problem.time_us = sum(one.problem.time_us for one in same)
     first.problem.share = model.share(first.problem.time_us)
     return [one for one in candidates if one is first or all(one is not other for other in same)]

@@ -13,6 +13,7 @@ from profiler.analysis.thresholds import LEAST_GROWTH_POINTS
 from profiler.errors import ProfilerError, describe
 from profiler.figures import ranks_label
 from profiler.ranks import parse_ranks
+from profiler.report.wording.hangs import how_it_ended
 from profiler.store.control import JobChannel, SeenStatus
 from profiler.store.layout import MONITOR_FOLDER, MONITOR_SUFFIX
 from profiler.store.monitor_record import MonitorRecord, read_monitor_record
@@ -48,13 +49,11 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     ended = {record.rank: record.ended for record in records if record.ended}
     by_rank = {record.rank: record for record in records}
     ranks = [_describe(rank, statuses.get(rank), by_rank.get(rank)) for rank in sorted({*expected, *statuses})]
-    silent, hang = (
-        [one["rank"] for one in ranks if one["state"] == "silent"],
-        next((one for one in findings if one.is_ongoing_hang), None),
-    )
+    silent = [one["rank"] for one in ranks if one["state"] == "silent"]
+    hang = next((one for one in findings if one.is_ongoing_hang), None)
     current = next((finding.message for finding in findings if finding.id != "hang"), None)
     causes = [one["cause"] for one in ranks if one["state"] == "silent"]
-    cause = (causes[0] or "").removeprefix("the job ") if len(set(causes)) == 1 else ""
+    cause = how_it_ended(causes[0] or "") if len(set(causes)) == 1 else ""
     if all(one["state"] in ("silent", "stopped") for one in ranks):
         how = (
             (cause or "has died or is frozen: it is silent")

@@ -78,7 +78,7 @@ def path_parts(model: StepModel, times: Floats) -> list[PathPart]:
     by_cause: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(graph.rank_count))
     by_place: defaultdict[str, defaultdict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
     wheres: dict[tuple[str, str], str] = {}
-    own = graph.for_one_step(graph.work)
+    own = graph.means
     for column, name in enumerate(COLUMNS):
         cause = on_path(name)
         by_cause[cause] += times[:, column]

@@ -50,6 +50,8 @@ class Graph:
         """And here if they are stages of one pipeline."""
         self.has_pipeline = len(set(self.pipeline.tolist())) < self.rank_count
         self._add_late_starts()
+        self.means = self.for_one_step(self.work)
+        """As recorded, by rank and column."""
         self.step_of_rank = np.bincount(self.rank, self.work.sum(1) + self.waited) / self.steps
         self.step_us = float(self.step_of_rank.max())
 

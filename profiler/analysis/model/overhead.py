@@ -21,7 +21,7 @@ _DATA, _SMALL = COLUMN["data_loading"], columns(*SMALL_OPS)
 
 def without_recording(graph: Graph, replay: Replay, ranks: list[RankSummary]) -> Scenario | None:
     """None if the steps that were timed cannot have done the work of the recorded ones."""
-    means, on_device = graph.for_one_step(graph.work), ranks[0].device is not None
+    means, on_device = graph.means, ranks[0].device is not None
     timed = [at for at, rank in enumerate(ranks) if rank.unrecorded_step_us]
     # The DataLoader's part of the pace was timed by itself, so steps are compared without it.
     timed_wait = np.array([0 if on_device else rank.unrecorded_wait_us or 0 for rank in ranks])
@@ -65,7 +65,7 @@ def _recorded_steps(graph: Graph) -> tuple[Floats, Floats, Floats]:
 
 def _overhead(graph: Graph, on_device: bool, added_us: float, spread_us: float) -> Floats:
     """By rank and column, for one step. Recorded steps took `added_us` longer, give or take `spread_us`."""
-    means = graph.for_one_step(graph.work)
+    means = graph.means
     events = np.array([[skeleton.events.get(cause, 0.0) for cause in COLUMNS] for skeleton in graph.skeletons])
     if on_device:
         # An event that is recorded while the device is busy costs the step nothing.

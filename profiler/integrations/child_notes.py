@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from profiler.store import places
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER
 from profiler.store.manifest import read_manifest
 from profiler.worker_process import WorkerProcess
+
+_LOOK_SECONDS = 0.1
 
 
 class ChildNote(NamedTuple):
@@ -35,17 +38,25 @@ def read_notes(folder: str) -> list[ChildNote]:
     return notes
 
 
-def finish_exports(notes: list[ChildNote]) -> None:
-    """Ray, for one, kills its workers at the end, and with them the processes that were publishing for them."""
-    unfinished = []
+def finish_exports(notes: list[ChildNote], timeout: float) -> None:
+    """A process may outlive the script and still be publishing. Ray may also kill it, and the process that publishes."""
+    until = time.monotonic() + timeout
+    while any(map(_is_running, (unfinished := _unfinished_exports(notes)).values())) and time.monotonic() < until:
+        time.sleep(_LOOK_SECONDS)
+    if abandoned := [path for path, process in unfinished.items() if not _is_running(process)]:
+        WorkerProcess(abandoned, [], gives_way=False).wait()
+
+
+def _unfinished_exports(notes: list[ChildNote]) -> dict[str, int]:
+    """Each one's manifest, and the process that made it."""
+    unfinished = {}
     for staging, run in {(note.staging, note.run) for note in notes}:
         for path in Path(staging).glob(f"**/{run}_*/{META_FOLDER}/*{MANIFEST_SUFFIX}"):
             with contextlib.suppress(OSError, ProfilerError):
                 manifest = read_manifest(path)
-                if not manifest.finished and not manifest.error and not _is_running(manifest.process):
-                    unfinished.append(str(path))
-    if unfinished:
-        WorkerProcess(unfinished, [], gives_way=False).wait()
+                if not manifest.finished and not manifest.error:
+                    unfinished[str(path)] = manifest.process
+    return unfinished
 
 
 def count_captures(notes: list[ChildNote], save_path: str) -> int:

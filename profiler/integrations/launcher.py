@@ -89,7 +89,7 @@ class Launcher:
                 subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)
 
     def _speak_for_children(self, notes: list[ChildNote]) -> None:
-        finish_exports(notes)
+        finish_exports(notes, self._config.stop_timeout)
         has_spoken = self._stepper and any(capture.paths for capture in self._stepper.captures)
         if not has_spoken and (count := count_captures(notes, self._save_path)):
             who = "One process" if len(notes) == 1 else f"{len(notes)} processes"

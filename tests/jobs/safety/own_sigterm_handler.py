@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from common import loop, make, show, work
+from common import loop, make, show, wait_until_settled, work
 
 
 def mine(*_):
@@ -14,7 +14,10 @@ signal.signal(signal.SIGTERM, mine)
 with make(2, 5, every=5) as prof:
     loop(prof, 3)
     signal.raise_signal(signal.SIGTERM)
-    loop(prof, 8)
+    loop(prof, 7)
+    # Ours stays in front until the export is over, and the first step after that takes it off.
+    wait_until_settled(prof)
+    loop(prof, 1)
     assert signal.getsignal(signal.SIGTERM) is mine
 show(prof)
 

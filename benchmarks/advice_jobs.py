@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 JOBS = {}
@@ -309,6 +310,73 @@ def adagrad_on_an_embedding(size, steps, advice):
     model = nn.Sequential(nn.EmbeddingBag(round(40_000 * size), 64), mlp(64, 2))
     training = Training(model=model, optimizer=lambda w: torch.optim.Adagrad(w, fused=bool(advice)))
     repeated(training, steps, inputs=torch.randint(20_000, (256, 20)))
+
+
+class Encoder(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True)
+        self.embed, self.classify = nn.Embedding(100, width), nn.Linear(width, 10)
+        self.layers = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
+
+    def forward(self, tokens):
+        return self.classify(self.layers(self.embed(tokens), src_key_padding_mask=tokens == 0)[:, 0])
+
+
+@needs("pad_to_longest")
+def texts_padded_to_a_fixed_length(size, steps, advice):
+    lengths = torch.randint(8, round(40 * size), (8,))
+    tokens = (torch.arange(int(lengths.max()) if advice else 96) < lengths[:, None]).long()
+    repeated(Training(rows=8, model=Encoder(128, 2)), steps, inputs=tokens)
+
+
+@needs("remove_checkpointing")
+def checkpointing_with_memory_to_spare(size, steps, advice):
+    training = Training(rows=round(400 * size))
+    layers = training.model
+    if not advice:
+        training.model = lambda inputs: checkpoint(layers, inputs, use_reentrant=False)
+    repeated(training, steps)
+
+
+class Attention(nn.Linear):
+    is_fused = False
+
+    def forward(self, inputs):
+        query, key, value = super().forward(inputs).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        if self.is_fused:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        else:
+            mixed = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1) @ value
+        return mixed.transpose(1, 2).flatten(2).mean(1)
+
+
+@needs("fused_attention")
+def attention_by_hand(size, steps, advice):
+    Attention.is_fused = bool(advice)
+    training = Training(rows=2, model=nn.Sequential(Attention(128, 384), nn.Linear(128, 10)))
+    repeated(training, steps, inputs=torch.randn(2, round(640 * size), 128))
+
+
+@needs("channels_last")
+def conv_net_with_channels_first(size, steps, advice):
+    def block(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)
+
+    layout = torch.channels_last if advice else torch.contiguous_format
+    model = nn.Sequential(*block(3, 32), *block(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    training = Training(rows=round(24 * size), model=model.to(memory_format=layout))
+    repeated(training, steps, inputs=torch.randn(len(training.labels), 3, 32, 32).contiguous(memory_format=layout))
+
+
+@needs("dynamic_shapes")
+def compiled_again_for_each_batch_size(size, steps, advice):
+    torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = 10_000
+    model = torch.compile(nn.Linear(512, 512), backend="aot_eager", dynamic=bool(advice))
+    training = Training(rows=round(800 * size))
+    for step in steps:
+        model(torch.ones(2 + step, 512))
+        training.step()
 
 
 def steps_for(seconds):

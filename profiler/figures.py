@@ -21,6 +21,11 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def flop_rate(per_second: float) -> str:
+    scale, unit = (1e12, "TFLOP/s") if per_second >= 1e12 else (1e9, "GFLOP/s")
+    return f"{_three_digits(per_second / scale)} {unit}"
+
+
 def ranks_label(ranks: Sequence[int]) -> str:
     text = format_ranks(ranks)
     if len(ranks) == 1:

@@ -21,6 +21,7 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working folder, and its own temporary folder for staging."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr("tempfile.tempdir", None)
 
 

@@ -4,10 +4,20 @@
 BEFORE = "before"
 # In a monitored run: time in a function that the samples of no other rank show.
 OWN_CODE = "own_code"
+# Computation for which there are better kernels, with the id of its finding.
+BETTER_KERNELS = {
+    "slow_matmul": "slow_matmul",
+    "misaligned": "slow_matmul",
+    "attention": "unfused",
+    "layout": "copies",
+    "moved": "copies",
+}
+# Padding and recomputation are no causes of their own, since they take a part of every kind of kernel.
+FINDING_OF_WASTE = {**BETTER_KERNELS, "padding": "padding", "recomputation": "recomputation"}
 # Each finer cause, with the one that it counts as on the critical path.
 PART_OF = {
     "unfused": "compute",
-    "slow_matmul": "compute",
+    **dict.fromkeys(BETTER_KERNELS, "compute"),
     "host_compute": "compute",
     "optimizer_compute": "compute",
     "optimizer_ops": "small_ops",
@@ -21,7 +31,7 @@ COLUMNS = (
     *("recompile", "communication", "unknown", *PART_OF),
 )
 COLUMN = {name: index for index, name in enumerate(COLUMNS)}
-COMPUTE = ("compute", "unfused", "slow_matmul", "optimizer_compute")
+COMPUTE = ("compute", "unfused", "optimizer_compute", *BETTER_KERNELS)
 SMALL_OPS = ("small_ops", "optimizer_ops", "looped_ops")
 # With a device, these are its own time, during which the host goes on issuing work.
 ON_DEVICE = (*COMPUTE, "copies", "communication")

@@ -43,17 +43,26 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     capture.critical_path = path_parts(model, times)
     capture.findings = [finding_of(one, job) for one in (*answer.problems, find_step_growth(ranks)) if one]
     capture.warnings += [*map(warnings.may_be_chance, answer.doubted), *_doubts(ranks, model, matching)]
-    capture.not_checked = verdict.not_checked(capture, job)
 
     leading = int(times.sum(1).argmax())
     rank, kinds = capture.ranks[leading], _kinds_of_step(model.graph, capture.ranks[leading], leading)
+    capture.mfu, capture.not_checked = _mfu(rank, model.step_us), verdict.not_checked(capture, rank, job)
     first_line = verdict.verdict(
-        capture, answer, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN, spread_us=0)
+        capture, answer, rank, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN, spread_us=0)
     )
     capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
     capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])
     capture.notes += verdict.notes(capture, rank, job)
     return capture
+
+
+def _mfu(rank: RankSummary, step_us: float) -> float | None:
+    """A CPU is set against its rate in fp32. The best rate seen is no peak."""
+    roofline = rank.roofline
+    if not (roofline and roofline.model_flops and step_us) or roofline.rates.source == "best_seen":
+        return None
+    peak = roofline.rates.flops_per_second.get("16-bit" if rank.device else "fp32")
+    return round(roofline.model_flops / (step_us / 1e6) / peak, 4) if peak else None
 
 
 def _doubts(ranks: list[RankSummary], model: StepModel, matching: Matching) -> list[str]:

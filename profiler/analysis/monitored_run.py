@@ -3,10 +3,11 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from profiler.analysis.detectors.compiling import find_unmeasured
 from profiler.analysis.detectors.engine import find_answer
 from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
 from profiler.analysis.detectors.memory_growth import find_run_growth
-from profiler.analysis.detectors.over_time import find_slowdowns, find_stalls
+from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
 from profiler.analysis.model.arrivals import Waits, work_out_waits
 from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
 from profiler.analysis.problems import Problem
@@ -35,7 +36,7 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
     problems: list[Problem] = [
         *find_slowdowns(records),
         *find_stalls(records),
-        *filter(None, [find_run_growth(records)]),
+        *filter(None, [find_recompiles(records), find_run_growth(records)]),
     ]
     waits = _waits(records, run.warnings)
     if model := model_of_latest_steps(waits) if waits else model_of_mean_step(records):
@@ -43,6 +44,7 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
         problems += answer.problems
         run.warnings += map(warnings.may_be_chance, answer.doubted)
         job = replace(job, basis=runs.from_steps(waits.steps[0], waits.steps[-1]) if waits else None)
+    problems += find_unmeasured({one.rank: one.compiled for one in records if one.compiled}, problems)
 
     deadlocks = find_hangs(records, alive)
     if all(one.has_ended for one in deadlocks) and (lost := find_lost_ranks(records, alive)):

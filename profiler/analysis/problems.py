@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from profiler.analysis.computation_summary import Decoding
 from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Collective, Memory, Place
+from profiler.store.compile_history import CompiledFunction, GraphBreak
 from profiler.store.monitor_record import Slowdown
 
 
@@ -31,6 +33,9 @@ class Problem:
     fix: str | None = None
     gain: Gain = Gain()
     explains: "Lateness | None" = None
+    alternative: tuple[str, Gain] | None = None
+    """Another fix, in place of `fix`."""
+    during: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -46,6 +51,27 @@ class Cost(Problem):
     """How many DataLoader workers are advised."""
     lacks_cores: bool = False
     """More DataLoader workers would have none to run on."""
+
+
+@dataclass(kw_only=True)
+class Waste(Cost):
+    """Computation that could be less or faster."""
+
+
+@dataclass(kw_only=True)
+class SmallBatch(Problem):
+    decoding: Decoding
+    bandwidth: float | None
+
+
+@dataclass(kw_only=True)
+class EagerFallBack(Problem):
+    function: CompiledFunction
+
+
+@dataclass(kw_only=True)
+class GraphBreaks(Problem):
+    breaks: list[GraphBreak]
 
 
 @dataclass(kw_only=True)
@@ -150,6 +176,8 @@ class Stalls(Problem):
     total_us: float
     steps: list[int]
     """The latest."""
+    function: CompiledFunction | None = None
+    """The one that is compiled again, if that is the cause."""
 
 
 @dataclass(kw_only=True)

@@ -4,8 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from profiler.analysis.computation_summary import Decoding, Recomputation, Roofline, Saving
 from profiler.ranks import Rank
-from profiler.store.manifest import CoreUse, Crowding
+from profiler.store.compile_history import CompileHistory
+from profiler.store.manifest import CoreUse, Crowding, MaskCount
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 
@@ -92,6 +94,8 @@ class Kernel(Struct, gc=False):
     """The inputs of the calls that have most of its time."""
     in_graph: bool = False
     launchers: list[Launcher] = []
+    source: str | None = None
+    """For a kernel of compiled code, the function that it was compiled from."""
 
 
 class Device(Struct, gc=False):
@@ -207,14 +211,16 @@ class LoaderTrouble(Struct, gc=False):
     workers: int | None
 
 
-class Symptom(Struct, gc=False):
+class Symptom(Struct):
     """Time in one cause over the measured steps, hidden or not, with the name that has most of it."""
 
     time_us: float = 0.0
     count: int = 0
     culprit: str = ""
     kind: str | None = None
-    """`attention`, `no_tensor_cores` or `misaligned`. For Python, whether it is `inside` or `before` the culprit."""
+    """What is wrong with a kernel, such as `misaligned`. For Python, whether it is `inside` or `before` the culprit."""
+    savings: list[Saving] = []
+    """For waste in the computation. The first fix is advised, and a second is the other way to go."""
 
 
 class Skeleton(Struct):
@@ -333,6 +339,13 @@ class RankSummary(Struct, kw_only=True):
     waits_for_requests: bool = False
     """It does not train, and nearly all of its `python` time is a wait on a socket or a queue."""
     generation: Generation | None = None
+    causes_by_kind: dict[str, dict[str, float]] = {}
+    """For `prefill`, `decode` and `mixed` passes, their time in each cause, as a mean over all steps."""
+    roofline: Roofline | None = None
+    masks: list[MaskCount] = []
+    recomputation: Recomputation | None = None
+    decoding: Decoding | None = None
+    compiled: CompileHistory | None = None
     warnings: list[str] = []
 
     @property

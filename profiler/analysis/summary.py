@@ -13,6 +13,15 @@ from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, 
 SCHEMA_VERSION = 1
 
 
+class Alternative(Struct):
+    """Another fix for the same cause, in place of the advised one."""
+
+    fix: str
+    gain_us: float
+    gain_low_us: float
+    gain_high_us: float
+
+
 class Finding(Struct, kw_only=True):
     id: str
     fix: str | None = None
@@ -34,10 +43,15 @@ class Finding(Struct, kw_only=True):
     """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`."""
     explains: str | None = None
     """`straggler` or `imbalance`, if it says why the finding before it is late. The two have one fix and one gain."""
+    alternative: Alternative | None = None
+    during: str | None = None
+    """`prefill` or `decode`, if nearly all of it lies there."""
 
     def is_same_as(self, other: "Finding") -> bool:
         """Whether the monitor and a capture have seen the same thing."""
-        return (self.id, self.ranks) == (other.id, other.ranks) and self.gain_high_us > 0
+        return (self.id, self.ranks) == (other.id, other.ranks) and (
+            self.gain_high_us > 0 or self.id in ("recompile", "graph_break")
+        )
 
     @property
     def is_ongoing_hang(self) -> bool:
@@ -58,6 +72,8 @@ class PathPart(Struct):
     where: str | None = None
     unrecorded_us: float | None = None
     """Its part of `unrecorded_step_us`."""
+    during: str | None = None
+    """`prefill`, `decode` or `mixed`, where the capture has such passes."""
 
 
 class Unreadable(Struct):
@@ -76,6 +92,8 @@ class CaptureSummary(Struct, kw_only=True):
     """The same without what recording added. Where it is known, shares, gains and `best_step_us` refer to it."""
     best_step_us: float | None = None
     """The step with all of the advised fixes."""
+    mfu: float | None = None
+    """The model's FLOPs in a step, over what the device could do in that time at its dense 16-bit peak."""
     findings: list[Finding] = []
     not_checked: list[str] = []
     """What this capture cannot show, and how to find out."""

@@ -20,6 +20,21 @@ LEAST_SHARE_OF_CAUSE = 0.1
 AFFECTED_SHARE = 0.5
 """A finding names the ranks that have this much of the worst rank's time."""
 MOST_PLACES = 6
+LEAST_PACKING_GAIN = 0.3
+"""Packing changes the data pipeline and the attention mask, and most batches of texts have a fifth to gain by it."""
+LEAST_DECODING_SHARE = 0.4
+"""Below this part of decoding, reading the weights is not what bounds it."""
+USABLE_SPARE_MEMORY = 0.5
+"""The size of activations is estimated from shapes, and can be off by a factor of two."""
+
+# The roofline.
+
+FLOPS_COVERAGE = 0.8
+"""With FLOPs for less of the time in matmuls, convolutions and attention, an MFU would be far too low."""
+MOST_SHARE_OF_LIMIT = 1.15
+"""A boost clock or a part in the cache can beat the stated rate by this much."""
+UNCACHED_BYTES = 8e6
+"""Smaller tensors may be in a cache, so their rate says nothing of the memory's."""
 
 # Noise. The rest of it is taken from the spread of the steps and from the time spent without a core.
 

@@ -3,10 +3,8 @@
 import contextlib
 import platform
 import random
-import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ import torch
 from profiler import __version__
 from profiler.accelerators import available_accelerators, used_accelerators
 from profiler.errors import ProfilerError
+from profiler.store.cpu_rates import processor_name
 
 
 def require_device(name: str) -> Any:
@@ -93,15 +92,8 @@ def describe_machine(device: Any) -> dict[str, Any]:
     return {
         "versions": versions,
         "platform": platform.platform(),
-        "processor": _processor(),
+        "processor": processor_name(),
         "cores": psutil.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
         "accelerator": get_name(device) if get_name and device.type != "cpu" else None,
     }
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()

@@ -56,6 +56,13 @@ def spare_bytes(device: Any) -> int | None:
     return int(device.get_device_properties(index).total_memory - device.memory_allocated(index))
 
 
+def spare_bytes_at_peak(device: Any) -> int | None:
+    index = device_in_use(device)
+    if index is None or not hasattr(device, "get_device_properties") or not hasattr(device, "max_memory_reserved"):
+        return None
+    return int(device.get_device_properties(index).total_memory - device.max_memory_reserved(index))
+
+
 def peak_bytes(used: list[tuple[Any, int]]) -> int | None:
     """The most that any of these devices has held. Each is given as its module and its index."""
     with contextlib.suppress(RuntimeError, AttributeError):  # Its allocator keeps no statistics.

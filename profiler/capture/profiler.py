@@ -186,7 +186,7 @@ class Profiler:
         if session:
             self._events.open()
             if session.driver:
-                session.driver.models, session.driver.recorder.marks_steps = self._models, self._marks_steps
+                session.driver.recorder.models, session.driver.recorder.marks_steps = self._models, self._marks_steps
             while self._early_triggers:
                 session.trigger(self._early_triggers.pop(0))
             (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -87,8 +87,6 @@ class WindowDriver:
         self.recorder = recorder
         self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
-        self.models: Mapping[int, Any] = {}
-        """Those that the user has attached."""
         self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
         self._publisher, self._owner = publisher, owner
         self._recording: _Recording | None = None
@@ -329,7 +327,7 @@ class WindowDriver:
         if self._pace_after.is_over and any(used_accelerators(torch)):
             self._pace_after = PaceAfter([one.seconds for one in before.steps])
         manifest.starved_share, manifest.crowding = cores
-        self.recorder.add_notes(manifest, list(self.models.values()))
+        self.recorder.add_notes(manifest)
         result = self.recorder.take_result(self._config.background_export if job_goes_on else False)
         if nothing := self.recorder.why_nothing_was_written():
             raise ProfilerError(f"{stuck}, and {nothing}" if stuck else nothing)

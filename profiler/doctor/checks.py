@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from profiler.analysis.loading.collect import analyse
 from profiler.analysis.rank_summary import RankSummary
 from profiler.capture.process.threads import within
 from profiler.errors import ProfilerError, describe
-from profiler.figures import duration
+from profiler.figures import duration, flop_rate, size
 from profiler.plurals import counted
 from profiler.store import places
+from profiler.store.cpu_rates import MeasuredCpu, save_cpu_rates
 from profiler.urls import is_url, without_secrets
 
 _JOB_SECONDS, _STORAGE_SECONDS = 180, 20
@@ -64,7 +65,13 @@ class Examination:
 
     def checks(self) -> Iterator[Check]:
         with tempfile.TemporaryDirectory(prefix="step-profiler-doctor-") as folder:
-            for name, part in (("torch", self._torch), ("capture", self._captures), ("fault", self._fault)):
+            parts = {
+                "torch": self._torch,
+                "capture": self._captures,
+                "fault": self._fault,
+                "cpu_rates": self._cpu_rates,
+            }
+            for name, part in parts.items():
                 try:
                     yield from part(f"{folder}/{name}")
                 except ProfilerError as error:
@@ -123,6 +130,20 @@ class Examination:
         )
         found = f"{first.id}, with a gain of {duration(first.gain_us)}" if first else "none"
         yield _judged("fault", is_found, f"A loader was slowed by {duration(planted)}. The first finding is {found}.")
+
+    def _cpu_rates(self, folder: str) -> Iterator[Check]:
+        measured = convert(self._run("rates", folder), MeasuredCpu)
+        one = measured.one_thread
+        detail = f"One thread does {flop_rate(one.flops_per_second['fp32'])} in fp32"
+        detail += f", and moves {size(one.bytes_per_second)} a second."
+        try:
+            yield _judged(
+                "cpu_rates", True, f"{detail} Later captures use these rates, from {save_cpu_rates(measured)}."
+            )
+        except OSError as error:
+            yield Check(
+                "cpu_rates", "skipped", f"{detail} They could not be saved ({describe(error)}). Set XDG_CACHE_HOME."
+            )
 
     def _storage(self) -> Check:
         try:

@@ -3,6 +3,7 @@
 Each prints what it measured, as JSON on its last line.
 """
 
+import functools
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ from profiler.capture.recorders.npu import npu_is_present
 from profiler.errors import ProfilerError
 
 WINDOWS = (range(3, 8), range(13, 18))
+_WIDTH, _COPIED_ELEMENTS = 768, 1 << 25
 _STEP_SECONDS, _PACE_SECONDS = 0.04, 3.0
 
 
@@ -93,6 +95,28 @@ def fault(device: Any, folder: str) -> dict[str, Any]:
     return {"delay_seconds": delay}
 
 
+def rates(_device: Any, _folder: str) -> dict[str, Any]:
+    """Of the CPU, whatever the device. The best of several tries is the nearest to what it can do."""
+
+    def best(amount: float, action: Callable[[], object]) -> float:
+        return amount / min(Training.seconds(action, times=1) for _ in range(6))
+
+    measured, source, target = {}, torch.ones(_COPIED_ELEMENTS), torch.ones(_COPIED_ELEMENTS)
+    for name, threads in (("one_thread", 1), ("all_threads", len(os.sched_getaffinity(0)))):
+        torch.set_num_threads(threads)
+        matrices = {"fp32": torch.rand(_WIDTH, _WIDTH), "16-bit": torch.rand(_WIDTH, _WIDTH).bfloat16()}
+        flops = {kind: best(2 * _WIDTH**3, functools.partial(torch.mm, one, one)) for kind, one in matrices.items()}
+        # Torch's convolutions use another library than its matmuls do, which can be twice as fast.
+        image, weight = torch.rand(8, 128, 32, 32), torch.rand(128, 128, 3, 3)
+        convolve = functools.partial(torch.nn.functional.conv2d, image, weight, padding=1)
+        flops["fp32"] = max(flops["fp32"], best(2 * 8 * 32 * 32 * weight.numel(), convolve))
+        measured[name] = {
+            "flops_per_second": flops,
+            "bytes_per_second": best(3 * source.nbytes, lambda: target.add_(source)),
+        }
+    return measured
+
+
 def _timed_by_device(device: Any, step: Callable[[], None]) -> float:
     module = getattr(torch, device.type)
     if device.type == "cpu" or not hasattr(module, "Event"):
@@ -126,7 +150,7 @@ def _choose_device(name: str) -> Any:
 
 
 if __name__ == "__main__":
-    job = {"machine": machine, "captures": captures, "fault": fault}[sys.argv[1]]
+    job = {"machine": machine, "captures": captures, "fault": fault, "rates": rates}[sys.argv[1]]
     try:
         print(json.dumps(job(_choose_device(sys.argv[2]), sys.argv[3])))
     except ProfilerError as error:

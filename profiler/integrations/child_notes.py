@@ -39,7 +39,7 @@ def read_notes(folder: str) -> list[ChildNote]:
 
 
 def finish_exports(notes: list[ChildNote], timeout: float) -> None:
-    """A process may outlive the script and still be publishing. Ray may also kill it, and the process that publishes."""
+    """A process may outlive the script and still be publishing. Ray may also kill it, and its worker too."""
     until = time.monotonic() + timeout
     while any(map(_is_running, (unfinished := _unfinished_exports(notes)).values())) and time.monotonic() < until:
         time.sleep(_LOOK_SECONDS)

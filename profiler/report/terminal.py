@@ -8,7 +8,8 @@ from profiler.figures import duration, size
 from profiler.plurals import counted
 from profiler.ranks import format_ranks
 from profiler.report.console import new_table, say
-from profiler.report.wording.terms import CAUSES
+from profiler.report.wording.terms import CAUSES, shortened
+from profiler.trace import classify
 
 MAX_CAPTURES = 3
 MAX_RANKS = 8
@@ -113,23 +114,29 @@ def _device_row(device: Device) -> list[str]:
 
 
 def _kernels(rank: RankSummary, of_rank: str, console: Console) -> None:
-    """What the computation consists of: kernels with their shapes, or on the host the operators that count FLOPs."""
+    """What the computation consists of: kernels with their shapes, and operators against their limits."""
     rows = [
         [
-            kernel.name[:48],
-            "(a graph)" if kernel.in_graph else _launched_by(kernel),
+            shortened(kernel.name, 48),
+            _launched_by(kernel),
             kernel.shapes or "-",
             duration(kernel.step_us),
         ]
         for kernel in sorted(rank.kernels, key=lambda kernel: -kernel.step_us)[:MAX_ROWS]
     ]
     _show(console, [f"Kernels{of_rank}", "Launched by", "Shapes", "Each step"], rows, text_columns=3)
-    matmuls = [] if rank.device else [shape for shape in rank.shapes if shape.flops][: MAX_ROWS // 2]
-    rows = [[shape.name, shape.shapes, duration(shape.total_host_us / max(len(rank.steps), 1))] for shape in matmuls]
-    _show(console, [f"Largest matmuls{of_rank}", "Shapes", "Each step"], rows, text_columns=2)
+    rows = [
+        [one.name, one.shapes, duration(one.step_us), one.bound, f"{one.share_of_limit:.0%}"]
+        for one in (rank.roofline.operators if rank.roofline else [])[:MAX_ROWS]
+    ]
+    limit = "Of the best seen" if rank.roofline and rank.roofline.rates.source == "best_seen" else "Of the limit"
+    _show(console, [f"Largest operators{of_rank}", "Shapes", "Each step", "Bound by", limit], rows, text_columns=2)
 
 
 def _launched_by(kernel: Kernel) -> str:
+    is_operator = classify.is_tensor_operator(kernel.operator or "")
+    if not is_operator and (kernel.source or kernel.in_graph):
+        return kernel.source or "(a graph)"
     others = len(kernel.launchers) - 1
     return (kernel.operator or "-")[: 50 if others > 0 else None] + f" and {others} more" * (others > 0)
 

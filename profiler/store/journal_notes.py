@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
+from profiler.store.compile_history import CompileHistory
 from profiler.store.control import Outcome, Plan
 from profiler.store.monitor_record import Call
 from profiler.user_code import Frame
@@ -75,6 +76,10 @@ class DeviceMemory(_Tagged):
     spare_bytes: int | None
 
 
+class Compiled(_Tagged):
+    history: CompileHistory
+
+
 class CaptureState(_Tagged):
     state: str
     """The word that `profiler status` shows."""
@@ -138,6 +143,7 @@ Note = (
     StackSample
     | Namesakes
     | DeviceMemory
+    | Compiled
     | CaptureState
     | PlannedWindow
     | IgnoredStep

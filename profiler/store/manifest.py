@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from profiler.errors import ProfilerError
 from profiler.ranks import Rank
+from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version, write_atomic
 from profiler.store.places import read_bytes
 
@@ -15,6 +16,7 @@ FORMAT_VERSION = 1
 _MOST_BYTES = 256 << 20
 # When it was called in Unix nanoseconds, its name in the trace, its group, and the global rank of its peer.
 Call = tuple[int, str, str, int | None]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 
 class Crowding(msgspec.Struct):
@@ -33,6 +35,17 @@ class CoreUse(msgspec.Struct, gc=False):
     """How many cores a rank and its DataLoader workers kept busy, on average."""
     available: float
     """The rank's share of the cores that the job may use on its host."""
+
+
+class MaskCount(msgspec.Struct, gc=False):
+    """The tokens in one attention mask."""
+
+    rows: _Size
+    width: _Size
+    longest: _Size
+    real: _Size
+    where: str | None = None
+    """The line that gave it to the model, or took it from a DataLoader."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -78,6 +91,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     call_lines: list[tuple[int, int]] = []
     """Likewise, when each call from the user's code began, in Unix nanoseconds, and the line that made it."""
     crowding: Crowding | None = None
+    masks: list[MaskCount] = []
+    compiled: CompileHistory | None = None
+    spare_bytes: int | None = None
+    """The memory that the steps leave free at their peak, on the device or else on the host."""
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None

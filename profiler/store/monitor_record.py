@@ -9,6 +9,7 @@ import msgspec
 
 from profiler.errors import ProfilerError
 from profiler.ranks import Rank
+from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
 from profiler.store.manifest import CoreUse
@@ -65,8 +66,8 @@ class SlowStep(msgspec.Struct):
     """The rank was waiting for other ranks."""
 
 
-# The key in `stalls` of the slow steps that Python's garbage collector made.
-GC_STALL = "garbage collection"
+# The keys in `stalls` of the slow steps that Python's garbage collector made, and that torch.compile did.
+GC_STALL, COMPILE_STALL = "garbage collection", "torch.compile"
 
 
 class Stall(msgspec.Struct):
@@ -81,8 +82,8 @@ class Stall(msgspec.Struct):
 
     @property
     def line(self) -> str | None:
-        """For a collection, `where` is stored with GC_STALL before the line that set it off, if that is known."""
-        return self.where.removeprefix(GC_STALL).removeprefix(", at ") or None
+        """For those two, `where` is stored with the key before the line that set it off, if that is known."""
+        return self.where.removeprefix(GC_STALL).removeprefix(COMPILE_STALL).removeprefix(", at ") or None
 
 
 class Slowdown(msgspec.Struct):
@@ -231,6 +232,7 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     core_use: CoreUse | None = None
     has_data_loader: bool | None = None
     """False where `data` is only the time in `timed()`."""
+    compiled: CompileHistory | None = None
     counted_until_step: _Count = 0
     """Where a watcher that is started again goes on."""
 

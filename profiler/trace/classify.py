@@ -1,11 +1,14 @@
-"""What an event is. Other modules ask here, and match no vendor's name or category to find out.
+"""What an event is. Other modules ask here or in work_kinds.py, and match no vendor's name or category to find out.
 
 The job imports this too, so it uses the standard library alone.
 """
 
 import functools
 import re
+from collections.abc import Callable
 from enum import IntEnum
+
+NameTest = Callable[[str], object]
 
 
 class Kind(IntEnum):
@@ -135,8 +138,7 @@ _COLLECTIVES = {
 # Operators.
 ALLOCATION = "[memory]"
 is_tensor_operator = re.compile(r"aten::").match
-is_convolution = re.compile(r"aten::convolution(_backward)?$").match
-is_matrix_product = re.compile(r"aten::(mm|bmm|addmm|baddbmm|_addmm_activation)$").match
+is_convolution = re.compile(r"aten::(cudnn_|miopen_)?convolution").match
 # Operators with weights. A model's own work is told from the code around it by these.
 is_layer = re.compile(
     r"aten::(linear|matmul|einsum|b?mm|addmm|baddbmm|_?conv(\dd|olution|_transpose\dd)|embedding(_bag)?|lstm|gru"
@@ -152,33 +154,15 @@ is_foreach = re.compile(r"aten::_foreach_").match
 is_copy_to_host = re.compile(r"DtoH").search
 is_copy_to_device = re.compile(r"HtoD").search
 is_pinned_copy = re.compile(r"Pinned").search
-is_copy_operator = re.compile(r"aten::(copy_|clone|contiguous|to|_to_copy|reshape|cat|stack)$").match
+is_copy_operator = re.compile(
+    r"aten::(copy_|clone|contiguous|to|_to_copy|reshape|cat|stack|index|index_select|gather)$"
+).match
 is_frame_compilation = re.compile(r"_compile\.(<locals>\.)?compile_inner( \(dynamo_timed\))?$").match
 is_compiled_code = re.compile(
     r"Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph|triton_(poi|red|per)_"
 ).match
-_OPERATOR_KINDS = {
-    "matmul": r"aten::(linear|matmul|einsum|b?mm|addmm|baddbmm|_scaled_mm|_grouped_mm)$",
-    "softmax": r"aten::_?(safe_)?softmax",
-    "elementwise": r"aten::(r?sub|add|mul|div|neg|pow|r?sqrt|exp|log|log1p|abs|sin|cos|tanh|sigmoid|erf|relu|gelu|silu"
-    r"|square|reciprocal|clamp|where|masked_fill|lerp|addcmul|addcdiv)_?$",
-}
-
-# Kernels, by the first pattern that is found in the name.
-_KERNEL_KINDS = {
-    "attention": r"flash|fmha|attention|attn|sdpa",
-    "fused": r"^triton_(poi|red|per)_|multi_tensor_apply|fused",
-    "convolution": r"conv(?!ert)|[dw]grad|fprop|winograd|scudnn|^igemm_|miopenSp3",
-    "matmul": r"gemm|gemv|matmul|^bmm_|^Cijk_|nvjet|cutlass::Kernel|^triton_tem_",
-    "softmax": r"softmax",
-    "normalisation": r"(layer|batch|group|rms)_?norm|\bbn_",
-    "indexing": r"embedding|index|gather|scatter",
-    "elementwise": r"elementwise|CatArrayBatchedCopy",
-    "pooling": r"pool",
-    "reduction": r"reduce",
-}
-is_misaligned_kernel = re.compile(r"_align[12](?!\d)").search
-is_kernel_without_tensor_cores = re.compile(r"sgemm|_simt_|f32f32_f32f32.*ffma").search
+is_compiled_graph_call = re.compile(r"## Call CompiledFxGraph").match
+compiled_region = re.compile(r"Torch-Compiled Region: (\d{1,9})/").match
 
 # Calls into the device's runtime.
 _RUNTIME = r"(cuda|hip|cu)"
@@ -187,6 +171,8 @@ is_synchronize_call = re.compile(
 ).match
 is_copy_call = re.compile(rf"{_RUNTIME}Memcpy").match
 is_launch_call = re.compile(rf"{_RUNTIME}\w*Launch(Cooperative)?Kernel").match
+begins_graph_capture = re.compile(rf"{_RUNTIME}StreamBeginCapture").match
+ends_graph_capture = re.compile(rf"{_RUNTIME}StreamEndCapture").match
 is_graph_launch = re.compile(rf"{_RUNTIME}GraphLaunch").match
 is_allocator_call = re.compile(
     rf"{_RUNTIME}(Malloc|Free|Host(Alloc|Malloc|Free|Register|Unregister)|Mem(Alloc|Free|Create|Map|Unmap|Release|SetAccess))"
@@ -268,11 +254,3 @@ def collective_kind(name: str) -> str:
     """One spelling for each collective, whatever the backend calls it."""
     plain = name.lower().replace("_", "")
     return next((kind for kind, pattern in _COLLECTIVES.items() if re.search(pattern, plain)), plain)
-
-
-def kernel_kind(name: str) -> str:
-    return next((kind for kind, pattern in _KERNEL_KINDS.items() if re.search(pattern, name, re.IGNORECASE)), "other")
-
-
-def operator_kind(name: str) -> str:
-    return next((kind for kind, pattern in _OPERATOR_KINDS.items() if re.match(pattern, name)), "other")

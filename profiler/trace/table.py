@@ -3,19 +3,21 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from profiler.trace.classify import Kind
 
+T = TypeVar("T")
 Ints = NDArray[Any]
 Mask = NDArray[np.bool_]
 # Every time in a table is below this, which lets analysis lay all lanes end to end on one axis.
 MAX_TIME_NS = 1 << 48
 MAX_LANES = 1 << 14
-# Joins input sizes to a convolution's other arguments, or to a matmul's types, in `EventTable.texts`.
+# In `EventTable.texts`, this joins an operator's input sizes, types, values and strides, as far as they are kept.
 ARGUMENTS_MARK = b"\x01"
 
 
@@ -97,6 +99,14 @@ class EventTable:
 
     def end(self, rows: Ints | Mask) -> Ints:
         return self.start[rows] + self.duration[rows]
+
+    def noted(self, key: str, kind: type[T]) -> T | None:
+        """What one of our own captures has noted, or None if it is absent or damaged."""
+        ours = self.metadata.get("stepProfiler")
+        try:
+            return msgspec.convert(ours.get(key) if isinstance(ours, dict) else None, kind)
+        except msgspec.ValidationError:
+            return None
 
     def meta(self, block: str, key: str, kind: type) -> Any:
         """A value from the metadata, or None if it is absent or of another type."""

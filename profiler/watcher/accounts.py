@@ -7,6 +7,7 @@ import numpy as np
 from profiler.store.journal import Entries, JournalReader
 from profiler.store.journal_notes import (
     CaptureState,
+    Compiled,
     DeviceMemory,
     IgnoredStep,
     JobDescription,
@@ -81,6 +82,8 @@ class Accounts:
                     self.places.tell_apart(files)
                 case DeviceMemory(allocated, spare):
                     self.memory["device"], self.record.spare_device_bytes = allocated, spare
+                case Compiled(history):
+                    self.record.compiled = history
                 case CaptureState(state):
                     self._is_publishing = state == "publishing"
                 case PlannedWindow(warm_up_from, start, end, source):

@@ -7,11 +7,14 @@ from profiler.user_code import OUR_FOLDER, Stack, is_user_code, waits_for_reques
 
 _waits_for_peers = re.compile(r".*/torch/(distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed)").match
 _waits_for_the_device = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(").search
+_compiles = re.compile(
+    r".*/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py"
+).match
 _saves = re.compile(r".*/(torch/serialization\.py|torch/distributed/checkpoint/|safetensors/torch\.py)").match
 
 
 def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: bool) -> str:
-    """`own`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called."""
+    """`own`, `compile`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called."""
     called: list[tuple[str, str]] = []
     for file, number, function in reversed(stack):
         if is_user_code(file):
@@ -20,6 +23,8 @@ def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: boo
             break
         if not file.startswith(OUR_FOLDER):
             called.append((file, function))
+    if any(_compiles(file) for file, _ in called):
+        return "compile"
     if any(_saves(file) and "load" not in function for file, function in called):
         return "checkpoint"
     if has_peers and called:

@@ -138,7 +138,7 @@ class Hangs:
         hang = Hang(step, "", "", began_at=self._job.unix_seconds(began), noticed_at=self._job.unix_seconds(now))
         if sample and sample.stack:
             spot = self._accounts.places.spot_of(sample)
-            state = "own" if spot.activity == "checkpoint" else spot.activity
+            state = "own" if spot.activity in ("checkpoint", "compile") else spot.activity
             return replace(hang, where=spot.where, stack=spot.stack, state=state)
         if sample is None:
             return replace(hang, where="a place that was not sampled")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from profiler.ranks import said_by_rank
 from profiler.store.journal_notes import JobDescription, LogLine, Message, News
-from profiler.store.monitor_record import GC_STALL, Slowdown, SlowStep, Stall
+from profiler.store.monitor_record import COMPILE_STALL, GC_STALL, Slowdown, SlowStep, Stall
 from profiler.watcher.normal_pace import NormalPace
 from profiler.watcher.places import Places, Spot, shares
 from profiler.watcher.step_log import Finished, KeptStep
@@ -102,7 +102,9 @@ class SlowSteps:
     def _note_slow_step(self, step: int, extra: float, normal: float, spot: Spot | None, collecting: int) -> None:
         record, where, key = self._record, spot.where if spot else NOT_SAMPLED, spot.function if spot else None
         only_waited = spot is not None and spot.activity == "peers"
-        if collecting > extra / 2:
+        if spot and spot.activity == "compile":
+            key, where = COMPILE_STALL, f"{COMPILE_STALL}, at {where}"
+        elif collecting > extra / 2:
             key, only_waited = GC_STALL, False
             where = f"{key}, at {where}" if spot else key
         stack = spot.stack if spot else []

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from profiler.store.cpu_rates import cpu_rates
 from profiler.store.files import temporary_beside
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
@@ -45,6 +46,11 @@ _CARRIED = (
     "calls",
     "module_names",
     "call_lines",
+    "crowding",
+    "core_use",
+    "masks",
+    "compiled",
+    "spare_bytes",
 )
 
 
@@ -89,13 +95,17 @@ def _metadata(stream: EventStream, manifest: Manifest, nesting: Nesting) -> dict
     distributed = {"rank": manifest.rank, "world_size": manifest.world_size}
     if isinstance(theirs, dict):
         distributed |= {key: value for key, value in theirs.items() if key not in distributed}
+    crowding = manifest.crowding
+    rates = cpu_rates(min(crowding.operator_threads, crowding.cores)) if crowding else None
     carried = {key: getattr(manifest, key) for key in _CARRIED} | {
-        "crowding": msgspec.to_builtins(manifest.crowding),
-        "core_use": msgspec.to_builtins(manifest.core_use),
+        "cpu_rates": rates,
         "extra_tracks": nesting.extra_tracks,
         "samples": json.loads(manifest.samples or "null"),
     }
-    ours = {"distributedInfo": distributed, "stepProfiler": carried}
+    ours = {
+        "distributedInfo": distributed,
+        "stepProfiler": json.loads(json.dumps(carried, default=msgspec.to_builtins)),
+    }
     return ours | {key: value for key, value in {"displayTimeUnit": "ms", **stream.metadata}.items() if key not in ours}
 
 

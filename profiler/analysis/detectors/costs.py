@@ -7,6 +7,7 @@ import numpy as np
 
 from profiler.analysis import thresholds
 from profiler.analysis.causes import SMALL_OPS, columns
+from profiler.analysis.detectors.compiling import fix_for_recompiles
 from profiler.analysis.detectors.fixes import (
     KEPT,
     Candidate,
@@ -23,6 +24,7 @@ from profiler.analysis.problems import Cost
 from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Place
 from profiler.trace import classify
+from profiler.trace.work_kinds import is_gather
 
 _COMMON, _RARE = thresholds.LEAST_COMMON_SHARE, thresholds.LEAST_GAIN
 _OPTIMIZER = ("optimizer_ops", "optimizer_compute")
@@ -33,7 +35,6 @@ _LEAST_SHARES: dict[tuple[str, ...], float] = {
     ("looped_ops",): _RARE,
     ("small_ops",): thresholds.LEAST_SMALL_OPS_SHARE,
     ("unfused",): _COMMON,
-    ("slow_matmul",): _RARE,
     ("python",): _COMMON,
     ("contention",): _COMMON,
     ("host_sync",): _RARE,
@@ -51,7 +52,6 @@ _ONLY_FIX = {
     "host_sync": "sync_less_often",
     "host_compute": "move_to_device",
     "gc_pause": "freeze_gc",
-    "recompile": "dynamic_shapes",
     "startup": "warm_up",
     "allocator": "keep_cached_memory",
 }
@@ -136,8 +136,14 @@ def _choose_fix(model: StepModel, cost: Cost, causes: tuple[str, ...], part: Flo
     variant = _optimizer_fix(cost.worst) if causes == _OPTIMIZER else _fix_for(cost.column, cost.worst, cost.place)
     if variant is None:
         return None
-    cost.fix = variant.partition("/")[0]
-    change = shrink(model, causes, KEPT[variant], part)
+    cost.fix, _, detail = variant.partition("/")
+    history = cost.worst.trace.compiled if cost.worst.trace else None
+    # Where operators run eagerly in a job that is compiled, the finding is named after the reason for that.
+    if history and variant == "remove_graph_breaks":
+        cost.id, cost.place = "graph_break", Place.of_line(history.breaks[0].where)
+    elif history and (function := history.most_recompiled) and (detail == "eager" or cost.id == "recompile"):
+        cost.id, cost.place = "recompile", Place.of_line(function.where) or cost.place
+    change = shrink(model, causes, KEPT["compile" if detail == "eager" else variant], part)
     return with_less_issuing(change, KEPT[variant]) if variant == "cuda_graphs" else change
 
 
@@ -156,18 +162,23 @@ def _optimizer_fix(rank: RankFacts) -> str | None:
 
 def _fix_for(cause: str, rank: RankFacts, place: Place | None) -> str:
     symptom, is_compiled = rank.symptom(cause), bool(rank.trace and rank.trace.is_compiled)
+    history = rank.trace.compiled if rank.trace else None
     if cause == "python":
         return _PYTHON_FIX.get(place.role or "" if place else "", "speed_up_python")
     if cause == "looped_ops":
         return "batch_operators" if classify.is_indexing(symptom.culprit) else "foreach_operators"
-    if cause == "small_ops":
-        return "cuda_graphs" if rank.on_device else "remove_graph_breaks" if is_compiled else "compile"
-    if cause == "unfused" and symptom.kind == "attention":
-        return "fused_attention"
-    if cause == "unfused":
-        return "remove_graph_breaks" if is_compiled else "compile/unfused"
-    if cause == "slow_matmul":
-        return "pad_sizes" if symptom.kind == "misaligned" else "mixed_precision"
+    if cause == "recompile":
+        return fix_for_recompiles(history)
+    if cause in ("small_ops", "unfused") and history and any(one.has_hit_limit for one in history.functions):
+        return f"{fix_for_recompiles(history)}/eager"
+    if cause in ("small_ops", "unfused") and history and history.breaks:
+        return "remove_graph_breaks"
+    if cause == "small_ops" and rank.on_device:
+        return "cuda_graphs"
+    if cause in ("small_ops", "unfused"):
+        return "compile_more" if is_compiled else "compile" if cause == "small_ops" else "compile/unfused"
+    if cause == "copies" and is_gather(symptom.culprit):
+        return "avoid_gather"
     if cause == "copies" and classify.is_copy_to_host(symptom.culprit):
         return "copy_less_to_host"
     if cause == "copies" and classify.is_copy_to_device(symptom.culprit):
@@ -177,8 +188,10 @@ def _fix_for(cause: str, rank: RankFacts, place: Place | None) -> str:
 
 def _with_same_fix_joined(model: StepModel, candidates: list[Candidate]) -> list[Candidate]:
     """torch.compile is typed once, and both fuses operators and dispatches fewer."""
-    same = [one for one in candidates if one.problem.fix in ("compile", "remove_graph_breaks")]
-    if len(same) < 2:
+    same = [
+        one for one in candidates if isinstance(one.problem, Cost) and one.problem.column in ("small_ops", "unfused")
+    ]
+    if len(same) < 2 or same[0].problem.fix != same[1].problem.fix:
         return candidates
     first = max(same, key=lambda one: one.problem.time_us)
     first.change = together([one.change for one in same])

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMNS
 from profiler.analysis.detectors.communication import find_communication
+from profiler.analysis.detectors.compiling import find_unmeasured
+from profiler.analysis.detectors.computation import find_small_batch, find_waste
 from profiler.analysis.detectors.costs import find_costs, finding_id
 from profiler.analysis.detectors.crowded_cores import find_crowded_cores
 from profiler.analysis.detectors.fixes import BEST, LIKELY, WORST, Candidate, together
@@ -30,7 +32,22 @@ def find_answer(model: StepModel) -> Answer:
             late.fix, late.gain = fix.problem.fix, fix.problem.gain
             problems.append(late)
         problems.append(fix.problem)
+    for problem in problems:
+        problem.during = _during(problem)
+    problems += filter(None, [find_small_batch(model)])
+    histories = {rank.number: rank.trace.compiled for rank in model.ranks if rank.trace and rank.trace.compiled}
+    problems += find_unmeasured(histories, problems)
     return Answer(problems, step_with(model, advice.fixes), advice.doubted)
+
+
+def _during(problem: Problem) -> str | None:
+    if not isinstance(problem, Cost) or not problem.worst.trace:
+        return None
+    times = {kind: own.get(problem.column, 0) for kind, own in problem.worst.trace.causes_by_kind.items()}
+    return next(
+        (kind for kind, time in times.items() if time > (1 - thresholds.LEAST_SHARE_OF_CAUSE) * sum(times.values())),
+        None,
+    )
 
 
 def step_with(model: StepModel, fixes: list[Candidate]) -> float:
@@ -45,7 +62,12 @@ def choose_fixes(model: StepModel) -> Advice:
     costs = find_costs(model, wanted={column for column in COLUMNS if finding_id(column) in causes})
     # Stages that are late in turn also wait for each other, which would pass for a bubble.
     others = [None if imbalance else find_bubble(model), find_communication(model), find_crowded_cores(model)]
-    candidates = [*(one for one in late if not _explain(one.problem, costs)), *costs, *filter(None, others)]
+    candidates = [
+        *(one for one in late if not _explain(one.problem, costs)),
+        *costs,
+        *find_waste(model),
+        *filter(None, others),
+    ]
 
     alone = {id(one): model.gain(one.change(model.job, LIKELY)) for one in candidates}
     with_others = dict(alone)
@@ -107,6 +129,13 @@ def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, 
             with_others_us=with_others[id(fix)],
             is_additional=gains[LIKELY] < (1 - thresholds.LEAST_SHARE_OF_CAUSE) * alone[LIKELY],
         )
+        if fix.alternative:
+            name, change = fix.alternative
+            low, usual, high = (model.gain(change(model.job, outcome)) for outcome in (WORST, LIKELY, BEST))
+            gain = Gain(usual, max(low - noise, 0), min(high + noise, model.step_us))
+            fix.problem.alternative = (
+                (name, gain) if usual >= model.least_us(thresholds.LEAST_GAIN, spread_us=0) else None
+            )
 
 
 def _speed_noise(model: StepModel, gain_us: float) -> float:

@@ -32,12 +32,9 @@ KEPT: dict[str, tuple[float, float, float]] = {
     "foreach_operators": (0.7, 0.35, 0.1),
     "compile": (0.9, 0.55, 0.25),
     "compile/unfused": (0.7, 0.3, 0.0),
+    "compile_more": (0.9, 0.6, 0.25),
     "remove_graph_breaks": (0.9, 0.55, 0.25),
     "cuda_graphs": (0.4, 0.15, 0.03),
-    # The model's time in these three is already only what a better kernel would save.
-    "fused_attention": (0.5, 0.15, 0.0),
-    "mixed_precision": (0.6, 0.1, 0.0),
-    "pad_sizes": (0.7, 0.2, 0.0),
     "loader_workers": _MOST,
     "persistent_workers": (0.5, 0.2, 0.0),
     "faster_samples": (0.5, 0.15, 0.0),
@@ -50,7 +47,8 @@ KEPT: dict[str, tuple[float, float, float]] = {
     # Threads that outnumber the cores also spin and switch, so more can be saved than the time spent without a core.
     "fewer_threads": (0.7, 0.0, -2.0),
     "freeze_gc": _MOST,
-    "dynamic_shapes": _NEARLY_ALL,
+    **dict.fromkeys(("dynamic_shapes", "pass_as_tensor", "keep_guard_true"), _NEARLY_ALL),
+    "avoid_gather": (0.7, 0.2, 0.0),
     "warm_up": (0.0, 0.0, 0.0),
     "keep_cached_memory": _NEARLY_ALL,
     "sync_less_often": (0.4, 0.1, 0.0),
@@ -88,6 +86,7 @@ class Candidate:
     """The standard error of the problem's time, from how it differs between steps."""
     overhead_doubt_us: float = 0.0
     """How far off the part that was put down to recording may be."""
+    alternative: tuple[str, Change] | None = None
 
 
 def shrink(

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from profiler.analysis import thresholds
+from profiler.analysis.detectors.compiling import fix_for_recompiles
 from profiler.analysis.detectors.fixes import KEPT
 from profiler.analysis.problems import Gain, LastingSlowdown, Stalls
 from profiler.analysis.rank_summary import Place
 from profiler.store.layout import CAPTURE_NAME
-from profiler.store.monitor_record import GC_STALL, MonitorRecord, Slowdown, Stall
+from profiler.store.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
 
 _INTERLUDE_FIX = {"checkpoint": "save_in_background", "validation": "validate_less_often"}
 _MOST_SLOWDOWNS = 3
@@ -18,7 +19,9 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
     by_place: defaultdict[str, list[tuple[MonitorRecord, Stall]]] = defaultdict(list)
     for record in records:
         for function, stall in record.stalls.items():
-            if stall.count > 1 or not any(hang.step in stall.steps for hang in record.hangs):
+            if function != COMPILE_STALL and (
+                stall.count > 1 or not any(hang.step in stall.steps for hang in record.hangs)
+            ):
                 by_place[function].append((record, stall))
     found = []
     for function, own in by_place.items():
@@ -35,6 +38,25 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
         interlude.place = same[0].place if same else None
         found = [one for one in found if one not in same[:1]] + [interlude]
     return found
+
+
+def find_recompiles(records: list[MonitorRecord]) -> Stalls | None:
+    """One recompile is usual: torch makes a shape dynamic only once it has seen it change."""
+    times = {one.rank: sum(own.recompile_us for own in one.compiled.functions) for one in records if one.compiled}
+    record = max(records, key=lambda one: times.get(one.rank, 0))
+    function = record.compiled.most_recompiled if record.compiled else None
+    if function is None or function.recompiles < 2:
+        return None
+    ranks = [rank for rank, time in times.items() if time >= thresholds.AFFECTED_SHARE * times[record.rank]]
+    slow, fix = record.stalls.get(COMPILE_STALL), fix_for_recompiles(record.compiled)
+    stalls = _stalls(
+        record, ranks, times[record.rank], function.recompiles, slow.steps if slow else [], "recompile", fix
+    )
+    stalls.id, stalls.function = "recompile", function
+    stalls.place = (
+        Place.of_line(slow.line, slow.stack) if slow and not function.where else Place.of_line(function.where)
+    )
+    return stalls if stalls.share >= thresholds.LEAST_GAIN else None
 
 
 def _interludes(records: list[MonitorRecord]) -> Iterator[Stalls]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from profiler.analysis.causes import COLUMN, COLUMNS, on_path
 from profiler.analysis.model.graph import NEED, Graph
@@ -101,7 +102,26 @@ def path_parts(model: StepModel, times: Floats) -> list[PathPart]:
             parts.append(_part(model, cause, left, wheres[cause, largest[0][0]] if is_placed else None))
     if model.is_unrecorded:
         _add_unrecorded_times(model, parts, times, times * np.where(own > 0, model.means / np.maximum(own, 1e-9), 1))
+    trace = model.ranks[int(times.sum(1).argmax())].trace
+    parts = [own for part in parts for own in _by_kind_of_pass(part, trace.causes_by_kind if trace else {})]
     return sorted(parts, key=lambda part: -part.time_us)
+
+
+def _by_kind_of_pass(part: PathPart, by_kind: dict[str, dict[str, float]]) -> list[PathPart]:
+    """Prefill and decoding have different limits, so each has its own share of a cause."""
+    times = {
+        kind: sum(time for cause, time in own.items() if on_path(cause) == part.cause) for kind, own in by_kind.items()
+    }
+    shares = {kind: time / sum(times.values()) for kind, time in times.items() if time}
+    return [
+        replace(
+            part,
+            time_us=round(part.time_us * share, 3),
+            unrecorded_us=part.unrecorded_us and round(part.unrecorded_us * share, 3),
+            during=kind,
+        )
+        for kind, share in shares.items()
+    ] or [part]
 
 
 def _add_unrecorded_times(model: StepModel, parts: list[PathPart], recorded: Floats, unrecorded: Floats) -> None:

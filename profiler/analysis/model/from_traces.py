@@ -4,7 +4,7 @@ from profiler.analysis import thresholds
 from profiler.analysis.model.graph import Graph
 from profiler.analysis.model.links import links_of
 from profiler.analysis.model.matching import Matching, match_ranks
-from profiler.analysis.model.older_summaries import skeleton_from_totals
+from profiler.analysis.model.older_summaries import add_savings, skeleton_from_totals
 from profiler.analysis.model.overhead import without_recording
 from profiler.analysis.model.replay import Replay
 from profiler.analysis.model.step_model import StepModel
@@ -16,6 +16,8 @@ from profiler.analysis.rank_summary import RankSummary
 
 def model_of_capture(ranks: list[RankSummary]) -> tuple[StepModel, Matching]:
     """Each of its ranks has a copy of the summary that also says how long it waited for the others."""
+    for rank in ranks:
+        add_savings(rank)
     matching = match_ranks(ranks)
     graph = Graph([rank.skeleton or skeleton_from_totals(rank) for rank in ranks], links_of(matching), matching.shifts)
     replay = Replay(graph)

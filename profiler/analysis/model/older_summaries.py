@@ -1,13 +1,16 @@
-"""A skeleton for a summary of the first release, whose trace is gone. It has totals, which are spread evenly."""
+"""What the model needs, for a summary of an earlier release whose trace is gone."""
 
 import numpy as np
 
+from profiler.analysis.computation_summary import Saving
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.skeleton import build_skeleton
 from profiler.analysis.rank_summary import RankSummary, Skeleton
 
 
 def skeleton_from_totals(rank: RankSummary) -> Skeleton:
+    """The first release stored only totals, which are spread evenly."""
+
     def nanoseconds(microseconds: list[float]) -> np.ndarray:
         return np.rint(np.array(microseconds) * 1e3).astype(np.int64)
 
@@ -31,3 +34,10 @@ def skeleton_from_totals(rank: RankSummary) -> Skeleton:
             skeleton.work_us[cause], left = (pieces * share).tolist(), left - share
     skeleton.work_us["unknown"] = (pieces * left).tolist()
     return skeleton
+
+
+def add_savings(rank: RankSummary) -> None:
+    """Before 0.5, the time of slow matmuls was only the part that better kernels would save."""
+    if (slow := rank.symptoms.get("slow_matmul")) and not slow.savings:
+        fix = "pad_sizes" if slow.kind == "misaligned" else "mixed_precision"
+        slow.savings = [Saving(fix, {"slow_matmul": (0.6, 0.1, 0.0)})]

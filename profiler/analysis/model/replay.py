@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profiler.analysis.causes import COLUMN, COLUMNS, columns
+from profiler.analysis.causes import BETTER_KERNELS, COLUMN, COLUMNS, columns
 from profiler.analysis.model.graph import ARRIVE, NEED, NO_LINK, Graph
 from profiler.analysis.model.links import Floats, Indexes
 
 # The host goes on issuing work during these, so less of them does not let it issue faster.
 # Kernels that could be fused are not among them, since fusing also spares the host their launches.
-_BESIDE_THE_HOST = columns("compute", "slow_matmul", "copies", "communication", "host_sync")
+_BESIDE_THE_HOST = columns("compute", *BETTER_KERNELS, "copies", "communication", "host_sync")
 _DATA = COLUMN["data_loading"]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from profiler.analysis.rank.graph_kernels import operators_of_replays
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, on_axis
 from profiler.trace import classify
@@ -28,7 +29,7 @@ class Activity:
     def has_device(self) -> bool:
         return len(self.device_rows) > 0
 
-    def host_named(self, test: Any) -> Mask:
+    def host_named(self, test: classify.NameTest) -> Mask:
         return self.table.name_flags(test)[self.host.name]
 
     def host_time(self, nodes: Ints | Mask, bridge: int = 0) -> Intervals:
@@ -71,6 +72,11 @@ class Activity:
     @cached_property
     def launching_operator(self) -> Ints:
         return self.host.nearest(self.launch, self.host.kind != Kind.RUNTIME)
+
+    @cached_property
+    def kernel_operator(self) -> Ints:
+        """The same, but for a graph's kernel the operator that it was captured from, where the trace shows that."""
+        return operators_of_replays(self.table, self.host, self.device_rows, self.launch, self.launching_operator)
 
     @cached_property
     def device_time(self) -> Any:

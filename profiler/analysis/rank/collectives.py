@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from profiler.analysis.hardware.operator_costs import element_bytes
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.groups import Groups
 from profiler.analysis.rank.intervals import Intervals
@@ -15,12 +16,6 @@ from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Transfer
 
-_ELEMENT_BYTES = {
-    **dict.fromkeys(("double", "long", "long int", "int64"), 8),
-    **dict.fromkeys(("float", "int", "int32"), 4),
-    **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
-    **dict.fromkeys(("byte", "char", "bool", "signed char", "unsigned char", "float8_e4m3fn", "float8_e5m2"), 1),
-}
 _NO_TRANSFER = Transfer("", "", 0, "", b"")
 
 
@@ -69,13 +64,9 @@ def _identify(activity: Activity, row: int, launch: int) -> tuple[str, Transfer,
     name = said.collective or classify.collective_in_name(
         table.names[table.name[row if labelled is None else labelled]]
     )
-    size = said.elements * _element_bytes(said.dtype)
+    size = said.elements * element_bytes(said.dtype)
     input_size = _input_bytes(table, labelled) if labelled is not None and not size else 0
     return name, said, size or input_size or None, bool(input_size)
-
-
-def _element_bytes(dtype: str) -> int:
-    return _ELEMENT_BYTES.get(dtype.lower().removeprefix("c10::"), 0)
 
 
 def _input_bytes(table: EventTable, row: int) -> int:
@@ -83,7 +74,7 @@ def _input_bytes(table: EventTable, row: int) -> int:
         inputs = zip(
             json.loads(table.texts[table.dims[row]]), json.loads(table.transfers[row].input_types), strict=False
         )
-        size = sum(prod(map(int, dims)) * _element_bytes(str(dtype)) for dims, dtype in inputs)
+        size = sum(prod(map(int, dims)) * element_bytes(str(dtype)) for dims, dtype in inputs)
     except (ValueError, TypeError, OverflowError, RecursionError):
         return 0
     return size if 0 < size < 1 << 60 else 0

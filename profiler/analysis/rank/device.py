@@ -11,6 +11,7 @@ from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Device, Kernel, Launcher
 from profiler.trace import classify
 from profiler.trace.table import EventTable, Ints
+from profiler.trace.work_kinds import kernel_kind
 
 
 def summarise_device(activity: Activity) -> Device | None:
@@ -30,7 +31,7 @@ def summarise_device(activity: Activity) -> Device | None:
     )
 
 
-def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
+def summarise_kernels(activity: Activity, windows: StepWindows, compiled: dict[int, str]) -> list[Kernel]:
     table, rows = activity.table, activity.device_rows
     if not len(rows):
         return []
@@ -42,9 +43,9 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
         np.bincount(index, duration * ((activity.issued < windows.cutoff) & (table.end(rows) > windows.own_start[0])))
         / windows.complete.sum()
     )
-    is_owned = activity.launching_operator >= 0
-    owners = heaviest(name[is_owned], activity.host.name[activity.launching_operator[is_owned]], duration[is_owned])
-    operator_rows = activity.host.rows[activity.launching_operator[is_owned]]
+    is_owned = activity.kernel_operator >= 0
+    owners = heaviest(name[is_owned], activity.host.name[activity.kernel_operator[is_owned]], duration[is_owned])
+    operator_rows = activity.host.rows[activity.kernel_operator[is_owned]]
     shapes = heaviest(name[is_owned], table.dims[operator_rows], duration[is_owned])
     from_graph = np.append(activity.host_named(classify.is_graph_launch), False)[activity.launch]
     in_graph = np.bincount(index, from_graph) * 2 > count
@@ -52,6 +53,8 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
         activity.is_device_copy, "copy", np.where(activity.is_device_communication, "communication", "compute")
     )[first]
     launchers = _launchers(activity)
+    graph = activity.host.nearest(activity.launch, activity.host_named(classify.is_compiled_graph_call))
+    graphs = heaviest(name[graph >= 0], activity.host.name[graph[graph >= 0]], duration[graph >= 0])
     kernels = [
         Kernel(
             table.names[number],
@@ -61,10 +64,11 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
             float(longest[at] / 1e3),
             table.names[owners[number]] if number in owners else None,
             float(each_step[at] / 1e3),
-            classify.kernel_kind(table.names[number]) if kinds[at] == "compute" else str(kinds[at]),
+            kernel_kind(table.names[number]) if kinds[at] == "compute" else str(kinds[at]),
             shape_text(table.texts[shapes.get(number, 0)]) or None,
             bool(in_graph[at]),
             launchers[number],
+            compiled.get(graphs.get(number, -1)),
         )
         for at, number in enumerate(names.tolist())
     ]
@@ -74,7 +78,7 @@ def summarise_kernels(activity: Activity, windows: StepWindows) -> list[Kernel]:
 def _launchers(activity: Activity) -> dict[int, list[Launcher]]:
     """For each kernel's name, largest first."""
     table, rows, found = activity.table, activity.device_rows, defaultdict(list)
-    owners = np.append(activity.host.name, -1)[activity.launching_operator].astype(np.int64) + 1
+    owners = np.append(activity.host.name, -1)[activity.kernel_operator].astype(np.int64) + 1
     pairs, index, counts = np.unique(
         (table.name[rows].astype(np.int64) << 32) + owners, return_inverse=True, return_counts=True
     )
@@ -92,7 +96,20 @@ def heaviest(keys: Ints, values: Ints, weights: Ints) -> dict[int, int]:
     return dict(zip((ascending >> 32).tolist(), (ascending & 0xFFFFFFFF).tolist(), strict=True))
 
 
+def device_properties(table: EventTable) -> dict[str, object]:
+    """Of the device that ran the first kernel. A trace lists all of its host's."""
+    devices = [one for one in table.meta("", "deviceProperties", list) or [] if isinstance(one, dict)]
+    lanes = table.lane[table.kind == classify.Kind.KERNEL][:1].tolist()
+    used = (one for one in devices for lane in lanes if one.get("id") == table.lanes[lane][0])
+    return next(used, devices[0] if devices else {})
+
+
 def device_name(table: EventTable) -> str | None:
-    devices = table.meta("", "deviceProperties", list) or [None]
-    name = devices[0].get("name") if isinstance(devices[0], dict) else None
+    name = device_properties(table).get("name")
     return name if isinstance(name, str) and name else None
+
+
+def spare_device_bytes(table: EventTable) -> int | None:
+    """From a trace that has memory events."""
+    total, reserved = device_properties(table).get("totalGlobalMem"), int(table.allocations.reserved.max(initial=0))
+    return max(total - reserved, 0) if type(total) is int and reserved else None

@@ -12,7 +12,6 @@ from profiler.analysis.rank.nesting import on_axis
 from profiler.analysis.rank.phases import optimizer_time
 from profiler.analysis.rank.program_parts import Loops
 from profiler.analysis.rank.sampled import Sampled
-from profiler.analysis.rank.wasteful_compute import Waste
 from profiler.analysis.rank_summary import Symptom
 from profiler.trace import classify
 from profiler.trace.classify import Kind
@@ -24,7 +23,6 @@ def gather_evidence(
     measured: Intervals,
     host: HostTime,
     causes: Causes,
-    waste: dict[str, Waste],
     sampled: Sampled,
     loops: Loops,
 ) -> dict[str, Symptom]:
@@ -75,10 +73,6 @@ def gather_evidence(
         "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
         "python": _longest_stretch(activity, causes.of("python") & measured),
         "contention": _lock_holder(sampled, causes.of("contention") & measured),
-        **{
-            name: Symptom((one.time & measured).total / 1e3, one.count, one.culprit, one.kind)
-            for name, one in waste.items()
-        },
     }
     return {name: found for name, found in symptoms.items() if found.time_us}
 

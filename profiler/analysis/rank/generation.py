@@ -1,7 +1,10 @@
 """Prefill and decoding, from the marks that a capture puts inside `generate()`."""
 
+from collections import Counter
+
 import numpy as np
 
+from profiler.analysis.causes import on_path
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.steps import StepWindows
@@ -12,14 +15,14 @@ from profiler.trace.table import Ints
 
 def find_generation(
     activity: Activity, windows: StepWindows, causes: dict[str, Intervals]
-) -> tuple[Generation | None, list[str | None]]:
-    """Also returns each step's kind."""
+) -> tuple[Generation | None, list[str | None], dict[str, Intervals]]:
+    """Also returns each step's kind, and the time in passes of each kind."""
     table = activity.table
     rows = np.flatnonzero(table.named(lambda name: classify.generated_tokens(name) is not None))
     rows = rows[np.argsort(table.start[rows], kind="stable")]
     tokens = np.array([classify.generated_tokens(table.names[name]) for name in table.name[rows]], np.int64)
     if not len(rows):
-        return None, windows.kinds
+        return None, windows.kinds, _served_steps(windows)
     at = table.start[rows]
     if activity.has_device:
         # A token is there once the device has done what was launched before its mark.
@@ -32,7 +35,7 @@ def find_generation(
         at, tokens = np.append(at, windows.own_end[-1]), np.append(tokens, np.append(1, tokens[tokens > 0])[-1])
     is_pass = tokens[1:] > 0
     if not is_pass.any():
-        return None, windows.kinds
+        return None, windows.kinds, _served_steps(windows)
     passes = Intervals(at[:-1], at[1:])
     prefill, decode = passes.where(is_pass & (tokens[:-1] == 0)), passes.where(is_pass & (tokens[:-1] > 0))
     generation = Generation(
@@ -45,7 +48,24 @@ def find_generation(
         prefill_causes=_shares(prefill, causes),
         decode_causes=_shares(decode, causes),
     )
-    return generation, kinds
+    return generation, kinds, {"prefill": prefill, "decode": decode}
+
+
+def _served_steps(windows: StepWindows) -> dict[str, Intervals]:
+    steps, kinds = Intervals(windows.own_start, windows.own_end), np.array(windows.kinds)
+    return {kind: steps.where(kinds == kind) for kind in filter(None, dict.fromkeys(windows.kinds))}
+
+
+def causes_by_kind(
+    passes: dict[str, Intervals], times: dict[str, Intervals], windows: StepWindows
+) -> dict[str, dict[str, float]]:
+    def each_step(time: Intervals) -> float:
+        return round((time & windows.measured).total / 1e3 / int(windows.complete.sum()), 3)
+
+    found = {kind: {cause: each_step(time & own) for cause, time in times.items()} for kind, own in passes.items()}
+    return {
+        kind: {cause: time for cause, time in own.items() if time} for kind, own in found.items() if any(own.values())
+    }
 
 
 def _mean_us(passes: Intervals, tokens: float) -> float | None:
@@ -60,7 +80,9 @@ def _tokens_of_a_sequence(tokens: Ints) -> Ints:
 
 
 def _shares(passes: Intervals, causes: dict[str, Intervals]) -> dict[str, float]:
-    times = {cause: int(time.within(passes.start, passes.end).sum()) for cause, time in causes.items()}
+    times = Counter[str]()
+    for cause, time in causes.items():
+        times[on_path(cause)] += int(time.within(passes.start, passes.end).sum())
     total = sum(times.values())
     return {
         cause: round(times[cause] / total, 3) for cause in sorted(times, key=lambda one: -times[one]) if times[cause]

@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.compiled_code import name_compiled_graphs
 from profiler.analysis.rank.nesting import CallTree, on_axis
 from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.stack_names import Spot
@@ -30,6 +31,7 @@ class Locator:
     """Its methods return indexes into `spots`."""
 
     def __init__(self, activity: Activity, sampled: Sampled) -> None:
+        self.compiled = name_compiled_graphs(activity)
         self.spots: list[Spot] = []
         self._numbers: dict[Spot, int] = {}
         self._exact: set[int] = set()
@@ -151,7 +153,8 @@ class Locator:
         return Spot(names[0], names[0], tuple(names[:0:-1]))
 
     def _range(self, node: int) -> Spot:
-        name = f"the range {self._table.names[self._ranges.name[node]]}"
+        number = int(self._ranges.name[node])
+        name = self.compiled.get(number) or f"the range {self._table.names[number]}"
         return Spot(name, name)
 
 

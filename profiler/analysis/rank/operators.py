@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from profiler.analysis.hardware.operator_costs import cost_of
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.flops import count_flops, formula_for
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Operator, OperatorShape
 from profiler.trace.classify import Kind
 from profiler.trace.table import ARGUMENTS_MARK, Ints
+from profiler.trace.work_kinds import HEAVY_KINDS, operator_kind
 
 MAX_SHAPES = 500
 
@@ -50,12 +51,14 @@ def summarise_operators(
             )
             / 1e3
         )
-    # Under autocast, an operator is recorded around itself. The inner one does the work.
-    does_work = np.ones(len(host), bool)
-    does_work[host.parent[~is_outer]] = False
+    # One such operator can lie inside another, as attention's do, and as any does under autocast. It counts once.
+    is_heavy = table.name_flags(lambda name: operator_kind(name) in HEAVY_KINDS)
+    does_work = np.zeros(len(host), bool)
+    does_work[host.outermost(is_heavy[host.name])] = True
     working, flops = np.bincount(index, does_work, len(keys)), np.zeros(len(keys))
-    for at in np.flatnonzero(table.name_flags(formula_for)[name]).tolist():
-        flops[at] = (count_flops(table.names[name[at]], table.texts[dims[at]]) or 0) * working[at]
+    for at in np.flatnonzero(working).tolist():
+        cost = cost_of(table.names[name[at]], table.texts[dims[at]])
+        flops[at] = cost.flops * working[at] if cost else 0
     flops[~np.isfinite(flops)] = 0
     measured = np.bincount(index, does_work & (table.start < windows.cutoff)[host.rows], len(keys))
     step_flops = float((flops / np.maximum(working, 1) * measured).sum() / windows.complete.sum())

@@ -6,7 +6,6 @@ import numpy as np
 
 from profiler.analysis.causes import ON_DEVICE
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.locator import NOWHERE, Locator
@@ -29,10 +28,15 @@ Probes = tuple[Ints, Ints, Ints]
 
 
 def find_places(
-    activity: Activity, windows: StepWindows, host: HostTime, causes: Causes, sampled: Sampled, locator: Locator
+    activity: Activity,
+    windows: StepWindows,
+    host: HostTime,
+    times: dict[str, Intervals],
+    sampled: Sampled,
+    locator: Locator,
 ) -> dict[str, list[Place]]:
     places = {}
-    for cause, whole in causes.times.items():
+    for cause, whole in times.items():
         time = whole & windows.measured
         if cause == "unknown" or time.total < max(_LEAST_SHARE_OF_STEP * windows.measured.total, 1):
             continue

@@ -1,8 +1,6 @@
 """Summarise one rank's trace."""
 
-import contextlib
 from statistics import fmean
-from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -10,9 +8,10 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes, find_causes
 from profiler.analysis.rank.collectives import list_collectives
+from profiler.analysis.rank.computation.account import Computation
 from profiler.analysis.rank.device import device_name, summarise_device, summarise_kernels
 from profiler.analysis.rank.evidence import gather_evidence
-from profiler.analysis.rank.generation import find_generation
+from profiler.analysis.rank.generation import causes_by_kind, find_generation
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.loader import find_loader_trouble
@@ -29,17 +28,15 @@ from profiler.analysis.rank.sampled import read_samples
 from profiler.analysis.rank.skeleton import build_skeleton
 from profiler.analysis.rank.sources import summarise_sources
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank.wasteful_compute import find_slow_matmuls, find_unfused
 from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton
 from profiler.figures import duration
 from profiler.ranks import MAX_RANK
+from profiler.store.compile_history import CompileHistory
 from profiler.store.layout import worker_in_name
 from profiler.store.manifest import CoreUse, Crowding
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
-
-T = TypeVar("T")
 
 
 def summarise_rank(table: EventTable, trace: str) -> RankSummary:
@@ -49,10 +46,8 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     sampled, starved_share = read_samples(table), _positive(table.meta("stepProfiler", "starved_share", float))
     causes = find_causes(activity, windows, host, sampled.works_alone)
     explain_gaps(causes, sampled, windows.measured, starved_share or 0)
-    waste = {"slow_matmul": find_slow_matmuls(activity, device_name(table)), "unfused": find_unfused(activity)}
-    for name, found in waste.items():
-        causes.move(found.time, "compute", name)
-    generation, kinds = find_generation(activity, windows, causes.times)
+    computation = Computation(activity, windows, causes)
+    generation, kinds, passes = find_generation(activity, windows, causes.times)
     optimizer, loops = split_off_optimizer(activity, causes, len(windows.start)), find_loops(activity)
     split_off_loops(causes, loops)
     steps = split_steps(activity, windows, causes.of("communication"))
@@ -61,7 +56,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     measured = [step for step in steps if step.complete]
     locator, modules = Locator(activity, sampled), Modules(activity)
     sources, operator_sources = summarise_sources(activity, sampled, locator)
-    operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources)
+    operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources | locator.compiled)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
     return RankSummary(
         rank=rank,
@@ -83,14 +78,14 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         steps=steps if windows.numbers else [],
         operators=operators,
         shapes=shapes,
-        kernels=summarise_kernels(activity, windows),
+        kernels=summarise_kernels(activity, windows, locator.compiled),
         device=summarise_device(activity),
         collectives=collectives,
         memory=summarise_memory(activity, windows, locator, modules),
         modules=modules.summarise(),
         sources=sources,
         python_calls=python_calls(table, sampled),
-        symptoms=gather_evidence(activity, windows.measured, host, causes, waste, sampled, loops),
+        symptoms=gather_evidence(activity, windows.measured, host, causes, sampled, loops) | computation.symptoms(),
         skeleton=_skeleton(activity, windows, causes, [step.step for step in measured]),
         device_name=device_name(table),
         step_flops=step_flops or None,
@@ -98,7 +93,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         groups=groups,
         unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
         unrecorded_wait_us=_positive(table.meta("stepProfiler", "unrecorded_wait_ms", float), 1e3),
-        core_use=_noted(table, "core_use", CoreUse),
+        core_use=table.noted("core_use", CoreUse),
         optimizer=optimizer,
         steps_from=windows.found_by,
         starved_share=starved_share,
@@ -107,10 +102,18 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         waits_for_requests=not table.name_flags(classify.is_backward).any()
         and sampled.waits_for_requests(causes.of("python") & windows.measured),
         generation=generation,
+        causes_by_kind=causes_by_kind(passes, causes.times, windows),
+        roofline=computation.roofline(),
+        masks=computation.masks,
+        recomputation=computation.recomputed.facts,
+        decoding=computation.decoding(passes["decode"]) if "decode" in passes else None,
+        compiled=table.noted("compiled", CompileHistory),
         worker=worker_in_name(trace),
         length_us=float(table.end(table.kind != Kind.IGNORED).max(initial=0) / 1e3),
-        crowding=_noted(table, "crowding", Crowding),
-        places=find_places(activity, windows, host, causes, sampled, locator),
+        crowding=table.noted("crowding", Crowding),
+        places=find_places(
+            activity, windows, host, causes.times | {"recomputation": computation.recomputed.on_host}, sampled, locator
+        ),
         loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),
         warnings=table.warnings
         + _earlier_work(windows)
@@ -148,12 +151,6 @@ def _earlier_work(windows: StepWindows) -> list[str]:
 def _no_operator(table: EventTable) -> list[str]:
     is_empty = table.meta("stepProfiler", "run", str) and not table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any()
     return [f"The capture holds no operator. {classify.NO_OPERATOR}"] if is_empty else []
-
-
-def _noted(table: EventTable, key: str, kind: type[T]) -> T | None:
-    with contextlib.suppress(msgspec.ValidationError):
-        return msgspec.convert(table.meta("stepProfiler", key, dict), kind)
-    return None
 
 
 def _plausible(rank: int | None) -> int | None:

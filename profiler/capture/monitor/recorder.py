@@ -16,6 +16,7 @@ from profiler.capture.monitor.phases import time_phases
 from profiler.capture.process.frames import current_frames, namesakes, stack_of
 from profiler.capture.process.threads import kernel_id
 from profiler.capture.sampling.sampler import Sample, StackReader, sample_stacks
+from profiler.capture.torch_compat.compile_log import CompileLog
 from profiler.capture.torch_compat.flight_recorder import recorded_calls
 from profiler.logs import log
 from profiler.store import journal_notes as notes
@@ -49,6 +50,7 @@ class MonitorRecorder:
     def __init__(self, job: notes.JobDescription, journal: JournalWriter, clock: StepClock) -> None:
         self._job, self._journal, self._words, self._clock = job, journal, journal.words, clock
         self._device, self._device_times = devices.accelerator(), DeviceTimes(journal.write, journal.words)
+        self._compile_log = CompileLog()
         self._jitter = random.Random(job.rank)
         self._sampled_at, self._looked = job.began_ns, (job.began_ns, job.first_step, job.began_ns)
         self._sample_at = self._slow_facts_at = self._modules = 0
@@ -135,6 +137,8 @@ class MonitorRecorder:
         self._slow_facts_at = now + _SLOW_FACTS_NS
         if self._device:
             self._journal.add_note(self._device_memory())
+        if (self._compile_log.update() or not self._modules) and (history := self._compile_log.history()):
+            self._journal.add_note(notes.Compiled(history))
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             self._journal.add_note(notes.Namesakes(namesakes()))

@@ -1,6 +1,6 @@
 """What the window driver needs from a recorder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +32,8 @@ class Recorder:
 
     marks_steps = True
     """`record()` marks its one step itself, so that our own start and stop are no part of it."""
+    models: Mapping[int, Any] = {}
+    """Those that the user has attached."""
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         """Warm up, or record if `step` is already inside the window."""
@@ -57,8 +59,8 @@ class Recorder:
     def set_paused(self, is_paused: bool) -> None:
         """Stop or resume collecting events, where the recorder can. The caller has waited for the device."""
 
-    def add_notes(self, manifest: Manifest, models: list[Any]) -> None:
-        """After `end`: add what the recorder knows and its trace does not say. `models` were given to `attach`."""
+    def add_notes(self, manifest: Manifest) -> None:
+        """After `end`: add what the recorder knows and its trace does not say."""
 
     def why_nothing_was_written(self) -> str | None:
         """After `end`, for a vendor's tool."""

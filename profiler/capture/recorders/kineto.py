@@ -13,9 +13,11 @@ import msgspec
 import torch
 from torch.profiler import ProfilerActivity
 
+from profiler import host_memory
 from profiler.accelerators import used_accelerators
 from profiler.capture import devices
 from profiler.capture.process.exit_and_fork import set_children_would_hang
+from profiler.capture.recorders.attention_masks import AttentionMasks
 from profiler.capture.recorders.base import Ending, Recorder
 from profiler.capture.recorders.collective_notes import CollectiveNotes
 from profiler.capture.recorders.generation_marks import GenerationMarks
@@ -23,6 +25,7 @@ from profiler.capture.recorders.kineto_result import KinetoResult
 from profiler.capture.recorders.other_profilers import OtherProfilers
 from profiler.capture.recorders.python_samples import PythonSamples
 from profiler.capture.torch_compat import profile_internals as internals
+from profiler.capture.torch_compat.compile_log import CompileLog
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.cupti_teardown import detaching_cupti
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
@@ -33,7 +36,6 @@ from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, s
 from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
 from profiler.capture.torch_compat.without_inductor import new_profile
 from profiler.config.schema import StaticParam
-from profiler.host_memory import address_space_limit
 from profiler.logs import log
 from profiler.schedule import Window
 from profiler.store.layout import RankFiles
@@ -55,7 +57,8 @@ class KinetoRecorder(Recorder):
         self._has_device = self._is_paused = False
         self._others = OtherProfilers(is_ours=lambda inner: internals.is_inner_profiler(self._profile, inner))
         self._ranges, self._names, self._notes = OpenRanges(), RangeNames(), CollectiveNotes()
-        self._generation = GenerationMarks()
+        self._generation, self._masks, self._compile_log = GenerationMarks(), AttentionMasks(), CompileLog()
+        self._device_has_finished = True
         self._said_cpu_is_all = False
         self._sampler: PythonSamples | None = None
         self._window: Window | None = None
@@ -109,7 +112,9 @@ class KinetoRecorder(Recorder):
         # Samples begin after torch has, since it traces the calls of all threads that exist by then.
         if self._window and step >= self._window.start:
             self._step_starts.append((step, time.time_ns()))
-            self._sampler = self._sampler or PythonSamples()
+            if self._sampler is None:
+                self._sampler = PythonSamples()
+                self._masks.watch(list(self.models.values()))
 
     def lost_events(self) -> str | None:
         if not self._has_device:
@@ -129,6 +134,7 @@ class KinetoRecorder(Recorder):
             self._sampler.end()
 
     def end(self, ending: Ending) -> list[Path]:
+        self._device_has_finished = ending.device_has_finished
         if self._is_paused:
             # Resuming the device's events synchronises it, with no deadline.
             resumed = [
@@ -144,7 +150,11 @@ class KinetoRecorder(Recorder):
             self._profile.stop()
         return []
 
-    def add_notes(self, manifest: Manifest, models: list[Any]) -> None:
+    def add_notes(self, manifest: Manifest) -> None:
+        self._compile_log.update()
+        manifest.compiled = self._compile_log.history()
+        if self._device_has_finished:
+            manifest.masks, manifest.spare_bytes = self._masks.count(), _spare_bytes(manifest.world_size)
         manifest.calls, manifest.marks_waits = self._notes.take(), self._notes.marks_waits
         if self._window and self._has_device and not self._window.options.with_cpu:
             ends = [*(at for _, at in self._step_starts[1:]), self._ended_ns]
@@ -154,12 +164,12 @@ class KinetoRecorder(Recorder):
             manifest.samples = msgspec.json.encode(self._sampler.result()).decode()
         if self._window and self._window.options.stacks:
             with contextlib.suppress(Exception):  # The trace is worth more than its names.
-                manifest.module_names, manifest.call_lines = describe_calls(self._profile, models)
+                manifest.module_names, manifest.call_lines = describe_calls(self._profile, list(self.models.values()))
 
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background
         # Running out of address space raises a C++ exception, which only torch's own wrapper can survive.
-        result = KinetoResult(self._profile, may_leave_thread and address_space_limit() is None)
+        result = KinetoResult(self._profile, may_leave_thread and host_memory.address_space_limit() is None)
         self._profile = None
         return result
 
@@ -178,6 +188,7 @@ class KinetoRecorder(Recorder):
         self._names.unwatch()
         self._notes.unwatch()
         self._generation.unwatch()
+        self._masks.unwatch()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
         if profile is not None:
@@ -196,6 +207,7 @@ class KinetoRecorder(Recorder):
         self._names.unwatch()
         self._notes.unwatch()
         self._generation.unwatch()
+        self._masks.unwatch()
         self._others.unwatch()
         if self._profile is not None:
             stop_recording_in_child(self._profile)
@@ -216,6 +228,14 @@ def _devices_in_use() -> list[Any]:
     used = dict(used_accelerators(torch))
     supported = torch.profiler.supported_activities() if used else ()
     return [one for one in supported if one != ProfilerActivity.CPU and internals.device_type_of(one) in used]
+
+
+def _spare_bytes(world_size: int) -> int | None:
+    with contextlib.suppress(RuntimeError, OSError):  # An allocator that the job has plugged in keeps no statistics.
+        if any(used_accelerators(torch)):
+            return devices.spare_bytes_at_peak(devices.accelerator())
+        return max(host_memory.spare_bytes(host_memory.ranks_on_host(world_size)), 0)
+    return None
 
 
 def _call_cuda() -> None:

@@ -27,11 +27,11 @@ const rankRows = (app) =>
 
 function pathBar(app) {
   const { critical_path: path, told_step_us: step, ranks } = app.capture;
-  const parts = path.map(({ cause, time_us: recorded, unrecorded_us: unrecorded, where, ranks: own }) => {
+  const parts = path.map(({ cause, time_us: recorded, unrecorded_us: unrecorded, where, during, ranks: own }) => {
     const time = unrecorded ?? recorded;
     const [colour, name] = CAUSES[cause] ?? ["other", cause];
     const who = own.length === 1 && ranks.length > 1 ? ` on rank ${own[0]}` : "";
-    return { colour, share: time / step, text: `${name} ${percent(time / step)}${who}${where ? `, ${where}` : ""}`, time };
+    return { colour, share: time / step, text: `${name}${during ? ` in ${during}` : ""} ${percent(time / step)}${who}${where ? `, ${where}` : ""}`, time };
   });
   const piece = ({ colour, share, text, time }) =>
     el("span", { class: colour, style: { flex: `${share} 0 0` }, ...hint(`${text}\n${duration(time)}`) }, share > 0.04 && percent(share));

@@ -3,6 +3,7 @@
 from profiler.analysis.problems import Cost, CrowdedCores
 from profiler.figures import duration
 from profiler.plurals import counted
+from profiler.report.wording import compiling
 from profiler.report.wording.terms import Job, Words, at, takes
 
 _PLAIN = {
@@ -36,8 +37,15 @@ _COUNTED = {
 
 
 def cost(problem: Cost, job: Job) -> Words:
-    what = job.on(problem.ranks, _what_costs(problem, job))
-    return f"{what}{at(problem.place)}. {takes(problem, job)}", _evidence(problem, job)
+    what, evidence = _what_costs(problem, job), _evidence(problem, job)
+    history = problem.worst.trace.compiled if problem.worst.trace else None
+    if history and problem.id == "recompile" and (function := history.most_recompiled):
+        why = job.on(problem.ranks, compiling.recompiled(function))
+        return f"{why}. {takes(problem, job)}{compiling.failed_guard(function)}", evidence
+    if history and problem.id == "graph_break":
+        why = job.on(problem.ranks, f"the graph of torch.compile breaks{at(problem.place)}, and {what}")
+        return f"{why}. {takes(problem, job)}", compiling.each_break(history.breaks)
+    return f"{job.on(problem.ranks, what)}{at(problem.place)}. {takes(problem, job)}", evidence
 
 
 def _what_costs(cost: Cost, job: Job) -> str:
@@ -57,11 +65,6 @@ def _what_costs(cost: Cost, job: Job) -> str:
     if cost.column == "contention":
         holder = f"the thread {symptom.culprit}" if symptom.culprit else "another thread"
         return f"training waits for the GIL, which {holder} holds"
-    if cost.column == "slow_matmul":
-        how = "have sizes that do not suit the" if symptom.kind == "misaligned" else "run without"
-        return f"matmuls {how} tensor cores, such as {symptom.culprit[:160]}"
-    if symptom.kind == "attention":
-        return "attention is computed in separate steps, with its whole matrix of scores in memory"
     if cost.column == "python" and not cost.is_whole_cause and not cost.place:
         return "Python also runs outside any operator at many other places"
     return _PLAIN[cost.column].format(device=job.device)

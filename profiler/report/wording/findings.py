@@ -5,13 +5,17 @@ from typing import Any
 
 from profiler.analysis import problems
 from profiler.analysis.problems import Cost, Lateness, Problem
-from profiler.analysis.summary import Finding
-from profiler.report.wording import costs, over_time, ranks
-from profiler.report.wording.fixes import advice, saving
+from profiler.analysis.summary import Alternative, Finding
+from profiler.report.wording import compiling, computation, costs, over_time, ranks
+from profiler.report.wording.fixes import advice, alternative, saving
 from profiler.report.wording.terms import Job, Words
 
 _DESCRIBE: dict[type[Problem], Callable[[Any, Job], Words]] = {
     problems.Cost: costs.cost,
+    problems.Waste: computation.waste,
+    problems.SmallBatch: computation.small_batch,
+    problems.EagerFallBack: compiling.fall_back,
+    problems.GraphBreaks: compiling.graph_breaks,
     problems.CrowdedCores: costs.crowded_cores,
     problems.Straggler: ranks.straggler,
     problems.Imbalance: ranks.imbalance,
@@ -33,6 +37,14 @@ def finding_of(problem: Problem, job: Job) -> Finding:
         evidence.append(f"That line is called from {', from '.join(reversed(place.callers))}.")
     if job.basis and isinstance(problem, Cost | Lateness):
         evidence.append(job.basis)
+    other = None
+    if problem.alternative:
+        fix, gain = problem.alternative
+        other = Alternative(fix, *(round(time, 3) for time in (gain.likely_us, gain.low_us, gain.high_us)))
+        evidence.insert(0, alternative(fix, gain, job))
+    if isinstance(problem, Cost) and problem.worst.trace and len(by_kind := problem.worst.trace.causes_by_kind) > 1:
+        shares = (f"{own.get(problem.column, 0) / sum(own.values()):.0%} of {kind}" for kind, own in by_kind.items())
+        message += f" It is {' and '.join(shares)}." * any(problem.column in own for own in by_kind.values())
     return Finding(
         id=problem.id,
         fix=problem.fix,
@@ -48,4 +60,6 @@ def finding_of(problem: Problem, job: Job) -> Finding:
         evidence=evidence,
         cause=problem.cause,
         explains=problem.explains.id if problem.explains else None,
+        alternative=other,
+        during=problem.during,
     )

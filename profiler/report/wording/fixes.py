@@ -1,6 +1,16 @@
 """For each fix, the change to type."""
 
-from profiler.analysis.problems import Communication, Cost, CrowdedCores, Imbalance, LastingSlowdown, Problem
+from profiler.analysis.problems import (
+    Communication,
+    Cost,
+    CrowdedCores,
+    Gain,
+    Imbalance,
+    LastingSlowdown,
+    Problem,
+    SmallBatch,
+)
+from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
 
 _FIXES = {
@@ -10,12 +20,27 @@ _FIXES = {
     "foreach_operators": "Replace the loop with one call over all tensors, such as torch._foreach_lerp_(averages, "
     "weights, 0.01), or stack them first.",
     "compile": "model = torch.compile(model).",
-    "remove_graph_breaks": "These run outside the compiled code. Run with TORCH_LOGS=graph_breaks, and remove the "
-    "breaks that it lists.",
+    "compile_more": "Part of the step is compiled already. Move these operators into the compiled function, with the "
+    "default backend.",
+    "remove_graph_breaks": "Move each line that breaks the graph out of the compiled function, or replace a branch "
+    "on a tensor with torch.where or torch.cond. fullgraph=True then keeps it so.",
     "cuda_graphs": 'model = torch.compile(model, mode="reduce-overhead"), which replays it as a CUDA graph.',
-    "fused_attention": "Use torch.nn.functional.scaled_dot_product_attention(query, key, value).",
+    "fused_attention": "Use torch.nn.functional.scaled_dot_product_attention(query, key, value). In transformers "
+    'that is attn_implementation="sdpa", and in nn.MultiheadAttention need_weights=False.',
     "mixed_precision": 'Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), or torch.float16 with '
     "a GradScaler on a GPU older than the A100.",
+    "tf32": 'Call torch.set_float32_matmul_precision("high"), and leave torch.backends.cudnn.allow_tf32 on.',
+    "channels_last": "model.to(memory_format=torch.channels_last), and the same for each batch of images.",
+    "avoid_gather": "Do not copy a row or a matrix for each token or sample. Sort them by their index and compute each "
+    "group at once, as torch._grouped_mm does, or gather once and reuse the result.",
+    "pad_to_longest": 'Pad each batch only to its longest text: tokenizer(..., padding="longest"), or '
+    "DataCollatorWithPadding.",
+    "pack_sequences": "Pack several texts into each row, as DataCollatorWithFlattening does, or batch texts of similar "
+    "length together.",
+    "remove_checkpointing": "Turn activation checkpointing off: call the layers without checkpoint(), or call "
+    "model.gradient_checkpointing_disable().",
+    "checkpoint_less": "Checkpoint only as many layers as memory requires.",
+    "checkpoint_once": "Remove the checkpoint() that lies inside another, so that each layer is recomputed once.",
     "pad_sizes": "Pad its sizes, be they a width, a vocabulary or a sequence length, to multiples of 64.",
     "persistent_workers": "DataLoader(..., persistent_workers=True). If it is set, do less before an epoch's first "
     "batch. With long epochs this matters little: capture steps in the middle of one.",
@@ -28,8 +53,10 @@ _FIXES = {
     "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
     "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
     "freeze_gc": "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
-    "dynamic_shapes": "torch.compile(model, dynamic=True), if it is shapes that change. Run with "
-    "TORCH_LOGS=recompiles to see what does. If this was the first compilation, capture later steps.",
+    "dynamic_shapes": "Pass dynamic=True to torch.compile, or mark the dimension that changes with "
+    "torch._dynamo.mark_dynamic(tensor, dim).",
+    "pass_as_tensor": "Pass the number that changes as a tensor, or use it outside the compiled function.",
+    "keep_guard_true": "Keep what that guard checks the same in every call, or move it out of the compiled function.",
     "warm_up": "This is paid once. Run a few steps first, and capture later ones.",
     "keep_cached_memory": "Remove torch.cuda.empty_cache() from the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If "
     "neither is there, memory is nearly full: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
@@ -70,6 +97,8 @@ def advice(problem: Problem, job: Job) -> str:
     special = None
     if isinstance(problem, Cost):
         special = _for_cost(problem, job)
+    elif isinstance(problem, SmallBatch):
+        special = f"Decode {problem.decoding.larger_batch} sequences at once."
     elif isinstance(problem, Communication):
         special = _for_communication(problem)
     elif isinstance(problem, CrowdedCores) and problem.worst.trace and (crowding := problem.worst.trace.crowding):
@@ -91,12 +120,19 @@ def advice(problem: Problem, job: Job) -> str:
 
 def saving(problem: Problem, job: Job) -> str:
     gain = problem.gain
+    if isinstance(problem, SmallBatch):
+        return larger_batch(problem)
     if not gain.high_us:
         return ""
     if gain.with_others_us > 2 * gain.likely_us:
         return f"Alone it saves little, and with the other fixes about {job.each_step(roughly(gain.with_others_us))}."
     likely = f"{roughly(gain.likely_us)} more" if gain.is_additional else job.each_step(roughly(gain.likely_us))
     return f"Saves about {likely} ({between(gain.low_us, gain.high_us)})."
+
+
+def alternative(fix: str, gain: Gain, job: Job) -> str:
+    saves = f"which saves about {job.each_step(roughly(gain.likely_us))} ({between(gain.low_us, gain.high_us)})"
+    return f"Another fix, {saves}: {_FIXES[fix]}"
 
 
 def _for_cost(cost: Cost, job: Job) -> str | None:
@@ -116,6 +152,13 @@ def _for_cost(cost: Cost, job: Job) -> str | None:
         return "Record the step once as a graph of the accelerator, as torch.npu.graph() does, and replay that."
     if cost.fix == "cuda_graphs" and trace and any(kernel.in_graph for kernel in trace.kernels):
         return "Part of the step is in a CUDA graph. Capture the rest in it too."
+    if cost.fix == "cuda_graphs" and trace and trace.is_compiled:
+        return 'Add mode="reduce-overhead" where the model is compiled, which replays it as a CUDA graph.'
+    if cost.fix == "dynamic_shapes" and trace and not trace.compiled:
+        return f"If it is shapes that change: {_FIXES[cost.fix]} A capture with this profiler names what does."
+    if cost.worst.symptom(cost.column).kind == "math_attention":
+        needs = "16-bit inputs with a head size that is a multiple of 8" if cost.worst.on_device else "equal head sizes"
+        return f"Give it what its fused kernels need: four dimensions, {needs}, and a mask that needs no gradient."
     return None
 
 

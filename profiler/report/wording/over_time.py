@@ -6,6 +6,7 @@ from profiler.analysis.problems import LastingSlowdown, RunGrowth, Stalls, StepG
 from profiler.analysis.rank_summary import Holder
 from profiler.figures import duration, long_time, size, utc_time
 from profiler.plurals import counted
+from profiler.report.wording import compiling
 from profiler.report.wording.terms import Job, Words, agreeing, at
 
 _MOST_RANKS, _MOST_STEPS = 4, 6
@@ -34,6 +35,12 @@ def run_growth(growth: RunGrowth, job: Job) -> Words:
 
 
 def stalls(problem: Stalls, job: Job) -> Words:
+    if function := problem.function:
+        what = job.on(problem.ranks, compiling.recompiled(function))
+        where = "" if function.where else at(problem.place)
+        total = f"That took {duration(problem.total_us)} in all, {problem.share:.0%} of the run."
+        steps = f"It made these steps slow: {', '.join(map(str, problem.steps[-_MOST_STEPS:]))}."
+        return f"{what}{where}. {total}{compiling.failed_guard(function)}", [steps] * bool(problem.steps)
     each = f"{duration(problem.total_us / problem.count)} {_period(problem.steps)}"
     if problem.cause in ("checkpoint", "validation"):
         what = f"A {problem.cause} takes {each}"

@@ -11,6 +11,7 @@ from profiler.figures import duration, ranks_label
 Words = tuple[str, list[str]]
 """A finding's message, and its lines of evidence."""
 _NOT_A_GPU = re.compile("Ascend|MTIA|Gaudi", re.IGNORECASE)
+_LOWER_CASE_NAMES = ("torch.", "scaled_dot")
 CAUSES = {
     "compute": "computation",
     "small_ops": "small operators",
@@ -66,7 +67,7 @@ class Job:
         """`sentence` begins as it would in the middle of another."""
         if self.has_ranks and ranks:
             return f"On {ranks_label(ranks).lower()}, {sentence}"
-        return sentence[0].upper() + sentence[1:]
+        return sentence if sentence.startswith(_LOWER_CASE_NAMES) else sentence[0].upper() + sentence[1:]
 
     def subject(self, ranks: list[int]) -> str:
         return ranks_label(ranks) if self.has_ranks else "The job"
@@ -74,6 +75,12 @@ class Job:
 
 def at(place: Place | None) -> str:
     return f", at {place.where}" if place else ""
+
+
+def shortened(name: str, most: int = 160) -> str:
+    """A kernel's name without what all have in common."""
+    name = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
+    return name if len(name) <= most else f"{name[: most - 3]}..."
 
 
 def takes(problem: Problem, job: Job) -> str:

@@ -1,15 +1,13 @@
 """The first lines of the answer for a capture, and what they leave out."""
 
-from collections import Counter
-
 from profiler.analysis import thresholds
-from profiler.analysis.peaks import peak_flops
 from profiler.analysis.problems import Answer, Imbalance, Straggler
 from profiler.analysis.rank_facts import loader_kind
 from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.figures import duration, ranks_label
 from profiler.plurals import counted
+from profiler.report.wording import computation
 from profiler.report.wording.terms import CAUSES, Job, agreeing, roughly
 
 NO_TRACE = "No trace could be read."
@@ -20,7 +18,9 @@ StepKind = tuple[str, int, float, dict[str, float]]
 """A server's `prefill`, `decode` or `mixed`, with how many steps, their mean length, and the share of each cause."""
 
 
-def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: bool, least_gain_us: float) -> str:
+def verdict(
+    capture: CaptureSummary, answer: Answer, rank: RankSummary, job: Job, may_be_waiting: bool, least_gain_us: float
+) -> str:
     if not capture.critical_path:
         return f"The {job.unit} has no length, so nothing can be told."
     step = capture.told_step_us
@@ -46,7 +46,12 @@ def verdict(capture: CaptureSummary, answer: Answer, job: Job, may_be_waiting: b
     if fixes:
         return text
     largest = f"{'Most of it' if share > 0.5 else 'Its largest part'} is {CAUSES[cause]} ({share:.0%})."
-    return f"{text} {largest} No fix was found for it that would save {roughly(least_gain_us)} or more."
+    inside = [computation.nearness(rank, job), computation.largest_kernels(rank)] * (cause == "compute")
+    return " ".join(
+        filter(
+            None, [text, largest, f"No fix was found for it that would save {roughly(least_gain_us)} or more.", *inside]
+        )
+    )
 
 
 def _may_outrun_workers(capture: CaptureSummary) -> bool:
@@ -82,16 +87,14 @@ def who_holds_back(capture: CaptureSummary, is_matched: bool, may_be_chance: boo
     return f"Whether a rank holds the others back cannot be told. {why}"
 
 
-def not_checked(capture: CaptureSummary, job: Job) -> list[str]:
+def not_checked(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[str]:
     """Each completes "Not checked: ..."."""
     ranks, lines = capture.ranks, []
     if dict(capture.shares_by_cause).get("compute", 0) > 0.5:
-        lines.append(
-            "whether the computation itself could be less or faster, as with a lower precision or less padding."
-        )
+        lines += computation.not_checked(rank, job)
     if _may_outrun_workers(capture):
         lines.append("whether the DataLoader's workers can feed a shorter step. Profile again after the fix.")
-    if not any(rank.memory for rank in ranks):
+    if not any(one.memory for one in ranks):
         lines.append("memory. Capture with with_memory: true.")
     if job.unit == "step" and ranks[0].measured_steps == 1:
         lines.append("whether other steps are like this one. Capture five or more.")
@@ -140,20 +143,9 @@ def _listed(shares: dict[str, float]) -> str:
 
 def notes(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[str]:
     """`rank` is the one with most of the critical path."""
-    lines, kinds = [], Counter[str]()
-    for kernel in rank.kernels:
-        kinds[kernel.category or kernel.kind] += round(kernel.step_us * 1e3)
-    if total := kinds.total():
-        shares = ", ".join(f"{kind} {time / total:.0%}" for kind, time in kinds.most_common(_LISTED_KINDS) if time)
-        lines.append(f"The {job.device}'s time by kind of kernel: {shares}.")
-    if (rate := (rank.step_flops or 0) / max(capture.told_step_us, 1e-9) * 1e6) >= 1e9:
-        peak = peak_flops(rank.device_name)
-        figure = f"{rate / 1e12:.3g} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:.3g} GFLOP/s"
-        of_peak = f", {rate / peak:.1%} of the dense 16-bit peak of the {rank.device_name}" if peak else ""
-        partly = " Kernels that a graph launches have no shapes, and are not counted." * any(
-            one.in_graph for one in rank.kernels
-        )
-        lines.append(f"{job.subject([rank.number])} achieves {figure} over the whole {job.unit}{of_peak}.{partly}")
+    lines = computation.notes(rank, capture.mfu, capture.told_step_us, {one.id for one in capture.findings}, job)
+    if (nearness := computation.nearness(rank, job)) not in capture.verdict:
+        lines.insert(0, nearness)
     blocked = rank.symptoms.get("host_sync")
     if blocked and all(finding.id != "host_sync" for finding in capture.findings):
         share = blocked.time_us / rank.measured_steps / max(capture.step_us, 1e-9)

@@ -15,6 +15,7 @@ class Arguments(Struct, gc=False, frozen=True):
     sequence: int = field(name="Sequence number", default=-1)
     concrete: Raw = field(name="Concrete Inputs", default=_NOTHING)
     types: Raw = field(name="Input type", default=_NOTHING)
+    strides: Raw = field(name="Input Strides", default=_NOTHING)
     dims: Raw = field(name="Input Dims", default=_NOTHING)
     index: int = field(name="Ev Idx", default=-1)
     correlation: int = -1

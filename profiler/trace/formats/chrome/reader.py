@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec import Raw
 
@@ -30,6 +29,7 @@ from profiler.trace.table import (
     Ints,
     Transfer,
 )
+from profiler.trace.work_kinds import operator_kind
 
 # Below this many microseconds a float holds every nanosecond. Torch keeps its timestamps there.
 _EXACT_FLOAT_US = 2.0**43
@@ -37,7 +37,7 @@ _LARGEST_US = 4e15
 _FRACTION = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d*[1-9]')
 _DEVICE_TYPES = {0: "cpu", **{number: name for name, number in ACCELERATORS.items()}}
 _PEER_ARGUMENT = re.compile(rb'\[\s*"",\s*"",\s*"(\d{1,7})"')
-_PLAIN, _MEMORY, _LANE_NAME, _CONVOLUTION, _PRODUCT, _TRANSFER = range(6)
+_PLAIN, _MEMORY, _LANE_NAME, _ALL_INPUTS, _TYPES, _TRANSFER = range(6)
 _COLUMNS = {
     "kind": "u1",
     "name": "i4",
@@ -220,12 +220,13 @@ class TableBuilder:
     def _shapes(self, arguments: list[Arguments], role: Ints) -> Ints:
         # Joining and splitting turns raw JSON into hashable bytes without a Python call for each event.
         dims = b"\0".join([item.dims for item in arguments]).split(b"\0")
-        for index in np.flatnonzero(role == _PRODUCT).tolist():
+        for index in np.flatnonzero(role == _TYPES).tolist():
             if dims[index]:
-                dims[index] += ARGUMENTS_MARK + bytes(arguments[index].types)
-        for index in np.flatnonzero(role == _CONVOLUTION).tolist():
+                dims[index] = ARGUMENTS_MARK.join((dims[index], arguments[index].types))
+        for index in np.flatnonzero(role == _ALL_INPUTS).tolist():
             if dims[index]:
-                dims[index] += ARGUMENTS_MARK + bytes(arguments[index].concrete)
+                item = arguments[index]
+                dims[index] = ARGUMENTS_MARK.join((dims[index], item.types, item.concrete, item.strides))
         return self._texts.numbers(dims, len(arguments))
 
     def _add_allocations(self, items: list[Arguments], time: Ints, lane: Ints) -> None:
@@ -296,12 +297,10 @@ class TableBuilder:
 
 def _rejoin_extra_tracks(table: EventTable) -> None:
     """We publish ranges that do not nest on tracks of their own. Analysis needs them on their thread."""
-    with contextlib.suppress(msgspec.ValidationError):
-        threads = dict(msgspec.convert(table.meta("stepProfiler", "extra_tracks", list) or [], list[tuple[int, int]]))
-        if threads:
-            lanes = {lane: at for at, lane in enumerate(table.lanes[:MAX_LANES])}
-            homes = [lanes.get((process, threads.get(thread)), at) for (process, thread), at in lanes.items()]
-            table.lane[:] = np.array(homes)[table.lane]
+    if threads := dict(table.noted("extra_tracks", list[tuple[int, int]]) or []):
+        lanes = {lane: at for at, lane in enumerate(table.lanes[:MAX_LANES])}
+        homes = [lanes.get((process, threads.get(thread)), at) for (process, thread), at in lanes.items()]
+        table.lane[:] = np.array(homes)[table.lane]
 
 
 def _count_own_allocations(allocations: Allocations, events: Ints) -> None:
@@ -323,10 +322,8 @@ def _role_of(name: str) -> int:
         return _MEMORY
     if name == "thread_name":
         return _LANE_NAME
-    if classify.is_convolution(name):
-        return _CONVOLUTION
-    if classify.is_matrix_product(name):
-        return _PRODUCT
+    if (kind := operator_kind(name)) != "other":
+        return _ALL_INPUTS if kind in ("convolution", "attention") else _TYPES
     return _TRANSFER if classify.is_communication(name) else _PLAIN
 
 

@@ -1,0 +1,1 @@
+"""What a device can do, and what an operator asks of it."""

@@ -1,0 +1,65 @@
+"""The account of one rank's computation. It also gives the finer causes their time."""
+
+import numpy as np
+
+from profiler.analysis.computation_summary import Decoding, Roofline
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.causes import Causes
+from profiler.analysis.rank.computation import slow_kernels
+from profiler.analysis.rank.computation.decoding import find_decoding
+from profiler.analysis.rank.computation.padding import find_padding
+from profiler.analysis.rank.computation.recomputation import as_waste, find_recomputed
+from profiler.analysis.rank.computation.roofline import draw_roofline, find_rates
+from profiler.analysis.rank.computation.unfused import find_unfused
+from profiler.analysis.rank.computation.waste import Waste, symptom_of
+from profiler.analysis.rank.computation.work import Work
+from profiler.analysis.rank.device import spare_device_bytes
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.phases import optimizer_time
+from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank_summary import Symptom
+from profiler.store.cpu_rates import CpuRates
+from profiler.store.manifest import MaskCount
+
+
+class Computation:
+    def __init__(self, activity: Activity, windows: StepWindows, causes: Causes) -> None:
+        table = activity.table
+        self._causes, self._measured = causes, windows.measured
+        work = self._work = Work(activity, windows, causes.of("compute") | causes.of("copies"))
+        rates = self._rates = find_rates(work, table.noted("cpu_rates", CpuRates))
+        launched = np.append(table.start[activity.host.rows], -1)[work.owner]
+        in_optimizer = optimizer_time(activity).holds(launched)
+        self.masks = table.noted("masks", list[MaskCount]) or []
+        spare = table.meta("stepProfiler", "spare_bytes", int)
+        self.recomputed = find_recomputed(work, spare_device_bytes(table) if spare is None else spare)
+        self._waste: dict[str, Waste] = {}
+        self._is_open = ~in_optimizer
+
+        self._claim("attention", slow_kernels.find_stepwise_attention(work))
+        self._claim("layout", slow_kernels.find_layout_changes(work, self._is_open))
+        self._claim("slow_matmul", slow_kernels.find_fp32(work, rates, self._is_open, in_optimizer))
+        self._claim("misaligned", slow_kernels.find_misaligned(work, rates, self._is_open))
+        unfused, self._unfused = find_unfused(activity, causes.of("compute") & windows.measured)
+        causes.move(unfused, "compute", "unfused")
+        self._claim("moved", slow_kernels.find_moved_data(work, self._is_open & ~unfused.holds(table.start[work.rows])))
+        # These two lie across the others.
+        self._waste["padding"] = find_padding(work, self.masks, in_optimizer)
+        self._waste["recomputation"] = as_waste(work, self.recomputed)
+
+    def symptoms(self) -> dict[str, Symptom]:
+        """Once all causes have their time."""
+        found = {name: waste for name, waste in self._waste.items() if waste.is_chosen.any()}
+        own = {name: symptom_of(waste, self._work, self._causes, self._measured) for name, waste in found.items()}
+        return own | ({"unfused": self._unfused} if self._unfused.time_us else {})
+
+    def roofline(self) -> Roofline | None:
+        return draw_roofline(self._work, self._rates, self.recomputed.is_chosen)
+
+    def decoding(self, passes: Intervals) -> Decoding | None:
+        return find_decoding(self._work, self._rates, passes & self._measured)
+
+    def _claim(self, cause: str, waste: Waste) -> None:
+        self._waste[cause] = waste
+        self._is_open = self._is_open & ~waste.is_chosen
+        self._causes.move(self._work.time(waste.is_chosen), "compute", cause)

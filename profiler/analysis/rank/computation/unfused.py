@@ -1,0 +1,44 @@
+"""Chains of elementwise steps. Fused, a chain takes about as long as its longest step."""
+
+import numpy as np
+
+from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank_summary import Symptom
+from profiler.analysis.thresholds import SMALL_WORK_NS
+from profiler.trace import work_kinds
+
+
+def find_unfused(activity: Activity, open_time: Intervals) -> tuple[Intervals, Symptom]:
+    """The part of `open_time` that fusing would save."""
+    table = activity.table
+    if activity.has_device:
+        rows, shortest = activity.device_rows[activity.is_device_compute], 2
+        is_simple = table.name_flags(lambda name: not name.startswith("aten::") and _is_simple_kernel(name))
+    else:
+        top = activity.top_operators
+        rows, shortest = activity.host.rows[top[activity.host.duration[top] >= SMALL_WORK_NS]], 3
+        is_simple = table.name_flags(work_kinds.is_fusible_operator)
+    if len(rows) < shortest:
+        return Intervals.none(), Symptom()
+    rows = rows[np.lexsort((table.start[rows], table.lane[rows]))]
+    is_simple, duration = is_simple[table.name[rows]], table.duration[rows]
+    continues = np.append(False, is_simple[1:] & is_simple[:-1] & (np.diff(table.lane[rows]) == 0))
+    chain = np.cumsum(~continues) - 1
+    is_saved = (
+        is_simple & (np.bincount(chain)[chain] >= shortest) & (open_time.within(table.start[rows], table.end(rows)) > 0)
+    )
+    is_saved[np.lexsort((-duration, chain))[np.flatnonzero(~continues)]] = False
+    if not is_saved.any():
+        return Intervals.none(), Symptom()
+    named_by = rows.copy()
+    if activity.has_device:
+        owner = activity.kernel_operator[np.searchsorted(activity.device_rows, rows)]
+        named_by[owner >= 0] = activity.host.rows[owner[owner >= 0]]
+    culprit = table.names[int(np.bincount(table.name[named_by[is_saved]], duration[is_saved]).argmax())]
+    time = Intervals.of(table, rows[is_saved]) & open_time
+    return time, Symptom(time.total / 1e3, int(is_saved.sum()), culprit)
+
+
+def _is_simple_kernel(name: str) -> bool:
+    return work_kinds.kernel_kind(name) in ("elementwise", "reduction")

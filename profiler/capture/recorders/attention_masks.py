@@ -1,0 +1,91 @@
+"""Count the real tokens in the attention masks of a window's steps.
+
+A step only keeps a reference to each mask, so it launches no kernel and waits for none. They are counted once the
+window has ended and the device has finished. No token is read.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from profiler.capture.probes.places import LOADER_FETCH
+from profiler.capture.process.frames import own_frame, stack_of
+from profiler.capture.torch_compat.compile_log import has_compiled
+from profiler.capture.torch_compat.compiling import is_compiling, uncompiled
+from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.store.manifest import MaskCount
+from profiler.user_code import is_user_code, name_line
+
+# The names of a mask, and whether True stands for padding in it.
+_MASKS = {"attention_mask": False, "src_key_padding_mask": True, "key_padding_mask": True}
+_MOST_MASKS, _MOST_ELEMENTS, _MOST_MODULES = 32, 1 << 20, 200
+_Seen = tuple[torch.Tensor, bool, str | None]
+
+
+class AttentionMasks:
+    def __init__(self) -> None:
+        self._hooks = contextlib.ExitStack()
+        self._given: list[_Seen] = []
+        self._loaded: list[_Seen] = []
+
+    def watch(self, models: Iterable[torch.nn.Module]) -> None:
+        """A DataLoader's batches stand in where the model is not known, or cannot be hooked."""
+        self._hooks.callback(LOADER_FETCH.subscribe(self._on_batch))
+        for module, names in filter(None, map(_taker_of_masks, models)):
+            hook = EagerHook(
+                lambda _, args, kwargs, names=names: _keep(self._given, dict(zip(names, args, strict=False)) | kwargs)
+            )
+            self._hooks.callback(
+                hide_from_copies(torch.nn.Module.register_forward_pre_hook(module, hook, with_kwargs=True))
+            )
+
+    def unwatch(self) -> None:
+        self._hooks.close()
+        self._given, self._loaded = [], []
+
+    def count(self) -> list[MaskCount]:
+        counts = []
+        with contextlib.suppress(RuntimeError):  # The device has failed, or the job has freed a mask's storage.
+            for mask, marks_padding, where in self._given or self._loaded:
+                on_host = mask.detach().cpu()
+                # An additive mask has 0 for a real token, and a large negative number for padding.
+                is_real = on_host == 0 if marks_padding or (on_host < 0).any() else on_host != 0
+                lengths = is_real.sum(1)
+                counts.append(MaskCount(len(mask), mask.shape[1], int(lengths.max()), int(lengths.sum()), where))
+        return counts
+
+    def _on_batch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        batch = fetch(*args, **kwargs)
+        if not is_compiling() and isinstance(batch, Mapping):
+            _keep(self._loaded, batch)
+        return batch
+
+
+def _taker_of_masks(model: torch.nn.Module) -> tuple[torch.nn.Module, list[str]] | None:
+    """The outermost module whose forward pass takes a mask, and the names of its arguments.
+
+    A hook inside compiled code could have it compiled again, and one on an encoder layer turns off its fast path.
+    """
+    for _, module in zip(range(_MOST_MODULES), uncompiled(model).modules(), strict=False):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            names = list(inspect.signature(module.forward).parameters)
+            if not _MASKS.keys().isdisjoint(names):
+                if uncompiled(model) is not model:
+                    return model, names * (module is uncompiled(model))
+                has_fast_path = isinstance(module, torch.nn.TransformerEncoderLayer) and not module.training
+                return None if has_fast_path or has_compiled() else (module, names)
+    return None
+
+
+def _keep(seen: list[_Seen], arguments: Mapping[Any, Any]) -> None:
+    for name, marks_padding in _MASKS.items() if len(seen) < _MOST_MASKS else ():
+        mask: Any = arguments.get(name)
+        if type(mask) is torch.Tensor and mask.dim() == 2 and 0 < mask.numel() <= _MOST_ELEMENTS and not mask.is_meta:
+            # While decoding, the mask also covers the cache, whose padding is not computed again.
+            inputs = [arguments[key] for key in ("input_ids", "inputs_embeds") if key in arguments]
+            if all(one.shape[:2] == mask.shape for one in inputs if isinstance(one, torch.Tensor)):
+                frames = [frame for frame in stack_of(own_frame()) if is_user_code(frame.file)]
+                seen.append((mask, marks_padding, name_line(*frames[-1]) if frames else None))

@@ -61,6 +61,7 @@ is_forward_only = re.compile(
     r"aten::(linear|conv\dd|conv_transpose\dd|(layer|batch|group|rms)_norm|scaled_dot_product_attention|einsum"
     r"|softmax|dropout|relu_?|gelu|silu)$"
 ).match
+is_reentrant_checkpoint = re.compile(r"CheckpointFunction$").match
 is_moving_kernel = re.compile(r"direct_copy_kernel|CatArrayBatchedCopy|gather|index_?(elementwise|Select)").search
 is_misaligned_kernel = re.compile(r"_align[12](?!\d)").search
 # Such a kernel says nothing of its inputs' type.

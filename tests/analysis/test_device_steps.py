@@ -97,28 +97,26 @@ def test_a_healthy_job_is_told_its_kernels_and_its_share_of_the_peak():
     capture = capture_of([step(1, 1000, 2010), *matmul(1000, "sm90_gemm", 2000, 8192)], **H100)
     assert not capture.findings
     printed = cli("analyse", "t.json").stdout
-    assert all(
-        text in printed for text in ("matmul 100%", "547 TFLOP/s", "55.3% of the dense", "[8192, 8192]", "sm90_gemm")
-    )
+    assert all(text in printed for text in ("matmul 100%", "547 TFLOP/s", "MFU of 55.3%", "[8192, 8192]", "sm90_gemm"))
     slow = capture_of([step(1, 1000, 60_010), *matmul(1000, "ampere_sgemm_128x64_nn", 60_000, 8192, "float")], **H100)
     assert slow.findings[0].fix == "mixed_precision"
 
 
 @pytest.mark.parametrize(
-    ("kernels", "advice"),
+    ("kernels", "time", "advice"),
     [
-        (["gemm", *["elementwise_kernel"] * 4], "torch.compile"),
-        (["gemm", "elementwise_kernel", "softmax", "elementwise_kernel", "gemm"], "scaled_dot_product"),
+        (["gemm", *["elementwise_kernel"] * 4], 3000, "torch.compile"),
+        (["gemm", "elementwise_kernel", "softmax", "elementwise_kernel", "gemm"], 5000, "scaled_dot_product"),
     ],
 )
-def test_unfused_kernels(kernels, advice):
+def test_unfused_kernels(kernels, time, advice):
     events = [
         one
         for at, name in enumerate(kernels)
         for one in launch("aten::op", 1000 + at * 20, name, 1010 + at * 1000, 1000)
     ]
     capture = capture_of([step(1, 1000, 5010), *events])
-    assert lost(capture) == {"unfused": 3000} and advice in capture.findings[0].advice
+    assert lost(capture) == {"unfused": time} and advice in capture.findings[0].advice
     assert capture.critical_path[0].cause == "compute"
 
 

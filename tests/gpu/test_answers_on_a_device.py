@@ -60,11 +60,34 @@ def test_a_planted_fault_is_found_with_its_gain(device, trained, fault, fixed, f
     assert step_us - gains[found] == pytest.approx(fixed_us, abs=tolerance * step_us)
 
 
+@pytest.mark.parametrize(
+    "fix",
+    [
+        "mixed_precision",
+        "tf32",
+        "avoid_gather",
+        "fused_attention",
+        "channels_last",
+        "remove_checkpointing",
+        "pad_to_longest",
+    ],
+)
+def test_a_fix_of_the_computation_gains_what_we_say(device, fix):
+    if device == "cpu" and fix != "pad_to_longest":
+        pytest.skip("on a CPU, the advice benchmark measures the fixes that it has")
+    true = json.loads(job("gpu/wasteful_kernels", device, fix, fresh=device == "cuda").stdout.splitlines()[-1])
+    capture = analyse("out").captures[0]
+    (finding,) = [one for one in capture.findings if one.fix == fix]
+    tolerance = 0 if device == "cuda" else 0.25  # As above.
+    low, high = (time / capture.told_step_us for time in (finding.gain_low_us, finding.gain_high_us))
+    assert low - tolerance <= true <= high + tolerance
+
+
 def test_the_doctor_passes(device):
     report = json.loads(cli("doctor", "--json", "--device", device, "--save-path", "new/folder").stdout)
     states = {check["name"]: check["state"] for check in report["checks"]}
     assert states.pop("kernels") == ("pass" if device == "cuda" else "skipped")
-    assert (len(states), set(states.values()), report["machine"]["device"], os.listdir()) == (8, {"pass"}, device, [])
+    assert (len(states), set(states.values()), report["machine"]["device"], os.listdir()) == (9, {"pass"}, device, [])
 
 
 def test_onnx_runtime_multiplies_in_full_fp32(device):

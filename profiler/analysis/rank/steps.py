@@ -121,5 +121,6 @@ def _iterations(activity: Activity) -> tuple[str, Ints] | None:
 
 def _covers_work(activity: Activity, marks: Ints) -> bool:
     """A script that calls step() before its loop, or only after it, leaves marks beside all of its operators."""
-    starts = activity.table.start[activity.host.rows[activity.top_operators]]
+    replays = np.flatnonzero(activity.host_named(classify.is_graph_launch))
+    starts = activity.table.start[activity.host.rows[np.append(activity.top_operators, replays)]]
     return not len(starts) or bool(Intervals.of(activity.table, marks).holds(starts).any())

@@ -28,7 +28,9 @@ def find_recomputed(work: Work, spare_bytes: int | None) -> Recomputed:
     activity, host, table = work.activity, work.activity.host, work.table
     top = activity.top_operators
     node = host.nearest(top, activity.host_named(classify.is_autograd_node))
-    is_numbered = (node >= 0) & (table.sequence[host.rows[top]] >= 0)
+    # A reentrant checkpoint inside another turns gradients off again.
+    is_nested = host.nearest(top, activity.host_named(work_kinds.is_reentrant_checkpoint)) >= 0
+    is_numbered = (node >= 0) & ((table.sequence[host.rows[top]] >= 0) | is_nested)
     is_layer = activity.host_named(work_kinds.is_forward_only)[top]
     again = top[is_numbered & np.isin(node, node[is_numbered & is_layer])]
     if not len(again):

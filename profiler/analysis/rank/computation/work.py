@@ -47,9 +47,7 @@ class Work:
                 (is_known | works_itself) & activity.on_program_thread & (host.duration >= SMALL_WORK_NS)
             )
             rows, replay = host.rows[owner], np.full(len(owner), -1)
-        is_kept = (
-            2 * (computing & windows.measured).within(table.start[rows], table.end(rows)) > table.duration[rows] // 2
-        )
+        is_kept = 4 * (computing & windows.measured).within(table.start[rows], table.end(rows)) > table.duration[rows]
         order = np.flatnonzero(is_kept)[np.lexsort((table.start[rows[is_kept]], table.lane[rows[is_kept]]))]
         self.rows: Ints = rows[order]
         self.owner: Ints = owner[order]

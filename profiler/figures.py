@@ -44,5 +44,12 @@ def long_time(seconds: float) -> str:
     return counted(round(seconds), "second")
 
 
+def seconds_text(seconds: float) -> str:
+    for scale, unit in ((3600, "h"), (60, "min")):
+        if seconds >= 3 * scale:
+            return f"{_three_digits(seconds / scale)} {unit}"
+    return duration(seconds * 1e6)
+
+
 def utc_time(unix_seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(unix_seconds, 0), 1e10)))

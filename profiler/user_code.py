@@ -71,3 +71,9 @@ name_line = FileNames().name_line
 def own_line(stack: list[F]) -> F:
     """The innermost of the user's own frames in a stack, or else the innermost."""
     return next((frame for frame in reversed(stack) if is_user_code(frame[0])), stack[-1])
+
+
+def with_own_line(lines: list[str], own: str | None, most: int) -> list[str]:
+    """The innermost `most` lines of a stack. If the user's own line is further out, it comes before them."""
+    inner = lines[-most:]
+    return [own, "...", *inner[2:]] if own in lines and own not in inner else inner

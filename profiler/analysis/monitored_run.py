@@ -1,6 +1,6 @@
 """Summarise a monitored run from its ranks' records."""
 
-from collections.abc import Container
+import time
 from dataclasses import replace
 
 from profiler.analysis.detectors.compiling import find_unmeasured
@@ -8,10 +8,12 @@ from profiler.analysis.detectors.engine import find_answer
 from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
 from profiler.analysis.detectors.memory_growth import find_run_growth
 from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
+from profiler.analysis.detectors.whole_job import find_job_costs
 from profiler.analysis.model.arrivals import Waits, work_out_waits
 from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
 from profiler.analysis.problems import Problem
-from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer
+from profiler.analysis.states import State, first_to_fail, state_of_rank, state_of_run
+from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.report.wording import hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
 from profiler.report.wording.terms import Job
@@ -21,17 +23,20 @@ _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 
 
 def summarise_run(name: str, records: list[MonitorRecord]) -> MonitoredRun:
-    run = judge_run(name, records)
+    states = {record.rank: state_of_rank(record, None, time.time()) for record in records}
+    run = judge_run(name, records, states)
     owned = {slow.step for record in records for slow in record.slow_steps if slow.stack and not slow.only_waited}
-    run.ranks = [_summarise(record, owned) for record in sorted(records, key=lambda one: one.rank)]
+    run.ranks = [_summarise(record, states[record.rank], owned) for record in sorted(records, key=lambda one: one.rank)]
     return run
 
 
-def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = ()) -> MonitoredRun:
-    """The findings, without the ranks' figures. The `alive` ranks are known to be running at this moment."""
+def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State]) -> MonitoredRun:
+    """The findings, without the ranks' figures."""
     records = sorted(records, key=lambda record: record.rank)
     world_size = max(record.world_size for record in records)
     run = MonitoredRun(name=name, began_at=min(record.began_at for record in records))
+    run.state, run.heard_at = state_of_run(states.values(), records), max(record.written_at for record in records)
+    alive = {rank for rank, state in states.items() if state in ("starting", "running", "hung")}
     job = Job(has_ranks=max(world_size, len(records), records[0].rank + 1) > 1, has_traces=False)
     problems: list[Problem] = [
         *find_slowdowns(records),
@@ -55,11 +60,26 @@ def judge_run(name: str, records: list[MonitorRecord], alive: Container[int] = (
     run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
     run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
     run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
-    killed = min((one for one in records if one.was_killed), key=lambda one: one.written_at, default=None)
-    run.has_died = killed is not None
+    silent = [rank for rank, state in states.items() if state == "silent"]
+    run.headline = runs.headline(run, first_to_fail(records), silent, job)
     steps = records[0].timers.get("step", Histogram())
-    run.verdict = runs.run_verdict(run, killed, steps.total / steps.count if steps.count else None, job)
+    run.verdict = runs.run_verdict(run, steps.total / steps.count if steps.count else None, job)
     return run
+
+
+def add_wall_clock(run: MonitoredRun, clock: WallClock) -> None:
+    """Its findings then come by what they cost the whole job. A hang stays first."""
+    run.wall_clock, job = clock, Job(has_ranks=False, has_traces=False)
+    # Compiling again is a finding of its own.
+    skipped = "cache_compilation" if any(one.id == "recompile" for one in run.findings) else None
+    for problem in (one for one in find_job_costs(clock) if one.fix != skipped):
+        costs = [clock.share_of(one) for one in run.findings]
+        at = next(
+            (at for at, cost in enumerate(costs) if cost < problem.share and not run.findings[at].explains), len(costs)
+        )
+        run.findings.insert(at, finding_of(problem, job))
+        if at == 0:
+            run.verdict = runs.run_verdict(run, None, job)
 
 
 def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:
@@ -79,7 +99,7 @@ def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:
     return waits
 
 
-def _summarise(record: MonitorRecord, owned: set[int]) -> MonitoredRank:
+def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> MonitoredRank:
     """`owned` are the slow steps that some rank spent on its own work. The others only waited then."""
     names = [name for name in _TIMER_ORDER if name in record.timers] + sorted(set(record.timers) - set(_TIMER_ORDER))
     steps = record.timers.get("step", Histogram())
@@ -108,6 +128,8 @@ def _summarise(record: MonitorRecord, owned: set[int]) -> MonitoredRank:
         recent_steps=record.recent,
         ended=record.ended,
         capture_sources=record.capture_sources,
+        state=state,
+        failure=record.failure,
     )
 
 

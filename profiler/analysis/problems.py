@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from profiler.analysis.computation_summary import Decoding
 from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Collective, Memory, Place
+from profiler.store.attempt import Spent
 from profiler.store.compile_history import CompiledFunction, GraphBreak
 from profiler.store.monitor_record import Slowdown
 
@@ -176,6 +177,7 @@ class Stalls(Problem):
     total_us: float
     steps: list[int]
     """The latest."""
+    restarts_workers: bool = False
     function: CompiledFunction | None = None
     """The one that is compiled again, if that is the cause."""
 
@@ -185,6 +187,28 @@ class LastingSlowdown(Problem):
     slowdown: Slowdown
     capture: str | None
     """The name of the one that it set off."""
+
+
+@dataclass(kw_only=True)
+class SlowStart(Problem):
+    """Its share is of the whole job. So is that of the next."""
+
+    seconds: float
+    parts: list[Spent]
+    """The one that the fix is for comes first."""
+    attempts: int
+
+
+@dataclass(kw_only=True)
+class LostWork(Problem):
+    failures: int
+    steps: int
+    lost_seconds: float
+    down_seconds: float
+    seconds_between_failures: float
+    checkpoint_seconds: float | None
+    present_interval: float | None
+    best_interval: float | None
 
 
 @dataclass

@@ -8,6 +8,8 @@ from collections import defaultdict
 from msgspec import Struct
 
 from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.states import State
+from profiler.store.attempt import Failure, Spent
 from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
@@ -131,6 +133,41 @@ class Timer(Struct, gc=False):
     max_us: float
 
 
+class Attempt(Struct):
+    run: str | None
+    state: State
+    began_at: float
+    seconds: float
+    first_step: int | None = None
+    last_step: int | None = None
+    """None for an attempt that has left no readable record."""
+    steps_lost: int = 0
+
+
+class WallClock(Struct, kw_only=True):
+    """A job's time over all of its attempts, in seconds."""
+
+    total_seconds: float = 0.0
+    parts: list[Spent] = []
+    """They add up to the total. The largest comes first."""
+    attempts: list[Attempt] = []
+    checkpoints: int = 0
+    began_at: float = 0.0
+    slices: list[dict[str, float]] = []
+    """The seconds of each activity, in slices of equal length."""
+
+    def seconds_in(self, *activities: str) -> float:
+        return sum(part.seconds for part in self.parts if part.activity in activities)
+
+    def share_of(self, finding: Finding) -> float:
+        """What a finding costs the whole job. Most have a share of its steps."""
+        if finding.id == "hang":
+            return 1.0
+        if finding.id == "lost_work" or (finding.id == "startup" and not finding.ranks):
+            return finding.share
+        return finding.share * (1 - self.seconds_in("startup", "down", "other") / (self.total_seconds or 1))
+
+
 class MonitoredRank(Struct):
     rank: int
     host: str
@@ -149,24 +186,35 @@ class MonitoredRank(Struct):
     ended: str | None = None
     capture_sources: dict[int, str] = {}
     """By a capture's first step, what asked for it."""
+    state: State = "silent"
+    failure: Failure | None = None
 
 
 class MonitoredRun(Struct, kw_only=True):
     name: str
+    state: State = "silent"
     verdict: str = ""
+    headline: str = ""
+    """The first part of the verdict, where the job has failed, was killed, is silent or is still starting."""
     warnings: list[str] = []
     findings: list[Finding] = []
-    has_died: bool = False
-    """A rank was killed."""
+    heard_at: float = 0.0
+    """When a rank last wrote its record, in Unix time."""
+    mfu: float | None = None
+    """At the monitor's mean step, from the FLOPs in the run's latest capture."""
     began_at: float = 0.0
     """Unix time, or 0 where it was not recorded. Runs are listed in this order."""
     missing_ranks: list[int] = []
+    wall_clock: WallClock | None = None
+    """On the last attempt of each job."""
     ranks: list[MonitoredRank] = []
 
 
 class Summary(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     warnings: list[str] = []
+    wall_clock: WallClock | None = None
+    """Of the latest job."""
     captures: list[CaptureSummary]
     runs: list[MonitoredRun] = []
     slow_steps: list[SlowStep] = []

@@ -104,6 +104,8 @@ UNSEEN_DEVICE_SHARE = 0.05
 
 LEAST_STALL_US = 200_000
 """In all. Less is lost to the scheduler in any run."""
+LEAST_STARTUP_SECONDS = 2.5
+"""Of the job's own start-up, without imports. Building a small model and its optimizer takes less."""
 SAME_SLOWDOWN_STEPS = 30
 """Ranks notice one slowdown within this many steps of each other."""
 LEAST_STEP_GROWTH_BYTES = 256 * 1024

@@ -22,6 +22,7 @@ from profiler.capture.monitor.phases import require_model, time_forward
 from profiler.capture.position import find_position, warn_of_absent_ranks
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.process.capture_signal import absorb_signal
+from profiler.capture.process.endings import is_failure
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.capture.recorders.allocator_setup import MemoryProfiling
@@ -99,9 +100,7 @@ class Profiler:
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
         # From a `finally` block, the job may be ending with an exception.
-        passing = sys.exc_info()[0]
-        if self._session and passing and not issubclass(passing, GeneratorExit | StopIteration):
-            self._session.stop_reason = f"the job ended with {passing.__name__}"
+        self._note_error(sys.exc_info()[1])
         self._stop(STOP_WAS_CALLED)
 
     def trigger(self, steps: int = 1) -> None:
@@ -151,6 +150,7 @@ class Profiler:
         if kind is None:
             self.stop()
         else:
+            self._note_error(error)
             # Even under `strict`, the job's own exception comes before any of ours.
             with contextlib.suppress(ProfilerError):
                 self._stop(f"the job ended with {kind.__name__}")
@@ -202,6 +202,10 @@ class Profiler:
             self._events.close()
             for stopped in (*unfinished, session):
                 stopped.ledger.raise_if_strict()
+
+    def _note_error(self, error: BaseException | None) -> None:
+        if self._session and not self._session.is_finished and is_failure(error):
+            self._session.error = error
 
     def _own_lock(self) -> AbstractContextManager[Any]:
         if self._lock_owner != os.getpid():  # A fork may have copied it while another thread held it.

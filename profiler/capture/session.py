@@ -14,6 +14,7 @@ from profiler.capture.devices import is_capturing_graph
 from profiler.capture.position import Position
 from profiler.capture.process import sigterm
 from profiler.capture.process.deferred_signals import deferring_signals
+from profiler.capture.process.endings import is_failure
 from profiler.capture.process.exit_and_fork import ProcessHooks
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.threads import Deadline
@@ -53,6 +54,8 @@ class Session:
     ) -> None:
         """`earlier` were stopped with a capture still open. This one's steps give them the chance to end it."""
         self.ledger, self.stop_reason = ledger, ""
+        self.error: BaseException | None = None
+        """The one that ends the job, until the watcher has been told of it."""
         self.output: Output | None = None
         self.publisher: Publisher | None = None
         self.driver: WindowDriver | None = None
@@ -257,7 +260,7 @@ class Session:
             self.watcher.note_state()
 
     def _state(self) -> str:
-        """The one word that `profiler status` shows."""
+        """What `profiler status` shows of captures."""
         if self.driver and self.driver.window:
             return "recording" if self.driver.is_recording else "warming up"
         if any(capture.state == "exported" for capture in self.ledger.own_captures[-8:]):
@@ -269,8 +272,9 @@ class Session:
             self.make_way(reason)
 
     def _at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
-        self.stop(f"the job ended with {type(error).__name__}" if error else "the job exited without stop()")
+        # A process of multiprocessing ends while its exception is still being handled.
+        error = self.error = self.error or sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self.stop(f"the job ended with {type(error).__name__}" if is_failure(error) else "the script ended")
         if not self.is_finished:
             self.is_finished = True
             skip_native_destructors_at_exit()
@@ -322,7 +326,12 @@ class Session:
         finally:
             sigterm.release(self)
             with ledger.absorbing("Stopping the watcher"):
-                if self.watcher and (folder := self.watcher.close(deadline, self.stop_reason)) and self.publisher:
+                error, self.error = self.error, None
+                if (
+                    self.watcher
+                    and (folder := self.watcher.close(deadline, self.stop_reason, error))
+                    and self.publisher
+                ):
                     self.publisher.copy_out(folder)
             with ledger.absorbing("Publishing"):
                 if self.publisher:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import re
 import socket
-import sys
 import threading
 import time
 from collections import deque
@@ -15,7 +13,9 @@ from pathlib import Path
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.capture.monitor.recorder import MonitorRecorder
+from profiler.capture.monitor.startup import describe_launch, time_before_start
 from profiler.capture.process.capture_signal import absorb_signal, take_signal
+from profiler.capture.process.endings import ended_note
 from profiler.capture.process.threads import Deadline, on_main_thread, within
 from profiler.capture.process.watcher_process import WatcherProcess
 from profiler.capture.publishing.ledger import Ledger
@@ -40,7 +40,6 @@ from profiler.watcher.watcher import finish_journal
 
 _OUTCOMES_SHOWN = 8
 _LEAST_CLOSING_SECONDS, _MOST_CLOSING_SECONDS = 2.0, 10.0
-_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit")
 
 
 class WatcherLink:
@@ -108,13 +107,12 @@ class WatcherLink:
                 self._note(state)
 
     def end_monitor(self) -> None:
-        """The job has made its last step. What follows, such as the wait for its traces, is no hang."""
         self._ended_at = time.monotonic_ns()
-        self.ignore_step()
+        self._note(notes.LastStep())
         if self.monitor:
             self.monitor.close()
 
-    def close(self, deadline: Deadline, reason: str) -> Path | None:
+    def close(self, deadline: Deadline, reason: str, error: BaseException | None) -> Path | None:
         """Wait until the last figures are written. Returns the monitor's folder, if there is one."""
         self._release_signal()
         self._clock.leave_journal()
@@ -122,9 +120,7 @@ class WatcherLink:
         journal, self._journal = self._journal, None
         if journal is None:
             return None
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        has_lost_a_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
-        journal.add_note(notes.Ended(reason or notes.STOP_WAS_CALLED, self._ended_at, has_lost_a_peer))
+        journal.add_note(ended_note(reason, error, self._ended_at))
         patience = Deadline(min(max(deadline.left, _LEAST_CLOSING_SECONDS), _MOST_CLOSING_SECONDS))
         try:
             if not (self._process and self._process.close(patience)):
@@ -204,6 +200,9 @@ def _describe_job(config: ProfilerConfig, output: Output, step: int) -> notes.Jo
         process=os.getpid(),
         thread=threading.get_ident(),
         seconds_without_a_core=JobProcess(os.getpid()).seconds_without_a_core(threading.get_native_id()),
+        native_thread=threading.get_native_id(),
+        launch=describe_launch(),
+        before_start=time_before_start(),
         first_step=step,
         began_ns=time.monotonic_ns(),
         unix_offset_ns=unix_offset_ns(),

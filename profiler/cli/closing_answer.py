@@ -29,7 +29,8 @@ def summarise_run(save_path: str, run: str) -> Summary:
         whole = [capture for capture in captures if not any(rank.partial for rank in capture.ranks)]
         summary.captures = (whole or captures)[-1:]
     with contextlib.suppress(OSError, ProfilerError):
-        summary.runs = analyse(f"{save_path}/{MONITOR_FOLDER}/{run}").runs
+        monitored = analyse(f"{save_path}/{MONITOR_FOLDER}/{run}")
+        summary.runs, summary.wall_clock = monitored.runs, monitored.wall_clock
     return share_gains(summary)
 
 

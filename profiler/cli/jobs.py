@@ -15,11 +15,16 @@ JobName = Annotated[str | None, typer.Option("--job", help="The run name, if sev
 _JOBS_CHECKED = 16
 
 
+def running_jobs(folder: Path, name: str | None) -> list[JobChannel]:
+    jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
+    return [job for job in jobs[-_JOBS_CHECKED:] if any(seen.alive for seen in job.read_statuses().values())]
+
+
 def choose_job(folder: Path, name: str | None, must_be_running: bool) -> JobChannel:
     jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
     if len(jobs) == 1 and not must_be_running:
         return jobs[0]
-    running = [job for job in jobs[-_JOBS_CHECKED:] if any(seen.alive for seen in job.read_statuses().values())]
+    running = running_jobs(folder, name)
     if len(running) > 1:
         raise ProfilerError(
             f"Several jobs are listening in {folder}: {', '.join(job.run for job in running)}. Choose one with --job."

@@ -60,7 +60,12 @@ class Launcher:
             # Not now: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it imports torch.
             after_import("torch", lambda: self._install(orders))
             atexit.register(self._at_exit, os.getpid(), notes)
-        run_as_main(self._program, self._is_module)
+        try:
+            run_as_main(self._program, self._is_module)
+        except SystemExit as error:
+            if self._stepper:
+                self._stepper.note_exit(error)
+            raise
 
     def _install(self, orders: RunOrders) -> None:
         from profiler.integrations.stepper import Stepper
@@ -69,7 +74,7 @@ class Launcher:
 
     def _at_exit(self, pid: int, notes_folder: str) -> None:
         if self._stepper:
-            self._stepper.finder.unwatch()
+            self._stepper.close()
         if pid != os.getpid():
             return
         notes = read_notes(notes_folder)

@@ -1,16 +1,20 @@
 """Profile a script that knows nothing of the profiler, at the steps that are found in it."""
 
+import contextlib
 import os
 import pickle
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
+from profiler.capture.monitor.startup import StartupSampler
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.settling import STEPS_AHEAD, Settling
 from profiler.integrations.step_finder import StepFinder
 from profiler.logs import log
+from profiler.store.starting import StartingFile
 
 if TYPE_CHECKING:
     from profiler.config.schema import ProfilerConfig
@@ -29,6 +33,19 @@ class Stepper:
         self._begin_process(is_child=config is None)
         attach = self._attach if orders.on_forward or orders.is_monitored else None
         self.finder = StepFinder(orders.on_forward, orders.only, self._step, self._before_work, attach)
+        self._startup = contextlib.ExitStack()
+        if config and config.enable and orders.is_monitored:
+            starting = StartingFile(Path(config.dynamic_param.config_path).absolute())
+            self._startup.callback(starting.remove)
+            self._startup.callback(StartupSampler(starting.report).close)
+
+    def close(self) -> None:
+        self._startup.close()
+        self.finder.unwatch()
+
+    def note_exit(self, error: SystemExit) -> None:
+        if self._profiler:
+            self._profiler.note_exit(error)
 
     @property
     def captures(self) -> list[Any]:
@@ -68,6 +85,7 @@ class Stepper:
 
     def _start(self, profiler: "TrainerProfiler", step: int) -> None:
         self._is_started = True
+        self._startup.close()
         try:
             if self._is_child:
                 profiler.start_in_child(step, self._orders.notes_folder)

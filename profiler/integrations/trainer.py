@@ -26,6 +26,10 @@ class TrainerProfiler(Profiler):
         output = self._session.output if self._session else None
         return output.run if output and output.position.rank == 0 else None
 
+    def note_exit(self, error: SystemExit) -> None:
+        """An exit handler cannot see the status that the script exits with."""
+        self._note_error(error)
+
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
         if self._session and self._is_started:
             self._session.trigger(steps, steps_ahead)
@@ -80,7 +84,7 @@ class TrainerProfiler(Profiler):
         }
 
     def ignore_step(self) -> None:
-        """The monitor takes the current step for neither slow nor hung."""
+        """The monitor takes the current step for a long one by design."""
         if self._session and self._session.watcher:
             self._session.watcher.ignore_step()
 

@@ -9,10 +9,11 @@ from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Sum
 from profiler.plurals import counted
 from profiler.report.console import say
 from profiler.report.terminal import render_answer, render_run_answer, unreported
+from profiler.report.wording.whole_job import ACTIVITIES, headline
 
 _MOST_BYTES = 3900
 _MOST_RANKS, _MOST_TEXT_BYTES = 16, 400
-_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at")
+_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock")
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -28,6 +29,13 @@ def as_json(summary: Summary) -> dict[str, Any]:
         fields(msgspec.structs.replace(run, findings=unreported(run.findings, reported))) for run in summary.runs[-1:]
     ]
     whole = {"schema_version": summary.schema_version, "warnings": summary.warnings, "captures": captures, "runs": runs}
+    if clock := summary.wall_clock:
+        spent = [
+            {"activity": name, "seconds": round(seconds, 1)}
+            for name in ACTIVITIES
+            if (seconds := clock.seconds_in(name))
+        ]
+        whole["wall_clock"] = {"total_seconds": clock.total_seconds, "parts": spent}
     brief: dict[str, Any] = _clipped(whole) | {"left_out": 0}
     parts = [*brief["captures"], *brief["runs"]]
     lists = [*(part["findings"] for part in parts), *(part["warnings"] for part in (brief, *parts))]
@@ -46,8 +54,10 @@ def render(summary: Summary, console: Console) -> None:
     reported = [one for part in brief["captures"] for one in msgspec.convert(part["findings"], list[Finding])]
     of_run = [one for part in brief["runs"] for one in msgspec.convert(part["findings"], list[Finding])]
     # What the monitor saw comes first. A capture's steps may look well in a job that stalls, or has hung since.
-    if of_run or any(run.has_died or not summary.captures for run in summary.runs[-1:]):
+    if of_run or any(run.headline or not summary.captures for run in summary.runs[-1:]):
         say(console, "Over the whole run:", "bold cyan")
+        if summary.wall_clock:
+            say(console, headline(summary.wall_clock))
         render_run_answer(summary.runs[-1], of_run, console)
         if summary.captures:
             console.print()

@@ -7,19 +7,20 @@ import msgspec
 
 from profiler.analysis.diff import diff_captures
 from profiler.analysis.rank_summary import RankSummary
-from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, with_causes
+from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, WallClock, with_causes
 from profiler.analysis.viewing.exploration import Exploration
 from profiler.analysis.viewing.heat_map import heat_map
 from profiler.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
 from profiler.report.wording.terms import roughly
+from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
 
 DETAILS = ("operators", "shapes", "kernels", "collectives", "memory", "modules", "sources", "python_calls")
 _SCRIPTS = (
     *("dom", "format", "address", "table", "stacked_bars", "line_chart", "heat_map", "flame_graph", "findings"),
     *("timeline_events", "timeline_layout", "timeline_drawing", "timeline_input", "timeline_details"),
     *("view_overview", "view_ranks", "view_tables", "view_code", "view_memory", "view_timeline", "view_monitor"),
-    *("view_compare", "header", "app"),
+    *("wall_clock", "view_compare", "header", "app"),
 )
 _CHARTED_RANKS = 16
 
@@ -95,7 +96,19 @@ def run_overview(run: MonitoredRun) -> dict[str, Any]:
         )
         for rank in run.ranks
     ]
-    return msgspec.structs.asdict(run) | {"ranks": ranks, "items": _items(run.findings)}
+    return msgspec.structs.asdict(run) | {
+        "ranks": ranks,
+        "items": _items(run.findings),
+        "wall_clock": run.wall_clock and _wall_clock(run.wall_clock),
+    }
+
+
+def _wall_clock(clock: WallClock) -> dict[str, Any]:
+    parts = [
+        msgspec.structs.asdict(part) | {"text": part_text(part) if part.where or part.detail else None}
+        for part in clock.parts
+    ]
+    return msgspec.structs.asdict(clock) | {"parts": parts, "headline": headline(clock), "names": ACTIVITIES}
 
 
 def _items(findings: list[Finding]) -> list[dict[str, Any]]:

@@ -3,11 +3,12 @@
 from rich.console import Console
 
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
-from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, with_causes
+from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock, with_causes
 from profiler.figures import duration, size
 from profiler.plurals import counted
 from profiler.ranks import format_ranks
 from profiler.report.console import new_table, say
+from profiler.report.wall_clock_bar import render_wall_clock
 from profiler.report.wording.terms import CAUSES, shortened
 from profiler.trace import classify
 
@@ -17,13 +18,25 @@ MAX_ROWS = 6
 
 
 def render(summary: Summary, console: Console) -> None:
-    for capture in summary.captures[-MAX_CAPTURES:]:
+    clock, captures, runs = summary.wall_clock, summary.captures[-MAX_CAPTURES:], summary.runs[-MAX_CAPTURES:]
+    if clock:
+        render_wall_clock(clock, console)
+        console.print()
+    of_capture = [finding for capture in captures[-1:] for finding in capture.findings]
+    leading = [run for run in runs[-1:] if run.headline or (clock and _costs_more(run, of_capture, clock))]
+    for run in leading:
+        _run(run, captures, console)
+    for capture in captures:
         _capture(capture, console)
-    for run in summary.runs[-MAX_CAPTURES:]:
-        shown = [one for one in summary.captures[-MAX_CAPTURES:] if one.ranks and one.ranks[0].run == run.name]
-        _run(run, [finding for capture in shown for finding in capture.findings], console)
+    for run in runs[: len(runs) - len(leading)]:
+        _run(run, captures, console)
     if (earlier := len(summary.captures) - MAX_CAPTURES) > 0:
         say(console, f"--json and the report also have {counted(earlier, 'earlier capture')}.", "dim")
+
+
+def _costs_more(run: MonitoredRun, of_capture: list[Finding], clock: WallClock) -> bool:
+    own = max(map(clock.share_of, unreported(run.findings, of_capture)), default=0)
+    return own > max(map(clock.share_of, of_capture), default=0)
 
 
 def render_answer(verdict: str, findings: list[Finding], not_checked: list[str], console: Console) -> None:
@@ -38,9 +51,9 @@ def render_answer(verdict: str, findings: list[Finding], not_checked: list[str],
 
 
 def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Console) -> None:
-    """Otherwise a run's verdict is only its first finding's message."""
-    if run.has_died or not run.findings:
-        say(console, run.verdict, "bold")
+    """The rest of a run's verdict is only its first finding's message."""
+    if run.headline or not run.findings:
+        say(console, run.headline or run.verdict, "bold")
     render_findings(findings, console)
 
 
@@ -172,14 +185,24 @@ def _modules(rank: RankSummary, of_rank: str, console: Console) -> None:
     _show(console, [f"Modules{of_rank}, each step on the {side}", *map(str.capitalize, phases)], rows)
 
 
-def _run(run: MonitoredRun, reported: list[Finding], console: Console) -> None:
+def _run(run: MonitoredRun, captures: list[CaptureSummary], console: Console) -> None:
+    reported = [finding for one in captures if one.ranks and one.ranks[0].run == run.name for finding in one.findings]
     has_ranks = len(run.ranks) + len(run.missing_ranks) > 1
     title = f"{'Monitor' if run.ranks else 'Flight recorder'} of {run.name}"
-    say(console, title + f": {counted(len(run.ranks), 'rank')}" * has_ranks, "bold cyan")
+    say(
+        console,
+        title + f": {counted(len(run.ranks), 'rank')}" * has_ranks + f", {run.state}" * bool(run.ranks),
+        "bold cyan",
+    )
     findings = unreported(run.findings, reported)
     render_run_answer(run, findings, console)
     if len(findings) < len(run.findings):
-        say(console, "It also saw what is reported above." if findings else "What it found is reported above.")
+        say(
+            console,
+            "It also saw what its capture reports." if findings else "What it found is reported for its capture.",
+        )
+    if run.mfu:
+        say(console, f"Its MFU is {run.mfu:.1%}.")
     _incident(run, has_ranks, console)
     slow_steps = sorted((slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: -slow.duration_us)[
         :MAX_ROWS

@@ -15,6 +15,7 @@ import msgspec
 
 from profiler.config.schema import AicMetrics, Level
 from profiler.ranks import Rank, parse_ranks
+from profiler.store.attempt import Ending
 from profiler.store.files import create_once, file_system_time, write_atomic
 from profiler.store.layout import RANK_NAME
 from profiler.store.places import read_bytes
@@ -89,7 +90,13 @@ class Status(msgspec.Struct, kw_only=True):
     records: str | None = None
     """The folder that has the monitor's records of all ranks."""
     cause: str | None = None
-    """Why a rank in the state `silent` does not run."""
+    """Why the rank does not run."""
+    ending: Ending | None = None
+    first_step: int | None = None
+    where: str | None = None
+    """Its place, while it starts or is in a step that is overdue."""
+    is_at_work: bool = False
+    """Its step is long, but it makes progress. Ranks that wait for it are not hung."""
 
     def __post_init__(self) -> None:
         _ranks_in(self.listening_ranks)
@@ -156,13 +163,13 @@ class JobChannel:
     def write_status(self, status: Status) -> None:
         write_atomic(self.statuses / (RANK_NAME.format(rank=status.rank) + ".json"), msgspec.json.encode(status))
 
-    def read_statuses(self) -> dict[int, SeenStatus]:
+    def read_statuses(self, most: int | None = None) -> dict[int, SeenStatus]:
         try:
             now = file_system_time(self.statuses)
         except OSError:
             now = time.time()  # Without write access this host's clock is all there is.
         seen = {}
-        for path in sorted(self.statuses.glob("rank*.json")):
+        for path in sorted(self.statuses.glob("rank*.json"))[:most]:
             if status := _read_if_whole(path, Status):
                 with contextlib.suppress(OSError):
                     seen[status.rank] = SeenStatus(status, max(now - path.stat().st_mtime, 0.0))

@@ -42,8 +42,21 @@ ENTRY = np.dtype([(name, "<i8") for name in ("kind", "name", "step", "thread", "
 WriteEntry = Callable[[int, int, int, int, int, int], None]
 Entries = NDArray[np.void]
 # Every journal has these names, and so their numbers are fixed.
-_FIXED_NAMES = ("loader", "forward", "backward", "optimizer", "gc", "span/(other)")
-LOADER, FORWARD, BACKWARD, OPTIMIZER, GC, _OTHER_SPANS = range(len(_FIXED_NAMES))
+_FIXED_NAMES = (
+    "loader",
+    "forward",
+    "backward",
+    "optimizer",
+    "gc",
+    "span/(other)",
+    "save",
+    "epoch",
+    "epoch/workers",
+    "no_grad",
+)
+LOADER, FORWARD, BACKWARD, OPTIMIZER, GC, _OTHER_SPANS, *TIMELINE_ONLY = range(len(_FIXED_NAMES))
+# These timers are for the wall clock's account. A forward pass without gradients is marked by one of no length.
+SAVE, EPOCH, EPOCH_WITH_NEW_WORKERS, NO_GRAD = TIMELINE_ONLY
 
 ENTRIES = 1 << 17
 _MOST_NAMES, _LONGEST_NAME = 128, 200

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
+from profiler.store.attempt import Ending, Failure, Launch, Spent
 from profiler.store.compile_history import CompileHistory
 from profiler.store.control import Outcome, Plan
 from profiler.store.monitor_record import Call
@@ -29,6 +30,9 @@ class JobDescription(Struct, kw_only=True):
     """Added to a monotonic time, it gives Unix time as the host's clock stood at start()."""
     seconds_without_a_core: float = 0.0
     """How long that thread had had to wait for a core until then."""
+    native_thread: int = 0
+    launch: Launch = field(default_factory=Launch)
+    before_start: list[Spent] = []
     is_dynamic: bool
     ranks: tuple[int, ...]
     static_param: StaticParam
@@ -82,7 +86,7 @@ class Compiled(_Tagged):
 
 class CaptureState(_Tagged):
     state: str
-    """The word that `profiler status` shows."""
+    """What `profiler status` shows as `capture`."""
     outcomes: dict[int, Outcome]
     last_error: str | None
 
@@ -97,9 +101,13 @@ class PlannedWindow(_Tagged):
 
 
 class IgnoredStep(_Tagged):
-    """It holds work such as validation, and is neither slow nor hung."""
+    """It holds work such as validation, and is not slow."""
 
     step: int
+
+
+class LastStep(_Tagged):
+    """What follows, such as the wait for its traces, is no hang."""
 
 
 class CaptureWanted(_Tagged):
@@ -137,6 +145,8 @@ class Ended(_Tagged):
     at: int
     has_lost_a_peer: bool = False
     was_killed: bool = False
+    ending: Ending = "finished"
+    failure: Failure | None = None
 
 
 Note = (
@@ -147,6 +157,7 @@ Note = (
     | CaptureState
     | PlannedWindow
     | IgnoredStep
+    | LastStep
     | CaptureWanted
     | Collectives
     | AllStacks

@@ -9,6 +9,7 @@ import msgspec
 
 from profiler.errors import ProfilerError
 from profiler.ranks import Rank
+from profiler.store.attempt import Ending, Failure, TimeSpent
 from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
@@ -212,6 +213,11 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     written_at: float = 0.0
     ended: str | None = None
     """Why the rank stopped, once that is known."""
+    ending: Ending | None = None
+    failure: Failure | None = None
+    spent: TimeSpent | None = None
+    flush_seconds: float = 10.0
+    """How often the record is brought up to date."""
     was_killed: bool = False
     """It died without running its exit handlers."""
     has_lost_a_peer: bool = False

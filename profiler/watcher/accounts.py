@@ -23,13 +23,16 @@ from profiler.watcher.ignored_steps import IgnoredSteps
 from profiler.watcher.job_process import Process
 from profiler.watcher.normal_pace import MIN_HISTORY, NormalPace
 from profiler.watcher.places import Places
+from profiler.watcher.progress import Progress
 from profiler.watcher.slow_steps import SlowSteps
 from profiler.watcher.step_log import Finished, StepLog
 from profiler.watcher.suspensions import Suspensions
 from profiler.watcher.tally import Tally
+from profiler.watcher.timeline import Timeline
 
-# These are timed in steps that do not count otherwise.
-_INTERLUDES = ("checkpoint", "validation")
+# These timers also have the steps that do not count. Each is given with its activity.
+_INTERLUDES = {"checkpoint": "checkpoint", "validation": "evaluation", "first_batch": "first_batch"}
+_LEAST_INTERLUDE_NS = 20_000_000
 _MOST_CAPTURES, _MOST_INCIDENTS, _RECENT_STEPS = 100, 3, 12
 _MANY_ENTRIES = 8192
 
@@ -56,12 +59,15 @@ class Accounts:
         self.tally, self.pace = Tally(record), NormalPace(job.monitor)
         self.places = Places(lambda stack: activity_of(stack, job.world_size > 1, log.on_device, log.has_trained))
         self.ignored = IgnoredSteps(job.first_step + job.monitor.ignore_steps, job.schedule)
+        self.timeline = Timeline(job, reader.name, self.ignored.is_captured, record.spent)
+        self.progress = Progress(job.began_ns, process)
         self.slow_steps = SlowSteps(job, self.tally, self.pace, self.places, send)
         self.memory: dict[str, int | None] = {"host": None, "device": None}
         self.has_news = self.has_slowed = False
         """Something should be written out soon, and a capture asked for."""
         self._process, self._suspensions = process, suspensions
         self._samples: list[StackSample] = []
+        self._entries: list[Entries] = []
         self._is_publishing, self._slowdown_factor = False, job.monitor.slowdown_factor
 
     @property
@@ -74,10 +80,14 @@ class Accounts:
 
     def take(self, entries: Entries, notes: list[Note]) -> None:
         self.log.take(entries)
+        if len(entries):
+            self._entries.append(entries)
+            self.progress.take_entries(entries)
         for note in notes:
             match note:
                 case StackSample():
                     self._samples.append(note)
+                    self.progress.take_sample(note)
                 case Namesakes(files):
                     self.places.tell_apart(files)
                 case DeviceMemory(allocated, spare):
@@ -98,6 +108,11 @@ class Accounts:
         for sample in samples:
             spot = self.places.add(sample)
             self.slow_steps.serves_requests |= spot.activity == "idle" if spot else True
+            if spot:
+                self.timeline.add_sample(sample.at, sample.in_step_ns, spot)
+        self.timeline.has_trained, batches, self._entries = self.log.has_trained, self._entries, []
+        for entries in batches:
+            self.timeline.take(entries, self.pace.threshold)
         self.slow_steps.serves_requests &= not self.log.has_trained
         if finished is None:
             return
@@ -119,8 +134,9 @@ class Accounts:
         self.record.incidents = [*self.record.incidents[1 - _MOST_INCIDENTS :], incident]
         self.has_news = True
 
-    def prepare_writing(self) -> None:
+    def prepare_writing(self, now: int, stopping_ns: int) -> None:
         record, self.has_news = self.record, False
+        record.spent = self.timeline.spent_until(now, self.pace.threshold, record.ending == "finished", stopping_ns)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.places.by_step())
         record.spare_host_bytes = self._process.spare_bytes(record.world_size) or record.spare_host_bytes
@@ -134,6 +150,17 @@ class Accounts:
             sources = self.record.capture_sources | {start: source}
             self.record.capture_sources = {start: sources[start] for start, _ in captures if start in sources}
 
+    def _add_interludes(self, finished: Finished) -> list[int]:
+        """Returns the steps that are long by design. One with a checkpoint stays a slow step, which has its line."""
+        interludes, long_steps = self.timeline.interludes, []
+        for step in [step for step in interludes if step <= finished.steps[-1]]:
+            own = interludes.pop(step)
+            for timer, activity in _INTERLUDES.items():
+                if own[activity] >= _LEAST_INTERLUDE_NS:
+                    finished.timers.setdefault(timer, {}).setdefault(step, own[activity])
+                    long_steps += [step] * (timer != "checkpoint")
+        return long_steps
+
     def _add(self, finished: Finished) -> None:
         steps, durations = finished.steps, finished.durations
         self.record.counted_until_step = int(steps.max()) + 1
@@ -141,6 +168,7 @@ class Accounts:
         for window in self.ignored.scheduled_between(int(steps[0]), int(steps[-1])):
             self._mark_capture(window.start, window.end, window.source)
         is_counted = self.ignored.counts(steps) & ~self._suspensions.interrupted(finished.ends, durations)
+        is_counted &= ~np.isin(steps, self._add_interludes(finished))
         is_slow = self.slow_steps.find(finished, is_counted)
         self.log.keep(finished, is_counted, is_slow)
         self.places.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))

@@ -1,7 +1,10 @@
-"""Tell from a stack whether a thread is at its own work, waits for other ranks, or is idle until a request comes."""
+"""Tell from a stack what a thread is doing: its own work, waiting for other ranks or a request, or starting up."""
 
 import linecache
 import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
 
 from profiler.user_code import OUR_FOLDER, Stack, is_user_code, waits_for_requests
 
@@ -11,6 +14,59 @@ _compiles = re.compile(
     r".*/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py"
 ).match
 _saves = re.compile(r".*/(torch/serialization\.py|torch/distributed/checkpoint/|safetensors/torch\.py)").match
+_loads = re.compile(
+    r".*/(torch/serialization\.py|torch/distributed/checkpoint/|safetensors/|transformers/modeling_utils\.py)"
+).match
+NameLine = Callable[[str, int | None, str], str]
+
+
+class Doing(NamedTuple):
+    """As in `Spent`."""
+
+    activity: str
+    where: str | None = None
+    detail: str | None = None
+
+
+def place_of(stack: Stack, name_line: NameLine) -> str | None:
+    """The user's innermost line with its caller, since a helper that sleeps or reads says little by itself."""
+    own = [frame for frame in stack if is_user_code(frame.file)][:-3:-1]
+    return (
+        ", from ".join(name_line(*frame) for at, frame in enumerate(own) if not at or frame.function != "<module>")
+        or None
+    )
+
+
+def doing_at_startup(stack: Stack, name_line: NameLine) -> Doing:
+    where, detail = place_of(stack, name_line), None
+    own = max((at for at, frame in enumerate(stack) if is_user_code(frame.file)), default=-1)
+    called = stack[own + 1 :]
+    if is_compiling(called):
+        return Doing("compile", where)
+    if any(frame.file.startswith("<frozen importlib") for frame in called):
+        return Doing("startup", None, "imports")
+    if any(frame.function in ("init_process_group", "init_device_mesh", "new_group") for frame in called):
+        detail = "process_group"
+    elif any(
+        _loads(frame.file) and ("load" in frame.function or frame.function == "from_pretrained") for frame in stack
+    ):
+        detail = "loading"
+    return Doing("startup", where, detail)
+
+
+def is_compiling(stack: Stack) -> bool:
+    return any(_compiles(frame.file) for frame in stack)
+
+
+def is_saving(stack: Stack) -> bool:
+    """Saving may call the user's own code, to pickle an object."""
+    return any(_saves(frame.file) and "load" not in frame.function for frame in stack)
+
+
+def modules_in(stack: Stack) -> tuple[object, ...]:
+    """Which module's forward pass runs, called from where. It stays the same while that pass is stuck in a loop."""
+    forwards = [frame for caller, frame in pairwise(stack) if caller.function == "_call_impl"]
+    return (*forwards[:-1], *((frame.file, frame.function) for frame in forwards[-1:]))
 
 
 def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: bool) -> str:
@@ -23,9 +79,9 @@ def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: boo
             break
         if not file.startswith(OUR_FOLDER):
             called.append((file, function))
-    if any(_compiles(file) for file, _ in called):
+    if is_compiling(stack):
         return "compile"
-    if any(_saves(file) and "load" not in function for file, function in called):
+    if is_saving(stack):
         return "checkpoint"
     if has_peers and called:
         waiting = next((file for file, _ in called if not file.endswith(("/torch/_ops.py", "/eval_frame.py"))), "")

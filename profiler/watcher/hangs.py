@@ -1,4 +1,4 @@
-"""Notice a step that does not end, and note where this rank stands. Analysis sets the ranks' notes side by side."""
+"""Notice a job that makes no progress, and note where this rank stands. Analysis sets the ranks' notes side by side."""
 
 import logging
 from collections.abc import Callable
@@ -9,11 +9,22 @@ from msgspec.structs import replace
 from profiler.logs import log
 from profiler.ranks import said_by_rank
 from profiler.store.journal import STEP, STEP_BEGAN, THREAD
-from profiler.store.journal_notes import AllStacks, JobDescription, LogLine, Message, News, Note, Question, StackSample
+from profiler.store.journal_notes import (
+    AllStacks,
+    JobDescription,
+    LastStep,
+    LogLine,
+    Message,
+    News,
+    Note,
+    Question,
+    StackSample,
+)
 from profiler.store.monitor_record import QUIET_STATES, Call, Hang
 from profiler.user_code import Stack
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.job_process import Process
+from profiler.watcher.places import Spot
 from profiler.watcher.record_files import RecordFiles
 from profiler.watcher.suspensions import Suspensions
 
@@ -24,7 +35,7 @@ _STACKS_NS, _COLLECTIVES_NS = 1_000_000_000, 3_000_000_000
 
 @dataclass
 class _Suspicion:
-    """A step that has reached hang_seconds, while the job's answers are awaited."""
+    """A job that has been quiet for hang_seconds, while the job's answers are awaited."""
 
     step: int
     began: int
@@ -49,6 +60,11 @@ class Hangs:
         self._process, self._suspensions, self._files, self._send = process, suspensions, files, send
         self._open = next((hang for hang in self._record.hangs[-1:] if hang.ended_at is None), None)
         self._suspicion: _Suspicion | None = None
+        self._open_since = 0
+        self._blocked: tuple[int, int | None] = (0, None)
+        """When the job last made progress, and what `blocked_since` said once it had been quiet for a while."""
+        self.is_quiet = self.is_at_work = self.a_peer_is_at_work = self._is_stopping = False
+        """It has made no progress for half of the limit. Or it has, in a step that is longer than that."""
 
     @property
     def is_hanging(self) -> bool:
@@ -60,28 +76,49 @@ class Hangs:
 
     def update(self, now: int, notes: list[Note], calls: list[Call] | None, is_over: bool) -> bool:
         """`calls` is where the rank stands, if it has just said so. Returns whether a hang has been noted."""
-        step, began = self._words[STEP], self._words[STEP_BEGAN]
-        is_new = False
+        self._is_stopping |= any(isinstance(note, LastStep) for note in notes)
+        step, began, is_new = self._words[STEP], self._latest_progress(now, calls), False
         if suspicion := self._suspicion:
             answers = [note for note in notes if isinstance(note, AllStacks) and note.sample.step == suspicion.step]
             suspicion.stacks = suspicion.stacks or next(iter(answers), None)
             suspicion.calls = suspicion.calls if calls is None else calls
             is_new = is_over or step != suspicion.step or self._has_heard_enough(suspicion, now)
-            if is_new:
+            if now - began <= self._limit_ns and step == suspicion.step:
+                self._suspicion, is_new = None, False
+            elif is_new:
+                suspicion.began = began if step == suspicion.step else suspicion.began
+                self._open_since = suspicion.began
                 self._suspicion = None
                 self._note_hang(suspicion, now, may_look=step == suspicion.step and not is_over)
         if hang := self._open:
             has_resumed = hang.state == "suspended" and not self._suspensions.is_suspended and not is_over
-            if hang.step != step or has_resumed:
+            if hang.step != step or has_resumed or (self._open_since < began and now - began <= self._limit_ns):
                 end = next((one.end for one in reversed(self._accounts.log.kept) if one.step == hang.step), began)
                 hang.ended_at, self._open = self._job.unix_seconds(now if has_resumed else end), None
                 self._accounts.has_news = True
-        elif not (self._suspicion or is_over or step == self._accounts.ignored.latest_step):
+        elif not (self._suspicion or is_over or self._is_stopping):
             is_new = self._look_for_hang(step, began, now)
         return is_new
 
+    @property
+    def _limit_ns(self) -> float:
+        return max(self._job.monitor.hang_seconds * 1e9, self._accounts.pace.threshold or 0)
+
+    def _latest_progress(self, now: int, calls: list[Call] | None) -> int:
+        progress, step_began, limit = self._accounts.progress, self._words[STEP_BEGAN], self._limit_ns
+        progress.note(step_began)
+        for call in calls or ():
+            progress.note(min(int(call.at * 1e9) - self._job.unix_offset_ns, now))
+        if now - progress.at > limit / 8:
+            progress.look_at_files(now)
+        self.is_quiet = now - progress.at > limit / 2
+        self.is_at_work = progress.at - step_began > limit / 2 and now - progress.at <= limit
+        if self.is_quiet and self._blocked[0] != progress.at:
+            self._blocked = (progress.at, self._process.blocked_since(self._job.native_thread))
+        return progress.at
+
     def _look_for_hang(self, step: int, began: int, now: int) -> bool:
-        limit = max(self._job.monitor.hang_seconds * 1e9, self._accounts.pace.threshold or 0)
+        limit = self._limit_ns
         if now - began <= limit:
             return False
         self._accounts.count()
@@ -89,7 +126,17 @@ class Hangs:
             # That is no hang, but other ranks may be waiting for this one.
             hang = self._hang_at(step, began, now, self._accounts.places.latest)
             self._keep(replace(hang, state="suspended"))
+            self._open_since = began
             return True
+        latest = self._accounts.places.latest
+        if (
+            self.a_peer_is_at_work
+            and latest
+            and latest.stack
+            and self._accounts.places.spot_of(latest).activity == "peers"
+        ):
+            self._accounts.progress.note(now - int(limit / 2))
+            return False
         if self._suspensions.running_ns(began, now) > limit:
             self._suspicion = _Suspicion(step, began, now, self._accounts.places.latest)
             self._send(Question("stacks"))
@@ -138,12 +185,31 @@ class Hangs:
         hang = Hang(step, "", "", began_at=self._job.unix_seconds(began), noticed_at=self._job.unix_seconds(now))
         if sample and sample.stack:
             spot = self._accounts.places.spot_of(sample)
-            state = "own" if spot.activity in ("checkpoint", "compile") else spot.activity
+            state = (
+                "peers" if spot.activity == "peers" else "idle" if self._awaits_a_request(spot, sample.stack) else "own"
+            )
             return replace(hang, where=spot.where, stack=spot.stack, state=state)
         if sample is None:
             return replace(hang, where="a place that was not sampled")
         # A server's thread ends with its request.
         return replace(hang, where="a thread that has ended", state="own" if self._accounts.log.has_trained else "idle")
+
+    def _awaits_a_request(self, spot: Spot, stack: Stack) -> bool:
+        """A queue, a socket or an event loop says so itself. Any other wait counts between two requests."""
+        steps = self._accounts.timeline.steps
+        if (
+            self._accounts.log.has_trained
+            or steps.is_in_forward
+            or any("/torch/" in frame.file for frame in stack[-8:])
+        ):
+            return False
+        if spot.activity == "idle" or not steps.has_served or steps.has_begun_work:
+            return spot.activity == "idle"
+        # One long sleep, or a wait for a lock, can be ended by no request. A loop that polls can.
+        blocked = (
+            self._process.blocked_since(self._job.native_thread) if self._words[THREAD] == self._job.thread else None
+        )
+        return blocked is None or blocked != self._blocked[1] or stack[-1].file.endswith("/threading.py")
 
     def _keep(self, hang: Hang) -> None:
         """An idle rank is noted too, since others may be waiting for it."""
@@ -156,7 +222,7 @@ class Hangs:
         if hang.stack_age_seconds is not None:
             place = f"and was last seen {hang.stack_age_seconds:.0f} s ago, {place}"
             stacks = f"The last sample, {hang.stack_age_seconds:g} s old. Install py-spy to see all threads.\n{stacks}"
-        message = f"Step {hang.step} has run for {seconds:.0f} s, {place}."
+        message = f"Step {hang.step} has made no progress for {seconds:.0f} s, {place}."
         if hang.state == "peers":
             message = f"Step {hang.step} has waited for other ranks for {seconds:.0f} s, {place}."
             hint = "To see for which, run profiler status."

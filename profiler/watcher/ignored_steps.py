@@ -14,17 +14,19 @@ _STEPS_AFTER = 2
 
 class IgnoredSteps:
     def __init__(self, first_counted_step: int, schedule: StaticParam | None) -> None:
-        self.latest_step: int | None = None
-        """The latest that a trainer has said to be long by design."""
         self._first_counted_step = first_counted_step
         self._schedule = schedule
         self._ranges: deque[tuple[int, int]] = deque(maxlen=256)
+        self._windows: deque[range] = deque(maxlen=16)
 
     def add_window(self, warm_up_from: int, end: int) -> None:
         self._ranges.append((warm_up_from, end + _STEPS_AFTER))
+        self._windows.append(range(warm_up_from, end + _STEPS_AFTER))
+
+    def is_captured(self, step: int) -> bool:
+        return any(step in window for window in self._windows) or bool(self.scheduled_between(step, step + 1))
 
     def add_step(self, step: int) -> None:
-        self.latest_step = step
         if (step, step + 1) not in self._ranges:
             self._ranges.append((step, step + 1))
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import struct
 from pathlib import Path
@@ -11,12 +12,14 @@ import psutil
 
 from profiler import host_memory
 from profiler.host_cores import CoreMeter
+from profiler.store.attempt import Ending
 from profiler.store.journal_notes import GOT_SIGTERM, Ended
 from profiler.store.manifest import CoreUse
 from profiler.user_code import Stack
 from profiler.watcher.py_spy import read_stacks
 
 _DIED = "the job died without a word"
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 # PIDFD_GET_INFO and PIDFD_INFO_EXIT of Linux 6.15. The structure begins with a mask, and ends with the exit status.
 _GET_INFO, _WANTS_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 # Fields of /proc/PID/stat, counted from the one after the name.
@@ -46,6 +49,13 @@ class Process:
         """How long that thread has been ready to run, but has had to wait."""
         return 0.0
 
+    def written_bytes(self) -> int | None:
+        return None
+
+    def blocked_since(self, native_thread: int) -> int | None:
+        """A number that stays the same for as long as that thread is in one sleep or one wait for a lock. Else None."""
+        return None
+
     def stacks(self) -> dict[int, Stack]:
         """By Python's id of each thread, if they can be read from outside."""
         return {}
@@ -56,7 +66,7 @@ class GoneProcess(Process):
         self._last_seen_ns = last_seen_ns
 
     def death(self, now: int) -> Ended:
-        return Ended(_DIED, self._last_seen_ns, was_killed=True)
+        return Ended(_DIED, self._last_seen_ns, was_killed=True, ending="killed")
 
 
 class JobProcess(Process):
@@ -76,15 +86,18 @@ class JobProcess(Process):
         if self._pid in (os.getppid(), os.getpid()) and not self.has_hung_up:
             return None
         status = self._exit_status()
+        ending: Ending = "killed"
         if status is None:
             reason = _DIED
         elif os.WIFEXITED(status):
             reason = f"the job exited with status {os.WEXITSTATUS(status)}, without running its exit handlers"
+            ending = "failed" if os.WEXITSTATUS(status) else "finished"
         else:
             names = {number.value: number.name for number in signal.Signals}
             name = names.get(os.WTERMSIG(status), f"signal {os.WTERMSIG(status)}")
             reason = GOT_SIGTERM if name == "SIGTERM" else f"the job was killed by {name}"
-        return Ended(reason, now, was_killed=True)
+            ending = "failed" if name in _CRASHES else "killed"
+        return Ended(reason, now, was_killed=True, ending=ending)
 
     def is_suspended(self) -> bool:
         return self._stat()[_STATE : _STATE + 1] in ([b"T"], [b"t"])
@@ -103,6 +116,18 @@ class JobProcess(Process):
         with contextlib.suppress(OSError, ValueError, IndexError):
             return int(Path(f"/proc/{self._pid}/task/{native_thread}/schedstat").read_bytes().split()[1]) / 1e9
         return 0.0
+
+    def written_bytes(self) -> int | None:
+        with contextlib.suppress(psutil.Error, OSError, ValueError, AttributeError):
+            return int(psutil.Process(self._pid).io_counters().write_chars)
+        return None
+
+    def blocked_since(self, native_thread: int) -> int | None:
+        thread = Path(f"/proc/{self._pid}/task/{native_thread}")
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            if re.search(b"futex|nanosleep", (thread / "wchan").read_bytes()):
+                return int((thread / "schedstat").read_bytes().split()[2])
+        return None
 
     def stacks(self) -> dict[int, Stack]:
         return read_stacks(self._pid)

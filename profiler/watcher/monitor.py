@@ -8,7 +8,6 @@ from profiler.store import journal
 from profiler.store.flight_entries import standing
 from profiler.store.journal import Entries, JournalReader
 from profiler.store.journal_notes import (
-    STOP_WAS_CALLED,
     CaptureWanted,
     Collectives,
     Ended,
@@ -16,10 +15,12 @@ from profiler.store.journal_notes import (
     Message,
     Note,
     Question,
+    StackSample,
 )
 from profiler.store.monitor_record import Call
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.arrivals import ArrivalLog
+from profiler.watcher.control.status import Health
 from profiler.watcher.hangs import Hangs
 from profiler.watcher.job_process import Process
 from profiler.watcher.record_files import RecordFiles
@@ -54,19 +55,32 @@ class Monitor:
         self._hangs = Hangs(job, accounts, reader.words, process, suspensions, files, send)
         self._flush_ns = max(job.monitor.flush_seconds, job.world_size / _FLUSHES_PER_SECOND) * SECOND
         self._flushed_at, self._uploaded_at = job.began_ns - self._flush_ns, job.began_ns
+        self._record.flush_seconds = max(self._flush_ns, _UPLOAD_NS if job.monitor_destination else 0) / SECOND
+        self._latest_sample: StackSample | None = None
         self._count_at = self._read_at = self._answer_due = 0
 
-    @property
-    def is_hanging(self) -> bool:
-        return self._hangs.is_hanging
+    def health(self, now: int) -> Health:
+        hangs, places, words = self._hangs, self._accounts.places, self._words
+        is_long = words[journal.STEP] == self._job.first_step or now - words[journal.STEP_BEGAN] > max(
+            words[journal.SLOW_NS], SECOND
+        )
+        sample = self._latest_sample if is_long else None
+        where = places.spot_of(sample).place if sample and sample.stack else None
+        return Health(hangs.is_hanging, hangs.is_quiet, hangs.is_at_work, where)
 
     @property
     def awaits_an_answer(self) -> bool:
         return bool(self._answer_due) or self._hangs.awaits_an_answer
 
-    def update(self, now: int, entries: Entries, notes: list[Note], ended: Ended | None) -> list[Note]:
+    def update(
+        self, now: int, entries: Entries, notes: list[Note], ended: Ended | None, a_peer_is_at_work: bool
+    ) -> list[Note]:
         """Take what is new in the journal. Returns the monitor's own wishes for captures."""
-        accounts, now = self._accounts, ended.at if ended else now
+        accounts, stopping_ns = self._accounts, max(now - ended.at, 0) if ended and not ended.was_killed else 0
+        now, self._hangs.a_peer_is_at_work = ended.at if ended else now, a_peer_is_at_work
+        self._latest_sample = next(
+            (note for note in reversed(notes) if isinstance(note, StackSample)), self._latest_sample
+        )
         accounts.take(entries, notes)
         self._arrivals.wall_clock.observe(now)
         answers = [note for note in notes if isinstance(note, Collectives)]
@@ -91,7 +105,7 @@ class Monitor:
         else:
             self._ask_for_collectives_if_due(now)
         if ended or is_new_hang or (is_due and not self._files.is_busy):
-            self._flush(now, uploads=not ended and (is_new_hang or now - self._uploaded_at >= _UPLOAD_NS))
+            self._flush(now, stopping_ns, uploads=not ended and (is_new_hang or now - self._uploaded_at >= _UPLOAD_NS))
         has_slowed, accounts.has_slowed = accounts.has_slowed and not ended, False
         return [CaptureWanted("monitor", None, self._words[journal.STEP])] if has_slowed else []
 
@@ -123,14 +137,15 @@ class Monitor:
     def _end(self, ended: Ended, calls: list[Call]) -> None:
         record = self._record
         record.ended, record.was_killed, record.has_lost_a_peer = ended.reason, ended.was_killed, ended.has_lost_a_peer
-        if ended.reason != STOP_WAS_CALLED:
+        record.ending, record.failure = ended.ending, ended.failure
+        if ended.ending != "finished":
             self._accounts.add_incident(ended.reason, self._words[journal.STEP], calls)
 
-    def _flush(self, now: int, uploads: bool) -> None:
+    def _flush(self, now: int, stopping_ns: int, uploads: bool) -> None:
         accounts, record = self._accounts, self._record
         self._flushed_at, self._uploaded_at = now, now if uploads else self._uploaded_at
         record.step, record.written_at = self._words[journal.STEP], self._job.unix_seconds(now)
-        accounts.prepare_writing()
+        accounts.prepare_writing(now, stopping_ns)
         interval = accounts.tally.take_interval()
         scalars = scalars_of(interval, self._job.monitor.samples_per_step, accounts.memory) if interval else {}
         self._files.write_record(msgspec.json.encode(record), record.step, scalars, uploads)

@@ -7,7 +7,8 @@ from itertools import islice
 
 from profiler.store.journal_notes import StackSample
 from profiler.store.monitor_record import SampledPlace
-from profiler.user_code import OUR_FOLDER, FileNames, Stack, is_user_code, own_line
+from profiler.user_code import OUR_FOLDER, FileNames, Stack, is_user_code, own_line, with_own_line
+from profiler.watcher.activities import Doing, doing_at_startup, place_of
 
 _MOST_FRAMES, _MOST_SPOTS, _MOST_SAMPLES, _LATEST_SAMPLES = 40, 500, 1024, 200
 _PLACES_KEPT, _CALLERS_KEPT = 10, 3
@@ -21,6 +22,9 @@ class Spot:
     activity: str
     stack: list[str]
     callers: list[str]
+    place: str
+    """`where`, with its caller."""
+    at_startup: Doing
 
 
 @dataclass(slots=True)
@@ -51,7 +55,8 @@ class Places:
             return None
         frame, activity = own_line(stack), self._activity(sample)
         # One line may call several things, such as a model and then backward().
-        key = (frame, activity, *(called.function for called in stack[stack.index(frame) + 1 :][:1]))
+        at = stack.index(frame)
+        key = (frame, activity, *stack[:at][-1:], *(called.function for called in stack[at + 1 :][:1]))
         if key not in self._spots:
             if len(self._spots) >= _MOST_SPOTS:
                 self._spots.clear()
@@ -78,8 +83,10 @@ class Places:
             where=name(*frame),
             function=name(frame.file, frame.line if is_outermost else None, frame.function),
             activity=self._activity(sample),
-            stack=[name(*one) for one in shown[-_MOST_FRAMES:]],
+            stack=with_own_line([name(*one) for one in shown], name(*frame), _MOST_FRAMES),
             callers=[name(*one) for one in callers[-_CALLERS_KEPT:]],
+            place=place_of(sample.stack, name) or name(*frame),
+            at_startup=doing_at_startup(sample.stack, name),
         )
 
     def blame(self, extras: dict[int, float], normal_ns: float) -> dict[int, Spot]:

@@ -50,8 +50,6 @@ class SlowSteps:
             if is_idle or (step in self.disturbed_steps and extra < _MOST_DISTURBANCE_NS):
                 is_slow[at] = is_counted[at] = False
                 continue
-            if spot and spot.activity == "checkpoint":
-                finished.timers.setdefault("checkpoint", {}).setdefault(step, int(extra))
             self._note_slow_step(step, float(extra), normal, spot, collecting)
         return is_slow
 

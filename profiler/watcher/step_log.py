@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler.store.journal import BACKWARD, LOADER, OPTIMIZER, PHASE_BEGINS, STEP_BEGINS, TIMER, Entries
+from profiler.store.journal import BACKWARD, LOADER, OPTIMIZER, PHASE_BEGINS, STEP_BEGINS, TIMELINE_ONLY, TIMER, Entries
 from profiler.store.journal_notes import JobDescription
 from profiler.store.monitor_record import RecentStep
 
@@ -148,7 +148,8 @@ class StepLog:
         edges = self.edges if self._job.world_size > 1 else None
         for kind, name, step, thread, at, value in zip(*(entries[column].tolist() for column in _COLUMNS), strict=True):
             if kind == TIMER:
-                totals[name][step] += value
+                if name not in TIMELINE_ONLY:
+                    totals[name][step] += value
                 continue
             # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
             is_nested = thread in depths

@@ -8,6 +8,7 @@ from profiler.errors import ProfilerError, describe
 from profiler.store.journal import ENTRIES, STEP, STEP_BEGAN, Journal, JournalReader
 from profiler.store.journal_notes import Ended, Fault, Message
 from profiler.watcher.control.listener import Listener
+from profiler.watcher.control.status import Health
 from profiler.watcher.job_process import GoneProcess, Process
 from profiler.watcher.monitor import Monitor
 from profiler.watcher.record_files import RecordFiles
@@ -48,13 +49,13 @@ class Watcher:
         monitor, is_hurried = self._monitor, len(entries) > ENTRIES / 8 * self._seconds
         if monitor:
             try:
-                notes += monitor.update(now, entries, notes, self.ended)
+                notes += monitor.update(now, entries, notes, self.ended, self._listener.a_peer_is_at_work)
                 is_hurried |= monitor.awaits_an_answer
             except Exception as error:
                 if self.ended:
                     raise
                 self._send(Fault(f"The monitor failed: {describe(error)}. The job goes on.", f"monitor {type(error)}"))
-        self._listener.update(notes, bool(monitor and monitor.is_hanging), self._suspensions.is_lasting)
+        self._listener.update(notes, monitor.health(now) if monitor else Health(), self._suspensions.is_lasting)
         is_calm = now > self._calm_from and not self._suspensions.is_suspended
         self._seconds = _HURRIED_SECONDS if is_hurried else self._calm_seconds if is_calm else LOOK_SECONDS
         return self._seconds

@@ -11,7 +11,11 @@ from profiler.analysis.rank_summary import Place
 from profiler.store.layout import CAPTURE_NAME
 from profiler.store.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
 
-_INTERLUDE_FIX = {"checkpoint": "save_in_background", "validation": "validate_less_often"}
+_INTERLUDE_FIX = {
+    "checkpoint": "save_in_background",
+    "validation": "validate_less_often",
+    "first_batch": "persistent_workers",
+}
 _MOST_SLOWDOWNS = 3
 
 
@@ -34,8 +38,12 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
             found.append(stalls)
     for interlude in _interludes(records):
         # In a plain loop, a checkpoint is also a slow step, which has its line.
-        same = [one for one in found if one.cause is None and abs(one.share - interlude.share) <= 0.01]
-        interlude.place = same[0].place if same else None
+        same = [
+            one
+            for one in found
+            if one.cause is None and set(one.steps) & set(interlude.steps) and one.share <= 1.25 * interlude.share
+        ]
+        interlude.place = same[0].place if same else interlude.place
         found = [one for one in found if one not in same[:1]] + [interlude]
     return found
 
@@ -60,7 +68,7 @@ def find_recompiles(records: list[MonitorRecord]) -> Stalls | None:
 
 
 def _interludes(records: list[MonitorRecord]) -> Iterator[Stalls]:
-    """Under a trainer these are no slow steps, but they cost the run all the same."""
+    """These are mostly no slow steps, but they cost the run all the same."""
     for name, fix in _INTERLUDE_FIX.items():
         if timed := [record for record in records if name in record.timers and record.timers[name].count]:
             record = max(timed, key=lambda one: one.timers[name].total)
@@ -68,6 +76,21 @@ def _interludes(records: list[MonitorRecord]) -> Iterator[Stalls]:
             ranks = [one.rank for one in timed if one.timers[name].total >= thresholds.AFFECTED_SHARE * worst.total]
             steps = record.interlude_steps.get(name, [])
             stalls = _stalls(record, ranks, worst.total, worst.count, steps, name, fix)
+            parts = (
+                [
+                    one
+                    for one in record.spent.parts
+                    if one.activity == name.replace("validation", "evaluation") and one.where
+                ]
+                if record.spent
+                else []
+            )
+            stalls.place = Place.of_line(max(parts, key=lambda part: part.seconds).where) if parts else None
+            if name == "first_batch":
+                stalls.id, stalls.restarts_workers = (
+                    "data_loading",
+                    bool(record.spent and record.spent.restarts_workers),
+                )
             if stalls.share >= thresholds.LEAST_COMMON_SHARE and stalls.total_us >= thresholds.LEAST_STALL_US:
                 yield stalls
 

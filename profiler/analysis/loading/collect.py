@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
-from profiler.analysis.monitored_run import summarise_run
+from profiler.analysis.monitored_run import add_wall_clock, summarise_run
 from profiler.analysis.summary import MonitoredRun, Summary
+from profiler.analysis.wall_clock import account_for, join_attempts, try_of
 from profiler.errors import ProfilerError, describe
 from profiler.store import places
 from profiler.store.archives import split_member
@@ -66,17 +67,23 @@ def collect_summary(
             (slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: (slow.step, slow.rank)
         )
     ]
-    return share_gains(Summary(captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings))
+    clock = next((run.wall_clock for run in reversed(runs) if run.wall_clock), None)
+    return share_gains(
+        Summary(wall_clock=clock, captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings)
+    )
 
 
 def share_gains(summary: Summary) -> Summary:
     """One answer has one figure for a fix. A capture sees more than the monitor, so its run's latest has the say."""
     latest = {capture.ranks[0].run: capture for capture in summary.captures if capture.ranks}
     for run in summary.runs:
+        mean = next((timer.mean_us for rank in run.ranks[:1] for timer in rank.timers if timer.name == "step"), None)
+        if mean and (capture := latest.get(run.name)) and capture.mfu:
+            run.mfu = round(capture.mfu * capture.told_step_us / mean, 4)
         for at, finding in enumerate(run.findings if run.name in latest else ()):
             if same := next(filter(finding.is_same_as, latest[run.name].findings), None):
                 run.findings[at] = replace(same, explains=finding.explains)
-                run.verdict = same.message if at == 0 and not run.has_died else run.verdict
+                run.verdict = same.message if at == 0 and not run.headline else run.verdict
     return summary
 
 
@@ -129,11 +136,17 @@ def summarise_traces(
 
 def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
     records: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
+    damaged = set()
     for path in paths:
         try:
             record = read_monitor_record(path)
             records[record.run].append(record)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
+            damaged.add(printable(os.path.basename(os.path.dirname(os.path.dirname(path)))))
+    runs, unread = {name: summarise_run(name, own) for name, own in records.items()}, sorted(damaged - records.keys())
+    tries = filter(None, (try_of(name, runs[name].state, own) for name, own in records.items()))
+    for attempts in join_attempts(list(tries), unread):
+        add_wall_clock(runs[attempts[-1].run], account_for(attempts, unread))
     # A run's name has the local time of its host, so it only decides between records that have no time.
-    return sorted((summarise_run(*run) for run in records.items()), key=lambda run: (run.began_at, run.name))
+    return sorted(runs.values(), key=lambda run: (run.began_at, run.name))

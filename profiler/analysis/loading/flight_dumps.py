@@ -126,7 +126,7 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     deadlock = find_deadlock(standings, [*absent, *unreadable])
     deadlock.absent = absent
     finding = hang_finding(deadlock if deadlock.culprits else find_deadlock(standings, unreadable), Job(has_ranks=True))
-    return MonitoredRun(name=name, verdict=finding.message, warnings=warnings, findings=[finding])
+    return MonitoredRun(name=name, state="hung", verdict=finding.message, warnings=warnings, findings=[finding])
 
 
 def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict[str, str]) -> Standing:

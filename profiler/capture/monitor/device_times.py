@@ -15,7 +15,7 @@ from profiler.capture.torch_compat.eager_hook import EagerHook
 from profiler.logs import log
 from profiler.store.journal import LOADER, STEP_BEGINS, THREAD, TIMER, WriteEntry
 
-_MOST_UNREAD = 4096
+_MOST_UNREAD, _MOST_UNREAD_NS = 4096, 500_000_000
 _ANCHOR_NS = 1_000_000_000
 _MOST_DRIFT = 1e-4
 
@@ -34,7 +34,7 @@ class DeviceTimes:
         self.is_following = self._is_working = False
         self._write, self._words = write, words
         self._device: Any = None
-        self._index = 0
+        self._index = self._read_at = 0
         self._idle_stream: Any = None
         self._anchor: _Anchor | None = None
         self._read_anchor: _Anchor | None = None
@@ -54,7 +54,10 @@ class DeviceTimes:
         if kind == TIMER:
             self._write(kind, name, step, thread, at, value)
         elif is_step or (not in_backward() and (name != LOADER or thread == self._words[THREAD])):
-            self._when_reached(at, lambda at, on_host: self._write(kind, name, step, thread, at, on_host), is_step)
+            # A long evaluation has no step, and its passes are the sign of its progress.
+            reads = is_step or at - self._read_at > _MOST_UNREAD_NS
+            self._read_at = at if reads else self._read_at
+            self._when_reached(at, lambda at, on_host: self._write(kind, name, step, thread, at, on_host), reads)
 
     def _when_reached(self, now: int, action: Callable[[int, int], None], reads: bool) -> None:
         """`action` is given the device's time and the host's."""

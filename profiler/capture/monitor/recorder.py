@@ -69,6 +69,8 @@ class MonitorRecorder:
         step, began, normal = words[STEP], words[STEP_BEGAN], words[NORMAL_NS]
         (looked_at, step_before, began_before), self._looked = self._looked, (now, step, began)
         elapsed = now - began
+        # However long a step is, its samples must still show whether it makes progress.
+        spread = min(elapsed, int(self._job.monitor.hang_seconds * 1e9))
         is_overdue = normal and elapsed > _SLOWER * normal and 2 * elapsed > words[SLOW_NS]
         is_slower = step > step_before and began - began_before > _SLOWER * normal * (step - step_before)
         is_eager = is_overdue or is_slower or not normal or now - self._job.began_ns < _FIRST_SECONDS_NS
@@ -80,9 +82,9 @@ class MonitorRecorder:
             self._journal.add_note(self._note_of(sample, since, elapsed))
             self._note_slow_facts(now)
             if is_overdue and not (words[SERVES_REQUESTS] and _waits_for_requests(sample)):
-                return now + max(_OVERDUE_SAMPLE_NS, normal // 5, elapsed // 25)
+                return now + max(_OVERDUE_SAMPLE_NS, normal // 5, spread // 25)
         calm = min(max(_LOOK_NS, 3 * normal), _CALM_SAMPLE_NS)
-        usual = max(_EAGER_SAMPLE_NS if is_eager else calm, normal // 5, elapsed // 10)
+        usual = max(_EAGER_SAMPLE_NS if is_eager else calm, normal // 5, spread // 10)
         return now + int(usual * (0.5 + self._jitter.random()))
 
     def answer(self, about: str) -> None:

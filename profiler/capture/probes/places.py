@@ -6,13 +6,16 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler as autograd_profiler
 from torch.utils.data._utils import fetch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from profiler.capture.probes.probe import Probe
 
 # No release has a hook for a DataLoader's fetch, or for a backward pass.
 LOADER_FETCH = Probe(lambda: _BaseDataLoaderIter, "__next__")
 BACKWARD_PASS = Probe(lambda: torch.autograd, "_engine_run_backward")
+# Nor for the start of an epoch, or for a save. torch.save itself is left alone, since pickle finds it by its name.
+EPOCH_START = Probe(lambda: DataLoader, "__iter__")
+SAVING = Probe(lambda: torch.serialization, "_save")
 # Only for `profiler compare`: a worker's making of one batch, and the factor by which a loss is scaled.
 WORKER_FETCHES = (
     Probe(lambda: fetch._MapDatasetFetcher, "fetch"),

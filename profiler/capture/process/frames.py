@@ -63,8 +63,11 @@ def owner_of_caller(attribute: str) -> Any:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    """Of a very deep stack, only the innermost part."""
-    return [_frame(one.f_code.co_filename, one.f_lineno or 0, one.f_code.co_name) for one in frames_from(frame)][::-1]
+    """Of a very deep stack, only the innermost part, and the user's innermost frame if that lies outside it."""
+    frames = frames_from(frame)
+    if len(frames) == MOST_DEPTH and not any(is_user_code(one.f_code.co_filename) for one in frames):
+        frames += [one for one in frames_from(frames[-1], 20 * MOST_DEPTH) if is_user_code(one.f_code.co_filename)][:1]
+    return [_frame(one.f_code.co_filename, one.f_lineno or 0, one.f_code.co_name) for one in frames][::-1]
 
 
 def namesakes() -> list[str]:

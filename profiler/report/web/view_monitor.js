@@ -69,8 +69,11 @@ async function monitorView(app) {
       "section",
       { class: "card" },
       controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null }))),
-      run.findings.length ? run.items.map((item) => findingItem(item)) : el("h3", {}, run.verdict),
+      run.ranks.length > 0 && el("p", { id: "run-state" }, `State: ${run.state}.${run.heard_at ? ` Last heard at ${new Date(run.heard_at * 1000).toLocaleString()}.` : ""}${run.mfu ? ` Its MFU is ${percent(run.mfu)}.` : ""}`),
+      (run.headline || !run.findings.length) && el("h3", {}, run.headline || run.verdict),
+      run.items.map((item) => findingItem(item)),
     ),
+    run.wall_clock?.total_seconds > 0 && wallClockCard(run.wall_clock),
   ];
   if (!run.ranks.length) return lead;
   const choices = [address.numbers("rank")?.[0], run.findings[0]?.ranks[0], app.rank?.rank];

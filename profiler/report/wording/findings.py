@@ -6,7 +6,7 @@ from typing import Any
 from profiler.analysis import problems
 from profiler.analysis.problems import Cost, Lateness, Problem
 from profiler.analysis.summary import Alternative, Finding
-from profiler.report.wording import compiling, computation, costs, over_time, ranks
+from profiler.report.wording import compiling, computation, costs, over_time, ranks, whole_job
 from profiler.report.wording.fixes import advice, alternative, saving
 from profiler.report.wording.terms import Job, Words
 
@@ -24,6 +24,8 @@ _DESCRIBE: dict[type[Problem], Callable[[Any, Job], Words]] = {
     problems.SlowLink: ranks.slow_link,
     problems.StepGrowth: over_time.step_growth,
     problems.RunGrowth: over_time.run_growth,
+    problems.SlowStart: whole_job.slow_start,
+    problems.LostWork: whole_job.lost_work,
     problems.Stalls: over_time.stalls,
     problems.LastingSlowdown: over_time.slowdown,
 }

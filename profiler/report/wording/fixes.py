@@ -7,11 +7,14 @@ from profiler.analysis.problems import (
     Gain,
     Imbalance,
     LastingSlowdown,
+    LostWork,
     Problem,
     SmallBatch,
+    Stalls,
 )
 from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
+from profiler.report.wording.whole_job import checkpoint_interval
 
 _FIXES = {
     "foreach_optimizer": "Pass foreach=True to the optimizer.",
@@ -82,6 +85,12 @@ _FIXES = {
     "move_layers": "Move layers from this stage to the lighter ones, until all stages take equally long.",
     "save_in_background": "Save with torch.distributed.checkpoint.async_save(state, checkpoint_id=path).",
     "validate_less_often": "Validate a fifth as often, or on a fifth of the data.",
+    "prepare_before_the_job": "Do that work once, ahead of the job, and load its result.",
+    "resume_loader_state": "Save the DataLoader's position with the checkpoint, as torchdata's StatefulDataLoader "
+    "does. In transformers, ignore_data_skip=True goes on without the exact position.",
+    "load_faster": "Copy the checkpoint to a local disk first, and load it with mmap=True, or each rank its own shard.",
+    "start_together": "Ranks wait there for the last one to start. Look at that rank's host and its own start-up.",
+    "cache_compilation": "Point TORCHINDUCTOR_CACHE_DIR at a disk that stays, so that later starts reuse the kernels.",
     "release_tensors": "Look for tensors that outlive their step, such as a list of losses, and keep loss.item() or "
     "tensor.detach() in their place.",
 }
@@ -97,6 +106,10 @@ def advice(problem: Problem, job: Job) -> str:
     special = None
     if isinstance(problem, Cost):
         special = _for_cost(problem, job)
+    elif isinstance(problem, LostWork):
+        special = checkpoint_interval(problem)
+    elif isinstance(problem, Stalls) and problem.restarts_workers:
+        special = "DataLoader(..., persistent_workers=True)."
     elif isinstance(problem, SmallBatch):
         special = f"Decode {problem.decoding.larger_batch} sequences at once."
     elif isinstance(problem, Communication):

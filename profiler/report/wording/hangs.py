@@ -9,6 +9,7 @@ from profiler.figures import long_time, ranks_label
 from profiler.plurals import counted
 from profiler.report.wording.terms import Job, agreeing
 from profiler.store.monitor_record import Hang
+from profiler.user_code import with_own_line
 
 _MOST_GROUPS = 4
 _ADVICE = {
@@ -134,7 +135,7 @@ def _stacks(standings: list[Standing], job: Job) -> list[str]:
     ranks: defaultdict[tuple[str, ...], set[int]] = defaultdict(set)
     for one in standings:
         if one.stack:
-            ranks[tuple(one.stack[-8:])].add(one.rank)
+            ranks[tuple(with_own_line(one.stack, one.where, 8))].add(one.rank)
     lines = [
         f"{ranks_label(sorted(own)) if job.has_ranks else 'Stack'}: {' > '.join(stack)}" for stack, own in ranks.items()
     ]

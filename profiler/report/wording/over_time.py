@@ -44,6 +44,9 @@ def stalls(problem: Stalls, job: Job) -> Words:
     each = f"{duration(problem.total_us / problem.count)} {_period(problem.steps)}"
     if problem.cause in ("checkpoint", "validation"):
         what = f"A {problem.cause} takes {each}"
+    elif problem.cause == "first_batch":
+        why = "The DataLoader starts new workers for each epoch, so its" if problem.restarts_workers else "An epoch's"
+        what = f"{why} first batch takes {each}"
     else:
         what = f"{job.subject(problem.ranks)} {agreeing(len(problem.ranks), 'stalls', 'stall')} for {each}"
         what += ", in garbage collection" * (problem.cause == "gc_pause")

@@ -37,10 +37,11 @@ from profiler.store.places import printable
 from profiler.watcher.control.pace import Pace
 from profiler.watcher.control.planning import make_plan
 from profiler.watcher.control.request_file import FILE_NAME, RequestFile
-from profiler.watcher.control.status import StatusFile, listening_ranks
+from profiler.watcher.control.status import Health, StatusFile, listening_ranks
 
 _SMALL_JOB_RANKS = 64
 _RANKS_THAT_READ_THE_FILE = 4
+_RANKS_THAT_MAY_WORK_ALONE = 16
 _MONITOR_STEPS = 3
 
 
@@ -64,16 +65,17 @@ class Listener:
         self._wishes: deque[CaptureWanted] = deque(maxlen=16)
         self._edits: deque[tuple[str, Request | str]] = deque(maxlen=16)
         self._state = CaptureState("idle", {}, None)
-        self._is_hanging = self._is_suspended = False
+        self._health, self._is_suspended = Health(), False
+        self.a_peer_is_at_work = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def update(self, notes: list[Note], is_hanging: bool, is_suspended: bool) -> None:
+    def update(self, notes: list[Note], health: Health, is_suspended: bool) -> None:
         """From the watcher's main thread."""
-        self._is_hanging, self._is_suspended = is_hanging, is_suspended
+        self._health, self._is_suspended = health, is_suspended
         for note in notes:
             if isinstance(note, CaptureState):
                 self._state = note
@@ -89,7 +91,7 @@ class Listener:
         is_dead = ended.was_killed and ended.reason != GOT_SIGTERM
         state = replace(self._state, state="silent" if is_dead else "stopped")
         with self._absorbing("Writing the status"):
-            self._status.report(state, self._step(), None, ended.reason if is_dead else None)
+            self._status.report(state, self._step(), None, ended.reason, ended.ending)
         if self._wishes:
             text = (
                 f"The job stopped at step {self._step()}, before the capture that {self._wishes[0].source} asked for."
@@ -116,16 +118,25 @@ class Listener:
         state, step = self._state, self._step()
         if self._is_suspended:
             self._status.report(replace(state, state="silent"), step, None, "the job is suspended")
-        elif self._is_hanging:
-            self._status.report(replace(state, state="hanging"), step, 0.0)
+        elif self._health.is_hanging:
+            self._status.report(replace(state, state="hanging"), step, 0.0, health=self._health)
         else:
-            self._status.report(state, step, self._pace.steps_per_second(time.monotonic()))
+            self._status.report(state, step, self._pace.steps_per_second(time.monotonic()), health=self._health)
 
     def _poll(self) -> None:
         self._pace.observe(self._step(), time.monotonic())
         for window in self._schedule.pending():
             if window.end <= self._step():
                 self._schedule.finish(window)
+        # The ranks that evaluate or save while others wait are among the first.
+        peers = (
+            self._channel.read_statuses(_RANKS_THAT_MAY_WORK_ALONE)
+            if self._health.is_quiet and not self._health.is_hanging and self._job.world_size > 1
+            else {}
+        )
+        self.a_peer_is_at_work = any(
+            seen.alive and seen.status.is_at_work for rank, seen in peers.items() if rank != self._job.rank
+        )
         numbers, request_ids = self._channel.look()
         self._adopt(numbers[-1] if numbers else 0)
         self._notice_edit()

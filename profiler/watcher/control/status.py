@@ -2,13 +2,27 @@
 
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from profiler.ranks import format_ranks, select_ranks
+from profiler.store.attempt import Ending
 from profiler.store.control import JobChannel, Status
 from profiler.store.journal_notes import CaptureState, JobDescription
 from profiler.watcher.record_files import shared_folder
 
 _WRITES_PER_SECOND = 64
+
+
+class Health(NamedTuple):
+    """What the monitor knows of the rank just now."""
+
+    is_hanging: bool = False
+    is_quiet: bool = False
+    is_at_work: bool = False
+    where: str | None = None
+
+
+_NOTHING_KNOWN = Health()
 
 
 def listening_ranks(job: JobDescription) -> list[int]:
@@ -23,12 +37,21 @@ class StatusFile:
         self._job, self._listening = job, format_ranks(listening)
         self._written: tuple[float, object] = (0.0, None)
 
-    def report(self, state: CaptureState, step: int, steps_per_second: float | None, cause: str | None = None) -> None:
+    def report(
+        self,
+        state: CaptureState,
+        step: int,
+        steps_per_second: float | None,
+        cause: str | None = None,
+        ending: Ending | None = None,
+        health: Health = _NOTHING_KNOWN,
+    ) -> None:
         """It is written if it has news, and otherwise once in each interval."""
         job, (written_at, written) = self._job, self._written
-        if (state, cause) == written and time.monotonic() - written_at < self.interval_seconds:
+        news = (state, cause, ending, health.is_at_work, step == job.first_step)
+        if news == written and time.monotonic() - written_at < self.interval_seconds:
             return
-        self._written = (time.monotonic(), (state, cause))
+        self._written = (time.monotonic(), news)
         self.channel.write_status(
             Status(
                 rank=job.rank,
@@ -44,5 +67,9 @@ class StatusFile:
                 outcomes=state.outcomes,
                 records=str(shared_folder(job)) if job.monitor.enable else None,
                 cause=cause,
+                ending=ending,
+                first_step=job.first_step,
+                where=health.where,
+                is_at_work=health.is_at_work,
             )
         )

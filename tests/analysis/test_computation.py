@@ -298,6 +298,16 @@ def test_padding_is_counted_and_no_token_is_stored(seen_in):
     assert not model._forward_pre_hooks
 
 
+def test_a_mask_that_is_changed_in_place_is_not_counted():
+    mask, model = torch.ones(4, 160, dtype=torch.long), Texts()
+
+    def action():
+        model(mask.fill_(1), mask).backward()
+        mask[:, 10:] = 0
+
+    assert not on_cpu(action, model).ranks[0].masks
+
+
 def test_a_batch_without_padding_has_no_finding_for_it():
     mask, model = torch.ones(4, 160, dtype=torch.long), Texts()
     capture = on_cpu(lambda: model(mask, mask).backward(), model)

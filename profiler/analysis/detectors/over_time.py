@@ -49,11 +49,14 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
 
 
 def find_recompiles(records: list[MonitorRecord]) -> Stalls | None:
-    """One recompile is usual: torch makes a shape dynamic only once it has seen it change."""
+    """One recompile is usual: torch makes a shape dynamic only once it has seen it change.
+
+    At the limit the recompiles are over, so their time is no gain for later steps.
+    """
     times = {one.rank: sum(own.recompile_us for own in one.compiled.functions) for one in records if one.compiled}
     record = max(records, key=lambda one: times.get(one.rank, 0))
     function = record.compiled.most_recompiled if record.compiled else None
-    if function is None or function.recompiles < 2:
+    if function is None or function.recompiles < 2 or function.has_hit_limit:
         return None
     ranks = [rank for rank, time in times.items() if time >= thresholds.AFFECTED_SHARE * times[record.rank]]
     slow, fix = record.stalls.get(COMPILE_STALL), fix_for_recompiles(record.compiled)

@@ -11,6 +11,7 @@ from profiler.capture.probes.outermost_call import Depth
 from profiler.capture.process.patch import Undo
 from profiler.capture.torch_compat.compiling import call_outside_graph, is_compiling
 from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.torch_compat.global_hooks import hide_from_warning
 
 
 def watch_models(consider: Callable[[Any], bool]) -> Undo:
@@ -27,6 +28,7 @@ def watch_models(consider: Callable[[Any], bool]) -> Undo:
     def undo() -> None:
         for handle in handles:
             handle.remove()
+        show_again()
 
     def leave(module: Any) -> None:
         depth.value -= next(module.parameters(), None) is not None
@@ -39,6 +41,7 @@ def watch_models(consider: Callable[[Any], bool]) -> Undo:
             lambda module, *_: None if is_compiling() else call_outside_graph(leave, module), always_call=True
         ),
     ]
+    show_again = hide_from_warning(handles)
     return undo
 
 

@@ -7,22 +7,30 @@ window has ended and the device has finished. No token is read.
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from profiler.capture.probes.places import LOADER_FETCH
 from profiler.capture.process.frames import own_frame, stack_of
 from profiler.capture.torch_compat.compile_log import has_compiled
 from profiler.capture.torch_compat.compiling import is_compiling, uncompiled
 from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.torch_compat.tensor_version import version_of
 from profiler.store.manifest import MaskCount
 from profiler.user_code import is_user_code, name_line
 
 # The names of a mask, and whether True stands for padding in it.
 _MASKS = {"attention_mask": False, "src_key_padding_mask": True, "key_padding_mask": True}
 _MOST_MASKS, _MOST_ELEMENTS, _MOST_MODULES = 32, 1 << 20, 200
-_Seen = tuple[torch.Tensor, bool, str | None]
+
+
+class _Seen(NamedTuple):
+    mask: torch.Tensor
+    version: int | None
+    marks_padding: bool
+    where: str | None
 
 
 class AttentionMasks:
@@ -47,21 +55,31 @@ class AttentionMasks:
         self._given, self._loaded = [], []
 
     def count(self) -> list[MaskCount]:
-        counts = []
+        """Nothing if the job has changed a mask since, as it does with a buffer that it fills for each step."""
+        counts, seen = [], self._given or self._loaded
+        if any(version_of(one.mask) != one.version for one in seen) or _repeats_a_buffer(seen):
+            return []
         with contextlib.suppress(RuntimeError):  # The device has failed, or the job has freed a mask's storage.
-            for mask, marks_padding, where in self._given or self._loaded:
+            for mask, _, marks_padding, where in seen:
                 on_host = mask.detach().cpu()
                 # An additive mask has 0 for a real token, and a large negative number for padding.
                 is_real = on_host == 0 if marks_padding or (on_host < 0).any() else on_host != 0
                 lengths = is_real.sum(1)
                 counts.append(MaskCount(len(mask), mask.shape[1], int(lengths.max()), int(lengths.sum()), where))
-        return counts
+        # An additive mask without padding is all 0.
+        return [one if one.real else replace(one, longest=one.width, real=one.rows * one.width) for one in counts]
 
     def _on_batch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         batch = fetch(*args, **kwargs)
         if not is_compiling() and isinstance(batch, Mapping):
             _keep(self._loaded, batch)
         return batch
+
+
+def _repeats_a_buffer(seen: list[_Seen]) -> bool:
+    """Under inference_mode, torch does not count a tensor's changes."""
+    uncounted = [id(one.mask) for one in seen if one.version is None]
+    return len(set(uncounted)) < len(uncounted)
 
 
 def _taker_of_masks(model: torch.nn.Module) -> tuple[torch.nn.Module, list[str]] | None:
@@ -88,4 +106,4 @@ def _keep(seen: list[_Seen], arguments: Mapping[Any, Any]) -> None:
             inputs = [arguments[key] for key in ("input_ids", "inputs_embeds") if key in arguments]
             if all(one.shape[:2] == mask.shape for one in inputs if isinstance(one, torch.Tensor)):
                 frames = [frame for frame in stack_of(own_frame()) if is_user_code(frame.file)]
-                seen.append((mask, marks_padding, name_line(*frames[-1]) if frames else None))
+                seen.append(_Seen(mask, version_of(mask), marks_padding, name_line(*frames[-1]) if frames else None))

@@ -87,7 +87,7 @@ class CompileLog:
         frame = next((frame for frame in reversed(frames) if is_user_code(frame.filename)), frames[-1])
         where = _named(frame.filename, frame.lineno, frame.name)
         if len(self._breaks) < _MOST_BREAKS:
-            explained = re.search(r"Explanation: (.+?)(\. |\.?$)", reason, re.MULTILINE)
+            explained = re.search(r"Explanation: (.+?)((?<!e\.g)\. |\.?$)", reason, re.MULTILINE)
             text = _PLAINER.get(reason.partition(" ")[0]) or _first_line(explained[1] if explained else reason)
             self._breaks.setdefault(where, GraphBreak(where, text))
 

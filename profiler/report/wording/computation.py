@@ -90,9 +90,9 @@ def nearness(rank: RankSummary, job: Job) -> str:
     is_compute = roofline.compute_bound_us >= roofline.memory_bound_us
     bound = max(roofline.compute_bound_us, roofline.memory_bound_us) / roofline.judged_us
     limit = "the best rates seen" if roofline.rates.source == "best_seen" else f"the limit of the {device}"
-    text = f"{which} runs at {roofline.least_us / roofline.judged_us:.0%} of {limit}, and "
-    text += f"{'compute' if is_compute else 'memory bandwidth'} bounds {bound:.0%} of that."
-    return text
+    text = f"{which} runs at {roofline.least_us / roofline.judged_us:.0%} of {limit}"
+    recording = "" if rank.device or not rank.unrecorded_step_us else " while recording"
+    return f"{text}{recording}. {bound:.0%} of it is {'compute' if is_compute else 'memory'}-bound."
 
 
 def largest_kernels(rank: RankSummary) -> str:
@@ -124,10 +124,11 @@ def not_checked(rank: RankSummary, job: Job) -> list[str]:
     if not rank.device:
         lines.append("whether bfloat16 would be faster on this CPU.")
     has_attention = any(one.category == "attention" for one in rank.kernels) or any(
-        one.name == "aten::scaled_dot_product_attention" for one in rank.operators
+        one.name in ("aten::scaled_dot_product_attention", "aten::embedding") for one in rank.operators
     )
     if (has_attention or "attention" in rank.symptoms) and not rank.masks:
-        lines.append("padding, since no attention mask was seen." + " Call attach(model)." * bool(rank.run))
+        remedy = " Give attach() the model that takes it, or its compiled form." * bool(rank.run)
+        lines.append(f"padding, since no attention mask of two dimensions could be read.{remedy}")
     return lines
 
 

@@ -43,8 +43,8 @@ def cost(problem: Cost, job: Job) -> Words:
         why = job.on(problem.ranks, compiling.recompiled(function))
         return f"{why}. {takes(problem, job)}{compiling.failed_guard(function)}", evidence
     if history and problem.id == "graph_break":
-        why = job.on(problem.ranks, f"the graph of torch.compile breaks{at(problem.place)}, and {what}")
-        return f"{why}. {takes(problem, job)}", compiling.each_break(history.breaks)
+        why = job.on(problem.ranks, f"the graph of torch.compile breaks{at(problem.place)}: {history.breaks[0].reason}")
+        return f"{why}. Between its graphs, {what}. {takes(problem, job)}", compiling.each_break(history.breaks[1:])
     return f"{job.on(problem.ranks, what)}{at(problem.place)}. {takes(problem, job)}", evidence
 
 

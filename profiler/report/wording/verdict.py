@@ -46,6 +46,8 @@ def verdict(
     if fixes:
         return text
     largest = f"{'Most of it' if share > 0.5 else 'Its largest part'} is {CAUSES[cause]} ({share:.0%})."
+    if answer.problems:
+        return f"{text} {largest} What the fixes below would take off a step is not known."
     inside = [computation.nearness(rank, job), computation.largest_kernels(rank)] * (cause == "compute")
     return " ".join(
         filter(
@@ -125,7 +127,7 @@ def describe_generation(generation: Generation) -> str:
         if further is None
         else f"Decode: each further token takes {duration(further)} ({_listed(generation.decode_causes)}).",
     ]
-    rate = f"That is {generation.tokens_per_second:,.1f} tokens a second, over {counted(generation.tokens, 'token')}."
+    rate = f"That is {generation.tokens_per_second:,.1f} tokens a second while recording, over {counted(generation.tokens, 'token')}."
     return " ".join([*parts, rate])
 
 

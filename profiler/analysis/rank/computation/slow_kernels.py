@@ -39,7 +39,7 @@ def find_stepwise_attention(work: Work) -> Waste:
     else:
         products, softmax = (1.7, 1.2, 0.8), (0.7, 0.35, 0.1)
         # On a CPU, scaled_dot_product_attention with dropout also goes step by step.
-        is_chosen &= not (is_mask & is_chosen).any()
+        is_chosen &= not (is_mask[1:] & (work.kind[:-1] == "softmax")).any() and not (is_mask & is_chosen).any()
     kept = leaving(
         work,
         (is_chosen, (0.1, 0, 0)),

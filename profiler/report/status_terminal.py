@@ -18,7 +18,7 @@ def render(status: JobStatus, console: Console) -> None:
     say(console, status.verdict, "bold green" if status.is_well else "bold red")
     say(console, f"Job {status.job}", "bold")
     if status.findings:
-        render_findings(status.findings, console)
+        render_findings(status.findings, console, with_ids=True)
     for text in status.warnings[:_MOST_ROWS]:
         say(console, f"warning: {text}", "yellow")
     blamed = {rank for finding in status.findings for rank in finding.ranks[:4]}

@@ -57,9 +57,10 @@ def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Conso
     render_findings(findings, console)
 
 
-def render_findings(findings: list[Finding], console: Console) -> None:
+def render_findings(findings: list[Finding], console: Console, with_ids: bool = False) -> None:
+    """`with_ids` is for `status`, whose metrics and alerts go by them."""
     for number, (finding, cause) in enumerate(with_causes(findings), 1):
-        say(console, f"{number}. {finding.message}", "bold")
+        say(console, f"{number}. {f'[{finding.id}] ' * with_ids}{finding.message}", "bold")
         if cause:
             say(console, f"   {cause.message}", "bold")
         say(console, f"   Fix: {finding.advice} {finding.saving}".rstrip())

@@ -41,6 +41,7 @@ def render_wall_clock(clock: WallClock, console: Console) -> None:
         if share >= _LEAST_SHARE:
             largest = next(part for part in clock.parts if part.activity == activity)
             place = f", most of all {part_text(largest)}" if largest.where or largest.detail else ""
+            place = f", most of all at {largest.where}" if activity == "compile" and largest.where else place
             time = seconds_text(share * clock.total_seconds)
             say(console, f"{_MARKS[activity][0]} {share:4.0%} {time:>9}  {ACTIVITIES[activity]}{place}")
     if len(clock.attempts) > 1:

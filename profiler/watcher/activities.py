@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from profiler.user_code import OUR_FOLDER, Stack, is_user_code, waits_for_requests
+from profiler.user_code import OUR_FOLDER, Frame, Stack, is_user_code, waits_for_requests
 
 _waits_for_peers = re.compile(r".*/torch/(distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed)").match
 _waits_for_the_device = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(").search
@@ -55,7 +55,13 @@ def doing_at_startup(stack: Stack, name_line: NameLine) -> Doing:
 
 
 def is_compiling(stack: Stack) -> bool:
-    return any(_compiles(frame.file) for frame in stack)
+    """The first optimizer imports dynamo, which runs the same files."""
+    first = next((frame for frame in stack if _compiles(frame.file) or _imports_dynamo(frame)), None)
+    return first is not None and not _imports_dynamo(first)
+
+
+def _imports_dynamo(frame: Frame) -> bool:
+    return frame.function == "<module>" and "/torch/_" in frame.file
 
 
 def is_saving(stack: Stack) -> bool:

@@ -127,7 +127,8 @@ def describe_generation(generation: Generation) -> str:
         if further is None
         else f"Decode: each further token takes {duration(further)} ({_listed(generation.decode_causes)}).",
     ]
-    rate = f"That is {generation.tokens_per_second:,.1f} tokens a second while recording, over {counted(generation.tokens, 'token')}."
+    tokens = counted(generation.tokens, "token")
+    rate = f"While recording, that is {generation.tokens_per_second:,.1f} tokens a second, over {tokens}."
     return " ".join([*parts, rate])
 
 

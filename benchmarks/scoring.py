@@ -20,6 +20,7 @@ NAMES = (
     "advice",
     "places",
     "always_on",
+    "wall_clock",
     "soak",
 )
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.

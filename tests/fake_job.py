@@ -6,8 +6,18 @@ from pathlib import Path
 from profiler import analyse
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.store.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
-from profiler.store.journal_notes import STOP_WAS_CALLED, AllStacks, Ended, JobDescription, News, Question, StackSample
+from profiler.store.journal_notes import (
+    STOP_WAS_CALLED,
+    AllStacks,
+    CaptureState,
+    Ended,
+    JobDescription,
+    News,
+    Question,
+    StackSample,
+)
 from profiler.user_code import Frame
+from profiler.watcher.control.status import StatusFile
 from profiler.watcher.job_process import Process
 from profiler.watcher.wall_clock import unix_offset_ns
 from profiler.watcher.watcher import LOOK_SECONDS, Watcher
@@ -39,9 +49,10 @@ def describe_job(**changes):
 
 
 class FakeJob(Process):
-    def __init__(self, **monitor):
-        described = describe_job(monitor=MonitorParam(enable=True, **monitor))
-        self.journal, self.now = JournalWriter(Path("job.journal"), described), described.began_ns
+    def __init__(self, job=None, **monitor):
+        described = describe_job(monitor=MonitorParam(enable=True, **monitor), **job or {})
+        self.journal, self.now = JournalWriter(Path(f"{described.run}.journal"), described), described.began_ns
+        self.stack_below = []
         self.messages, self.stack, self.stacks_from_outside = [], [MAIN, TRAIN], {}
         self.runs_python, self.suspended, self.died = True, False, None
         self._look_at = self.now
@@ -52,7 +63,7 @@ class FakeJob(Process):
 
     def spend(self, seconds, frame=TRAIN, is_watched=True):
         """In that frame. It is sampled, and the watcher looks, as the time passes."""
-        self.stack, end = [MAIN, frame], self.now + round(seconds * 1e9)
+        self.stack, end = [MAIN, frame, *self.stack_below], self.now + round(seconds * 1e9)
         while self.now < end:
             part = min(end - self.now, int(LOOK_SECONDS * 1e9))
             self.now += part
@@ -70,6 +81,10 @@ class FakeJob(Process):
         for _ in range(steps):
             self.spend(seconds), self.step()
 
+    def report_status(self):
+        words = self.journal.words
+        StatusFile(self.journal.description()).report(CaptureState("idle", {}, None), words[STEP], None)
+
     def end(self):
         """Returns the run, as analysis has it."""
         if not self.died:
@@ -81,7 +96,7 @@ class FakeJob(Process):
         return [(one.kind, one.step) for one in self.messages if isinstance(one, News)]
 
     def death(self, now):
-        return self.died and Ended(self.died, now, was_killed=True)
+        return self.died and Ended(self.died, now, was_killed=True, ending="killed")
 
     def is_suspended(self):
         return self.suspended

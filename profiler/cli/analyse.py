@@ -66,6 +66,7 @@ def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
     captures, runs = summary.captures[-1:], summary.runs[-1:]
     answer = Summary(
         warnings=[*summary.warnings, *latest.notes.values()],
+        wall_clock=latest.run.wall_clock if latest.run else summary.wall_clock,
         captures=[latest.capture] if latest.capture else captures,
         runs=[latest.run] if latest.run else runs,
     )

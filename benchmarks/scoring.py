@@ -21,6 +21,7 @@ NAMES = (
     "places",
     "always_on",
     "wall_clock",
+    "memory",
     "soak",
 )
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.

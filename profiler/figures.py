@@ -53,3 +53,17 @@ def seconds_text(seconds: float) -> str:
 
 def utc_time(unix_seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(unix_seconds, 0), 1e10)))
+
+
+def growth_text(holder: str, bytes_per_second: float, seconds_left: float | None, device: str = "GPU") -> str:
+    """The job's log has the same words as the finding. They begin as in the middle of a sentence."""
+    what = {
+        "process": "the memory of the training process",
+        "shared": "the shared memory that the training process holds",
+        "workers": "the memory of the DataLoader's workers",
+        "children": "the memory of the job's child processes",
+        "dev_shm": "the shared memory in /dev/shm",
+        "device": f"{device} memory",
+    }[holder]
+    left = "" if seconds_left is None else f" At that rate it runs out in {long_time(seconds_left)}."
+    return f"{what} keeps growing, by {size(bytes_per_second * 60)} a minute.{left}"

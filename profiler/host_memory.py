@@ -69,6 +69,15 @@ def cgroup_spare_bytes(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> It
             yield left + int(statistics.get(cache, 0))
 
 
+def oom_kills(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int | None:
+    """How many processes of this cgroup the kernel has killed for lack of memory. None where that cannot be read."""
+    for version, folder in cgroup_folders("memory", membership, root):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            text = (folder / ("memory.events" if version == 2 else "memory.oom_control")).read_text()
+            return int(dict(map(str.split, text.splitlines()))["oom_kill"])
+    return None
+
+
 def return_freed_memory() -> None:
     """glibc keeps what a window has freed, for good, unless it is asked."""
     with contextlib.suppress(OSError, AttributeError):

@@ -21,6 +21,7 @@ from profiler.analysis.summary import CaptureSummary, Unreadable
 from profiler.ranks import parse_ranks
 from profiler.report.wording import verdict, warnings
 from profiler.report.wording.findings import finding_of
+from profiler.report.wording.memory import memory_lines
 from profiler.report.wording.terms import Job
 
 
@@ -53,6 +54,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
     capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])
     capture.notes += verdict.notes(capture, rank, job)
+    capture.memory_notes = memory_lines(capture.ranks)
     return capture
 
 
@@ -106,3 +108,12 @@ def _expected(ranks: list[RankSummary]) -> set[int]:
         with contextlib.suppress(ValueError):
             return set(parse_ranks(ranks[0].selected_ranks)) - {-1}
     return set(range(ranks[0].world_size or 0))
+
+
+def set_memory_limit(capture: CaptureSummary, limit: int) -> None:
+    """On the host it bounds the tensors alone, as a device of that size would."""
+    for rank in capture.ranks:
+        if budget := rank.memory_budget:
+            rank.memory_budget = budget.with_limit(limit, 0 if budget.device == "cpu" else budget.outside_bytes)
+    if any(rank.event_count for rank in capture.ranks):
+        capture.memory_notes = memory_lines(capture.ranks)

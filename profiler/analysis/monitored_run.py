@@ -6,7 +6,7 @@ from dataclasses import replace
 from profiler.analysis.detectors.compiling import find_unmeasured
 from profiler.analysis.detectors.engine import find_answer
 from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
-from profiler.analysis.detectors.memory_growth import find_run_growth
+from profiler.analysis.detectors.memory_growth import find_run_growth, find_shortage, is_killed_from_outside
 from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
 from profiler.analysis.detectors.whole_job import find_job_costs
 from profiler.analysis.model.arrivals import Waits, work_out_waits
@@ -16,6 +16,7 @@ from profiler.analysis.states import State, first_to_fail, state_of_rank, state_
 from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.report.wording import hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
+from profiler.report.wording.memory_over_time import held_at_the_end, who_killed
 from profiler.report.wording.terms import Job
 from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 
@@ -41,7 +42,7 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     problems: list[Problem] = [
         *find_slowdowns(records),
         *find_stalls(records),
-        *filter(None, [find_recompiles(records), find_run_growth(records)]),
+        *filter(None, [find_recompiles(records)]),
     ]
     waits = _waits(records, run.warnings)
     if model := model_of_latest_steps(waits) if waits else model_of_mean_step(records):
@@ -57,11 +58,18 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     run.findings += [hangs.hang_finding(one, job) for one in deadlocks]
     if not run.findings and (idle := find_idle_ranks(records)):
         run.warnings.append(hangs.idle_server(list(idle), next(iter(idle.values())), job))
+    failed = first_to_fail(records)
+    shortage = find_shortage(failed)
+    run.findings += [finding_of(one, job) for one in (shortage, *find_run_growth(records)) if one]
     run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
     run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
     run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
     silent = [rank for rank, state in states.items() if state == "silent"]
-    run.headline = runs.headline(run, first_to_fail(records), silent, job)
+    run.headline = runs.headline(run, failed, silent, job)
+    if failed and failed.memory and is_killed_from_outside(failed) and not shortage:
+        run.headline = " ".join(
+            filter(None, [run.headline, held_at_the_end(failed.memory), who_killed(failed.memory, False)])
+        )
     steps = records[0].timers.get("step", Histogram())
     run.verdict = runs.run_verdict(run, steps.total / steps.count if steps.count else None, job)
     return run
@@ -130,6 +138,7 @@ def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> Monitore
         capture_sources=record.capture_sources,
         state=state,
         failure=record.failure,
+        memory=record.memory,
     )
 
 

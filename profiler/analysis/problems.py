@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from profiler.analysis.computation_summary import Decoding
+from profiler.analysis.memory_summary import MemoryBudget
 from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Collective, Memory, Place
-from profiler.store.attempt import Spent
+from profiler.store.attempt import Shortage, Spent
 from profiler.store.compile_history import CompiledFunction, GraphBreak
+from profiler.store.memory_history import Growth, MemoryHistory
 from profiler.store.monitor_record import Slowdown
 
 
@@ -148,6 +150,7 @@ class MemoryAtPeak:
     """One device in an allocator's snapshot, at its peak or when it ran out."""
 
     memory: Memory
+    budget: MemoryBudget
     allocated: int
     reserved: int
     failed_bytes: int | None
@@ -162,11 +165,18 @@ class MemoryAtPeak:
 class RunGrowth(Problem):
     """Memory that grows all through a monitored run."""
 
-    is_on_device: bool
-    bytes_per_second: float
+    growth: Growth
+    """On the rank that runs out first."""
     seconds_left: float | None
-    levels: list[float]
-    """In each fifth of the run, on the rank that runs out first."""
+
+
+@dataclass(kw_only=True)
+class RanOut(Problem):
+    shortage: Shortage | None
+    """None where the rank itself was killed."""
+    memory: MemoryHistory
+    is_by_kernel: bool
+    is_fragmented: bool
 
 
 @dataclass(kw_only=True)

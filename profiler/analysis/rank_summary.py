@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from profiler.analysis.computation_summary import Decoding, Recomputation, Roofline, Saving
+from profiler.analysis.memory_summary import MemoryBudget
 from profiler.ranks import Rank
 from profiler.store.compile_history import CompileHistory
 from profiler.store.manifest import CoreUse, Crowding, MaskCount
@@ -137,11 +138,14 @@ class Holder(Struct, gc=False):
     bytes: int
     module: str | None = None
     where: str | None = None
+    part: str | None = None
+    """`weights`, `gradients`, `optimizer`, `activations` or `other`."""
 
 
 class Memory(Struct):
     device: str
     peak_bytes: int
+    """On the host, what came before the capture is only counted if it is the model's or the optimizer's."""
     peak_reserved_bytes: int
     peak_at_us: float
     peak_operator: str
@@ -149,6 +153,8 @@ class Memory(Struct):
     """Who allocated what was alive at the peak."""
     bytes_after_step: list[int]
     timeline: list[tuple[float, int]]
+    kept: list[Holder] = []
+    """Who allocated what outlived its step and the next."""
 
 
 class CodeTime(Struct, gc=False):
@@ -303,6 +309,9 @@ class RankSummary(Struct, kw_only=True):
     device: Device | None = None
     collectives: list[Collective] = []
     memory: list[Memory] = []
+    memory_budget: MemoryBudget | None = None
+    """Of the fullest accelerator, or else of the host."""
+    other_memory_budgets: list[MemoryBudget] = []
     modules: list[CodeTime] = []
     sources: list[CodeTime] = []
     python_calls: list[PythonCall] = []

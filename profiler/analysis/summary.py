@@ -10,6 +10,7 @@ from msgspec import Struct
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import State
 from profiler.store.attempt import Failure, Spent
+from profiler.store.memory_history import MemoryHistory
 from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
@@ -42,7 +43,10 @@ class Finding(Struct, kw_only=True):
     """The gain and its range, in words."""
     evidence: list[str] = []
     cause: str | None = None
-    """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`."""
+    """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`.
+
+    For memory that grows in a run, its holder.
+    """
     explains: str | None = None
     """`straggler` or `imbalance`, if it says why the finding before it is late. The two have one fix and one gain."""
     alternative: Alternative | None = None
@@ -103,6 +107,8 @@ class CaptureSummary(Struct, kw_only=True):
     """The chain that sets the step's length, by cause, largest first. The parts add up to `step_us`."""
     notes: list[str] = []
     """More on what bounds the step, such as its rate of computation."""
+    memory_notes: list[str] = []
+    """What takes the memory and what fits, on the rank with the highest peak."""
     missing_ranks: list[int] = []
     unreadable: list[Unreadable] = []
     ranks: list[RankSummary]
@@ -161,7 +167,7 @@ class WallClock(Struct, kw_only=True):
 
     def share_of(self, finding: Finding) -> float:
         """What a finding costs the whole job. Most have a share of its steps."""
-        if finding.id == "hang":
+        if finding.id in ("hang", "out_of_memory", "worker_killed", "memory_growth"):
             return 1.0
         if finding.id == "lost_work" or (finding.id == "startup" and not finding.ranks):
             return finding.share
@@ -188,6 +194,7 @@ class MonitoredRank(Struct):
     """By a capture's first step, what asked for it."""
     state: State = "silent"
     failure: Failure | None = None
+    memory: MemoryHistory | None = None
 
 
 class MonitoredRun(Struct, kw_only=True):

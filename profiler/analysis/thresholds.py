@@ -111,4 +111,14 @@ SAME_SLOWDOWN_STEPS = 30
 LEAST_STEP_GROWTH_BYTES = 256 * 1024
 """In each step of a capture. Less is lists of floats and the like."""
 LEAST_RUN_GROWTH_BYTES, LEAST_GROWTH_POINTS = 100e6, 50
-"""Over a monitored run, with this many points on its chart."""
+"""In a record from before 0.5, of whose chart `status` keeps this many points. Today the watcher judges growth."""
+
+# Memory.
+
+USABLE_HOST_MEMORY, USABLE_DEVICE_MEMORY = 0.97, 0.92
+"""Workspaces do not grow evenly with the batch, and a caching allocator always has some blocks that it cannot use."""
+NEARLY_FULL = 0.9
+UNUSED_RESERVE = 0.2
+"""A caching allocator that is not fragmented uses more of what it has reserved."""
+OOM_KILL_SECONDS = 30
+"""A job that has lost a worker takes a few seconds to end. An earlier kill in its cgroup was another process's."""

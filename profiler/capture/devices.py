@@ -14,12 +14,6 @@ def accelerator() -> Any:
     return next((module for _, module in available_accelerators(torch) if hasattr(module, "memory_allocated")), None)
 
 
-def allocated_bytes(device: Any) -> int | None:
-    if device is None or not device.is_initialized():
-        return None
-    return sum(device.memory_allocated(index) for index in range(device.device_count()))
-
-
 def device_in_use(device: Any) -> int | None:
     """The one that holds most of the job's tensors, and so has a context already."""
     if device is None or not device.is_initialized():
@@ -49,11 +43,14 @@ def is_capturing_graph() -> bool:
     return False
 
 
-def spare_bytes(device: Any) -> int | None:
-    index = device_in_use(device)
-    if index is None or not hasattr(device, "get_device_properties"):
-        return None
-    return int(device.get_device_properties(index).total_memory - device.memory_allocated(index))
+def memory_figures(device: Any, index: int) -> tuple[int, int, int, int]:
+    """The bytes that are allocated, spare and reserved, and the most that has been allocated."""
+    statistics = device.memory_stats(index)
+    allocated, reserved, peak = (
+        statistics.get(key, 0)
+        for key in ("allocated_bytes.all.current", "reserved_bytes.all.current", "allocated_bytes.all.peak")
+    )
+    return allocated, max(device.get_device_properties(index).total_memory - allocated, 0), reserved, peak
 
 
 def spare_bytes_at_peak(device: Any) -> int | None:

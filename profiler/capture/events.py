@@ -16,7 +16,7 @@ _CLOSING_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["slow_step", "slowdown", "hang", "capture"]
+    kind: Literal["slow_step", "slowdown", "hang", "memory_growth", "capture"]
     rank: int
     step: int
     message: str

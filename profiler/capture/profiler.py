@@ -19,6 +19,7 @@ import torch
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event, Events
 from profiler.capture.monitor.phases import require_model, time_forward
+from profiler.capture.owners import Owners
 from profiler.capture.position import find_position, warn_of_absent_ranks
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.process.capture_signal import absorb_signal
@@ -64,6 +65,7 @@ class Profiler:
         self._captures: list[Capture] = []
         self._early_triggers: list[int] = []
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._owners = Owners()
         self._undo_at_stop = contextlib.ExitStack()
         self._lock, self._lock_owner = threading.RLock(), os.getpid()
         self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
@@ -122,9 +124,10 @@ class Profiler:
         return TimedLoader(self, loader)
 
     def attach(self, model: Any, optimizer: Any = None) -> None:
-        """Time the model's forward pass for the monitor, which times the rest by itself. Hooks come off at stop()."""
+        """Count their memory, and time the model's forward pass for the monitor. Hooks come off at stop()."""
         if self._is_monitored:
             require_model(model, optimizer)
+        self._owners.add(model, optimizer)
         if isinstance(model, torch.nn.Module) and id(model) not in self._models:
             self._models[id(model)] = model
             if self._is_started and self._is_monitored:
@@ -185,8 +188,9 @@ class Profiler:
             self._undo_at_stop.callback(time_forward(model, clock))
         if session:
             self._events.open()
+            session.owners = self._owners
             if session.driver:
-                session.driver.recorder.models, session.driver.recorder.marks_steps = self._models, self._marks_steps
+                session.driver.recorder.owners, session.driver.recorder.marks_steps = self._owners, self._marks_steps
             while self._early_triggers:
                 session.trigger(self._early_triggers.pop(0))
             (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)

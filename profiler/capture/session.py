@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from profiler.capture.abandoned_windows import AbandonedWindows
 from profiler.capture.clock import NEVER, StepClock
 from profiler.capture.devices import is_capturing_graph
+from profiler.capture.owners import Owners
 from profiler.capture.position import Position
 from profiler.capture.process import sigterm
 from profiler.capture.process.deferred_signals import deferring_signals
-from profiler.capture.process.endings import is_failure
+from profiler.capture.process.endings import is_failure, shortage_in
 from profiler.capture.process.exit_and_fork import ProcessHooks
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.threads import Deadline
@@ -56,6 +57,7 @@ class Session:
         self.ledger, self.stop_reason = ledger, ""
         self.error: BaseException | None = None
         """The one that ends the job, until the watcher has been told of it."""
+        self.owners = Owners()
         self.output: Output | None = None
         self.publisher: Publisher | None = None
         self.driver: WindowDriver | None = None
@@ -305,6 +307,8 @@ class Session:
         if self.watcher:
             with ledger.absorbing("Stopping the monitor"):
                 self.watcher.end_monitor()
+                if self.error and shortage_in(self.error):
+                    self.watcher.note_shortage(self.owners.measure(self._position.world_size))
         with ledger.absorbing("Writing the memory snapshot"):
             if self._snapshots:
                 self._snapshots.close()

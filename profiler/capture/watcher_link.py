@@ -27,6 +27,7 @@ from profiler.schedule import Window, window_of
 from profiler.store import journal_notes as notes
 from profiler.store.control import JOBS_FOLDER, JobChannel, Outcome
 from profiler.store.files import make_shared_folder, require_writable
+from profiler.store.held_memory import HeldMemory
 from profiler.store.journal import JournalWriter
 from profiler.store.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, RANK_NAME, monitor_folder
 from profiler.store.places import printable
@@ -89,6 +90,9 @@ class WatcherLink:
 
     def note_window(self, window: Window) -> None:
         self._note(notes.PlannedWindow(window.warm_up_from, window.start, window.end, window.source))
+
+    def note_shortage(self, held: list[HeldMemory]) -> None:
+        self._note(notes.HeldAtError(held))
 
     def ignore_step(self) -> None:
         if journal := self._journal:

@@ -1,6 +1,7 @@
 """`profiler analyse`."""
 
 import enum
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,12 @@ def command(
     is_brief: Annotated[
         bool, typer.Option("--brief", help="Only the answer for the latest capture and run, in under 4 kB.")
     ] = False,
+    memory_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Say what batch fits in this much: bytes, or as 80GB. By default, what the job had."
+        ),
+    ] = None,
     export_type: Annotated[
         list[ExportType] | None, typer.Option(help="Also write CSV files (text) or SQLite (db). Repeatable.")
     ] = None,
@@ -44,7 +51,10 @@ def command(
 ) -> None:
     """Say why the step is slow, and which rank is to blame."""
     path = _choose_path(path, profiler_path, mm_tool)
+    limit = None if memory_limit is None else _bytes_in(memory_limit)
     summary = analyse_and_warn(path, max_process_number, scheduler, warns=not is_brief)
+    if limit:
+        _set_memory_limit(summary, limit)
     warn_if_outdated(set_credentials_aside(path), summary)
     if is_brief:
         _print_brief(set_credentials_aside(path), summary, as_json)
@@ -56,6 +66,26 @@ def command(
         terminal.render(summary, console.new_console())
     for kind in dict.fromkeys(export_type or ()):
         _export(summary, kind, output or _default_output(path))
+
+
+def _bytes_in(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    count = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not count or not 1e3 <= count < 1 << 60:
+        raise ProfilerError(
+            f"--memory-limit cannot be {text!r}. Give a size such as 80GB or 512MiB, or a number of bytes."
+        )
+    return int(count)
+
+
+def _set_memory_limit(summary: Summary, limit: int) -> None:
+    from profiler.analysis.combine import set_memory_limit
+
+    for capture in summary.captures:
+        set_memory_limit(capture, limit)
+    budgets = [rank.memory_budget for capture in summary.captures for rank in capture.ranks]
+    if not any(budget and budget.fullest_moments for budget in budgets):
+        tell("warning: What fits in that limit cannot be told. Capture with with_memory: true, and attach() the model.")
 
 
 def _print_brief(path: str, summary: Summary, as_json: bool) -> None:

@@ -5,7 +5,8 @@ import json
 import sys
 import time
 
-from profiler.analysis.loading.collect import analyse, share_gains
+from profiler.analysis.captured_runs import add_captures_to_runs
+from profiler.analysis.loading.collect import analyse
 from profiler.analysis.summary import Summary
 from profiler.errors import ProfilerError
 from profiler.report import brief, console
@@ -31,7 +32,7 @@ def summarise_run(save_path: str, run: str) -> Summary:
     with contextlib.suppress(OSError, ProfilerError):
         monitored = analyse(f"{save_path}/{MONITOR_FOLDER}/{run}")
         summary.runs, summary.wall_clock = monitored.runs, monitored.wall_clock
-    return share_gains(summary)
+    return add_captures_to_runs(summary)
 
 
 def main(argument: str) -> None:

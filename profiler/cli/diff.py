@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from profiler.analysis.diff import TRY_COMPARE, Diff, diff_captures, diff_runs
 from profiler.analysis.loading.latest import Latest, latest_at
+from profiler.analysis.snapshot_diff import SnapshotDiff, diff_snapshots, latest_snapshot
 from profiler.cli.gate import Gate, leave, require_percent
 from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
 from profiler.errors import CannotTellError, ProfilerError
@@ -33,7 +34,13 @@ def command(
 ) -> None:
     """Show whether B is slower or faster than A, and why."""
     require_percent("--fail-above", fail_above)
-    sides = [_read(path) for path in (before, after)]
+    paths = [set_credentials_aside(path) for path in (before, after)]
+    summaries = list(map(analyse_and_warn, paths))
+    sides = list(map(latest_at, paths, summaries))
+    old, new = (latest_snapshot(summary.captures) for summary in summaries)
+    if old and new and not monitor and not all(side.capture or side.run for side in sides):
+        _compare_snapshots(diff_snapshots(old, new), fail_above, as_json)
+        return
     try:
         diff = _compare(sides, monitor)
     except CannotTellError as error:
@@ -50,9 +57,14 @@ def command(
         leave(*_judge(diff, fail_above))
 
 
-def _read(given: str) -> Latest:
-    path = set_credentials_aside(given)
-    return latest_at(path, analyse_and_warn(path))
+def _compare_snapshots(diff: SnapshotDiff, limit: float | None, as_json: bool) -> None:
+    if as_json:
+        print_json(diff)
+    else:
+        diff_terminal.render_snapshots(diff, console.new_console())
+    if limit is not None:
+        gate = Gate.FAILS if diff.change_percent > limit else Gate.PASSES
+        leave(gate, f"B's peak differs from A's by {diff.change_percent:+.1f}%, against --fail-above {limit:g}.")
 
 
 def _compare(sides: list[Latest], wants_runs: bool) -> Diff:

@@ -36,6 +36,7 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
             # The global step counts each optimizer's step. Lightning's loggers count iterations, as we do.
             iterations = trainer.fit_loop.epoch_loop.on_save_checkpoint().get("_batches_that_stepped")
             self._iteration = min(iterations or trainer.global_step, trainer.global_step)
+        self.profiler.count_memory_of(trainer.lightning_module, *trainer.optimizers)
         self.profiler.restart(self._iteration)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:

@@ -26,10 +26,12 @@ class StepFinder:
         on_step: Callable[[], None],
         before_work: Callable[[], None] = lambda: None,
         on_model: Callable[[Any], None] | None = None,
+        on_optimizer: Callable[[Any], None] = lambda _: None,
     ) -> None:
         self.seen: list[str] = []
         self._on_forward, self._only = on_forward, only
         self._step, self._before_work, self._on_model = on_step, before_work, on_model
+        self._on_optimizer = on_optimizer
         self.begin_again()
         self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._subscriptions = contextlib.ExitStack()
@@ -62,6 +64,7 @@ class StepFinder:
             self._step()
 
     def _after_optimizer(self, optimizer: Any) -> None:
+        self._on_optimizer(optimizer)
         if self._on_forward or not self._is_counted(optimizer):
             return
         if is_capturing_graph():

@@ -32,7 +32,9 @@ class Stepper:
         self._orders, self._config, self._pid = orders, config, os.getpid()
         self._begin_process(is_child=config is None)
         attach = self._attach if orders.on_forward or orders.is_monitored else None
-        self.finder = StepFinder(orders.on_forward, orders.only, self._step, self._before_work, attach)
+        self.finder = StepFinder(
+            orders.on_forward, orders.only, self._step, self._before_work, attach, self._note_optimizer
+        )
         self._startup = contextlib.ExitStack()
         if config and config.enable and orders.is_monitored:
             starting = StartingFile(Path(config.dynamic_param.config_path).absolute())
@@ -99,6 +101,10 @@ class Stepper:
     def _attach(self, model: Any) -> None:
         if profiler := self._own_profiler():
             profiler.attach(model)
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        if profiler := self._own_profiler():
+            profiler.count_memory_of(optimizer)
 
     def _step(self) -> None:
         if profiler := self._own_profiler():

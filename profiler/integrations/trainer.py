@@ -30,6 +30,10 @@ class TrainerProfiler(Profiler):
         """An exit handler cannot see the status that the script exits with."""
         self._note_error(error)
 
+    def count_memory_of(self, *owners: object) -> None:
+        """Models and optimizers, which get no hook."""
+        self._owners.add(*owners)
+
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
         if self._session and self._is_started:
             self._session.trigger(steps, steps_ahead)

@@ -15,7 +15,10 @@ class ProfilerCallback(_Callback):
     def __init__(self, config: object = None) -> None:
         self.profiler = TrainerProfiler(config)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any = None, optimizer: Any = None, **_: Any
+    ) -> None:
+        self.profiler.count_memory_of(optimizer)
         self.profiler.restart(state.global_step)
         self.profiler.attach(model)
         # Loggers come before the user's callbacks, and the Trainer hands a callback no way to reach them.

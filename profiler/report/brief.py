@@ -13,7 +13,7 @@ from profiler.report.wording.whole_job import ACTIVITIES, headline
 
 _MOST_BYTES = 3900
 _MOST_RANKS, _MOST_TEXT_BYTES = 16, 400
-_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock")
+_DETAILS = ("ranks", "critical_path", "notes", "memory_notes", "unreadable", "began_at", "heard_at", "wall_clock")
 
 
 def as_json(summary: Summary) -> dict[str, Any]:

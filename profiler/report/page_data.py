@@ -15,7 +15,18 @@ from profiler.report.merged_trace import aligned_starts_us
 from profiler.report.wording.terms import roughly
 from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
 
-DETAILS = ("operators", "shapes", "kernels", "collectives", "memory", "modules", "sources", "python_calls")
+DETAILS = (
+    "operators",
+    "shapes",
+    "kernels",
+    "collectives",
+    "memory",
+    "memory_budget",
+    "other_memory_budgets",
+    "modules",
+    "sources",
+    "python_calls",
+)
 _SCRIPTS = (
     *("dom", "format", "address", "table", "stacked_bars", "line_chart", "heat_map", "flame_graph", "findings"),
     *("timeline_events", "timeline_layout", "timeline_drawing", "timeline_input", "timeline_details"),
@@ -92,7 +103,7 @@ def run_overview(run: MonitoredRun) -> dict[str, Any]:
         rank
         if rank.rank in charted
         else msgspec.structs.replace(
-            rank, stretches=[], slow_steps=rank.slow_steps[-5:], incidents=[], recent_steps=[], hangs=[]
+            rank, stretches=[], slow_steps=rank.slow_steps[-5:], incidents=[], recent_steps=[], hangs=[], memory=None
         )
         for rank in run.ranks
     ]

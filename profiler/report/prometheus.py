@@ -86,6 +86,12 @@ class _JobCollector(Collector):
             for latest in record.stretches[-1:]
             for place in ("host", "device")
         ]
+        rows += [
+            ([record.rank, place], getattr(latest, place))
+            for record in status.records
+            for latest in (record.memory.chart[-1:] if record.memory else ())
+            for place in ("workers", "children", "dev_shm")
+        ]
         yield metric("memory_bytes", "Memory in use.", ["rank", "place"], rows)
         timers = SummaryMetricFamily("step_profiler_time_seconds", "Time by timer.", labels=["run", "rank", "timer"])
         for record in status.records:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.memory import OUTSIDE_OPERATORS, allocating_operators
+from profiler.analysis.rank.memory.holders import OUTSIDE_OPERATORS, allocating_operators
 from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank_summary import PHASES, RankSummary
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary

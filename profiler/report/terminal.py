@@ -108,8 +108,10 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
         say(console, f"--json and the report also have {counted(count - MAX_RANKS, 'more rank')}.", "dim")
     for table in (_kernels, _operators, _modules):
         table(ranks[0], f" of rank {ranks[0].number}" * has_ranks, console)
-    for memory in ranks[0].memory[:2]:
-        say(console, f"Peak {memory.device} memory: {size(memory.peak_bytes)}, reached in {memory.peak_operator}.")
+    if capture.memory_notes:
+        console.print()
+    for line in capture.memory_notes:
+        say(console, line)
     console.print()
 
 

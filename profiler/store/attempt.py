@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Ending = Literal["finished", "failed", "killed"]
+Shortage = Literal["device", "host", "dev_shm", "worker_killed"]
+"""What an error says has run out. Of a DataLoader's worker it says only that SIGKILL ended it."""
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 
 
@@ -30,6 +32,7 @@ class Failure(Struct):
     error: str
     """The exception's type. Its text may hold the user's data, and is left to the job's own log."""
     where: str | None = None
+    shortage: Shortage | None = None
 
 
 class TimeSpent(Struct, kw_only=True):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from platformdirs import user_cache_path
 
 from profiler.store.files import write_atomic
 
@@ -52,4 +51,6 @@ def cpu_rates(threads: int) -> CpuRates | None:
 
 def _path() -> Path:
     """Hosts of several kinds may share a home folder."""
+    from platformdirs import user_cache_path
+
     return user_cache_path("step-profiler") / f"{re.sub(r'[^A-Za-z0-9]+', '-', processor_name())}.rates.json"

@@ -8,6 +8,7 @@ from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.store.attempt import Ending, Failure, Launch, Spent
 from profiler.store.compile_history import CompileHistory
 from profiler.store.control import Outcome, Plan
+from profiler.store.held_memory import HeldMemory
 from profiler.store.monitor_record import Call
 from profiler.user_code import Frame
 
@@ -78,6 +79,14 @@ class Namesakes(_Tagged):
 class DeviceMemory(_Tagged):
     allocated_bytes: int | None
     spare_bytes: int | None
+    reserved_bytes: int | None = None
+    peak_bytes: int | None = None
+
+
+class HeldAtError(_Tagged):
+    """The job has run out of memory."""
+
+    held: list[HeldMemory]
 
 
 class Compiled(_Tagged):
@@ -114,6 +123,7 @@ class CaptureWanted(_Tagged):
     source: str
     steps: int | None
     at_step: int
+    is_for_memory: bool = False
 
 
 class Collectives(_Tagged):
@@ -153,6 +163,7 @@ Note = (
     StackSample
     | Namesakes
     | DeviceMemory
+    | HeldAtError
     | Compiled
     | CaptureState
     | PlannedWindow
@@ -177,7 +188,7 @@ class NewPlan(_Tagged):
 class News(_Tagged):
     """An event for `on_event`."""
 
-    kind: Literal["slow_step", "slowdown", "hang"]
+    kind: Literal["slow_step", "slowdown", "hang", "memory_growth"]
     step: int
     message: str
     where: str | None

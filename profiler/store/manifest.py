@@ -10,6 +10,7 @@ from profiler.errors import ProfilerError
 from profiler.ranks import Rank
 from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version, write_atomic
+from profiler.store.held_memory import HeldMemory
 from profiler.store.places import read_bytes
 
 FORMAT_VERSION = 1
@@ -95,6 +96,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     compiled: CompileHistory | None = None
     spare_bytes: int | None = None
     """The memory that the steps leave free at their peak, on the device or else on the host."""
+    held: list[HeldMemory] = []
+    """When the window ended."""
+    batch: int | None = None
     repairs: dict[str, int] = {}
     error: str | None = None
     destination: str | None = None

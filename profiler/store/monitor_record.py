@@ -14,6 +14,7 @@ from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
 from profiler.store.manifest import CoreUse
+from profiler.store.memory_history import MemoryHistory
 from profiler.store.places import printable, read_bytes
 from profiler.user_code import name_line, own_line
 
@@ -235,6 +236,8 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     arrivals: list[Arrivals] = []
     spare_host_bytes: int | None = None
     spare_device_bytes: int | None = None
+    """These two are in records from before 0.5, in place of `memory`."""
+    memory: MemoryHistory | None = None
     core_use: CoreUse | None = None
     has_data_loader: bool | None = None
     """False where `data` is only the time in `timed()`."""

@@ -90,8 +90,8 @@ class Accounts:
                     self.progress.take_sample(note)
                 case Namesakes(files):
                     self.places.tell_apart(files)
-                case DeviceMemory(allocated, spare):
-                    self.memory["device"], self.record.spare_device_bytes = allocated, spare
+                case DeviceMemory(allocated):
+                    self.memory["device"] = allocated
                 case Compiled(history):
                     self.record.compiled = history
                 case CaptureState(state):
@@ -139,7 +139,6 @@ class Accounts:
         record.spent = self.timeline.spent_until(now, self.pace.threshold, record.ending == "finished", stopping_ns)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.places.by_step())
-        record.spare_host_bytes = self._process.spare_bytes(record.world_size) or record.spare_host_bytes
         record.core_use = self._process.core_use(record.world_size) or record.core_use
         record.has_data_loader = record.has_data_loader or self.log.has_data_loader
 

@@ -15,7 +15,9 @@ from profiler.host_cores import CoreMeter
 from profiler.store.attempt import Ending
 from profiler.store.journal_notes import GOT_SIGTERM, Ended
 from profiler.store.manifest import CoreUse
+from profiler.store.memory_history import Level
 from profiler.user_code import Stack
+from profiler.watcher.process_tree import ProcessTree, dev_shm_usage, written_to_dev_shm
 from profiler.watcher.py_spy import read_stacks
 
 _DIED = "the job died without a word"
@@ -38,7 +40,23 @@ class Process:
     def resident_bytes(self) -> int | None:
         return None
 
-    def spare_bytes(self, world_size: int) -> int | None:
+    def memory(self, seconds: float, step: int) -> Level | None:
+        return None
+
+    def peak_bytes(self) -> int:
+        return 0
+
+    def spare_bytes(self) -> int | None:
+        """What all ranks on its host have left together."""
+        return None
+
+    def dev_shm_size(self) -> int | None:
+        return None
+
+    def written_to_dev_shm(self, since: float) -> int:
+        return 0
+
+    def oom_kills(self) -> int | None:
         return None
 
     def core_use(self, world_size: int) -> CoreUse | None:
@@ -77,6 +95,7 @@ class JobProcess(Process):
         """Its end of the socket is closed, which is the first sign of its death."""
         self._pid, self._handle = pid, handle
         self._cores: CoreMeter | None = None
+        self._tree = ProcessTree(pid)
 
     def core_use(self, world_size: int) -> CoreUse | None:
         meter, self._cores = self._cores, self._cores or CoreMeter(self._pid, world_size)
@@ -107,10 +126,26 @@ class JobProcess(Process):
             return host_memory.resident_bytes(self._pid) or None
         return None
 
-    def spare_bytes(self, world_size: int) -> int | None:
+    def memory(self, seconds: float, step: int) -> Level | None:
+        return self._tree.read(seconds, step)
+
+    def peak_bytes(self) -> int:
+        return self._tree.peak_bytes
+
+    def spare_bytes(self) -> int | None:
         with contextlib.suppress(psutil.Error):
-            return max(host_memory.spare_bytes(host_memory.ranks_on_host(world_size), self._pid), 0)
+            if not self.has_hung_up:
+                return max(host_memory.spare_bytes(1, self._pid), 0)
         return None
+
+    def dev_shm_size(self) -> int | None:
+        return dev_shm_usage()[1]
+
+    def written_to_dev_shm(self, since: float) -> int:
+        return written_to_dev_shm(since)
+
+    def oom_kills(self) -> int | None:
+        return host_memory.oom_kills()
 
     def seconds_without_a_core(self, native_thread: int) -> float:
         with contextlib.suppress(OSError, ValueError, IndexError):

@@ -23,6 +23,7 @@ from profiler.watcher.arrivals import ArrivalLog
 from profiler.watcher.control.status import Health
 from profiler.watcher.hangs import Hangs
 from profiler.watcher.job_process import Process
+from profiler.watcher.memory_watch import MemoryWatch
 from profiler.watcher.record_files import RecordFiles
 from profiler.watcher.scalars import scalars_of
 from profiler.watcher.suspensions import Suspensions
@@ -53,6 +54,7 @@ class Monitor:
         self._record = accounts.record
         self._arrivals = ArrivalLog(job, accounts.log, accounts.places, process)
         self._hangs = Hangs(job, accounts, reader.words, process, suspensions, files, send)
+        self._memory = MemoryWatch(job, self._record, process, send)
         self._flush_ns = max(job.monitor.flush_seconds, job.world_size / _FLUSHES_PER_SECOND) * SECOND
         self._flushed_at, self._uploaded_at = job.began_ns - self._flush_ns, job.began_ns
         self._record.flush_seconds = max(self._flush_ns, _UPLOAD_NS if job.monitor_destination else 0) / SECOND
@@ -72,6 +74,10 @@ class Monitor:
     def awaits_an_answer(self) -> bool:
         return bool(self._answer_due) or self._hangs.awaits_an_answer
 
+    @property
+    def is_memory_rising_fast(self) -> bool:
+        return self._memory.is_rising_fast
+
     def update(
         self, now: int, entries: Entries, notes: list[Note], ended: Ended | None, a_peer_is_at_work: bool
     ) -> list[Note]:
@@ -82,6 +88,8 @@ class Monitor:
             (note for note in reversed(notes) if isinstance(note, StackSample)), self._latest_sample
         )
         accounts.take(entries, notes)
+        self._memory.update(now, self._words[journal.STEP], notes)
+        accounts.has_news, self._memory.has_news = accounts.has_news or self._memory.has_news, False
         self._arrivals.wall_clock.observe(now)
         answers = [note for note in notes if isinstance(note, Collectives)]
         for answer in answers:
@@ -106,8 +114,14 @@ class Monitor:
             self._ask_for_collectives_if_due(now)
         if ended or is_new_hang or (is_due and not self._files.is_busy):
             self._flush(now, stopping_ns, uploads=not ended and (is_new_hang or now - self._uploaded_at >= _UPLOAD_NS))
-        has_slowed, accounts.has_slowed = accounts.has_slowed and not ended, False
-        return [CaptureWanted("monitor", None, self._words[journal.STEP])] if has_slowed else []
+        wishes = {False: accounts.has_slowed, True: self._memory.wants_capture}
+        accounts.has_slowed = self._memory.wants_capture = False
+        step = self._words[journal.STEP]
+        return [
+            CaptureWanted("monitor", None, step, is_for_memory)
+            for is_for_memory, is_wanted in wishes.items()
+            if is_wanted and not ended
+        ]
 
     def _share_with_the_job(self) -> None:
         """Its sampler looks more often at a step that is overdue."""
@@ -146,6 +160,7 @@ class Monitor:
         self._flushed_at, self._uploaded_at = now, now if uploads else self._uploaded_at
         record.step, record.written_at = self._words[journal.STEP], self._job.unix_seconds(now)
         accounts.prepare_writing(now, stopping_ns)
+        self._memory.prepare_writing(now)
         interval = accounts.tally.take_interval()
         scalars = scalars_of(interval, self._job.monitor.samples_per_step, accounts.memory) if interval else {}
         self._files.write_record(msgspec.json.encode(record), record.step, scalars, uploads)

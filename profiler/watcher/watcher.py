@@ -57,6 +57,7 @@ class Watcher:
                 self._send(Fault(f"The monitor failed: {describe(error)}. The job goes on.", f"monitor {type(error)}"))
         self._listener.update(notes, monitor.health(now) if monitor else Health(), self._suspensions.is_lasting)
         is_calm = now > self._calm_from and not self._suspensions.is_suspended
+        is_calm &= not (monitor and monitor.is_memory_rising_fast)
         self._seconds = _HURRIED_SECONDS if is_hurried else self._calm_seconds if is_calm else LOOK_SECONDS
         return self._seconds
 

@@ -51,6 +51,8 @@ _CARRIED = (
     "masks",
     "compiled",
     "spare_bytes",
+    "held",
+    "batch",
 )
 
 
@@ -71,6 +73,7 @@ def publish_trace(raw: Path, files: RankFiles, manifest: Manifest) -> None:
         manifest.repairs["cut_short"] = 1
         manifest.partial = manifest.partial or "the export was cut short"
     manifest.state, manifest.garbage_collections, manifest.calls = "published", [], []
+    manifest.held = []
     manifest.samples, manifest.module_names, manifest.call_lines, manifest.step_marks = "", {}, [], []
 
 

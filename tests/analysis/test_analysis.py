@@ -45,7 +45,8 @@ def test_real_gpu_traces_give_the_right_answers():
 @needs_gpu_traces
 def test_findings_and_collectives_of_real_gpu_traces():
     (capture,) = analyse(SHARED_TRACES / "nccl_nanoseconds").captures
-    assert [finding.id for finding in capture.findings] == ["small_ops"]  # The GPU idles for 76% of the time.
+    assert [finding.id for finding in capture.findings] == ["small_ops", "slow_matmul"]
+    assert "Another problem hides" in capture.findings[1].message  # The GPU idles for 76% of the time.
     assert 6637568 * 4 in [collective.bytes for collective in capture.ranks[0].collectives]
     assert sum(operator.self_device_us for operator in capture.ranks[0].operators) == pytest.approx(
         sum(kernel.total_us for kernel in capture.ranks[0].kernels)

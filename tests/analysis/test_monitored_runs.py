@@ -24,7 +24,7 @@ def test_a_late_rank_has_its_line_a_fix_and_a_range():
 
 
 def test_a_rank_that_only_waited_for_a_missing_one_is_named_nowhere():
-    run = judge_run("run", [record for record in records_of(slow=3) if record.rank != 3], {})
+    run = judge_run("run", [record for record in records_of(slow=3) if record.rank != 3], {0: "running"})
     assert (run.findings, run.missing_ranks) == ([], [3])
     assert "Rank" not in run.verdict
 

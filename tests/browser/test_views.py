@@ -232,3 +232,21 @@ def test_a_stall_does_not_flatten_a_slowdown_and_a_captures_mark_opens_it(page):
     chart.locator(".band").click()
     is_open(page, "Overview")
     expect(page.get_by_label("Capture")).to_have_value("r_step00000120")
+
+
+def test_memory_is_stacked_by_part_and_the_wall_clock_is_shown(page):
+    model = torch.nn.Linear(512, 512)
+    optimizer = torch.optim.AdamW(model.parameters())
+    window = {"save_path": "out", "start_step": 2, "end_step": 3, "with_memory": True}
+    with profiler.Profiler({"static_param": window, "monitor": {"enable": True}}) as prof:
+        prof.attach(model, optimizer)
+        for _ in range(4):
+            model(torch.ones(512, 512)).sum().backward(), optimizer.step(), prof.step()
+    show(open_report(page, "out"), "Memory")
+    expect(page.locator(".legend")).to_contain_text("WeightsGradientsOptimizer stateActivations")
+    expect(page.locator("main")).to_contain_text(
+        re.compile("weights 1.05 MB.*a batch of up to.*The limit of .* is far above")
+    )
+    assert page.locator("svg .area").count() >= 4
+    show(page, "Monitor")
+    expect(page.locator("section", has_text="The wall clock")).to_contain_text("went to steps that were kept")

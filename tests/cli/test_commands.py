@@ -51,8 +51,9 @@ def test_holistic_trace_analysis_finds_both_ranks(demo):
 
 
 def test_analyse_prints_the_verdict_and_the_findings_first(demo):
-    _, verdict, _, first, *_ = cli("analyze", demo[0]).stdout.splitlines()
-    assert "wait for rank 1" in verdict and first.startswith("1. Rank 1")
+    wall_clock, answer = cli("analyze", demo[0]).stdout.split("\n\n", 1)
+    _, verdict, _, first, *_ = answer.splitlines()
+    assert wall_clock.startswith("Of the job's") and "wait for rank 1" in verdict and first.startswith("1. Rank 1")
 
 
 def test_exports_with_mindspeeds_flags_keep_names_as_text():

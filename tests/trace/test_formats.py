@@ -99,7 +99,7 @@ def test_a_snapshot_says_what_held_memory(request_bytes, remedy):
     (finding,) = capture_of(write_snapshot("oom.pickle", request_bytes)).findings
     assert (finding.id, finding.where) == ("out_of_memory", "model.py:14 in forward")
     assert remedy in cli("analyse", "oom.pickle", "--export-type", "text").stdout
-    assert "no trace with a timeline" in cli("diff", "peak.pickle", "oom.pickle", status=2).stderr
+    assert "no trace with a timeline" in cli("diff", "peak.pickle", write_job("job"), status=2).stderr
 
 
 def test_a_pickle_that_names_a_function_is_refused_and_never_run():

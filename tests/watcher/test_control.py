@@ -98,8 +98,8 @@ def test_a_dead_rank_holds_up_nobody_and_is_named():
         ranks[0].kill()
         assert "Rank 0 missed the capture: it has gone silent" in cli("trigger", "out", "--wait").stdout
         assert [rank["state"] for rank in json.loads(cli("status", "out", "--json").stdout)["ranks"]] == [
-            "silent",
-            "idle",
+            "killed",
+            "running",
         ]
     assert [trace.name for trace in traces()] == ["rank00001.pt.trace.json.gz"]
 

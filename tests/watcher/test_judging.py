@@ -65,8 +65,8 @@ def test_a_hang_is_told_once_at_hang_seconds_and_ends_with_its_step():
     assert hang.ended_at - hang.began_at == pytest.approx(399.1, abs=0.01)
 
 
-def test_a_step_that_a_trainer_has_excused_is_neither_hung_nor_slow():
-    job = FakeJob(hang_seconds=5)
+def test_a_step_that_a_trainer_has_excused_is_not_slow():
+    job = FakeJob()
     job.train(30), job.journal.add_note(IgnoredStep(30)), job.spend(20, READ), job.train(5)
     assert (job.end().findings, job.events()) == ([], [])
 

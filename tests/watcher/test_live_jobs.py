@@ -106,7 +106,7 @@ def test_a_hang_has_one_verdict(ranks):
 def test_status_of_a_job_that_hangs_for_good(fault, words):
     def is_told():
         return any(
-            words in status.verdict and status.ranks[0]["state"] == status.ranks[2]["state"] == "hanging"
+            words in status.verdict and status.ranks[0].state == status.ranks[2].state == "hung"
             for status in map(read_job_status, find_jobs(Path("out")))
         )
 

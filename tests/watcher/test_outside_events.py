@@ -25,7 +25,9 @@ def test_the_watcher_outlives_sigkill_and_publishes_the_last_steps(launch, name)
     rank = rank_of(launch, name)
     assert (rank.ended, rank.incidents[-1].steps[-1].step) == ("the job was killed by SIGKILL", 39)
     assert analyse(launch[0] / name).runs[0].verdict.startswith("The job was killed by SIGKILL, in step 40.")
-    assert cli("status", launch[0] / name, "--check", status=1).stdout.startswith("The job was killed by SIGKILL.")
+    assert cli("status", launch[0] / name, "--check", status=1).stdout.startswith(
+        "The job was killed by SIGKILL, in step 40."
+    )
 
 
 def test_recover_reads_the_journal_if_the_watcher_died_too(launch):
@@ -53,4 +55,4 @@ def test_a_job_that_holds_the_gil_is_placed_and_sigterm_ends_it(launch):
     (hang,) = rank_of(launch, "holds_the_gil").hangs
     assert (launch[1]["holds_the_gil"], hang.state) == (-signal.SIGTERM, "native")
     assert hang.where.endswith(" in holds_the_gil") or hang.stack_age_seconds >= 1
-    assert "Step 40 has run for" in launch[2]
+    assert "Step 40 has made no progress for" in launch[2]

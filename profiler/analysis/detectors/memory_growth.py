@@ -1,12 +1,24 @@
-"""Memory that keeps growing. It costs no time, so it stands outside the model of the step."""
+"""Memory that keeps growing, or that has run out. It costs no time, so it stands outside the model of the step."""
 
-from itertools import pairwise
-from statistics import median
+from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
 
 from profiler.analysis import thresholds
-from profiler.analysis.problems import RunGrowth, StepGrowth
+from profiler.analysis.problems import RanOut, RunGrowth, StepGrowth
 from profiler.analysis.rank_summary import Memory, Place, RankSummary
+from profiler.store.journal_notes import GOT_SIGTERM
+from profiler.store.memory_history import Growth, Level, steady_growth
 from profiler.store.monitor_record import MonitorRecord
+
+_FIX_FOR_HOLDER = {
+    "process": "release_tensors",
+    "device": "release_tensors",
+    "shared": "copy_kept_batches",
+    "workers": "bound_dataset_memory",
+    "children": "bound_child_memory",
+    "dev_shm": "unlink_shared_memory",
+}
+_FIX_FOR_SHORTAGE = {"device": "hold_less", "dev_shm": "enlarge_dev_shm"}
 
 
 def find_step_growth(ranks: list[RankSummary]) -> StepGrowth | None:
@@ -15,13 +27,16 @@ def find_step_growth(ranks: list[RankSummary]) -> StepGrowth | None:
     if not growing:
         return None
     growing.sort(key=lambda pair: -_growth(pair[1]))
+    fastest, by_line = growing[0][1], Counter[str]()
+    for holder in fastest.kept or fastest.holders[:1]:
+        by_line.update({holder.where: holder.bytes} if holder.where else {})
     return StepGrowth(
         id="memory_growth",
         ranks=sorted({rank for rank, _ in growing}),
         share=0.0,
-        place=next((Place.of_line(holder.where) for holder in growing[0][1].holders), None),
+        place=Place.of_line(max(by_line, key=by_line.__getitem__, default=None)),
         fix="release_tensors",
-        bytes=_growth(growing[0][1]),
+        bytes=_growth(fastest),
         growing=growing,
     )
 
@@ -32,35 +47,84 @@ def _growth(memory: Memory) -> int:
     return min(after - before for before, after in pairwise(levels)) if len(levels) >= 3 else 0
 
 
-def find_run_growth(records: list[MonitorRecord]) -> RunGrowth | None:
-    growing = [
-        found for record in records for is_on_device in (False, True) if (found := _of_run(record, is_on_device))
+def find_run_growth(records: list[MonitorRecord]) -> list[RunGrowth]:
+    """One for each kind of holder, with the figures of the rank that runs out first."""
+    every = [(record, growth) for record in records for growth in _growth_in(record)]
+    # A launcher can start the other ranks from the first, and all ranks on a host see one /dev/shm.
+    own = {(record.host, record.rank) for record, growth in every if growth.holder not in ("children", "dev_shm")}
+    every = [
+        (record, growth)
+        for record, growth in every
+        if growth.holder not in ("children", "dev_shm")
+        or not any(host == record.host and rank != record.rank for host, rank in own)
     ]
-    if not growing:
-        return None
-    first = min(growing, key=lambda one: (one.seconds_left is None, one.seconds_left or -one.bytes_per_second))
-    first.ranks = sorted({one.ranks[0] for one in growing})
-    return first
+    on_host = defaultdict[str, float](float)
+    for record, growth in every:
+        on_host[record.host] += growth.bytes_per_second * (growth.holder not in ("device", "dev_shm"))
+    found: dict[str, RunGrowth] = {}
+    for record, growth in every:
+        rate = growth.bytes_per_second if growth.holder in ("device", "dev_shm") else on_host[record.host]
+        left = growth.spare_bytes / rate if growth.spare_bytes is not None and rate > 0 else None
+        first = found.setdefault(
+            growth.holder,
+            RunGrowth(
+                id="memory_growth",
+                ranks=[],
+                share=0.0,
+                cause=growth.holder,
+                fix=_FIX_FOR_HOLDER[growth.holder],
+                growth=growth,
+                seconds_left=left,
+            ),
+        )
+        first.ranks.append(record.rank)
+        if left is not None and (first.seconds_left is None or left < first.seconds_left):
+            first.growth, first.seconds_left = growth, left
+    return sorted(found.values(), key=lambda one: -one.growth.bytes_per_second)
 
 
-def _of_run(record: MonitorRecord, is_on_device: bool) -> RunGrowth | None:
-    levels = [(one.device_bytes if is_on_device else one.host_bytes) or 0 for one in record.stretches]
-    count = len(levels)
-    if count < thresholds.LEAST_GROWTH_POINTS or levels[-1] <= levels[0]:
+def _growth_in(record: MonitorRecord) -> list[Growth]:
+    """A record from before 0.5 has only the chart of its own process."""
+    if record.memory:
+        return record.memory.growth
+    seconds = accumulate(one.total_us / 1e6 for one in record.stretches)
+    levels = [
+        Level(at, one.first_step, one.host_bytes, device=one.device_bytes or 0)
+        for at, one in zip(seconds, record.stretches, strict=True)
+    ]
+    found = list(filter(None, (steady_growth(levels, "process"), steady_growth(levels, "device"))))
+    for growth in found:
+        growth.spare_bytes = record.spare_device_bytes if growth.holder == "device" else record.spare_host_bytes
+    return [one for one in found if one.levels[-1] - one.levels[0] >= thresholds.LEAST_RUN_GROWTH_BYTES]
+
+
+def is_killed_from_outside(record: MonitorRecord) -> bool:
+    """By SIGKILL, or in a way that left no word."""
+    return record.was_killed and record.ending == "killed" and record.ended != GOT_SIGTERM
+
+
+def find_shortage(failed: MonitorRecord | None) -> RanOut | None:
+    """`failed` is the first rank that did. A kill alone is no sign of a shortage."""
+    if failed is None or (memory := failed.memory) is None:
         return None
-    # Steady growth shows in every fifth of the run. Start-up and a single capture do not.
-    fifths = [median(levels[count * at // 5 : count * (at + 1) // 5]) for at in range(5)]
-    if min(after - before for before, after in pairwise(fifths)) < thresholds.LEAST_RUN_GROWTH_BYTES / 4:
+    shortage, last = failed.failure.shortage if failed.failure else None, memory.fullest_of_late
+    is_by_kernel = failed.written_at - (memory.oom_kill_at or 0) < thresholds.OOM_KILL_SECONDS
+    is_full = bool(last and memory.host_limit and last.host > thresholds.NEARLY_FULL * memory.host_limit)
+    if not shortage and not (is_killed_from_outside(failed) and (is_by_kernel or is_full)):
         return None
-    rate = (fifths[-1] - fifths[0]) / (0.8 * max(sum(one.total_us for one in record.stretches), 1) / 1e6)
-    spare = record.spare_device_bytes if is_on_device else record.spare_host_bytes
-    return RunGrowth(
-        id="memory_growth",
-        ranks=[record.rank],
+    is_short = shortage != "worker_killed" or is_by_kernel or is_full
+    allocated, reserved = memory.chart[-1].device if memory.chart else 0, memory.device_reserved or 0
+    is_fragmented = (
+        shortage == "device" and allocated > 0 and reserved - allocated > thresholds.UNUSED_RESERVE * reserved
+    )
+    return RanOut(
+        id="out_of_memory" if is_short else "worker_killed",
+        ranks=[failed.rank],
         share=0.0,
-        fix="release_tensors",
-        is_on_device=is_on_device,
-        bytes_per_second=rate,
-        seconds_left=None if spare is None else spare / rate,
-        levels=fifths,
+        place=Place.of_line(failed.failure.where) if failed.failure and shortage != "worker_killed" else None,
+        fix=_FIX_FOR_SHORTAGE.get(shortage or "", "hold_less_on_host" if is_short else "find_killer"),
+        shortage=shortage,
+        memory=memory,
+        is_by_kernel=is_by_kernel,
+        is_fragmented=is_fragmented,
     )

@@ -6,8 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
+from profiler.analysis.captured_runs import add_captures_to_runs
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
@@ -68,23 +67,9 @@ def collect_summary(
         )
     ]
     clock = next((run.wall_clock for run in reversed(runs) if run.wall_clock), None)
-    return share_gains(
+    return add_captures_to_runs(
         Summary(wall_clock=clock, captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings)
     )
-
-
-def share_gains(summary: Summary) -> Summary:
-    """One answer has one figure for a fix. A capture sees more than the monitor, so its run's latest has the say."""
-    latest = {capture.ranks[0].run: capture for capture in summary.captures if capture.ranks}
-    for run in summary.runs:
-        mean = next((timer.mean_us for rank in run.ranks[:1] for timer in rank.timers if timer.name == "step"), None)
-        if mean and (capture := latest.get(run.name)) and capture.mfu:
-            run.mfu = round(capture.mfu * capture.told_step_us / mean, 4)
-        for at, finding in enumerate(run.findings if run.name in latest else ()):
-            if same := next(filter(finding.is_same_as, latest[run.name].findings), None):
-                run.findings[at] = replace(same, explains=finding.explains)
-                run.verdict = same.message if at == 0 and not run.headline else run.verdict
-    return summary
 
 
 def summarise_traces(

@@ -143,6 +143,8 @@ def _thinned(record: MonitorRecord) -> MonitorRecord:
     ]
     for timer in record.timers.values():
         timer.buckets = {}
+    if record.memory and not record.ended:
+        record.memory.chart = record.memory.chart[-1:]
     if record.spent:
         record.spent.slices = []
     record.recent, record.incidents, record.slow_steps = [], [], []

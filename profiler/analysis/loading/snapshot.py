@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from profiler.analysis.loading.frames import lines_in
+from profiler.analysis.loading.frames import backward_node_in, lines_in
 from profiler.analysis.loading.stored import unreadable
+from profiler.analysis.memory_summary import PARTS, MemoryBudget
 from profiler.analysis.problems import MemoryAtPeak
 from profiler.analysis.rank_summary import Breakdown, Holder, Memory, RankSummary
 from profiler.analysis.summary import CaptureSummary
+from profiler.analysis.thresholds import UNUSED_RESERVE
 from profiler.errors import ProfilerError, describe
 from profiler.report.wording.snapshots import describe_snapshot
 from profiler.store.layout import rank_in_name
@@ -23,7 +25,6 @@ MOST_ENTRIES = 20_000_000
 _HOLDERS, _TIMELINE_POINTS = 40, 400
 _NO_STACK = "(no stack was recorded)"
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_UNUSED_SHARE = 0.25
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
@@ -75,6 +76,9 @@ def summarise_snapshot(path: str, folder: str) -> CaptureSummary:
     devices.sort(key=lambda device: (device.failed_bytes is None, -device.allocated))
     rank = RankSummary(rank=rank_in_name(path), trace=printable(path), breakdown=Breakdown())
     rank.memory = [device.memory for device in devices]
+    rank.memory_budget, *rank.other_memory_budgets = [device.budget for device in devices] or [
+        MemoryBudget(device="device 0")
+    ]
     return describe_snapshot(name, rank, devices[0] if devices else None)
 
 
@@ -102,26 +106,31 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> Me
     holders, began = _holders(segments, history, moment, frees, allocated[moment]), history[0].time_us if history else 0
     times = [0.0, *(float(max(one.time_us - began, 0) if began else at) for at, one in enumerate(history))]
     points = sorted({*range(0, len(times), len(times) // _TIMELINE_POINTS + 1), moment}) if history else []
-    lines = lines_in(history[moment - 1].frames) if moment else []
+    frames = history[moment - 1].frames if moment else None
+    lines, node = lines_in(frames), backward_node_in(frames)
     memory = Memory(
         device=f"device {number}",
         peak_bytes=allocated[moment],
         peak_reserved_bytes=max(reserved),
         peak_at_us=times[moment],
-        peak_operator=name_line(*own_line(lines)) if lines else _NO_STACK,
-        holders=holders,
+        peak_operator=name_line(*own_line(lines)) if lines else node or _NO_STACK,
+        holders=holders[:_HOLDERS],
         bytes_after_step=[],
         timeline=[(times[at], allocated[at]) for at in points],
     )
     failure, unused = history[moment - 1] if failures else None, reserved[moment] - allocated[moment]
     would_fit = failure and unused > 0 and unused + failure.device_free >= failure.size
-    is_fragmented = bool(would_fit) if failure else unused > _UNUSED_SHARE * reserved[moment]
+    is_fragmented = bool(would_fit) if failure else unused > UNUSED_RESERVE * reserved[moment]
+    budget = MemoryBudget(device=memory.device, peak_bytes=allocated[moment], reserved_bytes=reserved[moment])
+    for part in PARTS:
+        setattr(budget, f"{part}_bytes", sum(one.bytes for one in holders if one.part == part) or None)
     return MemoryAtPeak(
         memory=memory,
+        budget=budget,
         allocated=allocated[moment],
         reserved=reserved[moment],
         failed_bytes=failure.size if failure else None,
-        failed_at=memory.peak_operator if failure and lines else None,
+        failed_at=memory.peak_operator if failure and (lines or node) else None,
         is_fragmented=is_fragmented and not any(one.is_expandable for one in segments),
         allocated_at_end=allocated_now,
         reserved_at_end=reserved_now,
@@ -152,12 +161,45 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
             alive[action.addr] = action
         elif action.action == frees:
             alive.pop(action.addr, None)
-    held = Counter[tuple[str, str | None]]()
+    gradients = _gradients(history, frees)
+    held, functions = Counter[tuple[str | None, str | None, str]](), Counter[tuple[str | None, str]]()
     for one in alive.values():
-        lines = lines_in(one.frames)
-        held[(lines[-1][2], name_line(*own_line(lines))) if lines else (_NO_STACK, None)] += one.size
-    held[_NO_STACK, None] += max(total - held.total(), 0)
-    by_line, function = Counter[str | None](), {where: name for (name, where), _ in reversed(held.most_common())}
-    for (_, where), count in held.items():
-        by_line[where] += count
-    return [Holder(function[where], count, None, where) for where, count in by_line.most_common(_HOLDERS) if count]
+        lines, node = lines_in(one.frames), backward_node_in(one.frames)
+        where = name_line(*own_line(lines)) if lines else None
+        held[where, node, "gradients" if id(one) in gradients else _part(lines, node)] += one.size
+        functions[where, lines[-1][2] if lines else _NO_STACK] += one.size
+    held[None, None, "other"] += max(total - held.total(), 0)
+    function = {None: _NO_STACK} | {where: name for (where, name), _ in reversed(functions.most_common())}
+    return [
+        Holder(node or function[where], count, None, where, part)
+        for (where, node, part), count in held.most_common()
+        if count
+    ]
+
+
+def _part(lines: list[tuple[str, int, str]], node: str | None) -> str:
+    of_torch = {(file.rpartition("/torch/")[2], function) for file, _, function in lines if "/torch/" in file}
+    files = {file for file, _ in of_torch}
+    if node:
+        return "gradients" if node == "AccumulateGrad" else "activations"
+    if any(file.startswith("optim/") and function == "_init_group" for file, function in of_torch):
+        return "optimizer"
+    if any(file.startswith("nn/modules/") and function in ("__init__", "_apply") for file, function in of_torch):
+        return "weights"
+    is_forward = "nn/functional.py" in files or any(function in ("forward", "_call_impl") for _, _, function in lines)
+    return "activations" if is_forward and "/fsdp/" not in lines[-1][0] else "other"
+
+
+def _gradients(history: list[_Action], frees: str) -> set[int]:
+    """The ids of the allocations that a backward pass made and left behind."""
+    found, of_pass = set[int](), dict[int, int]()
+    for action in history:
+        if action.action == frees:
+            of_pass.pop(action.addr, None)
+        elif action.action == "alloc" and backward_node_in(action.frames):
+            of_pass[action.addr] = id(action)
+        elif action.action == "alloc" and any("/torch/optim/" in file for file, _, _ in lines_in(action.frames)):
+            found.update(of_pass.values())
+            of_pass = {}
+    # Memory that ran out may have done so in the middle of a pass.
+    return found if any(action.action == "oom" for action in history) else found | set(of_pass.values())

@@ -16,7 +16,7 @@ from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.loader import find_loader_trouble
 from profiler.analysis.rank.locator import Locator
-from profiler.analysis.rank.memory import summarise_memory
+from profiler.analysis.rank.memory.account import MemoryAccount
 from profiler.analysis.rank.modules import Modules
 from profiler.analysis.rank.operators import summarise_operators
 from profiler.analysis.rank.other_threads import explain_gaps
@@ -57,6 +57,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     locator, modules = Locator(activity, sampled), Modules(activity)
     sources, operator_sources = summarise_sources(activity, sampled, locator)
     operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources | locator.compiled)
+    memory = MemoryAccount(activity, windows, locator, modules)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
     return RankSummary(
         rank=rank,
@@ -81,7 +82,9 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         kernels=summarise_kernels(activity, windows, locator.compiled),
         device=summarise_device(activity),
         collectives=collectives,
-        memory=summarise_memory(activity, windows, locator, modules),
+        memory=memory.devices,
+        memory_budget=next(iter(memory.budgets), None),
+        other_memory_budgets=memory.budgets[1:],
         modules=modules.summarise(),
         sources=sources,
         python_calls=python_calls(table, sampled),

@@ -147,8 +147,9 @@ class MonitorRecorder:
 
     def _device_memory(self) -> notes.DeviceMemory:
         # An allocator that the job has plugged in keeps no statistics, and raises.
-        with contextlib.suppress(RuntimeError):
-            return notes.DeviceMemory(devices.allocated_bytes(self._device), devices.spare_bytes(self._device))
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if (index := devices.device_in_use(self._device)) is not None:
+                return notes.DeviceMemory(*devices.memory_figures(self._device, index))
         return notes.DeviceMemory(None, None)
 
     def _collectives(self) -> notes.Collectives:

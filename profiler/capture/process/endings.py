@@ -1,9 +1,11 @@
 """How a job has ended, from the exception that ends it."""
 
 import re
+import signal
 import traceback
+from multiprocessing.connection import wait
 
-from profiler.store.attempt import Failure
+from profiler.store.attempt import Failure, Shortage
 from profiler.store.journal_notes import STOP_WAS_CALLED, Ended
 from profiler.store.places import printable
 from profiler.user_code import Frame, name_line, own_line
@@ -11,6 +13,13 @@ from profiler.user_code import Frame, name_line, own_line
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit|Timed out waiting|operation timeout"
 )
+_DYING_SECONDS = 1.0
+_SHORTAGES: dict[Shortage, str] = {
+    "host": r"^MemoryError|^_ArrayMemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc",
+    "device": r"^OutOfMemoryError|(CUDA|HIP|XPU|NPU)( error:)? out of memory",
+    "dev_shm": r"out of shared memory|(allocate shared memory|write to file </torch_).*No space left",
+    "worker_killed": r"DataLoader worker \(pid \d+\) is killed by signal: Killed",
+}
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -34,8 +43,30 @@ def ended_note(reason: str, error: BaseException | None, at: int) -> Ended:
         at,
         has_lost_a_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
         ending="killed" if _is_from_outside(error) else "failed",
-        failure=Failure(name, printable(name_line(*own_line(stack))) if stack else None),
+        failure=Failure(name, printable(name_line(*own_line(stack))) if stack else None, shortage_in(error)),
     )
+
+
+def shortage_in(error: BaseException) -> Shortage | None:
+    """A DataLoader raises its own error in place of the one that says how its worker died."""
+    chain = filter(None, (error, error.__cause__, error.__context__))
+    texts = [f"{type(one).__name__}: {one}" for one in chain if isinstance(one, RuntimeError | MemoryError | OSError)]
+    said = next((name for name, words in _SHORTAGES.items() if any(re.search(words, text) for text in texts)), None)
+    return said or ("worker_killed" if _has_killed_worker(error) else None)
+
+
+def _has_killed_worker(error: BaseException) -> bool:
+    """While a worker is still dying, the DataLoader passes on the error of its broken connection."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "_try_get_data" and isinstance(error, OSError | EOFError | RuntimeError):
+            try:
+                workers = {worker.sentinel: worker for worker in frame.f_locals["self"]._workers}
+                for ended in wait(list(workers), _DYING_SECONDS):
+                    workers[ended].join(_DYING_SECONDS)
+                return any(worker.exitcode == -signal.SIGKILL for worker in workers.values())
+            except (RuntimeError, ValueError, AttributeError, KeyError, AssertionError) as during:
+                return bool(re.search(_SHORTAGES["worker_killed"], str(during)))  # Torch's handler of SIGCHLD raises.
+    return False
 
 
 def _is_from_outside(error: BaseException) -> bool:

@@ -1,10 +1,11 @@
 """What the window driver needs from a recorder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from profiler.capture.owners import Owners
 from profiler.schedule import Window
 from profiler.store.layout import RankFiles
 from profiler.store.manifest import Manifest
@@ -32,8 +33,8 @@ class Recorder:
 
     marks_steps = True
     """`record()` marks its one step itself, so that our own start and stop are no part of it."""
-    models: Mapping[int, Any] = {}
-    """Those that the user has attached."""
+    owners = Owners()
+    """The Profiler puts its own here."""
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         """Warm up, or record if `step` is already inside the window."""

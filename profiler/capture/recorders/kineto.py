@@ -22,6 +22,7 @@ from profiler.capture.recorders.base import Ending, Recorder
 from profiler.capture.recorders.collective_notes import CollectiveNotes
 from profiler.capture.recorders.generation_marks import GenerationMarks
 from profiler.capture.recorders.kineto_result import KinetoResult
+from profiler.capture.recorders.memory_notes import MemoryNotes
 from profiler.capture.recorders.other_profilers import OtherProfilers
 from profiler.capture.recorders.python_samples import PythonSamples
 from profiler.capture.torch_compat import profile_internals as internals
@@ -58,6 +59,7 @@ class KinetoRecorder(Recorder):
         self._others = OtherProfilers(is_ours=lambda inner: internals.is_inner_profiler(self._profile, inner))
         self._ranges, self._names, self._notes = OpenRanges(), RangeNames(), CollectiveNotes()
         self._generation, self._masks, self._compile_log = GenerationMarks(), AttentionMasks(), CompileLog()
+        self._memory = MemoryNotes()
         self._device_has_finished = True
         self._said_cpu_is_all = False
         self._sampler: PythonSamples | None = None
@@ -114,7 +116,9 @@ class KinetoRecorder(Recorder):
             self._step_starts.append((step, time.time_ns()))
             if self._sampler is None:
                 self._sampler = PythonSamples()
-                self._masks.watch(list(self.models.values()))
+                self._masks.watch(self.owners.models)
+                if self._window.options.memory:
+                    self._memory.watch(self.owners)
 
     def lost_events(self) -> str | None:
         if not self._has_device:
@@ -155,6 +159,8 @@ class KinetoRecorder(Recorder):
         manifest.compiled = self._compile_log.history()
         if self._device_has_finished:
             manifest.masks, manifest.spare_bytes = self._masks.count(), _spare_bytes(manifest.world_size)
+            manifest.held = self.owners.measure(manifest.world_size, bool(self._window and self._window.options.memory))
+            manifest.batch = self._memory.batch
         manifest.calls, manifest.marks_waits = self._notes.take(), self._notes.marks_waits
         if self._window and self._has_device and not self._window.options.with_cpu:
             ends = [*(at for _, at in self._step_starts[1:]), self._ended_ns]
@@ -164,7 +170,7 @@ class KinetoRecorder(Recorder):
             manifest.samples = msgspec.json.encode(self._sampler.result()).decode()
         if self._window and self._window.options.stacks:
             with contextlib.suppress(Exception):  # The trace is worth more than its names.
-                manifest.module_names, manifest.call_lines = describe_calls(self._profile, list(self.models.values()))
+                manifest.module_names, manifest.call_lines = describe_calls(self._profile, self.owners.models)
 
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background
@@ -189,6 +195,7 @@ class KinetoRecorder(Recorder):
         self._notes.unwatch()
         self._generation.unwatch()
         self._masks.unwatch()
+        self._memory.unwatch()
         self._ranges.close_all()
         profile, self._profile = self._profile, None
         if profile is not None:
@@ -208,6 +215,7 @@ class KinetoRecorder(Recorder):
         self._notes.unwatch()
         self._generation.unwatch()
         self._masks.unwatch()
+        self._memory.unwatch()
         self._others.unwatch()
         if self._profile is not None:
             stop_recording_in_child(self._profile)

@@ -39,9 +39,9 @@ function monitorCharts(app, run, rank) {
       yFormat: duration,
     }),
     bands.length > 0 && el("ul", { class: "captures" }, bands.slice(-12).map(({ text, onPick }) => el("li", {}, `${text} `, onPick ? link("Open the capture →", onPick) : "Its trace is not here."))),
-    el("h2", {}, "Memory"),
-    legend(memory.map(({ colour, label }) => [colour, label])),
-    lineChart(app, { label: "Memory", series: memory, xFormat, yFormat: bytes, zoomKey: "steps" }),
+    rank.memory?.chart.length > 1
+      ? monitoredMemory(app, rank.memory)
+      : [el("h2", {}, "Memory"), legend(memory.map(({ colour, label }) => [colour, label])), lineChart(app, { label: "Memory", series: memory, xFormat, yFormat: bytes, zoomKey: "steps" })],
   ];
 }
 

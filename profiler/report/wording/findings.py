@@ -6,7 +6,7 @@ from typing import Any
 from profiler.analysis import problems
 from profiler.analysis.problems import Cost, Lateness, Problem
 from profiler.analysis.summary import Alternative, Finding
-from profiler.report.wording import compiling, computation, costs, over_time, ranks, whole_job
+from profiler.report.wording import compiling, computation, costs, memory_over_time, over_time, ranks, whole_job
 from profiler.report.wording.fixes import advice, alternative, saving
 from profiler.report.wording.terms import Job, Words
 
@@ -22,8 +22,9 @@ _DESCRIBE: dict[type[Problem], Callable[[Any, Job], Words]] = {
     problems.Bubble: ranks.bubble,
     problems.Communication: ranks.communication,
     problems.SlowLink: ranks.slow_link,
-    problems.StepGrowth: over_time.step_growth,
-    problems.RunGrowth: over_time.run_growth,
+    problems.StepGrowth: memory_over_time.step_growth,
+    problems.RunGrowth: memory_over_time.run_growth,
+    problems.RanOut: memory_over_time.ran_out,
     problems.SlowStart: whole_job.slow_start,
     problems.LostWork: whole_job.lost_work,
     problems.Stalls: over_time.stalls,

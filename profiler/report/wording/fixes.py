@@ -16,7 +16,7 @@ from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
 from profiler.report.wording.whole_job import checkpoint_interval
 
-_FIXES = {
+FIXES = {
     "foreach_optimizer": "Pass foreach=True to the optimizer.",
     "compile_optimizer": "Set step = torch.compile(optimizer.step) once, and call it in place of optimizer.step().",
     "batch_operators": "Replace the loop with one operator over the whole tensor.",
@@ -93,6 +93,18 @@ _FIXES = {
     "cache_compilation": "Point TORCHINDUCTOR_CACHE_DIR at a disk that stays, so that later starts reuse the kernels.",
     "release_tensors": "Look for tensors that outlive their step, such as a list of losses, and keep loss.item() or "
     "tensor.detach() in their place.",
+    "release_objects": "Look for a list, a dict or a cache that every step adds to. memray names its line.",
+    "copy_kept_batches": "A batch from a DataLoader's worker lives in shared memory for as long as any part of it is "
+    "kept. Keep less, or a clone() of the part that you need.",
+    "bound_dataset_memory": "Look in the Dataset for a cache without a limit. If it holds long lists of Python "
+    "objects, each worker copies what it reads: keep them in a NumPy array or a tensor.",
+    "bound_child_memory": "Look at what that process keeps, or start it anew now and then, as maxtasksperchild does.",
+    "unlink_shared_memory": "Call unlink() on each SharedMemory, and delete the job's files in /dev/shm, after use.",
+    "enlarge_dev_shm": "Give the container a larger /dev/shm, as docker run --shm-size does, or lower num_workers and "
+    "prefetch_factor.",
+    "hold_less": "Lower the batch, and capture with level: level2 to learn what fits and what each remedy saves.",
+    "hold_less_on_host": "Shrink the largest holder, with a smaller batch or fewer workers, or ask for more memory.",
+    "find_killer": "Look in that host's system log for who sent the signal. Some schedulers enforce memory themselves.",
 }
 _SHARDED = "Prefetch the next layer's parameters, as FSDP's set_modules_to_forward_prefetch() does."
 _FOR_COLLECTIVE = {
@@ -128,7 +140,7 @@ def advice(problem: Problem, job: Job) -> str:
             "The monitor sees it run the same code as the others. Check its host for throttling or other processes. "
             "To see whether its batches are larger, run: profiler trigger"
         )
-    return special or _FIXES[problem.fix or ""].replace("{device}", job.device)
+    return special or FIXES[problem.fix or ""].replace("{device}", job.device)
 
 
 def saving(problem: Problem, job: Job) -> str:
@@ -145,7 +157,7 @@ def saving(problem: Problem, job: Job) -> str:
 
 def alternative(fix: str, gain: Gain, job: Job) -> str:
     saves = f"which saves about {job.each_step(roughly(gain.likely_us))} ({between(gain.low_us, gain.high_us)})"
-    return f"Another fix, {saves}: {_FIXES[fix]}"
+    return f"Another fix, {saves}: {FIXES[fix]}"
 
 
 def _for_cost(cost: Cost, job: Job) -> str | None:
@@ -168,7 +180,7 @@ def _for_cost(cost: Cost, job: Job) -> str | None:
     if cost.fix == "cuda_graphs" and trace and trace.is_compiled:
         return 'Add mode="reduce-overhead" where the model is compiled, which replays it as a CUDA graph.'
     if cost.fix == "dynamic_shapes" and trace and not trace.compiled:
-        return f"If it is shapes that change: {_FIXES[cost.fix]} A capture with this profiler names what does."
+        return f"If it is shapes that change: {FIXES[cost.fix]} A capture with this profiler names what does."
     if cost.worst.symptom(cost.column).kind == "math_attention":
         needs = "16-bit inputs with a head size that is a multiple of 8" if cost.worst.on_device else "equal head sizes"
         return f"Give it what its fused kernels need: four dimensions, {needs}, and a mask that needs no gradient."
@@ -176,7 +188,7 @@ def _for_cost(cost: Cost, job: Job) -> str | None:
 
 
 def _for_communication(problem: Communication) -> str:
-    text = _FOR_COLLECTIVE.get(problem.kind) or _FIXES[problem.fix or ""]
+    text = _FOR_COLLECTIVE.get(problem.kind) or FIXES[problem.fix or ""]
     if problem.may_be_waiting:
         return f"Capture all ranks, to tell transfer from waiting. If it is transfer: {text}"
     return text

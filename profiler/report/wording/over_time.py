@@ -1,37 +1,14 @@
-"""What is said of stalls, slowdowns and memory that grows."""
+"""What is said of stalls and slowdowns."""
 
 from itertools import pairwise
 
-from profiler.analysis.problems import LastingSlowdown, RunGrowth, Stalls, StepGrowth
-from profiler.analysis.rank_summary import Holder
-from profiler.figures import duration, long_time, size, utc_time
+from profiler.analysis.problems import LastingSlowdown, Stalls
+from profiler.figures import duration, utc_time
 from profiler.plurals import counted
 from profiler.report.wording import compiling
 from profiler.report.wording.terms import Job, Words, agreeing, at
 
-_MOST_RANKS, _MOST_STEPS = 4, 6
-
-
-def step_growth(growth: StepGrowth, job: Job) -> Words:
-    evidence = []
-    for rank, memory in growth.growing[:_MOST_RANKS]:
-        levels = ", ".join(map(size, memory.bytes_after_step[-_MOST_STEPS:]))
-        holders = ", ".join(map(_holder, memory.holders[:3]))
-        evidence.append(job.on([rank], f"after each step, {memory.device} memory is {levels}. Held by: {holders}."))
-    what = f"allocated {growth.growing[0][1].device} memory grows by at least {size(growth.bytes)} in every step"
-    return f"{job.on(growth.ranks, what)}{at(growth.place)}.", evidence
-
-
-def _holder(holder: Holder) -> str:
-    return holder.operator + f" of {holder.module}" * bool(holder.module) + f" at {holder.where}" * bool(holder.where)
-
-
-def run_growth(growth: RunGrowth, job: Job) -> Words:
-    kind = job.device if growth.is_on_device else "host"
-    message = job.on(growth.ranks, f"{kind} memory keeps growing, by {size(growth.bytes_per_second * 60)} a minute.")
-    if growth.seconds_left is not None:
-        message += f" At that rate it runs out in {long_time(growth.seconds_left)}."
-    return message, [f"Through the run: {', '.join(map(size, growth.levels))}."]
+_MOST_STEPS = 6
 
 
 def stalls(problem: Stalls, job: Job) -> Words:

@@ -35,8 +35,8 @@ def run_verdict(run: MonitoredRun, step_us: float | None, job: Job) -> str:
         return "The job has made too few steps for the monitor, which leaves out the first ten and those of a capture."
     late_rank, limit = "late rank, " * job.has_ranks, " in what it can tell" * bool(run.warnings)
     return (
-        f"A step takes {duration(step_us)}. The monitor has found no {late_rank}hang, stall, slowdown or wait for "
-        f"data{limit}. It does not look inside a step, which a capture does."
+        f"A step takes {duration(step_us)}. The monitor has found no {late_rank}hang, stall, slowdown, leak or wait "
+        f"for data{limit}. It does not look inside a step, which a capture does."
     )
 
 

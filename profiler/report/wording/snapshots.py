@@ -1,9 +1,10 @@
 """What is said of an allocator's snapshot."""
 
 from profiler.analysis.problems import MemoryAtPeak
-from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.rank_summary import Holder, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding
 from profiler.figures import size
+from profiler.report.wording.memory import fragmented, listed_parts
 
 _MOST_HOLDERS = 5
 
@@ -13,10 +14,9 @@ def describe_snapshot(name: str, rank: RankSummary, peak: MemoryAtPeak | None) -
     if peak is None:
         return capture
     holders = peak.memory.holders
-    held = [
-        f"{size(holder.bytes)} {f'was allocated at {holder.where}' if holder.where else 'has no stack'}."
-        for holder in holders[:_MOST_HOLDERS]
-    ]
+    held = [f"{size(holder.bytes)} {_origin(holder)}." for holder in holders[:_MOST_HOLDERS]]
+    if any(holder.part != "other" for holder in holders):
+        held.insert(0, f"As far as its stacks tell: {listed_parts(peak.budget)}.")
     if not any(holder.where for holder in holders):
         capture.warnings.append(
             "It has no stacks. Call torch.cuda.memory._record_memory_history() first, or use memory_profile."
@@ -51,13 +51,15 @@ def describe_snapshot(name: str, rank: RankSummary, peak: MemoryAtPeak | None) -
     return capture
 
 
+def _origin(holder: Holder) -> str:
+    if holder.where:
+        return f"was allocated at {holder.where}" + f", by {holder.operator}" * ("Backward" in holder.operator)
+    return "has no stack" if holder.part == "other" else f"was allocated in the backward pass, by {holder.operator}"
+
+
 def _advice(peak: MemoryAtPeak) -> str:
     if peak.is_fragmented:
-        pieces = ", in pieces too small for the request" * (peak.failed_bytes is not None)
-        return (
-            f"{size(peak.reserved - peak.allocated)} was reserved but not in use{pieces}. Set "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and keep tensors' sizes the same from step to step."
-        )
+        return fragmented(peak.reserved - peak.allocated, of_request=peak.failed_bytes is not None)
     return (
         "To need less, shrink the largest holders: a smaller batch or activation checkpointing for activations, a "
         "16-bit type or sharding for weights and the optimizer's state, and detach() for what outlives its step."

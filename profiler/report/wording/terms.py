@@ -84,6 +84,8 @@ def shortened(name: str, most: int = 160) -> str:
 
 
 def takes(problem: Problem, job: Job) -> str:
+    if problem.gain.with_others_us > 2 * problem.time_us:
+        return "Another problem hides most of that time now."
     return f"That takes {'up to ' * (len(problem.ranks) > 1)}{job.time(problem.time_us)} ({problem.share:.0%})."
 
 

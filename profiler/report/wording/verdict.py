@@ -7,7 +7,7 @@ from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.figures import duration, ranks_label
 from profiler.plurals import counted
-from profiler.report.wording import computation
+from profiler.report.wording import computation, memory
 from profiler.report.wording.terms import CAUSES, Job, agreeing, roughly
 
 NO_TRACE = "No trace could be read."
@@ -96,8 +96,7 @@ def not_checked(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[st
         lines += computation.not_checked(rank, job)
     if _may_outrun_workers(capture):
         lines.append("whether the DataLoader's workers can feed a shorter step. Profile again after the fix.")
-    if not any(one.memory for one in ranks):
-        lines.append("memory. Capture with with_memory: true.")
+    lines += memory.not_checked(ranks)
     if job.unit == "step" and ranks[0].measured_steps == 1:
         lines.append("whether other steps are like this one. Capture five or more.")
     if (

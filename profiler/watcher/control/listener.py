@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from profiler.errors import describe
 from profiler.ranks import said_by_rank
 from profiler.schedule import Schedule, Window
-from profiler.store.control import Plan, Request
+from profiler.store.control import OptionChanges, Plan, Request
 from profiler.store.journal_notes import (
     GOT_SIGTERM,
     CaptureState,
@@ -43,6 +43,7 @@ _SMALL_JOB_RANKS = 64
 _RANKS_THAT_READ_THE_FILE = 4
 _RANKS_THAT_MAY_WORK_ALONE = 16
 _MONITOR_STEPS = 3
+_FOR_MEMORY = OptionChanges(with_cpu=True, with_memory=True, with_stack=True)
 
 
 def reads_request_file(job: JobDescription) -> bool:
@@ -177,19 +178,21 @@ class Listener:
         length = self._job.static_param.end_step - self._job.static_param.start_step
         length = max(length, _MONITOR_STEPS) if asked.source == "monitor" else length
         steps = asked.steps or min(length, self._job.dynamic_param.max_steps)
+        changes = _FOR_MEMORY if asked.is_for_memory else OptionChanges()
+        request = Request(source=asked.source, steps=steps, options=changes)
         for number, plan in enumerate(self._plans):
-            is_alike = (plan.request.source, plan.request.steps) == (asked.source, steps)
-            if is_alike and plan.start_step >= asked.at_step and number not in self._granted:
-                self._granted.add(number)  # Another rank asked for the same.
+            # Another rank asked for the same. A job gets only one capture for its memory.
+            is_new = plan.start_step >= asked.at_step and number not in self._granted
+            if plan.request == request and (is_new or asked.is_for_memory):
+                self._granted.add(number)
                 return True
         if asked.source == "monitor":
             limits, earlier = self._job.monitor, self._automatic_at
-            if len(earlier) >= limits.max_captures or (
-                earlier and time.monotonic() - earlier[-1] < limits.cooldown_seconds
-            ):
+            is_too_soon = earlier and time.monotonic() - earlier[-1] < limits.cooldown_seconds
+            if len(earlier) >= limits.max_captures or (is_too_soon and not asked.is_for_memory):
                 return True
         number = len(self._plans)
-        is_served = self._serve(f"{asked.source}-{number}", Request(source=asked.source, steps=steps))
+        is_served = self._serve(f"{asked.source}-{number}", request)
         if is_served:
             self._granted.add(number)
         return is_served

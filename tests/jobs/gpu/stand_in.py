@@ -52,11 +52,11 @@ def launch(seconds=0.0, index=None):
     state.busy_until[index] = max(state.busy_until.get(index, 0), time.perf_counter()) + seconds
 
 
-def statistic(read):
+def statistic(read, unused=0):
     def call(index=None):
         if not state.has_statistics:
             raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
-        return read() if index == 1 else 0
+        return read() if index == 1 else unused
 
     return call
 
@@ -152,6 +152,16 @@ def install():
         Event=Event,
         CUDAGraph=CUDAGraph,
         memory_allocated=statistic(lambda: 1 + state.allocated),
+        memory_stats=statistic(
+            lambda: {
+                "allocated_bytes.all.current": 1 + state.allocated,
+                "allocated_bytes.all.peak": state.peak,
+                "reserved_bytes.all.current": state.peak,
+            },
+            {},
+        ),
+        mem_get_info=lambda index: (use(index) and (1 << 34) - state.peak - 500_000_000, 1 << 34),
+        get_per_process_memory_fraction=lambda _: 1.0,
         max_memory_allocated=statistic(lambda: state.peak),
         max_memory_reserved=statistic(lambda: state.peak),
         reset_peak_memory_stats=statistic(lambda: setattr(state, "peak", state.allocated)),

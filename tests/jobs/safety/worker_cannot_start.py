@@ -14,5 +14,5 @@ publisher.WorkerProcess = cannot_start
 publisher.Publisher._review = lambda *arguments: 1 / 0 if faults and faults.pop() else review(*arguments)
 with make(1, 2, every=4, repeat=3, top={"max_backlog_mb": 0.001}) as prof:
     for _ in range(3):
-        loop(prof, 4), prof._session.publisher.wait(60)
+        loop(prof, 4), prof._session.driver.exporter.wait(60), prof._session.publisher.wait(60)
 show(prof)

@@ -1,0 +1,1 @@
+"""What takes a rank's memory."""

@@ -1,0 +1,86 @@
+"""What the monitor keeps of the memory of a rank and of the processes that it has started."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median_low
+from typing import Literal
+
+from msgspec import Struct
+
+from profiler.store.attempt import Seconds
+from profiler.store.held_memory import Bytes, HeldMemory
+
+Holder = Literal["process", "shared", "workers", "children", "dev_shm", "device"]
+HOLDERS: tuple[Holder, ...] = ("process", "shared", "workers", "children", "dev_shm", "device")
+_PARTS = 5
+# Steady growth has a third of its mean rate in each part of the time, and half of it in the last.
+_LEAST_OF_RATE, _LEAST_OF_RATE_NOW = 1 / 3, 1 / 2
+
+
+class Level(Struct, array_like=True, gc=False):
+    """The bytes in use at one moment."""
+
+    seconds: Seconds
+    """Since start()."""
+    step: int
+    process: Bytes = 0
+    shared: Bytes = 0
+    """The shared memory that the process has mapped, such as batches from its workers."""
+    workers: Bytes = 0
+    """What the DataLoader's workers hold and share with no other process. `children` is that of all others."""
+    children: Bytes = 0
+    dev_shm: Bytes = 0
+    """By all processes that see the same /dev/shm."""
+    device: Bytes = 0
+
+    @property
+    def host(self) -> int:
+        return self.process + self.shared + self.workers + self.children
+
+
+class Growth(Struct):
+    holder: Holder
+    bytes_per_second: float
+    levels: list[Bytes]
+    """At even intervals, until now."""
+    spare_bytes: Bytes | None = None
+    """What is left of its limit. On the host, all ranks share that."""
+
+
+class MemoryHistory(Struct, kw_only=True):
+    chart: list[Level] = []
+    """The fullest moment in each stretch of time."""
+    fullest_of_late: Level | None = None
+    """In the last half minute. Once a worker has been killed, the latest level no longer shows why."""
+    growth: list[Growth] = []
+    """What is still growing."""
+    host_limit: Bytes | None = None
+    """This rank's memory and all that is still free, on the host and in its cgroups."""
+    dev_shm_limit: Bytes | None = None
+    device_limit: Bytes | None = None
+    device_reserved: Bytes | None = None
+    has_oom_counter: bool = False
+    oom_kill_at: Seconds | None = None
+    """When the cgroup's count of kills by the kernel's OOM killer last rose."""
+    held_at_error: list[HeldMemory] = []
+
+
+def steady_growth(levels: Sequence[Level], holder: Holder) -> Growth | None:
+    """Growth that shows in each part of the time, and still goes on."""
+    count = len(levels) - 2
+    if count < 2 * _PARTS:
+        return None
+    points = [(getattr(level, holder), level.seconds) for level in levels]
+    parts = [points[count * at // _PARTS : count * (at + 1) // _PARTS] for at in range(_PARTS)]
+    floors = [*map(min, parts), median_low(points[-3:])]
+    if any(later <= earlier for (_, earlier), (_, later) in pairwise(floors)):
+        return None
+    mean, *rates = [(b - a) / (then - when) for (a, when), (b, then) in [(floors[0], floors[-1]), *pairwise(floors)]]
+    is_steady = mean > 0 and min(rates) >= _LEAST_OF_RATE * mean and rates[-1] >= _LEAST_OF_RATE_NOW * mean
+    return Growth(holder, mean, [size for size, _ in floors]) if is_steady else None
+
+
+def usual_drop(levels: Sequence[Level], holder: Holder) -> int:
+    """How far memory falls between two samples, as it does within a step. One in ten falls further."""
+    drops = sorted(getattr(before, holder) - getattr(after, holder) for before, after in pairwise(levels))
+    return max(drops[len(drops) * 9 // 10], 0) if drops else 0

@@ -1,0 +1,100 @@
+"""The memory of a job and of all the processes that it has started, from /proc."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from profiler.store.memory_history import Level
+
+_FIGURE = re.compile(rb"^(VmHWM|VmSwap|Rss\w+|Private_\w+):\s+(\d+) kB", re.MULTILINE)
+_WORKER_NAME = b"Name:\tpt_data_worker"
+# Telling a child's own pages from shared ones walks its page tables, so that gets this share of the time.
+_SHARE_OF_TIME = 0.001
+_READS_FOR_EACH_SEARCH, _MOST_FILES = 10, 20_000
+
+
+class ProcessTree:
+    def __init__(self, pid: int) -> None:
+        self.peak_bytes = 0
+        """Of the job's own process, as the kernel has it."""
+        self._pid, self._reads, self._walk_at = pid, 0, 0.0
+        self._parent_threads: dict[int, list[str]] = {}
+        self._inherited: dict[int, int] = {}
+        """For each child, the resident bytes that it shares with others. The one that was looked at last comes last."""
+
+    def read(self, seconds: float, step: int) -> Level | None:
+        """None once the job is gone."""
+        own = _figures(_read(f"/proc/{self._pid}/status"))
+        if b"RssAnon" not in own:
+            return None
+        self.peak_bytes = own[b"VmHWM"]
+        level = Level(seconds, step, own[b"RssAnon"] + own[b"RssFile"] + own[b"VmSwap"], own[b"RssShmem"])
+        statuses = {child: _read(f"/proc/{child}/status") for child in self._descendants(self._pid)}
+        self._inherited = {child: size for child, size in self._inherited.items() if child in statuses}
+        self._parent_threads = {one: self._parent_threads.get(one, []) for one in (self._pid, *statuses)}
+        due = next(iter(self._inherited), None) if time.monotonic() > self._walk_at else None
+        for child, status in statuses.items():
+            figures = _figures(status)
+            resident = figures.get(b"RssAnon", 0) + figures.get(b"RssShmem", 0)
+            if child == due or child not in self._inherited:
+                self._walk(child, resident)
+            private = max(resident - self._inherited[child], 0)
+            level.workers += private * status.startswith(_WORKER_NAME)
+            level.children += private * (not status.startswith(_WORKER_NAME))
+        level.dev_shm, self._reads = dev_shm_usage()[0], self._reads + 1
+        return level
+
+    def _walk(self, child: int, resident: int) -> None:
+        """Writing to an inherited page copies it, which the resident size does not show."""
+        began = time.thread_time()
+        private = _figures(_read(f"/proc/{child}/smaps_rollup")).get(b"Private_Dirty", 0)
+        self._inherited.pop(child, None)
+        self._inherited[child] = max(resident - private, 0)
+        self._walk_at = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_TIME
+
+    def _descendants(self, pid: int) -> Iterator[int]:
+        """Without our own helpers. A process has many threads, of which few ever start another."""
+        threads = {str(pid), *self._parent_threads.get(pid, ())}
+        with contextlib.suppress(OSError):
+            threads |= set(os.listdir(f"/proc/{pid}/task") if self._reads % _READS_FOR_EACH_SEARCH == 0 else ())
+        children = {thread: _read(f"/proc/{pid}/task/{thread}/children").split() for thread in threads}
+        self._parent_threads[pid] = [thread for thread in threads if children[thread]]
+        for child in (int(child) for own in children.values() for child in own):
+            with contextlib.suppress(OSError):
+                if os.getpgid(child) == os.getpgid(pid):
+                    yield child
+                    yield from self._descendants(child)
+
+
+def dev_shm_usage() -> tuple[int, int | None]:
+    """The bytes in use, and its size."""
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage("/dev/shm")
+        return usage.used, usage.total or None
+    return 0, None
+
+
+def written_to_dev_shm(since: float) -> int:
+    """The size of this user's files there that have changed since that Unix time."""
+    total = 0
+    with contextlib.suppress(OSError), os.scandir("/dev/shm") as entries:
+        for entry in itertools.islice(entries, _MOST_FILES):
+            with contextlib.suppress(OSError):
+                status = entry.stat(follow_symlinks=False)
+                total += status.st_blocks * 512 * (status.st_uid == os.getuid() and status.st_mtime >= since)
+    return total
+
+
+def _read(path: str) -> bytes:
+    with contextlib.suppress(OSError):
+        return Path(path).read_bytes()
+    return b""
+
+
+def _figures(text: bytes) -> dict[bytes, int]:
+    return {b"VmSwap": 0} | {name: int(kilobytes) * 1024 for name, kilobytes in _FIGURE.findall(text)}

@@ -79,6 +79,17 @@ def train(prof):
     }
 
 
+def peak_in(events):
+    """Torch misses a release on one of gloo's threads. It shows once that memory is given out again."""
+    alive, peak = {}, 0
+    for event in sorted((one for one in events if one["name"] == "[memory]"), key=lambda one: one["ts"]):
+        start, size = event["args"]["Addr"], event["args"]["Bytes"]
+        alive = {at: own for at, own in alive.items() if at + own <= start or at >= start + max(size, 1)}
+        alive |= {start: size} if size > 0 else {}
+        peak = max(peak, sum(alive.values()))
+    return peak
+
+
 def main(rank):
     torch.set_num_threads(1)
     if LAYOUT == "fsdp":
@@ -93,7 +104,7 @@ def main(rank):
             train(None)
         stock.export_chrome_trace(f"stock{rank}.json")
         events = json.loads(Path(f"stock{rank}.json").read_text())["traceEvents"]
-        truth = {"peak_bytes": max(one["args"]["Total Allocated"] for one in events if one["name"] == "[memory]")}
+        truth = {"peak_bytes": peak_in(events)}
     if rank == 0:
         Path("truth.json").write_text(json.dumps(truth))
     if LAYOUT == "fsdp":

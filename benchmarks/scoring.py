@@ -22,6 +22,7 @@ NAMES = (
     "always_on",
     "wall_clock",
     "memory",
+    "simulated_gpus",
     "soak",
 )
 # A child's peak memory starts from its parent's, so a small process in between does the measuring.

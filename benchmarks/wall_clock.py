@@ -102,7 +102,7 @@ def true_seconds(plan, truth, began, killed_at, is_last):
         if activity not in ("training", "evaluation", "checkpoint"):
             seconds[before] += start - reached
             reached = killed_at or start
-            seconds["checkpoint" if plan["fault_in"] == "checkpoint" else "stall"] += reached - start
+            seconds["stall"] += reached - start
             break
         seconds[activity] += end - reached
         unsaved = 0 if activity == "checkpoint" else unsaved + (end - reached) * (activity == "training")

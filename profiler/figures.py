@@ -65,5 +65,5 @@ def growth_text(holder: str, bytes_per_second: float, seconds_left: float | None
         "dev_shm": "the shared memory in /dev/shm",
         "device": f"{device} memory",
     }[holder]
-    left = "" if seconds_left is None else f" At that rate it runs out in {long_time(seconds_left)}."
+    left = "" if seconds_left is None else f" At that rate it would run out in {long_time(seconds_left)}."
     return f"{what} keeps growing, by {size(bytes_per_second * 60)} a minute.{left}"

@@ -16,6 +16,7 @@ from profiler.analysis.combine import combine_ranks
 from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.summary import Summary
 from profiler.capture.position import find_position
+from profiler.capture.process.frames import NEEDS_GIL, has_gil
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing.ledger import Capture
 from profiler.capture.publishing.publisher import PublishingOptions
@@ -73,6 +74,8 @@ def record(path: str | os.PathLike[str] | None = None, *, level: Level = "level1
     target = None if path is None else RecordingFile(path, find_position().rank)
     if level not in get_args(Level):
         raise ConfigError(f"record(level=) cannot be {level!r}: use one of {', '.join(get_args(Level))}.")
+    if not has_gil():
+        raise ProfilerError(NEEDS_GIL)
     recording = Recording()
     if not _is_recording.acquire(blocking=False):
         recording._result = "Nothing was recorded: another record() is open in this process, and it goes on."  # noqa: SLF001

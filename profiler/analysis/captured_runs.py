@@ -32,7 +32,7 @@ def _share_gains(run: MonitoredRun, capture: CaptureSummary) -> None:
 def _explain_growth(finding: Finding, captures: list[CaptureSummary]) -> None:
     for capture in reversed(captures):
         if seen := next((one for one in capture.findings if one.id == "memory_growth" and one.where), None):
-            finding.where = seen.where
+            finding.where, finding.advice = seen.where, seen.advice
             finding.evidence.insert(0, kept_tensors(seen.where or ""))
             return
         # Only the capture that the growth has asked for is sure to have been made while it went on.

@@ -1,5 +1,6 @@
 """Summarise a monitored run from its ranks' records."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -14,12 +15,13 @@ from profiler.analysis.model.from_journals import model_of_latest_steps, model_o
 from profiler.analysis.problems import Problem
 from profiler.analysis.states import State, first_to_fail, state_of_rank, state_of_run
 from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
-from profiler.report.wording import hangs, runs, warnings
+from profiler.report.wording import gpus, hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
 from profiler.report.wording.memory_over_time import held_at_the_end, who_killed
 from profiler.report.wording.terms import Job
 from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 
+_MOST_GPUS = 4
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 
 
@@ -62,6 +64,13 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     shortage = find_shortage(failed)
     run.findings += [finding_of(one, job) for one in (shortage, *find_run_growth(records)) if one]
     run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
+    blamed = {rank for finding in run.findings if finding.cause == "device_compute" for rank in finding.ranks}
+    unwell = (
+        gpus.unwell(one.rank, one.gpu)
+        for one in records
+        if one.gpu and (one.rank not in blamed or one.gpu.memory_errors)
+    )
+    run.warnings += list(filter(None, unwell))[:_MOST_GPUS]
     run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
     run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
     silent = [rank for rank, state in states.items() if state == "silent"]
@@ -102,6 +111,11 @@ def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:
     if waits is None or len(set(waits.component.tolist())) == len(waits.records):
         doubts.append(warnings.NO_COLLECTIVE if waits else warnings.TOO_FEW_STEPS)
         return None
+    if speeds := waits.speeds:
+        unseen = [
+            one.rank for one, slowness in zip(waits.records, speeds.slowness, strict=True) if math.isnan(slowness)
+        ]
+        doubts += [gpus.not_compared(unseen)] if unseen else [gpus.INSIDE_PASSES] * bool(speeds.is_from_optimizer.any())
     if left_out := sorted({one.rank for one in records} - {one.rank for one in waits.records}):
         doubts.append(warnings.not_compared(left_out))
     return waits
@@ -139,6 +153,7 @@ def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> Monitore
         state=state,
         failure=record.failure,
         memory=record.memory,
+        gpu=record.gpu,
     )
 
 

@@ -8,6 +8,7 @@ from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Collective, Memory, Place
 from profiler.store.attempt import Shortage, Spent
 from profiler.store.compile_history import CompiledFunction, GraphBreak
+from profiler.store.gpu_health import Throttle
 from profiler.store.memory_history import Growth, MemoryHistory
 from profiler.store.monitor_record import Slowdown
 
@@ -85,6 +86,11 @@ class Lateness(Problem):
 
 @dataclass(kw_only=True)
 class Straggler(Lateness):
+    is_slow_device: bool = False
+    throttle: Throttle | None = None
+    is_shared: bool = False
+    """Its GPU has more processes than the others'."""
+    usual_clock_mhz: int | None = None
     own_us: float
     usual_us: float
     """Its time in the cause, and that of the ranks that are on time."""

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from profiler.analysis.causes import COMPUTE
 from profiler.analysis.rank_summary import Place, RankSummary, Symptom
+from profiler.store.gpu_health import GpuHealth
 from profiler.store.manifest import CoreUse
 from profiler.trace import classify
 
@@ -27,6 +28,10 @@ class RankFacts:
     workers: int | None = None
     symptoms: dict[str, Symptom] = field(default_factory=dict)
     trace: RankSummary | None = None
+    gpu: GpuHealth | None = None
+    device_slowness: float | None = None
+    """From the monitor: its kernels' time over its peers'."""
+    is_speed_from_optimizer: bool = False
 
     def places_of(self, *causes: str) -> list[Place]:
         """Largest first, with one for each function."""

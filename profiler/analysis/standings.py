@@ -5,7 +5,7 @@ from typing import Literal
 
 from profiler.store.monitor_record import Call
 
-State = Literal["no_record", "died", "stopped", "silent", "suspended", "native", "last_call"]
+State = Literal["no_record", "died", "stopped", "silent", "suspended", "native", "last_call", "device"]
 _SAME_SIZES = ("all_reduce", "allreduce", "broadcast", "reduce")
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import State
 from profiler.store.attempt import Failure, Spent
+from profiler.store.gpu_health import GpuHealth
 from profiler.store.memory_history import MemoryHistory
 from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
 
@@ -195,6 +196,7 @@ class MonitoredRank(Struct):
     state: State = "silent"
     failure: Failure | None = None
     memory: MemoryHistory | None = None
+    gpu: GpuHealth | None = None
 
 
 class MonitoredRun(Struct, kw_only=True):

@@ -84,6 +84,10 @@ UNMATCHED_SHARE = 0.25
 """With more of the communication unmatched across ranks, it may be waiting."""
 TOO_MANY_THREADS = 1.25
 """Runnable threads for each core. Short-lived helpers put a healthy process a little above 1."""
+SLOW_DEVICE = 1.07
+"""Healthy GPUs of one kind differ by a few percent."""
+LEAST_COMPARED_US, ALIKE_OPTIMIZER_SIZE = 200.0, 0.01
+"""A shorter phase on a device is mostly the gaps between kernels. Shards differ by their padding."""
 
 # Reading a trace.
 

@@ -71,6 +71,13 @@ def _goes_on(before: Try, after: Try, damaged: list[str]) -> bool:
     return new.first_step > 0 and new.first_step >= old.first_step and could_have_saved
 
 
+def may_be_resumed(before: Try, after: Try) -> bool:
+    """A job that goes on from a checkpoint counts its steps from 0 again, unless it tells start() otherwise."""
+    is_same_script = before.spent.launch.script == after.spent.launch.script
+    has_ended_early = before.state in ("failed", "killed") and before.spent.checkpoints > 0
+    return is_same_script and has_ended_early and not (after.spent.first_step or after.spent.launch.job_id)
+
+
 def _between(before: Try, after: Try, damaged: list[str]) -> list[str]:
     """A run's name begins with its time."""
     return [name for name in damaged if before.run < name < after.run]

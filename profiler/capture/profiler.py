@@ -24,6 +24,7 @@ from profiler.capture.position import find_position, warn_of_absent_ranks
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.process.capture_signal import absorb_signal
 from profiler.capture.process.endings import is_failure
+from profiler.capture.process.frames import NEEDS_GIL, has_gil
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.capture.recorders.allocator_setup import MemoryProfiling
@@ -173,6 +174,11 @@ class Profiler:
     def _start(self, step: int) -> None:
         config, position, clock = self.config, find_position(), StepClock(step)
         warn_of_absent_ranks(config, position)
+        if config.enable and not has_gil():
+            if config.strict:
+                raise ProfilerError(NEEDS_GIL)
+            log.warning("%s The job goes on without profiling.", NEEDS_GIL)
+            return
         snapshots = self._memory.take(position.rank)
         has_work = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
         earlier, session = self._session.unfinished() if self._session else [], None

@@ -274,6 +274,8 @@ class Session:
             self.make_way(reason)
 
     def _at_exit(self) -> None:
+        if self.driver:
+            self.driver.is_exiting = True
         # A process of multiprocessing ends while its exception is still being handled.
         error = self.error = self.error or sys.exc_info()[1] or getattr(sys, "last_value", None)
         self.stop(f"the job ended with {type(error).__name__}" if is_failure(error) else "the script ended")

@@ -29,7 +29,6 @@ from profiler.capture.unrecorded_pace import STEPS_AFTER, TIMED_STEPS, Unrecorde
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError, describe
 from profiler.schedule import Schedule, Window
-from profiler.store.journal_notes import STOP_WAS_CALLED
 from profiler.store.manifest import Manifest
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
@@ -87,6 +86,7 @@ class WindowDriver:
         self.recorder = recorder
         self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
+        self.is_exiting = False
         self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
         self._publisher, self._owner = publisher, owner
         self._recording: _Recording | None = None
@@ -146,7 +146,7 @@ class WindowDriver:
         with deferring_signals(interrupts=True):
             try:
                 if recording is None:
-                    self.recorder.end(Ending())
+                    self.recorder.end(self._ending(self._wait_for_devices(job_goes_on)))
                 elif is_displaced:
                     self.recorder.discard_displaced()
                     self._ledger.fail(recording.capture, "failed", ANOTHER_PROFILER)
@@ -293,6 +293,10 @@ class WindowDriver:
             lambda: usual if job_goes_on and not sigterm.has_come() else min(usual, _HURRIED_DEVICE_SECONDS)
         )
 
+    def _ending(self, stuck: str | None) -> Ending:
+        """A job can catch the exception that has ended its window, and go on."""
+        return Ending(process_may_go_on=not (self.is_exiting or sigterm.has_come()), device_has_finished=stuck is None)
+
     def _save(self, window: Window, recording: _Recording, step: int, reason: str | None, job_goes_on: bool) -> None:
         paused = time.perf_counter()
         self.recorder.end_last_step()
@@ -302,8 +306,7 @@ class WindowDriver:
             self._budget.close()
         stuck = self._wait_for_devices(job_goes_on)
         missing = stuck or self.recorder.lost_events()
-        may_go_on = (job_goes_on or reason == STOP_WAS_CALLED) and not sigterm.has_come()
-        written = self.recorder.end(Ending(may_go_on, stuck is None))
+        written = self.recorder.end(self._ending(stuck))
         if recording.other_threads_stepped:
             self._ledger.warn(
                 "Several threads called step(). A capture holds only the work of the thread that began it."

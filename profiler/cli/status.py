@@ -24,7 +24,7 @@ from profiler.store.outputs import OutputKind, open_output
 from profiler.store.starting import find_starting
 
 _METRICS = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
-_WATCH_SECONDS = 2.0
+_WATCH_SECONDS, _FIRST_ATTEMPTS = 2.0, 15
 _ADDRESS = re.compile(r"(?:\[?([^/]*?)\]?:)?(\d+)")
 
 
@@ -43,7 +43,7 @@ def command(
 
     is_served = bool(prometheus and _ADDRESS.fullmatch(prometheus))
     read = _Follower(folder, job, goes_on=watch or is_served).read
-    status = read()
+    status = _once_there(read) if watch else read()
     if prometheus and (address := _ADDRESS.fullmatch(prometheus)):
         _serve(read, address[1] or "127.0.0.1", int(address[2]))
         if not watch:
@@ -66,6 +66,18 @@ def command(
                 return
             time.sleep(_WATCH_SECONDS)
             status = read()
+
+
+def _once_there(read: Callable[[], JobStatus]) -> JobStatus:
+    """A watch is often started together with its job, which has yet to import torch."""
+    for attempt in range(_FIRST_ATTEMPTS):
+        try:
+            return read()
+        except ProfilerError as error:
+            if not attempt:
+                tell(f"{describe(error)} Waiting half a minute for one.")
+            time.sleep(_WATCH_SECONDS)
+    return read()
 
 
 class _Follower:

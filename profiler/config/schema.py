@@ -107,7 +107,7 @@ class MonitorParam:
     cooldown_seconds: Annotated[float, Meta(ge=0)] = 600.0
     """The least time between two automatic captures."""
     hang_seconds: PositiveNumber = 300.0
-    """A step this long is a hang: all stacks are written out."""
+    """No progress for this long is a hang. Left at its default, it is at most half of the process groups' timeout."""
     flush_seconds: PositiveNumber = 10.0
     """How often figures are written."""
     samples_per_step: PositiveNumber | None = None

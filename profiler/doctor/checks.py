@@ -69,6 +69,7 @@ class Examination:
                 "torch": self._torch,
                 "capture": self._captures,
                 "fault": self._fault,
+                "monitor": self._monitor,
                 "cpu_rates": self._cpu_rates,
             }
             for name, part in parts.items():
@@ -130,6 +131,20 @@ class Examination:
         )
         found = f"{first.id}, with a gain of {duration(first.gain_us)}" if first else "none"
         yield _judged("fault", is_found, f"A loader was slowed by {duration(planted)}. The first finding is {found}.")
+
+    def _monitor(self, folder: str) -> Iterator[Check]:
+        true_us = self._run("monitor", folder)["step_seconds"] * 1e6
+        run = analyse(folder, processes=1).runs[0]
+        step_us = next((timer.p50_us for timer in run.ranks[0].timers if timer.name == "step"), 0)
+        has_stall = any(slow.where.endswith(" in _stall") for slow in run.ranks[0].slow_steps)
+        detail = (
+            f"The monitor has a step at {duration(step_us)}, and the clock at {duration(true_us)}. A planted stall "
+            f"was {'placed' if has_stall else 'missed'}, and the job's state is {run.state}."
+        )
+        if self.machine["device"].startswith("cuda") and not self.machine["hip"]:
+            detail += " NVML answers." if run.ranks[0].gpu else " NVML does not answer, so throttling is not seen."
+        is_right = abs(step_us / true_us - 1) <= _GAIN_TOLERANCE and has_stall and run.state == "finished"
+        yield _judged("monitor", is_right, detail)
 
     def _cpu_rates(self, folder: str) -> Iterator[Check]:
         measured = convert(self._run("rates", folder), MeasuredCpu)

@@ -22,7 +22,7 @@ from profiler.errors import ProfilerError
 
 WINDOWS = (range(3, 8), range(13, 18))
 _WIDTH, _COPIED_ELEMENTS = 768, 1 << 25
-_STEP_SECONDS, _PACE_SECONDS = 0.04, 3.0
+_STEP_SECONDS, _PACE_SECONDS, _MONITORED_STEPS = 0.04, 3.0, 80
 
 
 class Training:
@@ -95,6 +95,28 @@ def fault(device: Any, folder: str) -> dict[str, Any]:
     return {"delay_seconds": delay}
 
 
+def monitor(device: Any, folder: str) -> dict[str, Any]:
+    """The host runs ahead of the device, and stalls once."""
+    training = Training(device)
+    wait, training.wait = training.wait, lambda: None
+    config = {"profile_type": "dynamic", "monitor": {"enable": True, "max_captures": 0}}
+    with Profiler({**config, "static_param": {"save_path": folder}}) as prof:
+        began = time.perf_counter()
+        for step in range(_MONITORED_STEPS + 5):
+            training.step()
+            if step == _MONITORED_STEPS - 1:
+                wait()
+                seconds = (time.perf_counter() - began) / _MONITORED_STEPS
+                _stall(10 * seconds + 1)
+            prof.step()
+        wait()
+    return {"step_seconds": seconds}
+
+
+def _stall(seconds: float) -> None:
+    time.sleep(seconds)
+
+
 def rates(_device: Any, _folder: str) -> dict[str, Any]:
     """Of the CPU, whatever the device. The best of several tries is the nearest to what it can do."""
 
@@ -150,7 +172,7 @@ def _choose_device(name: str) -> Any:
 
 
 if __name__ == "__main__":
-    job = {"machine": machine, "captures": captures, "fault": fault, "rates": rates}[sys.argv[1]]
+    job = {"machine": machine, "captures": captures, "fault": fault, "monitor": monitor, "rates": rates}[sys.argv[1]]
     try:
         print(json.dumps(job(_choose_device(sys.argv[2]), sys.argv[3])))
     except ProfilerError as error:

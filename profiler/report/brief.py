@@ -13,7 +13,7 @@ from profiler.report.wording.whole_job import ACTIVITIES, headline
 
 _MOST_BYTES = 3900
 _MOST_RANKS, _MOST_TEXT_BYTES = 16, 400
-_DETAILS = ("ranks", "critical_path", "notes", "memory_notes", "unreadable", "began_at", "heard_at", "wall_clock")
+_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock")
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -21,6 +21,8 @@ def as_json(summary: Summary) -> dict[str, Any]:
 
     def fields(part: CaptureSummary | MonitoredRun) -> dict[str, Any]:
         own = {key: value for key, value in msgspec.structs.asdict(part).items() if key not in _DETAILS}
+        if isinstance(part, CaptureSummary) and not any(rank.memory for rank in part.ranks):
+            own["memory_notes"] = []
         return own | {"findings": list(map(_finding, part.findings))}
 
     reported = [finding for capture in summary.captures[-1:] for finding in capture.findings]
@@ -39,6 +41,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
     brief: dict[str, Any] = _clipped(whole) | {"left_out": 0}
     parts = [*brief["captures"], *brief["runs"]]
     lists = [*(part["findings"] for part in parts), *(part["warnings"] for part in (brief, *parts))]
+    lists += [capture["memory_notes"] for capture in brief["captures"]]
     while len(msgspec.json.encode(brief)) > _MOST_BYTES and any(lists):
         max(lists, key=lambda items: (len(items) > 1, len(msgspec.json.encode(items)))).pop()
         brief["left_out"] += 1
@@ -64,6 +67,8 @@ def render(summary: Summary, console: Console) -> None:
             say(console, "In the captured steps:", "bold cyan")
     for capture in brief["captures"]:
         render_answer(capture["verdict"], reported, capture["not_checked"], console)
+        for line in [""] * bool(capture["memory_notes"]) + capture["memory_notes"]:
+            say(console, line)
     if brief["left_out"]:
         say(console, f"Without --brief there is more: {counted(brief['left_out'], 'finding or warning')}.", "dim")
 

@@ -49,6 +49,11 @@ class JobDescription(Struct, kw_only=True):
     def schedule(self) -> StaticParam | None:
         return None if self.is_dynamic else self.static_param
 
+    def hang_seconds(self, group_timeout: float | None) -> float:
+        """NCCL ends a job at its timeout, so by default a hang is reported well before that."""
+        wanted = self.monitor.hang_seconds
+        return min(wanted, group_timeout / 2) if group_timeout and wanted == MonitorParam.hang_seconds else wanted
+
     def unix_seconds(self, monotonic_ns: float) -> float:
         return (monotonic_ns + self.unix_offset_ns) / 1e9
 
@@ -81,6 +86,21 @@ class DeviceMemory(_Tagged):
     spare_bytes: int | None
     reserved_bytes: int | None = None
     peak_bytes: int | None = None
+
+
+class DeviceIdentity(_Tagged):
+    uuid: str
+    """As NVML knows it."""
+
+
+class OptimizerSize(_Tagged):
+    weights: int
+
+
+class GroupTimeout(_Tagged):
+    """The shortest of the process groups'."""
+
+    seconds: float
 
 
 class HeldAtError(_Tagged):
@@ -127,7 +147,7 @@ class CaptureWanted(_Tagged):
 
 
 class Collectives(_Tagged):
-    """The answer to the question `collectives`."""
+    """The answer to the questions `collectives` and `standing`. Only the second is sure to say which have finished."""
 
     step: int
     reading_ns: int
@@ -141,6 +161,7 @@ class Collectives(_Tagged):
     has_lost_messages: bool
     waits: list[tuple[int, int]]
     """The start and the end of each wait for a collective that Python made."""
+    is_standing: bool = False
 
 
 class AllStacks(_Tagged):
@@ -163,6 +184,9 @@ Note = (
     StackSample
     | Namesakes
     | DeviceMemory
+    | DeviceIdentity
+    | OptimizerSize
+    | GroupTimeout
     | HeldAtError
     | Compiled
     | CaptureState
@@ -177,7 +201,7 @@ Note = (
 
 
 class Question(_Tagged):
-    about: Literal["collectives", "stacks"]
+    about: Literal["collectives", "standing", "stacks"]
 
 
 class NewPlan(_Tagged):

@@ -12,6 +12,7 @@ from profiler.ranks import Rank
 from profiler.store.attempt import Ending, Failure, TimeSpent
 from profiler.store.compile_history import CompileHistory
 from profiler.store.files import require_known_version
+from profiler.store.gpu_health import GpuHealth
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
 from profiler.store.manifest import CoreUse
 from profiler.store.memory_history import MemoryHistory
@@ -115,6 +116,8 @@ class Call(msgspec.Struct, array_like=True):
     operation: str
     sizes: str
     is_pending: bool
+    has_started: bool = False
+    """On the device. NCCL only records that with TORCH_NCCL_ENABLE_TIMING=1."""
 
 
 # States of a `Hang` that are no hang by themselves.
@@ -177,7 +180,12 @@ class Arrivals(msgspec.Struct):
     """Unix time."""
     duration_us: list[float]
     timers: dict[str, list[float]]
-    """As in the record. `waits` is the time in waits for collectives that Python made."""
+    """As in the record. `waits` is the time in waits for collectives that Python made.
+
+    Beside a device, `kernels` is the passes and the optimizer's step. `own/passes`, `own/optimizer` and `own/between`
+    are the stretches without a collective, and `busy/...` the same where the device set their pace. `host_late` is how
+    long the device had to wait for the host in `own/between`, and `before_call` the same before a collective there.
+    """
     groups: list[tuple[str, str]]
     """Name and members."""
     calls: bytes
@@ -185,6 +193,8 @@ class Arrivals(msgspec.Struct):
     places: list[SampledPlace]
     starved_share: float = 0.0
     on_device: bool = False
+    optimizer_size: _Count = 0
+    """How many weights it updates on this rank."""
 
     def __post_init__(self) -> None:
         lengths = {len(self.steps), len(self.began_us), len(self.duration_us), *map(len, self.timers.values())}
@@ -238,6 +248,7 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     spare_device_bytes: int | None = None
     """These two are in records from before 0.5, in place of `memory`."""
     memory: MemoryHistory | None = None
+    gpu: GpuHealth | None = None
     core_use: CoreUse | None = None
     has_data_loader: bool | None = None
     """False where `data` is only the time in `timed()`."""

@@ -104,7 +104,7 @@ _SGLANG_MODES = {
     "TARGET_VERIFY": "decode",
 }
 # Old traces call every host range an operator, and we publish the DataLoader's as one.
-is_range = re.compile(r"enumerate\(DataLoader\)|Optimizer\.|nccl:|gloo:|DistributedDataParallel\.|## ").match
+is_range = re.compile(r"enumerate\(DataLoader\)|Optimizer\.|nccl2?:|gloo:|DistributedDataParallel\.|## ").match
 # MTIA lists these among its kernels, though they do no work.
 is_device_note = re.compile(r"event_(wait|record)$").match
 
@@ -114,12 +114,13 @@ is_communication_kernel = re.compile(
     | [^<(]*?(\(anonymous\ namespace\)::)?\w*(
         multimem_\w*(all_?reduce|all_?gather|reduce_?scatter) | (one|two)_?shot_?all_?reduce | cross_device_reduce
         | allreduce_fusion | quickreduce | nvshmem | oneccl | mscclpp | hcom_ | hccl | userbuffers_
+        | all_reduce_(one|two)_shot | moeA2A | hybrid_ep | (multimem_|symm_mem\w*)barrier | symmetric_memory::
         | deep_ep:: | internode(_ll)?::(notify_|cached_notify|dispatch|combine) | intranode::
     )""",
     re.IGNORECASE | re.VERBOSE,
 ).match
 is_host_collective = re.compile(r"(gloo|mpi|ucc):").match
-is_backend_range = re.compile(r"(nccl|gloo|mpi|ucc):").match
+is_backend_range = re.compile(r"(nccl2?|nccl-lazy|ncclx|xccl|gloo|mpi|ucc):").match
 is_collective_call = re.compile(r"_?c10d|record_param_comms").match
 is_explicit_wait = re.compile(r"Work\.wait$|_c10d_functional::wait_tensor").match
 is_point_to_point_call = re.compile(r"c10d::(send|recv_)$").match
@@ -132,7 +133,7 @@ _COLLECTIVES = {
     "all_to_all": "alltoall|dispatch|combine",
     "broadcast": "broadcast",
     "barrier": "barrier",
-    "exchange": "sendrecv|coalesced",
+    "exchange": "sendrecv|coalesced|batchopissue",
     "send": "^send",
     "recv": "^recv",
     "gather": "^gather",

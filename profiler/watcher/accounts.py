@@ -19,6 +19,7 @@ from profiler.store.journal_notes import (
 )
 from profiler.store.monitor_record import Call, Incident, MonitorRecord
 from profiler.watcher.activities import activity_of
+from profiler.watcher.device_work import DeviceWork
 from profiler.watcher.ignored_steps import IgnoredSteps
 from profiler.watcher.job_process import Process
 from profiler.watcher.normal_pace import MIN_HISTORY, NormalPace
@@ -57,11 +58,12 @@ class Accounts:
         )
         log = self.log = StepLog(job, reader.name)
         self.tally, self.pace = Tally(record), NormalPace(job.monitor)
-        self.places = Places(lambda stack: activity_of(stack, job.world_size > 1, log.on_device, log.has_trained))
+        self.places = Places(lambda stack: activity_of(stack, job.world_size > 1, log.has_trained))
         self.ignored = IgnoredSteps(job.first_step + job.monitor.ignore_steps, job.schedule)
-        self.timeline = Timeline(job, reader.name, self.ignored.is_captured, record.spent)
         self.progress = Progress(job.began_ns, process)
-        self.slow_steps = SlowSteps(job, self.tally, self.pace, self.places, send)
+        self.timeline = Timeline(job, reader.name, self.ignored.is_captured, self.progress.hangs, record.spent)
+        self.device_work = DeviceWork(log)
+        self.slow_steps = SlowSteps(job, self.tally, self.pace, self.places, self._own_extra_ns, send)
         self.memory: dict[str, int | None] = {"host": None, "device": None}
         self.has_news = self.has_slowed = False
         """Something should be written out soon, and a capture asked for."""
@@ -142,6 +144,10 @@ class Accounts:
         record.core_use = self._process.core_use(record.world_size) or record.core_use
         record.has_data_loader = record.has_data_loader or self.log.has_data_loader
 
+    def _own_extra_ns(self, steps: range) -> float | None:
+        has_peers = self.record.world_size > 1
+        return self.device_work.own_extra_ns(steps, steps.start) if self.log.on_device and has_peers else None
+
     def _mark_capture(self, start: int, end: int, source: str) -> None:
         captures = self.record.captures
         if (start, end) not in captures:
@@ -155,6 +161,8 @@ class Accounts:
         for step in [step for step in interludes if step <= finished.steps[-1]]:
             own = interludes.pop(step)
             for timer, activity in _INTERLUDES.items():
+                if own["stall"]:  # A trainer's own timer has the hang in it too.
+                    finished.timers.get(timer, {}).pop(step, None)
                 if own[activity] >= _LEAST_INTERLUDE_NS:
                     finished.timers.setdefault(timer, {}).setdefault(step, own[activity])
                     long_steps += [step] * (timer != "checkpoint")

@@ -1,6 +1,5 @@
 """Tell from a stack what a thread is doing: its own work, waiting for other ranks or a request, or starting up."""
 
-import linecache
 import re
 from collections.abc import Callable
 from itertools import pairwise
@@ -9,7 +8,6 @@ from typing import NamedTuple
 from profiler.user_code import OUR_FOLDER, Frame, Stack, is_user_code, waits_for_requests
 
 _waits_for_peers = re.compile(r".*/torch/(distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed)").match
-_waits_for_the_device = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(").search
 _compiles = re.compile(
     r".*/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py"
 ).match
@@ -75,13 +73,14 @@ def modules_in(stack: Stack) -> tuple[object, ...]:
     return (*forwards[:-1], *((frame.file, frame.function) for frame in forwards[-1:]))
 
 
-def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: bool) -> str:
-    """`own`, `compile`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called."""
+def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> str:
+    """`own`, `compile`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called.
+
+    Beside a device, a host waits in too many forms for that, so device_work.py says whether the rank does.
+    """
     called: list[tuple[str, str]] = []
-    for file, number, function in reversed(stack):
+    for file, _, function in reversed(stack):
         if is_user_code(file):
-            if not called and has_peers and on_device and _waits_for_the_device(linecache.getline(file, number)):
-                return "peers"
             break
         if not file.startswith(OUR_FOLDER):
             called.append((file, function))
@@ -91,7 +90,7 @@ def activity_of(stack: Stack, has_peers: bool, on_device: bool, has_trained: boo
         return "checkpoint"
     if has_peers and called:
         waiting = next((file for file, _ in called if not file.endswith(("/torch/_ops.py", "/eval_frame.py"))), "")
-        if _waits_for_peers(waiting) or (on_device and called[0][1] == "synchronize"):
+        if _waits_for_peers(waiting):
             return "peers"
     if has_trained or any("/torch/" in file for file, _ in called):
         return "own"

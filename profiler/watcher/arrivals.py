@@ -1,12 +1,14 @@
 """When this rank reached which collective in its latest usual steps, from which analysis tells who waited."""
 
 from collections import Counter
+from statistics import fmean
 
 import numpy as np
 from msgspec.structs import replace
 
 from profiler.store.journal_notes import Collectives, JobDescription
 from profiler.store.monitor_record import Arrivals, Call
+from profiler.watcher.device_work import DeviceWork
 from profiler.watcher.job_process import Process
 from profiler.watcher.places import Places
 from profiler.watcher.step_log import KEPT_STEPS, KeptStep, StepLog
@@ -20,17 +22,20 @@ _MESSAGES_IN_A_STEP = 1 << 12
 _RESUMED = Call(0, "", "", "", 0, "", "", False)
 _SAMPLED_NS = 30_000_000_000
 _LEAST_GAP_NS = 1_000_000
-_MOST_US = (1 << 31) - 1
+_MOST_US, _MOST_GROUPS = (1 << 31) - 1, 64
 
 
 class ArrivalLog:
     """Its Unix times go by the host's clock as it stood at start(), so that setting the clock later changes nothing."""
 
-    def __init__(self, job: JobDescription, log: StepLog, places: Places, process: Process) -> None:
+    def __init__(
+        self, job: JobDescription, log: StepLog, places: Places, device_work: DeviceWork, process: Process
+    ) -> None:
         self.wall_clock = WallClock(job.began_ns, job.unix_offset_ns)
         self._job, self._log, self._places, self._process = job, log, places, process
         self._is_large = job.world_size > _SMALL_JOB_RANKS
-        self._next_step = -1
+        self.optimizer_size, self._next_step = 0, -1
+        self._device_work, self._groups = device_work, dict[tuple[str, str], None]()
         self._starved = (job.began_ns, job.seconds_without_a_core)
 
     def has_enough_steps(self) -> bool:
@@ -53,52 +58,65 @@ class ArrivalLog:
         """Of the steps since the last call. None while there are too few."""
         steps = [one for one in self._new_steps() if one.step < answer.step]
         steps = steps[-(_STEPS_OF_A_LARGE_JOB if self._is_large else KEPT_STEPS) :]
+        if self._log.on_device and calls:
+            self._learn(now, calls, whole_from)
         if len(steps) < _LEAST_STEPS:
             return None
         self._next_step, offset = steps[-1].step + 1, self._job.unix_offset_ns
-        on_host, on_device = np.array([(0, 0), *self._log.edges], np.int64).T
-        # A host that runs ahead makes a step's calls before the device begins that step.
-        lead = int((on_device - on_host).max())
-        since = (steps[0].end - steps[0].duration - lead + offset) / 1e9 - 1e-3
-        calls = [call for call in calls if call.at >= since]
-        if self._is_large and len(calls) > _CALLS_OF_A_LARGE_JOB:
-            whole_from = max(whole_from, calls[-_CALLS_OF_A_LARGE_JOB].at)
-        whole = [one for one in steps if one.end - one.duration - lead + offset >= whole_from * 1e9]
-        steps = whole if len(whole) >= 2 or not self._is_large else steps[-2:]
-        if not steps:
-            return None
-        ends, durations = np.array([(one.end, one.duration) for one in steps], np.int64).T
-        begins, at = ends - durations, np.array([int(call.at * 1e9) - offset for call in calls], np.int64)
-        timers = {name: [one.timers.get(name, 0) // 1000 for one in steps] for name in _TIMERS}
         if self._log.on_device:
-            # A call is made on the device no sooner than the edge of a phase before it is reached.
-            edge = np.searchsorted(on_host, at, "right") - 1
-            at, acts = np.where(edge == len(on_host) - 1, -1, np.maximum(at, on_device[edge])), on_device
+            groups, rows, by_step = list(self._groups), b"", self._device_work.timers({one.step for one in steps})
+            names = {name for own in by_step.values() for name in own}
+            timers = {name: [by_step.get(one.step, Counter())[name] // 1000 for one in steps] for name in names}
         else:
-            waits = np.array(answer.waits, np.int64).reshape(-1, 2)
-            acts, waited = np.append(on_host, waits[:, 0]), np.append(0, np.cumsum(waits[:, 1] - waits[:, 0]))
-            before_end, before_begin = (waited[np.searchsorted(waits[:, 0], times)] for times in (ends, begins))
-            timers["waits"] = ((before_end - before_begin) // 1000).tolist()
-            # After a wait of its own, a rank may go on to wait for an earlier call, as DTensor does.
-            resumed = waits[waits[:, 1] >= begins[0], 1]
-            calls, at = calls + [_RESUMED] * len(resumed), np.append(at, resumed)
-            order = np.argsort(at, kind="stable")
-            calls, at = [calls[index] for index in order.tolist()], at[order]
-        groups, rows = self._rows(calls, at, np.sort(np.append(acts, ends)), steps, begins)
+            calls = [call for call in calls if call.at >= (steps[0].end - steps[0].duration + offset) / 1e9 - 1e-3]
+            if self._is_large and len(calls) > _CALLS_OF_A_LARGE_JOB:
+                whole_from = max(whole_from, calls[-_CALLS_OF_A_LARGE_JOB].at)
+            whole = [one for one in steps if one.end - one.duration + offset >= whole_from * 1e9]
+            # Of a step with more calls than the recorder holds, Python's own waits and the last calls are known.
+            steps = whole if len(whole) >= 2 else steps[-(2 if self._is_large else _LEAST_STEPS) :]
+            groups, rows, timers = self._on_host(steps, answer, calls)
+        timers |= {name: [one.timers.get(name, 0) // 1000 for one in steps] for name in _TIMERS}
+        mean_ns = fmean(one.duration for one in steps)
         # Of short steps, the kept ones have too few samples.
-        first = min(self._log.kept[0].step, steps[-1].step - int(_SAMPLED_NS / max(durations.mean(), 1)))
+        first = min(self._log.kept[0].step, steps[-1].step - int(_SAMPLED_NS / max(mean_ns, 1)))
         usual_steps = {one.step for one in self._places.samples if first <= one.step <= steps[-1].step and one.is_usual}
         return Arrivals(
             steps=[one.step for one in steps],
-            began_us=((begins + offset) // 1000).tolist(),
-            duration_us=(durations // 1000).tolist(),
+            began_us=[(one.end - one.duration + offset) // 1000 for one in steps],
+            duration_us=[one.duration // 1000 for one in steps],
             timers={name: list(times) for name, times in timers.items() if any(times)},
             groups=groups,
             calls=rows,
-            places=self._places.of_own_work(usual_steps, durations.mean() / 1e3),
+            places=self._places.of_own_work(usual_steps, mean_ns / 1e3),
             starved_share=self._starved_share(now, answer.native_thread),
             on_device=self._log.on_device,
+            optimizer_size=self.optimizer_size,
         )
+
+    def _learn(self, now: int, calls: list[Call], whole_from: float) -> None:
+        offset = self._job.unix_offset_ns
+        times = [int(call.at * 1e9) - offset for call in calls]
+        self._device_work.learn(times, range(max(int(whole_from * 1e9) - offset, 0), now))
+        self._groups |= {(call.group, call.members): None for call in calls if len(self._groups) < _MOST_GROUPS}
+
+    def _on_host(
+        self, steps: list[KeptStep], answer: Collectives, calls: list[Call]
+    ) -> tuple[list[tuple[str, str]], bytes, dict[str, list[int]]]:
+        ends, durations = np.array([(one.end, one.duration) for one in steps], np.int64).T
+        begins, at = (
+            ends - durations,
+            np.array([int(call.at * 1e9) - self._job.unix_offset_ns for call in calls], np.int64),
+        )
+        waits = np.array(answer.waits, np.int64).reshape(-1, 2)
+        acts = np.concatenate([np.array([0, *(edge.on_host for edge in self._log.edges)], np.int64), waits[:, 0], ends])
+        waited = np.append(0, np.cumsum(waits[:, 1] - waits[:, 0]))
+        before_end, before_begin = (waited[np.searchsorted(waits[:, 0], times)] for times in (ends, begins))
+        # After a wait of its own, a rank may go on to wait for an earlier call, as DTensor does.
+        resumed = waits[waits[:, 1] >= begins[0], 1]
+        calls, at = calls + [_RESUMED] * len(resumed), np.append(at, resumed)
+        order = np.argsort(at, kind="stable")
+        groups, rows = self._rows([calls[index] for index in order.tolist()], at[order], np.sort(acts), steps, begins)
+        return groups, rows, {"waits": ((before_end - before_begin) // 1000).tolist()}
 
     def _new_steps(self) -> list[KeptStep]:
         return [one for one in self._log.kept if one.step >= self._next_step and one.is_counted and not one.is_slow]

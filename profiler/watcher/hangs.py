@@ -61,6 +61,7 @@ class Hangs:
         self._open = next((hang for hang in self._record.hangs[-1:] if hang.ended_at is None), None)
         self._suspicion: _Suspicion | None = None
         self._open_since = 0
+        self.group_timeout: float | None = None
         self._blocked: tuple[int, int | None] = (0, None)
         """When the job last made progress, and what `blocked_since` said once it had been quiet for a while."""
         self.is_quiet = self.is_at_work = self.a_peer_is_at_work = self._is_stopping = False
@@ -102,7 +103,7 @@ class Hangs:
 
     @property
     def _limit_ns(self) -> float:
-        return max(self._job.monitor.hang_seconds * 1e9, self._accounts.pace.threshold or 0)
+        return max(self._job.hang_seconds(self.group_timeout) * 1e9, self._accounts.pace.threshold or 0)
 
     def _latest_progress(self, now: int, calls: list[Call] | None) -> int:
         progress, step_began, limit = self._accounts.progress, self._words[STEP_BEGAN], self._limit_ns
@@ -133,7 +134,7 @@ class Hangs:
             self.a_peer_is_at_work
             and latest
             and latest.stack
-            and self._accounts.places.spot_of(latest).activity == "peers"
+            and (self._accounts.log.on_device or self._accounts.places.spot_of(latest).activity == "peers")
         ):
             self._accounts.progress.note(now - int(limit / 2))
             return False
@@ -141,7 +142,7 @@ class Hangs:
             self._suspicion = _Suspicion(step, began, now, self._accounts.places.latest)
             self._send(Question("stacks"))
             if self._job.world_size > 1:
-                self._send(Question("collectives"))
+                self._send(Question("standing"))
         return False
 
     def _has_heard_enough(self, suspicion: _Suspicion, now: int) -> bool:
@@ -167,6 +168,8 @@ class Hangs:
             # A step that ends before the job could answer says nothing of the GIL.
             hang.state = "native" if may_look else hang.state
         hang.calls = suspicion.calls or []
+        if self._accounts.log.on_device and self._job.world_size > 1 and hang.state in ("own", "peers", "native"):
+            hang.state = _state_beside_a_device(hang, suspicion.stacks.sample if suspicion.stacks else None)
         # A server's other ranks wait for the next request to be passed on to them.
         pending = {call.operation for call in hang.calls if call.is_pending}
         if (
@@ -178,6 +181,7 @@ class Hangs:
             hang.state = "listening"
         self._keep(hang)
         if hang.state not in QUIET_STATES:
+            self._accounts.progress.note_hang(began)
             self._accounts.add_incident("a hang", step, hang.calls)
             self._tell(hang, text)
 
@@ -235,6 +239,15 @@ class Hangs:
         else:
             self._send(LogLine(logging.WARNING, line))
         self._send(News("hang", hang.step, message, hang.where))
+
+
+def _state_beside_a_device(hang: Hang, sample: StackSample | None) -> str:
+    """A host waits for its device in many forms, so only an unfinished collective shows that the rank waits."""
+    if hang.calls:
+        return "peers" if any(call.is_pending for call in hang.calls) else "native" if hang.state == "native" else "own"
+    # Without a flight recorder, only a rank that is loading data is sure not to wait.
+    is_loading = sample is not None and any("/torch/utils/data/" in frame.file for frame in sample.stack)
+    return "own" if is_loading else "peers"
 
 
 def _as_text(stacks: dict[int, Stack]) -> str:

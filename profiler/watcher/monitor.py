@@ -10,10 +10,13 @@ from profiler.store.journal import Entries, JournalReader
 from profiler.store.journal_notes import (
     CaptureWanted,
     Collectives,
+    DeviceIdentity,
     Ended,
+    GroupTimeout,
     JobDescription,
     Message,
     Note,
+    OptimizerSize,
     Question,
     StackSample,
 )
@@ -24,6 +27,7 @@ from profiler.watcher.control.status import Health
 from profiler.watcher.hangs import Hangs
 from profiler.watcher.job_process import Process
 from profiler.watcher.memory_watch import MemoryWatch
+from profiler.watcher.nvml import GpuWatch
 from profiler.watcher.record_files import RecordFiles
 from profiler.watcher.scalars import scalars_of
 from profiler.watcher.suspensions import Suspensions
@@ -52,13 +56,14 @@ class Monitor:
         self._job, self._words, self._process, self._files, self._send = job, reader.words, process, files, send
         accounts = self._accounts = Accounts(job, reader, process, suspensions, send, files.earlier_record())
         self._record = accounts.record
-        self._arrivals = ArrivalLog(job, accounts.log, accounts.places, process)
+        self._arrivals = ArrivalLog(job, accounts.log, accounts.places, accounts.device_work, process)
         self._hangs = Hangs(job, accounts, reader.words, process, suspensions, files, send)
         self._memory = MemoryWatch(job, self._record, process, send)
         self._flush_ns = max(job.monitor.flush_seconds, job.world_size / _FLUSHES_PER_SECOND) * SECOND
         self._flushed_at, self._uploaded_at = job.began_ns - self._flush_ns, job.began_ns
         self._record.flush_seconds = max(self._flush_ns, _UPLOAD_NS if job.monitor_destination else 0) / SECOND
         self._latest_sample: StackSample | None = None
+        self._gpu: GpuWatch | None = None
         self._count_at = self._read_at = self._answer_due = 0
 
     def health(self, now: int) -> Health:
@@ -88,6 +93,7 @@ class Monitor:
             (note for note in reversed(notes) if isinstance(note, StackSample)), self._latest_sample
         )
         accounts.take(entries, notes)
+        self._take_facts(notes)
         self._memory.update(now, self._words[journal.STEP], notes)
         accounts.has_news, self._memory.has_news = accounts.has_news or self._memory.has_news, False
         self._arrivals.wall_clock.observe(now)
@@ -105,7 +111,8 @@ class Monitor:
             self._share_with_the_job()
         calls: list[Call] | None = None
         for answer in answers:
-            calls, has_new_arrivals = self._take_collectives(now, answer)
+            own, has_new_arrivals = self._take_collectives(now, answer)
+            calls = own if answer.is_standing else calls
             is_due |= has_new_arrivals and self._flush_ns <= self._job.monitor.flush_seconds * SECOND
         is_new_hang = self._hangs.update(now, notes, calls, is_over=ended is not None)
         if ended:
@@ -122,6 +129,16 @@ class Monitor:
             for is_for_memory, is_wanted in wishes.items()
             if is_wanted and not ended
         ]
+
+    def _take_facts(self, notes: list[Note]) -> None:
+        for note in notes:
+            match note:
+                case DeviceIdentity(uuid) if self._gpu is None:
+                    self._gpu = GpuWatch(uuid)
+                case OptimizerSize(weights):
+                    self._arrivals.optimizer_size = weights
+                case GroupTimeout(seconds):
+                    self._hangs.group_timeout = seconds
 
     def _share_with_the_job(self) -> None:
         """Its sampler looks more often at a step that is overdue."""
@@ -161,6 +178,7 @@ class Monitor:
         record.step, record.written_at = self._words[journal.STEP], self._job.unix_seconds(now)
         accounts.prepare_writing(now, stopping_ns)
         self._memory.prepare_writing(now)
+        record.gpu = (self._gpu and self._gpu.health) or record.gpu
         interval = accounts.tally.take_interval()
         scalars = scalars_of(interval, self._job.monitor.samples_per_step, accounts.memory) if interval else {}
         self._files.write_record(msgspec.json.encode(record), record.step, scalars, uploads)

@@ -7,20 +7,31 @@ from profiler.watcher.job_process import Process
 
 # A log that says "still waiting" writes less than this in a hang.
 _LEAST_BYTES = 256 * 1024
+_MOST_HANGS, _NEVER = 8, 1 << 62
 
 
 class Progress:
     def __init__(self, began_ns: int, process: Process) -> None:
         self.at = began_ns
+        self.hangs: list[tuple[int, int]] = []
+        """When each of the latest began and ended. The end of one that lasts lies in the future."""
         self._process, self._position, self._is_saving = process, hash(()), False
         self._written: tuple[int, int] | None = None
         """The bytes written so far, and when the job had last made progress then."""
 
     def note(self, at: int) -> None:
+        if at > self.at and self.hangs and self.hangs[-1][1] == _NEVER:
+            self.hangs[-1] = (self.hangs[-1][0], at)
         self.at = max(self.at, at)
 
+    def note_hang(self, began: int) -> None:
+        self.hangs[:] = [*self.hangs[1 - _MOST_HANGS :], (began, _NEVER if self.at <= began else self.at)]
+
     def take_entries(self, entries: Entries) -> None:
-        self.note(int(entries["at"][entries["kind"] != TIMER].max(initial=0)))
+        times = entries["at"][(entries["kind"] != TIMER) & (entries["at"] > self.at)]
+        if len(times):
+            self.note(int(times.min()))
+            self.note(int(times.max()))
 
     def take_sample(self, sample: StackSample) -> None:
         """Without attach(), samples that move from module to module are the only sign of forward passes."""

@@ -24,8 +24,16 @@ _MOST_DISTURBANCE_NS = 150 * MS
 
 class SlowSteps:
     def __init__(
-        self, job: JobDescription, tally: Tally, pace: NormalPace, places: Places, send: Callable[[Message], object]
+        self,
+        job: JobDescription,
+        tally: Tally,
+        pace: NormalPace,
+        places: Places,
+        own_extra_ns: Callable[[range], float | None],
+        send: Callable[[Message], object],
     ) -> None:
+        """Beside a device, `own_extra_ns` is how much more work of its own the rank has in these steps than usual."""
+        self._own_extra_ns = own_extra_ns
         self._job, self._tally, self._record = job, tally, tally.record
         self._pace, self._places, self._send = pace, places, send
         self.serves_requests = False
@@ -62,7 +70,7 @@ class SlowSteps:
         began = self._job.unix_seconds(int(finished.ends[-1]) - length * now)
         slowdown = Slowdown(step, began, before / 1e3, now / 1e3)
         self._before_slowdown = shares(sample for sample in self._places.samples if sample.step < step)
-        grown = self._place_slowdown(slowdown)
+        grown = self._place_slowdown(slowdown, is_new=True)
         if grown.activity == "idle" if grown else self.serves_requests:
             return False
         self._record.slowdowns[:] = [*self._record.slowdowns[1 - _MOST_SLOWDOWNS :], slowdown]
@@ -85,21 +93,29 @@ class SlowSteps:
             else:
                 self._place_slowdown(slowdown)
 
-    def _place_slowdown(self, slowdown: Slowdown) -> Spot | None:
+    def _place_slowdown(self, slowdown: Slowdown, is_new: bool = False) -> Spot | None:
         after = shares(sample for sample in self._places.samples if sample.step >= slowdown.step)
         growth = {
             spot: share * slowdown.after_us - self._before_slowdown.get(spot, 0) * slowdown.before_us
             for spot, share in after.items()
         }
         spot = max(growth, key=growth.__getitem__, default=None)
+        extra = (slowdown.after_us - slowdown.before_us) * 1e3
+        # The steps from before it are only kept for a while, so beside a device the first answer stands.
+        if is_new or self._own_extra_ns(range(0)) is None:
+            slowdown.only_waited = self._only_waited(spot, range(slowdown.step, 1 << 62), extra)
         if spot:
-            slowdown.where, slowdown.only_waited = spot.where, spot.activity == "peers"
+            slowdown.where = spot.where
             slowdown.grew_us = min(growth[spot], slowdown.after_us - slowdown.before_us)
         return spot
 
+    def _only_waited(self, spot: Spot | None, steps: range, extra: float) -> bool:
+        activity, own = spot.activity if spot else None, self._own_extra_ns(steps)
+        return activity == "peers" if own is None else own < extra / 2 and activity not in ("compile", "checkpoint")
+
     def _note_slow_step(self, step: int, extra: float, normal: float, spot: Spot | None, collecting: int) -> None:
         record, where, key = self._record, spot.where if spot else NOT_SAMPLED, spot.function if spot else None
-        only_waited = spot is not None and spot.activity == "peers"
+        only_waited = self._only_waited(spot, range(step, step + 1), extra)
         if spot and spot.activity == "compile":
             key, where = COMPILE_STALL, f"{COMPILE_STALL}, at {where}"
         elif collecting > extra / 2:

@@ -52,11 +52,20 @@ class KeptStep(NamedTuple):
     is_slow: bool
 
 
+class Edge(NamedTuple):
+    """Of a phase or a step. Without a device, both times are the host's."""
+
+    on_host: int
+    on_device: int
+    kind: int
+    name: int
+    step: int
+
+
 class StepLog:
     def __init__(self, job: JobDescription, name_of: Callable[[int], str]) -> None:
         self.kept: deque[KeptStep] = deque(maxlen=KEPT_STEPS)
-        self.edges: deque[tuple[int, int]] = deque(maxlen=_MOST_EDGES)
-        """When the host came to the edge of a phase or a step, and when the device did."""
+        self.edges: deque[Edge] = deque(maxlen=_MOST_EDGES)
         self.on_device = self.has_trained = self.has_data_loader = False
         self.waiting = self.longest_waiting_ns = self.latest_pace_ns = 0
         """How many entries wait for `take_finished`, the longest step among them, and the mean of the latest."""
@@ -160,7 +169,7 @@ class StepLog:
             if is_nested or (name == LOADER and kind != STEP_BEGINS and thread not in stepping_threads):
                 continue
             if edges is not None:
-                edges.append((value or at, at))
+                edges.append(Edge(value or at, at, kind, name, step))
             if kind == PHASE_BEGINS:
                 began[thread, name] = at
             elif kind != STEP_BEGINS and (start := began.pop((thread, name), None)) is not None:

@@ -20,6 +20,7 @@ from profiler.watcher.time_book import TimeBook
 _TRAINING = Doing("training")
 # A span that comes earlier here takes its time from the later ones.
 _ACTIVITY_OF_SPAN = {
+    "hang": "stall",
     "save": "checkpoint",
     "validation": "evaluation",
     "passes": "evaluation",
@@ -50,13 +51,15 @@ class Timeline:
         job: JobDescription,
         name_of: Callable[[int], str],
         is_captured: Callable[[int], bool],
+        hangs: list[Span],
         earlier: TimeSpent | None,
     ) -> None:
-        """`earlier` is what a watcher before this one has counted."""
+        """The caller keeps `hangs` up to date. `earlier` is what a watcher before this one has counted."""
         self.steps = StepCutter(job, name_of)
         self.interludes: dict[int, Counter[str]] = {}
         """For steps that have any, the nanoseconds in evaluation, checkpoints and first batches."""
         self.has_trained = False
+        self._hangs = hangs
         self._job, self._is_captured = job, is_captured
         before_ns = int(sum(part.seconds for part in job.before_start) * 1e9)
         began_at = job.unix_seconds(job.began_ns - before_ns)
@@ -157,7 +160,7 @@ class Timeline:
         for name, activity in _ACTIVITY_OF_SPAN.items():
             for start, end in self._spans(step, name, usual):
                 span = (max(start, began), min(end, step.end))
-                own = span[1] - span[0] - sum(max(min(span[1], b) - max(span[0], a), 0) for a, b in taken)
+                own = max(span[1] - span[0], 0) - sum(max(min(span[1], b) - max(span[0], a), 0) for a, b in taken)
                 if (own := min(own, left - usual_ns * (name == "passes"))) > 0:
                     where = _most_sampled([sample for sample in samples if span[0] < sample.at <= span[1]])
                     is_skipping = name == "passes" and self._is_skipping(step)
@@ -171,6 +174,8 @@ class Timeline:
         return parts
 
     def _spans(self, step: StepParts, name: str, usual: _Usual) -> list[Span]:
+        if name == "hang":
+            return self._hangs
         passes = step.passes
         if name != "passes" or passes is None:
             return step.spans.get(name, [])

@@ -143,3 +143,13 @@ def test_a_snapshot_names_the_backward_pass_and_two_are_compared():
         json.loads(cli("diff", "b.pickle", "a.pickle", "--json", "--fail-above", 0).stdout)["peak"]["after_bytes"]
         == 400 * MB
     )
+
+
+def test_the_batch_is_the_loaders_where_the_sequence_comes_first():
+    model = torch.nn.GRU(4, 4)
+    loader = torch.utils.data.DataLoader(torch.ones(48, 64, 4), 16, collate_fn=lambda rows: torch.stack(rows, 1))
+    with Profiler({"static_param": {"save_path": "out", "start_step": 1, "end_step": 2, "with_memory": True}}) as prof:
+        prof.attach(model)
+        for batch in loader:
+            model(batch)[0].sum().backward(), prof.step()
+    assert "It is 16 now" in cli("analyse", "out", "--brief", "--memory-limit", "10MB").stdout

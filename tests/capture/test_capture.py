@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import ROOT, job_file, load, manifests, names, python, python_path, steps_in, torchrun, traces
 
+import profiler
 from profiler import ConfigError, Profiler
 from profiler.capture.position import Position, agree_on_run, find_position
 
@@ -203,3 +204,14 @@ def test_the_worker_is_low_priority_and_loads_neither_torch_nor_the_script(tmp_p
     assert not has_torch
     assert (result.stdout + result.stderr).count("script ran") == 1
     assert b"aten::linear" in gzip.decompress(traces()[0].read_bytes())
+
+
+def test_free_threaded_python_is_refused_and_the_job_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr("sys._is_gil_enabled", lambda: False, raising=False)
+    config = {"static_param": {"save_path": "out", "start_step": 0, "end_step": 1}, "monitor": {"enable": True}}
+    with profiler.Profiler(config) as prof:
+        prof.step()
+    assert (prof.captures, Path("out").exists(), "PYTHON_GIL=1" in caplog.text) == ([], False, True)
+    for refused in (profiler.Profiler(config | {"strict": True}), profiler.record()):
+        with pytest.raises(profiler.ProfilerError, match="free-threaded"), refused:
+            pass

@@ -87,7 +87,7 @@ def test_the_doctor_passes(device):
     report = json.loads(cli("doctor", "--json", "--device", device, "--save-path", "new/folder").stdout)
     states = {check["name"]: check["state"] for check in report["checks"]}
     assert states.pop("kernels") == ("pass" if device == "cuda" else "skipped")
-    assert (len(states), set(states.values()), report["machine"]["device"], os.listdir()) == (9, {"pass"}, device, [])
+    assert (len(states), set(states.values()), report["machine"]["device"], os.listdir()) == (10, {"pass"}, device, [])
 
 
 def test_onnx_runtime_multiplies_in_full_fp32(device):

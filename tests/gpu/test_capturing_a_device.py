@@ -44,8 +44,9 @@ def test_the_users_setting_stands_and_a_slower_pace_is_told(gpu):
 
 
 @pytest.mark.alone
-def test_an_early_stop_detaches_cupti_too(gpu):
-    assert scenario(gpu, "stopped_early")["pace"] < 1.1
+@pytest.mark.parametrize("how", [[], ["by an exception that the job survives"]])
+def test_an_early_stop_detaches_cupti_too(gpu, how):
+    assert scenario(gpu, "stopped_early", *how)["pace"] < 1.1
 
 
 @pytest.mark.parametrize("during", [[], ["validation"]])

@@ -210,4 +210,6 @@ def test_one_long_collection_is_no_steady_cost(longest_us, found):
 def test_memory_growth_has_its_rate_and_the_time_left():
     stretches = [Stretch(step, 1, 6e6, 6e6, 10**9 + step * 10**7, None) for step in range(100)]
     record = MonitorRecord(run="r", rank=0, host="h", stretches=stretches, spare_host_bytes=18 * 10**9)
-    assert summarise_run("r", [record]).verdict.endswith("by 100 MB a minute. At that rate it runs out in 3 hours.")
+    assert summarise_run("r", [record]).verdict.endswith(
+        "by 100 MB a minute. At that rate it would run out in 3 hours."
+    )

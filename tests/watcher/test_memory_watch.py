@@ -52,7 +52,7 @@ def test_a_leak_that_begins_late_has_its_holder_rate_and_time_left(holder):
     assert [kind for kind, _ in job.events()] == ["memory_growth"]
     run = job.end()
     assert leaks(run) == [holder]
-    assert any(f"by {rate} MB a minute. At that rate it runs out in 1" in run.verdict for rate in range(520, 620))
+    assert any(f"by {rate} MB a minute. At that rate it would run out in 1" in run.verdict for rate in range(520, 620))
 
 
 def test_a_slow_leak_shows_below_the_ups_and_downs_of_a_step():

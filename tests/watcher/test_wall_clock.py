@@ -189,3 +189,16 @@ def test_a_record_that_is_no_longer_written_is_silent_and_an_older_one_opens():
         (run,) = analyse("out").runs
         assert (run.state, run.ranks[0].state, seconds_by_activity(run.wall_clock)) == (state, state, {"training": 10})
         assert ("has found no" in run.verdict) == (state == "finished")
+
+
+def test_a_hang_inside_an_evaluation_is_a_stall():
+    job = Training(hang_seconds=3)
+    job.learn(30), job.evaluate(2), job.spend(20, SCORE), job.evaluate(3), job.learn(30)
+    run = job.end()
+    assert seconds_by_activity(run.wall_clock) == pytest.approx({"training": 6, "evaluation": 1, "stall": 20}, abs=0.6)
+    assert [one.message for one in run.findings] == ["The job hung at train.py:20 in score, and went on."]
+
+
+def test_a_resumed_job_that_does_not_say_so_is_told_how():
+    attempt("a", 0, dies=True, saves_after=[60]), attempt("b", 20)
+    assert "If it resumes a, call start(step=...)" in analyse("out").runs[-1].warnings[0]

@@ -9,6 +9,8 @@ from profiler.analysis.standings import Deadlock, Standing
 from profiler.ranks import parse_ranks
 from profiler.store.monitor_record import Call
 
+_ON_HOST = ("gloo:", "mpi:")
+
 
 def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Deadlock:
     """Any member of a group that is not listed has left no word. The `excused` ranks are never blamed."""
@@ -17,11 +19,16 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Dea
     stuck = [one for one in standings if one.waits or one.stuck_in]
     guilty = sorted(awaited - set(waiting) - set(excused))
     if not awaited and stuck:
-        guilty = [one.rank for one in standings if not one.waits and one.rank not in excused]
+        guilty = [one.rank for one in standings if not (one.waits or one.stuck_in) and one.rank not in excused]
+    if not guilty and awaited <= set(waiting) and (guilty := _not_started(standings)):
+        standings = [replace(one, state="device") if one.rank in guilty else one for one in standings]
     if not guilty and (unheard := sorted(awaited - set(waiting))):
         return Deadlock(fix="find_what_blocks", waiting=standings, unheard=unheard)
+    if not guilty and (together := _stuck_together(stuck)):
+        # Their hosts have run ahead, each to a step of its own.
+        return _mismatch([replace(one, step=None) for one in together], is_cycle=False)
     if not guilty and stuck:
-        return _mismatch(stuck, is_cycle=bool(waiting) and awaited <= set(waiting))
+        return _mismatch(stuck, is_cycle=bool(awaited) and awaited <= set(waiting))
     by_rank = {one.rank: one for one in standings}
     culprits = [by_rank.get(rank) or Standing(rank=rank, state="no_record") for rank in guilty] or standings
     named = {one.rank for one in culprits}
@@ -30,7 +37,11 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Dea
     steps = [one.step for one in others if one.step is not None]
     is_ahead = bool(steps) and (culprits[0].step or 0) > max(steps) and not culprits[0].where
     return Deadlock(
-        fix="match_collectives" if is_ahead or culprits[0].state == "stopped" else "find_what_blocks",
+        fix="check_device"
+        if culprits[0].state == "device"
+        else "match_collectives"
+        if is_ahead or culprits[0].state == "stopped"
+        else "find_what_blocks",
         culprits=culprits,
         waiting=[one for one in others if one.rank in direct],
         behind=[one for one in others if one.rank not in direct],
@@ -57,11 +68,36 @@ def _who_waits(by_rank: dict[int, Standing]) -> tuple[dict[int, Call], set[int]]
 
     waiting, awaited = dict[int, Call](), set[frozenset[int]]()
     for one in by_rank.values():
-        for call in one.calls:
+        # A host enqueues far ahead of its device, so a rank's later calls say nothing of whom it waits for.
+        unfinished = [call for call in one.calls if call.is_pending and not call.group.startswith(_ON_HOST)]
+        for call in unfinished or one.calls:
             if absent := missing(call.group, call.members, call.number, call.is_pending):
                 waiting.setdefault(one.rank, call)
                 awaited.add(absent)
+        if unfinished:
+            waiting.setdefault(one.rank, unfinished[0])
     return waiting, set().union(*awaited)
+
+
+def _stuck_together(stuck: list[Standing]) -> list[Standing]:
+    """All members of a group on devices, if it is one and the same call that none of them can finish."""
+    by_call = defaultdict(list)
+    for one in stuck:
+        if (call := one.stuck_in) and call.number and not call.group.startswith(_ON_HOST):
+            by_call[call.group, call.number, call.members].append(one)
+    return next((own for (_, _, members), own in by_call.items() if len(own) == len(_members(members))), [])
+
+
+def _not_started(standings: list[Standing]) -> list[int]:
+    """With NCCL's timing on: ranks whose device has begun none of its calls, though others have begun one of them."""
+    begun = {(call.group, call.number) for one in standings for call in one.calls if call.has_started}
+    return [
+        one.rank
+        for one in standings
+        if one.stuck_in
+        and (one.stuck_in.group, one.stuck_in.number) in begun
+        and not any(call.has_started or (call.is_pending and not call.number) for call in one.calls)
+    ]
 
 
 def _mismatch(stuck: list[Standing], is_cycle: bool) -> Deadlock:

@@ -65,6 +65,7 @@ def find_run_growth(records: list[MonitorRecord]) -> list[RunGrowth]:
     for record, growth in every:
         rate = growth.bytes_per_second if growth.holder in ("device", "dev_shm") else on_host[record.host]
         left = growth.spare_bytes / rate if growth.spare_bytes is not None and rate > 0 else None
+        left = None if record.failure and record.failure.shortage in ("host", "device", "dev_shm") else left
         first = found.setdefault(
             growth.holder,
             RunGrowth(
@@ -117,12 +118,13 @@ def find_shortage(failed: MonitorRecord | None) -> RanOut | None:
     is_fragmented = (
         shortage == "device" and allocated > 0 and reserved - allocated > thresholds.UNUSED_RESERVE * reserved
     )
+    leaks = (_FIX_FOR_HOLDER[one.holder] for one in memory.growth if (one.holder == "device") == (shortage == "device"))
     return RanOut(
         id="out_of_memory" if is_short else "worker_killed",
         ranks=[failed.rank],
         share=0.0,
         place=Place.of_line(failed.failure.where) if failed.failure and shortage != "worker_killed" else None,
-        fix=_FIX_FOR_SHORTAGE.get(shortage or "", "hold_less_on_host" if is_short else "find_killer"),
+        fix=next(leaks, _FIX_FOR_SHORTAGE.get(shortage or "", "hold_less_on_host")) if is_short else "find_killer",
         shortage=shortage,
         memory=memory,
         is_by_kernel=is_by_kernel,

@@ -1,5 +1,6 @@
 """The ranks that the others wait for, step after step."""
 
+import math
 from collections import defaultdict
 from statistics import median
 
@@ -57,7 +58,10 @@ class _Comparison:
         """By rank and step."""
         self.causes = np.array([largest_cause(extra) for extra in (own - among(peers, own, usual_of)).mean(1)])
         delay = self._delays.mean(1)
-        is_late = (delay >= model.least_us(least_share)) & self._is_beyond_noise() & self._is_habit()
+        # A slow GPU is worth knowing of even where kernels are only a part of the step.
+        self._is_slow_device = np.array([(rank.device_slowness or 0) >= thresholds.SLOW_DEVICE for rank in model.ranks])
+        is_late = ((delay >= model.least_us(least_share)) & self._is_beyond_noise()) | self._is_slow_device
+        is_late &= self._is_habit()
         self._only_waited = np.zeros(len(delay), bool)
         for at in np.flatnonzero(is_late).tolist() if not model.is_whole else ():
             self._only_waited[at] = not self._samples_agree(at)
@@ -82,7 +86,7 @@ class _Comparison:
     def _samples_agree(self, at: int) -> bool:
         """To the monitor, a wait for a rank that has left no record looks like work. A trace shows the wait."""
         rank, delay = self._model.ranks[at], float(self._delays[at].mean())
-        if rank.trace:
+        if rank.trace or rank.on_device:
             return True
         peers = [self._model.ranks[peer] for peer in np.argsort(self._delays.mean(1))[:_PEERS_COMPARED] if peer != at]
         return _place_of_excess(rank, peers, ("compute",), delay / 2) is not None
@@ -126,6 +130,9 @@ class _Comparison:
             hosts=sorted(hosts) if any(peer.host not in hosts for peer in peers) else [],
             slowest_operator=_slowest_operator(rank, peers, delay) if cause == "compute" else None,
         )
+        if self._is_slow_device[worst] and cause == "compute":
+            straggler.is_slow_device, straggler.place, straggler.cause = True, None, "device_compute"
+            _add_health(straggler, peers)
         straggler.fix = _choose_fix(straggler, peers, cause)
         return straggler
 
@@ -142,13 +149,26 @@ class _Comparison:
         return Candidate(straggler, change, thresholds.LEAST_GAIN, standard_error(self._delays[is_named].mean(0)))
 
 
+def _add_health(late: Straggler, peers: list[RankFacts]) -> None:
+    """Only what sets its GPU apart from the others explains it."""
+    if (gpu := late.worst.gpu) is None:
+        return
+    others = [peer.gpu for peer in peers if peer.gpu]
+    late.usual_clock_mhz = int(median([one.clock_mhz for one in others if one.clock_mhz] or [0])) or None
+    is_behind = (late.usual_clock_mhz or 0) >= (1 + thresholds.RUN_TO_RUN_NOISE) * (gpu.clock_mhz or math.inf)
+    late.throttle = next(
+        (why for why in gpu.throttled_by if is_behind or not any(why in one.throttled_by for one in others)), None
+    )
+    late.is_shared = gpu.other_processes > median([one.other_processes for one in others] or [0])
+
+
 def _choose_fix(straggler: Straggler, peers: list[RankFacts], cause: str) -> str:
     """A cause that has a fix of its own gets that later, from its own finding."""
     rank, place = straggler.worst, straggler.place
     if cause in (BEFORE, "unknown"):
         return "capture_more_steps"
-    if cause != "compute":
-        return "remove_extra_work"
+    if cause != "compute" or straggler.is_slow_device:
+        return "check_host" if straggler.is_slow_device else "remove_extra_work"
     if place and place.time_us >= straggler.time_us / 2:
         usual = median([peer.time_at(place.function, *with_parts(cause)) for peer in peers] or [0])
         # The stages of a pipeline call the same functions of the schedule, and of the layers.

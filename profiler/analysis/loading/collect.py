@@ -5,6 +5,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 
 from profiler.analysis.captured_runs import add_captures_to_runs
 from profiler.analysis.loading.captures import captures_in
@@ -12,8 +13,9 @@ from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
 from profiler.analysis.monitored_run import add_wall_clock, summarise_run
 from profiler.analysis.summary import MonitoredRun, Summary
-from profiler.analysis.wall_clock import account_for, join_attempts, try_of
+from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, try_of
 from profiler.errors import ProfilerError, describe
+from profiler.report.wording.whole_job import not_joined
 from profiler.store import places
 from profiler.store.archives import split_member
 from profiler.store.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
@@ -131,7 +133,11 @@ def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
             damaged.add(printable(os.path.basename(os.path.dirname(os.path.dirname(path)))))
     runs, unread = {name: summarise_run(name, own) for name, own in records.items()}, sorted(damaged - records.keys())
     tries = filter(None, (try_of(name, runs[name].state, own) for name, own in records.items()))
-    for attempts in join_attempts(list(tries), unread):
+    jobs = join_attempts(list(tries), unread)
+    for attempts in jobs:
         add_wall_clock(runs[attempts[-1].run], account_for(attempts, unread))
+    for before, after in pairwise(jobs):
+        if may_be_resumed(before[-1], after[0]):
+            runs[after[-1].run].warnings.append(not_joined(before[-1].run))
     # A run's name has the local time of its host, so it only decides between records that have no time.
     return sorted(runs.values(), key=lambda run: (run.began_at, run.name))

@@ -18,7 +18,7 @@ from profiler.ranks import MAX_RANK, format_ranks
 from profiler.report.wording import runs as wording
 from profiler.report.wording.hangs import hang_finding
 from profiler.report.wording.terms import Job
-from profiler.store.flight_entries import call_of, standing
+from profiler.store.flight_entries import calls_of, standing
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.store.plain_data import read_plain_data
@@ -34,6 +34,7 @@ class _Entry(msgspec.Struct, gc=False):
     time_created_ns: int = 0
     collective_seq_id: int | None = None
     seq_id: int = 0
+    pg_id: int = -1
     is_p2p: bool = False
     retired: bool = False
     state: str = ""
@@ -45,10 +46,16 @@ class _Group(msgspec.Struct):
     ranks: str = "[]"
 
 
+class _Counts(msgspec.Struct):
+    last_enqueued_collective: int = 0
+    last_completed_collective: int = -1
+
+
 class _Dump(msgspec.Struct):
     version: str
     entries: list[_Entry] = []
     pg_config: dict[str, _Group] = {}
+    pg_status: dict[str, _Counts] = {}
 
 
 def runs_of_dumps(paths: list[str], root: str, warnings: list[str]) -> list[MonitoredRun]:
@@ -130,12 +137,18 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
 
 
 def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict[str, str]) -> Standing:
-    calls = []
-    for entry in dump.entries:
-        group, fields = entry.process_group[0], msgspec.structs.asdict(entry)
-        fields["collective_seq_id"] = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-        fields["input_sizes"] = reprlib.repr(entry.input_sizes)
-        calls.append(call_of(fields, members[group], texts[group]))
+    # A dump of the active entries alone has the calls inside finished batches, and not the batches.
+    idle = {key for key, one in dump.pg_status.items() if one.last_enqueued_collective == one.last_completed_collective}
+    entries = [
+        msgspec.structs.asdict(entry)
+        | {
+            "collective_seq_id": entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id,
+            "input_sizes": reprlib.repr(entry.input_sizes),
+            "retired": entry.retired or (entry.is_p2p and str(entry.pg_id) in idle),
+        }
+        for entry in dump.entries
+    ]
+    calls = calls_of(entries, members, texts)
     own = standing([call for call in calls if call])
     waits = any(call.is_pending for call in own)
     latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from profiler.analysis.model.device_waits import DeviceSpeeds, device_delays
 from profiler.analysis.model.links import Floats, Indexes, join
 from profiler.store.monitor_record import CALL_COLUMNS, Arrivals, MonitorRecord
 
@@ -25,6 +26,7 @@ class Waits:
     component: Indexes
     """Ranks have the same number here if a chain of groups joins them."""
     has_pipeline: bool
+    speeds: DeviceSpeeds | None = None
 
 
 def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
@@ -46,7 +48,21 @@ def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
             for name, times in part.timers.items():
                 (timers[name] if name in timers else timers.setdefault(name, np.zeros(shape)))[index, columns] = times
             calls.append(_calls(part, record.rank, index * shape[1] + columns, groups))
-    cell, group, number, at, quiet, may_block = np.concatenate(calls, 1)
+    timers = {name: times[:, :-1] for name, times in timers.items()}
+    duration, speeds, waited = duration[:, :-1], None, timers.pop("waits", 0)
+    component = _components(records, has_calls=any(name for name, _ in groups))
+    # Before 0.5, a device's ranks had their calls' times too.
+    if all(record.arrivals[-1].on_device and not record.arrivals[-1].calls for record in records) and timers:
+        delays, speeds = device_delays(records, timers)
+        waited = delays.max(0) - delays
+    else:
+        waited = waited + _waits_in_calls(np.concatenate(calls, 1), shape)[:, :-1]
+    has_pipeline = any("->" in name for name, _ in groups)
+    return Waits(records, steps, duration, np.minimum(waited, duration), timers, component, has_pipeline, speeds)
+
+
+def _waits_in_calls(calls: Indexes, shape: tuple[int, int]) -> Floats:
+    cell, group, number, at, quiet, may_block = calls
     _, call = np.unique((group << 32) + number, return_inverse=True)
     last = np.zeros(len(call), np.int64)
     np.maximum.at(last, call, at)
@@ -57,16 +73,7 @@ def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
     act = order[np.searchsorted(position[order], due, "right") - 1]
     late_by, in_gap = due - position[act], np.zeros(len(call))
     np.maximum.at(in_gap, act, late_by * (late_by <= quiet[act]))
-    waited = np.bincount(cell, in_gap, duration.size).reshape(shape) + timers.pop("waits", 0)
-    return Waits(
-        records=records,
-        steps=steps,
-        duration=duration[:, :-1],
-        waited=np.minimum(waited, duration)[:, :-1],
-        timers={name: times[:, :-1] for name, times in timers.items()},
-        component=_components(records, has_calls=any(name for name, _ in groups)),
-        has_pipeline=any("->" in name for name, _ in groups),
-    )
+    return np.bincount(cell, in_gap, shape[0] * shape[1]).reshape(shape).astype(float)
 
 
 def _calls(part: Arrivals, rank: int, cells: Indexes, groups: dict[tuple[str, str], int]) -> Indexes:

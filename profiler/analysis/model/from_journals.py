@@ -27,12 +27,16 @@ def model_of_latest_steps(waits: Waits) -> StepModel:
         _facts(record, {phase: float(waits.timers.get(phase, zeros)[at].mean()) for phase in PASSES})
         for at, record in enumerate(waits.records)
     ]
+    if speeds := waits.speeds:
+        for rank, slowness, is_from_optimizer in zip(ranks, speeds.slowness, speeds.is_from_optimizer, strict=True):
+            rank.device_slowness = None if np.isnan(slowness) else float(slowness)
+            rank.is_speed_from_optimizer = bool(is_from_optimizer)
     work, left = {}, own
     for timer, cause in _CAUSE_OF_TIMER.items():
         work[cause] = np.minimum(waits.timers.get(timer, zeros), left)
         left = left - work[cause]
-    # The stages of a pipeline are meant to run different code.
-    if not waits.has_pipeline:
+    # The stages of a pipeline are meant to run different code. And a host may only be waiting there for its device.
+    if not waits.has_pipeline and not ranks[0].on_device:
         work[OWN_CODE] = left * _own_code_share(ranks, waits.duration.mean(1), left.mean(1))[:, None]
     work["compute"] = left - work.get(OWN_CODE, 0)
 
@@ -110,6 +114,7 @@ def _facts(record: MonitorRecord, phases_us: dict[str, float]) -> RankFacts:
         phases_us=phases_us,
         starved_share=latest.starved_share if latest else 0.0,
         core_use=record.core_use,
+        gpu=record.gpu,
         loader="no_data_loader" if record.has_data_loader is False else None,
     )
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
+from profiler.capture.monitor.device_facts import DeviceFacts
 from profiler.capture.torch_compat.backward import in_backward
 from profiler.capture.torch_compat.eager_hook import EagerHook
 from profiler.logs import log
@@ -28,25 +29,20 @@ class _Anchor(NamedTuple):
 
 
 class DeviceTimes:
-    def __init__(self, write: WriteEntry, words: memoryview) -> None:
+    def __init__(self, device: Any, facts: DeviceFacts, write: WriteEntry, words: memoryview) -> None:
         self.write = EagerHook(self._write_when_reached)
         """Stands in for the journal's own while a device is followed."""
-        self.is_following = self._is_working = False
+        self.is_following, self._is_working = False, True
         self._write, self._words = write, words
-        self._device: Any = None
-        self._index = self._read_at = 0
+        self._device, self._facts, self._read_at = device, facts, 0
         self._idle_stream: Any = None
         self._anchor: _Anchor | None = None
         self._read_anchor: _Anchor | None = None
         self._unread: deque[tuple[Any, _Anchor, int, Callable[[int, int], None]]] = deque()
         self._lock = threading.RLock()
 
-    def follow(self, device: Any, index: int) -> None:
-        self._device, self._index = device, index
-        self.is_following = self._is_working = True
-
     def read_last_events(self) -> None:
-        if self._is_working:
+        if self._is_working and self._unread:
             self._when_reached(monotonic_ns(), lambda *_: None, reads=True)
 
     def _write_when_reached(self, kind: int, name: int, step: int, thread: int, at: int, value: int) -> None:
@@ -63,13 +59,15 @@ class DeviceTimes:
         """`action` is given the device's time and the host's."""
         with self._lock:
             try:
-                if not self._is_working:
+                if reads:
+                    self._facts.note_if_due(now)
+                if not self._is_working or self._facts.index is None:
                     action(now, 0)
                 elif not self._device.is_current_stream_capturing():
                     if len(self._unread) < _MOST_UNREAD:
                         anchor = self._fresh_anchor(now)
                         self._unread.append(
-                            (self._record(self._device.current_stream(self._index)), anchor, now, action)
+                            (self._record(self._device.current_stream(self._facts.index)), anchor, now, action)
                         )
                     if reads:
                         self._read()
@@ -81,7 +79,7 @@ class DeviceTimes:
     def _fresh_anchor(self, now: int) -> _Anchor:
         """The time between two events is a short float, and the two clocks drift."""
         if self._anchor is None or now - self._anchor.at > _ANCHOR_NS:
-            self._idle_stream = self._idle_stream or self._device.Stream(self._index)
+            self._idle_stream = self._idle_stream or self._device.Stream(self._facts.index)
             self._anchor = _Anchor(self._record(self._idle_stream), monotonic_ns())
         return self._anchor
 

@@ -81,6 +81,8 @@ def time_forward(model: Any, clock: StepClock) -> Undo:
             if not torch.is_grad_enabled():
                 write(TIMER, NO_GRAD, clock.step, get_ident(), monotonic_ns(), 0)
 
+    # A rank that evaluates alone calls the model inside its DDP wrapper.
+    model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
     # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
     module, undo = torch.nn.Module, contextlib.ExitStack()
     undo.callback(hide_from_copies(module.register_forward_pre_hook(model, mark_as_ours(begin))))

@@ -7,9 +7,13 @@ import threading
 import traceback
 from time import monotonic_ns
 
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from profiler import host_memory
 from profiler.capture import devices
 from profiler.capture.clock import StepClock
+from profiler.capture.monitor.collective_calls import CollectiveCalls
+from profiler.capture.monitor.device_facts import DeviceFacts
 from profiler.capture.monitor.device_times import DeviceTimes
 from profiler.capture.monitor.peer_waits import PeerWaits
 from profiler.capture.monitor.phases import time_phases
@@ -17,8 +21,8 @@ from profiler.capture.process.frames import current_frames, namesakes, stack_of
 from profiler.capture.process.threads import kernel_id
 from profiler.capture.sampling.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.torch_compat.compile_log import CompileLog
-from profiler.capture.torch_compat.flight_recorder import recorded_calls
-from profiler.logs import log
+from profiler.capture.torch_compat.eager_hook import EagerHook
+from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.store import journal_notes as notes
 from profiler.store.journal import (
     NORMAL_NS,
@@ -49,7 +53,10 @@ _ENTRIES_FOR_METRICS = 16_384
 class MonitorRecorder:
     def __init__(self, job: notes.JobDescription, journal: JournalWriter, clock: StepClock) -> None:
         self._job, self._journal, self._words, self._clock = job, journal, journal.words, clock
-        self._device, self._device_times = devices.accelerator(), DeviceTimes(journal.write, journal.words)
+        self._device = devices.accelerator()
+        self._device_facts = DeviceFacts(self._device, journal.add_note)
+        self._device_times = DeviceTimes(self._device, self._device_facts, journal.write, journal.words)
+        self._timeout: float | None = None
         self._compile_log = CompileLog()
         self._jitter = random.Random(job.rank)
         self._sampled_at, self._looked = job.began_ns, (job.began_ns, job.first_step, job.began_ns)
@@ -61,6 +68,12 @@ class MonitorRecorder:
         self._subscriptions = contextlib.ExitStack()
         self._subscriptions.callback(self._waits.close)
         self._subscriptions.callback(time_phases(clock))
+        self._calls = CollectiveCalls(job.rank) if job.world_size > 1 else None
+        if self._calls:
+            self._subscriptions.callback(self._calls.close)
+        if self._calls and self._device:
+            hook = EagerHook(self._device_facts.note_optimizer)
+            self._subscriptions.callback(register_optimizer_step_pre_hook(hook).remove)
         self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_NS))
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
@@ -70,7 +83,7 @@ class MonitorRecorder:
         (looked_at, step_before, began_before), self._looked = self._looked, (now, step, began)
         elapsed = now - began
         # However long a step is, its samples must still show whether it makes progress.
-        spread = min(elapsed, int(self._job.monitor.hang_seconds * 1e9))
+        spread = min(elapsed, int(self._job.hang_seconds(self._timeout) * 1e9))
         is_overdue = normal and elapsed > _SLOWER * normal and 2 * elapsed > words[SLOW_NS]
         is_slower = step > step_before and began - began_before > _SLOWER * normal * (step - step_before)
         is_eager = is_overdue or is_slower or not normal or now - self._job.began_ns < _FIRST_SECONDS_NS
@@ -93,10 +106,11 @@ class MonitorRecorder:
                 sample = self._note_of(reader.read(self._words[THREAD], late_ns=0), 0, 0)
             self._journal.add_note(notes.AllStacks(sample, _all_stacks()))
         else:
-            self._journal.add_note(self._collectives())
+            self._journal.add_note(self._collectives(is_standing=about == "standing"))
 
     def repeat_notes(self) -> None:
-        self._modules = self._slow_facts_at = 0
+        self._modules, self._slow_facts_at, self._timeout = 0, 0, None
+        self._device_facts.repeat()
 
     def metrics(self) -> dict[str, float]:
         """Worked out here, and only when asked, so that they hold the step that has just ended."""
@@ -104,7 +118,7 @@ class MonitorRecorder:
             self._accounts.take(self._reader.entries()[-_ENTRIES_FOR_METRICS:], self._reader.notes())
             self._accounts.count()
             figures = self._accounts.log.figures()
-        sizes = {"host": host_memory.resident_bytes(), "device": self._device_memory().allocated_bytes}
+        sizes = {"host": host_memory.resident_bytes(), "device": self._device_facts.memory().allocated_bytes}
         return {
             "step": self._clock.step,
             "slow_steps": max(self._words[SLOW_STEPS], self._accounts.record.slow_step_count),
@@ -116,8 +130,10 @@ class MonitorRecorder:
         self.unsubscribe()
         self._device_times.read_last_events()
         self._note_slow_facts(self._slow_facts_at)
-        if self._job.world_size > 1:
-            self.answer("collectives")
+        if self._device:
+            self._journal.add_note(self._device_facts.memory())
+        if self._calls and not devices.is_capturing_graph():
+            self.answer("standing")
 
     def unsubscribe(self) -> None:
         self._subscriptions.close()
@@ -131,33 +147,25 @@ class MonitorRecorder:
         return notes.StackSample(self._clock.step, sample.at, since_ns, in_step, stack, sample.loader is not None)
 
     def _note_slow_facts(self, now: int) -> None:
-        if not self._device_times.is_following and (index := devices.device_in_use(self._device)) is not None:
-            self._device_times.follow(self._device, index)
+        if self._device and not self._device_times.is_following and self._device.is_initialized():
+            self._device_times.is_following = True
             self._clock.write = self._clock.write and self._device_times.write
-        elif now < self._slow_facts_at:
+        if now < self._slow_facts_at:
             return
         self._slow_facts_at = now + _SLOW_FACTS_NS
-        if self._device:
-            self._journal.add_note(self._device_memory())
+        # A job may shorten it once it has started up.
+        if self._calls and (timeout := shortest_group_timeout()) and timeout != self._timeout:
+            self._timeout = timeout
+            self._journal.add_note(notes.GroupTimeout(timeout))
         if (self._compile_log.update() or not self._modules) and (history := self._compile_log.history()):
             self._journal.add_note(notes.Compiled(history))
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             self._journal.add_note(notes.Namesakes(namesakes()))
 
-    def _device_memory(self) -> notes.DeviceMemory:
-        # An allocator that the job has plugged in keeps no statistics, and raises.
-        with contextlib.suppress(RuntimeError, AttributeError):
-            if (index := devices.device_in_use(self._device)) is not None:
-                return notes.DeviceMemory(*devices.memory_figures(self._device, index))
-        return notes.DeviceMemory(None, None)
-
-    def _collectives(self) -> notes.Collectives:
-        step, began, recorders = self._clock.step, monotonic_ns(), []
-        try:
-            recorders = recorded_calls()
-        except Exception:  # The rest of the record must still be written. Analysis says what is missing.
-            log.debug("Torch's flight recorder could not be read.", exc_info=True)
+    def _collectives(self, is_standing: bool) -> notes.Collectives:
+        step, began, calls = self._clock.step, monotonic_ns(), self._calls
+        recorders = [] if calls is None else calls.from_recorder() if is_standing else calls.of_latest_steps()
         messages, has_lost_messages = self._waits.messages()
         return notes.Collectives(
             step=step,
@@ -170,6 +178,7 @@ class MonitorRecorder:
             messages=messages,
             has_lost_messages=has_lost_messages,
             waits=list(self._waits.waits.copy()),
+            is_standing=is_standing,
         )
 
 

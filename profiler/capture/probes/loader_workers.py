@@ -103,6 +103,12 @@ def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
                 listener.sendto(json.dumps(answer).encode(), socket.MSG_DONTWAIT, asker)
 
 
+def batch_size_of(batches: Any) -> int | None:
+    """`batches` is a DataLoader's iterator."""
+    size = getattr(getattr(batches, "_index_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
 def awaited_loader(frame: FrameType | None) -> AwaitedLoader | None:
     """None unless the thread with this innermost frame is waiting for workers."""
     for caller in frames_from(frame, _MOST_FRAMES_BELOW_THE_WAIT):

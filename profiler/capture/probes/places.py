@@ -35,7 +35,8 @@ PROFILER_STARTS = (
     Probe(lambda: autograd_profiler.emit_itt, "__enter__"),
 )
 
-# The replay of a CUDA graph runs no Python of the step that it holds.
+# The replay of a CUDA graph runs no Python of the step that it holds. And its capture must not be disturbed.
+GRAPH_CAPTURE_BEGIN = Probe(lambda: torch.cuda.CUDAGraph, "capture_begin")
 GRAPH_CAPTURE_END = Probe(lambda: torch.cuda.CUDAGraph, "capture_end")
 GRAPH_REPLAY = Probe(lambda: torch.cuda.CUDAGraph, "replay")
 

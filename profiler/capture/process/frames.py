@@ -13,8 +13,14 @@ from profiler.store.places import printable
 from profiler.user_code import FileNames, Frame, Stack, is_user_code
 
 MOST_DEPTH = 200
+NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
 _call = operator.methodcaller("__call__")
 T = TypeVar("T")
+
+
+def has_gil() -> bool:
+    """Without it, a frame can be freed while another thread reads it, and the journal's writers can race."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def current_frames() -> dict[int, FrameType]:

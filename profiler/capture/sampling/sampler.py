@@ -5,6 +5,7 @@ import operator
 import threading
 from dataclasses import dataclass, field
 from time import monotonic_ns
+from types import FrameType
 from typing import NamedTuple, Protocol
 
 from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_loader
@@ -43,10 +44,12 @@ class StackReader:
 
     def __init__(self) -> None:
         self._others, self._workers = OtherThreads(), WorkerStacks()
+        self._not_autograds: set[int] = set()
 
     def read(self, thread: int, late_ns: int) -> Sample:
         now, frames, rival = monotonic_ns(), current_frames(), self._others.busiest(thread, late_ns)
         stack, loader = stack_of(frames.get(thread)), awaited_loader(frames.get(thread))
+        stack += self._below_backward(stack, frames)
         rival_stack = stack_of(frames.get(rival.thread.ident or 0)) if rival else []
         # A frame that has returned keeps its variables alive for as long as we hold it.
         del frames
@@ -54,6 +57,15 @@ class StackReader:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _below_backward(self, stack: Stack, frames: dict[int, FrameType]) -> Stack:
+        """Beside a device, hooks and recomputation run on a thread of autograd, which has no frames at other times."""
+        if not stack or stack[-1].function != "_engine_run_backward":
+            self._not_autograds = set(frames)
+            return []
+        started = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
+        others = frames.keys() - self._not_autograds - started
+        return stack_of(frames[min(others)]) if others else []
 
 
 @dataclass(eq=False)

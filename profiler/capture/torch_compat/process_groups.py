@@ -5,10 +5,26 @@ from typing import Any
 
 import torch.distributed as dist
 
+HOST_BACKENDS = {"gloo", "mpi"}
+
 
 def gloo_groups() -> list[Any]:
     """Those whose collectives run on the host's threads, which also holds for MPI."""
-    return [group for group in _groups() if _has_host_backend(group)]
+    return [group for group in _groups() if backend_names(group) & HOST_BACKENDS]
+
+
+def groups_with_members() -> dict[Any, list[int]]:
+    """Each with its global ranks, in the group's own order."""
+    every = list(dist.distributed_c10d._world.pg_group_ranks.items()) if _groups() else []
+    # A number stands for the groups that this rank is not in.
+    return {group: sorted(ranks, key=ranks.get) for group, ranks in every if isinstance(group, dist.ProcessGroup)}
+
+
+def backend_names(group: Any) -> set[str]:
+    """As the backends call themselves. A group's own name can be "undefined", "cuda:nccl" or "nccl-legacy"."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return {group._get_backend(device).name() for device in group._device_types}
+    return set()
 
 
 def shortest_group_timeout() -> float | None:
@@ -22,10 +38,3 @@ def shortest_group_timeout() -> float | None:
 
 def _groups() -> list[Any]:
     return list(dist.distributed_c10d._world.pg_map) if dist.is_available() and dist.is_initialized() else []
-
-
-def _has_host_backend(group: Any) -> bool:
-    """A group's own name can be "undefined", or list several backends."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        return any(group._get_backend(device).name() in ("gloo", "mpi") for device in group._device_types)
-    return False

@@ -9,9 +9,12 @@ from profiler.analysis.problems import (
     LastingSlowdown,
     LostWork,
     Problem,
+    RunGrowth,
     SmallBatch,
     Stalls,
+    Straggler,
 )
+from profiler.report.wording import gpus
 from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
 from profiler.report.wording.whole_job import checkpoint_interval
@@ -122,6 +125,8 @@ def advice(problem: Problem, job: Job) -> str:
         special = checkpoint_interval(problem)
     elif isinstance(problem, Stalls) and problem.restarts_workers:
         special = "DataLoader(..., persistent_workers=True)."
+    elif isinstance(problem, RunGrowth) and problem.growth.holder == "process":
+        special = f"{FIXES['release_tensors']} If there is none, it is Python's objects, or malloc's fragments."
     elif isinstance(problem, SmallBatch):
         special = f"Decode {problem.decoding.larger_batch} sequences at once."
     elif isinstance(problem, Communication):
@@ -135,6 +140,8 @@ def advice(problem: Problem, job: Job) -> str:
     elif isinstance(problem, LastingSlowdown):
         capture = "Its capture" if problem.capture else "A capture (profiler trigger)"
         special = f"Undo what changed at that step. {capture} shows the slower steps."
+    elif isinstance(problem, Straggler) and (problem.throttle or problem.is_shared):
+        special = gpus.advice(problem)
     elif problem.fix == "check_host" and not job.has_traces:
         special = (
             "The monitor sees it run the same code as the others. Check its host for throttling or other processes. "
@@ -151,6 +158,8 @@ def saving(problem: Problem, job: Job) -> str:
         return ""
     if gain.with_others_us > 2 * gain.likely_us:
         return f"Alone it saves little, and with the other fixes about {job.each_step(roughly(gain.with_others_us))}."
+    if gain.is_additional and gain.likely_us < gain.high_us / 10:
+        return "The fixes above save most of the same time."
     likely = f"{roughly(gain.likely_us)} more" if gain.is_additional else job.each_step(roughly(gain.likely_us))
     return f"Saves about {likely} ({between(gain.low_us, gain.high_us)})."
 

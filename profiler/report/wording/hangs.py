@@ -16,7 +16,9 @@ _ADVICE = {
     "find_what_blocks": "Look at what that code waits for, such as storage or a lock, and at that rank's log and host.",
     "match_collectives": "Every rank of a group must make the same collectives in the same order. Look for one under a "
     "condition that differs between ranks, or for data that runs out on one of them.",
-    "check_network": "Check the network, and each host's log for a GPU error.",
+    "check_device": "Look in that host's system log for an Xid error, and for a kernel of your own that may never end.",
+    "check_network": "Check the network, and each host's log for a GPU error. With TORCH_NCCL_ENABLE_TIMING=1, "
+    "a stuck GPU can be named.",
     "find_cause_of_death": "Look in that host's system log for the out-of-memory killer, and in that rank's log for a "
     "crash.",
 }
@@ -38,6 +40,11 @@ def hang_finding(hang: Deadlock, job: Job) -> Finding:
         )
     else:
         lines = _who_holds_up_whom(hang, job)
+    if hang.culprits and not (hang.waiting or hang.has_ended):
+        lines.insert(0, "The job is hung.")
+        lines[1] = lines[1] if job.has_ranks else f"It {_condition(hang.culprits[0], 1)}."
+    elif hang.culprits and not hang.waiting and hang.where:
+        lines = [f"{job.subject([one.rank for one in hang.culprits])} hung at {hang.where}, and went on."]
     lines += ["Which waits for which was not recorded."] * (not hang.is_order_known)
     lines += [f"{ranks_label(hang.absent)} left no readable dump, and may be at fault too."] if hang.absent else []
     evidence = _stacks(hang.culprits + hang.waiting + hang.behind, job)
@@ -107,6 +114,7 @@ def _condition(one: Standing, count: int) -> str:
         "silent": f"{has} not been heard from since step {one.step} or soon after, and may be dead or frozen",
         "suspended": f"{is_} suspended, by a signal or a debugger",
         "native": f"{is_} at {one.where}, in native code that holds the GIL",
+        "device": f"{has} a GPU that is stuck in a kernel before its next collective",
         "last_call": f"{has} not come, and made the last call at {one.where}",
     }.get(one.state or "", f"{is_} at {one.where}" if one.where else f"{has} not come")
 

@@ -4,6 +4,7 @@ from profiler.analysis.problems import Bubble, Communication, Imbalance, SlowLin
 from profiler.figures import duration, ranks_label, size
 from profiler.plurals import counted
 from profiler.ranks import format_ranks
+from profiler.report.wording import gpus
 from profiler.report.wording.terms import CAUSES, Job, Words, agreeing, at, takes
 
 _MOST_HOSTS, _MOST_STEPS = 4, 12
@@ -14,12 +15,15 @@ def straggler(late: Straggler, job: Job) -> Words:
     if late.late_start_us:
         message += f" {agreeing(len(late.ranks), 'It is', 'They are')} already late when the step begins."
         evidence.append(f"{worst} begins it {duration(late.late_start_us)} after the first rank.")
+    elif late.is_slow_device:
+        said, evidence = gpus.slow_device(late)
+        message += said
     elif late.cause and late.cause != "unknown":
         is_placed_next = late.explained_by and late.explained_by.place
         message += f" The extra time is in {CAUSES[late.cause]}{'' if is_placed_next else at(late.place)}."
     elif late.place:
         message += f" The extra time is at {late.place.where}."
-    if late.fix != "capture_more_steps" and not late.is_hidden:
+    if late.fix != "capture_more_steps" and not (late.is_hidden or late.is_slow_device):
         evidence.append(
             f"{worst} spends {job.time(late.own_us)} on such work in all, and the others {duration(late.usual_us)}."
         )

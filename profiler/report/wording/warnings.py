@@ -22,7 +22,7 @@ PACE_DOES_NOT_FIT = (
 TOO_FEW_STEPS = "The ranks have not reported enough steps in common, so who waits for whom cannot be told."
 NO_COLLECTIVE = (
     "No collective was seen, so who waits for whom cannot be told. If the job has some, torch's flight recorder is "
-    "off: set TORCH_FR_BUFFER_SIZE=2000, or use a newer torch."
+    "off: set TORCH_FR_BUFFER_SIZE=2000, or on torch 2.6 TORCH_NCCL_TRACE_BUFFER_SIZE=2000."
 )
 _OLDER_SUMMARY = "Its summary is from an earlier release and its trace is gone, so much of its time is unknown."
 

@@ -37,6 +37,10 @@ def headline(clock: WallClock) -> str:
     return f"Of the job's {seconds_text(clock.total_seconds)}{attempts}, {kept:.0%} went to steps that were kept."
 
 
+def not_joined(earlier: str) -> str:
+    return f"It is counted as a new job. If it resumes {earlier}, call start(step=...) with the checkpoint's step."
+
+
 def part_text(part: Spent) -> str:
     what = _DETAILS.get(part.detail or "") or ("" if part.where else ACTIVITIES.get(part.activity, part.activity))
     what = "compiling" if part.activity == "compile" else what
@@ -54,7 +58,11 @@ def slow_start(problem: SlowStart, _job: Job) -> Words:
         f"{what} {seconds_text(problem.seconds)}{attempts}, {problem.share:.0%} of the job. "
         f"Of that, {seconds_text(largest.seconds)} is {part_text(largest)}."
     )
-    listed = "; ".join(f"{seconds_text(part.seconds)} {part_text(part)}" for part in others[:_LISTED_PARTS])
+    listed = "; ".join(
+        f"{seconds_text(part.seconds)} {part_text(part)}"
+        for part in others[:_LISTED_PARTS]
+        if part.where or part.detail
+    )
     return message, [f"Also: {listed}."] * bool(listed)
 
 

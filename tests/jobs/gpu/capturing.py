@@ -1,5 +1,6 @@
 """Captures beside a device: capturing.py cuda|stand-in SCENARIO. It prints what it saw as JSON."""
 
+import contextlib
 import json
 import os
 import signal
@@ -48,8 +49,9 @@ def two_windows():
 def stopped_early():
     gpu.begin()
     before = pace()
-    with make(1, 9) as prof:
+    with contextlib.suppress(ZeroDivisionError), make(1, 9) as prof:
         run(prof, 3)
+        1 / (not sys.argv[3:])
     seen["pace"] = pace() / before
     return prof
 

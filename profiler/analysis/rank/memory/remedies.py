@@ -40,7 +40,7 @@ def find_remedies(
     modules, dropped = _checkpointed(kept)
     after["checkpoint_modules"] = total - dropped * activations / fullest
     ranks = max(world_size, 2)
-    if tensors.weights and not tensors.is_sharded:
+    if levels[GRADIENTS].any() and tensors.weights and not tensors.is_sharded:
         # Two layers are gathered at a time, and one has its whole gradient.
         gathered = 3 * max(tensors.whole_sizes, default=0)
         sharded = levels[[WEIGHTS, GRADIENTS, OPTIMIZER]].sum(0) + of_optimizer

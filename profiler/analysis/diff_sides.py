@@ -76,15 +76,19 @@ def _work(capture: CaptureSummary) -> dict[object, float]:
     return dict(work)
 
 
-def step_lengths(rank: RankSummary) -> dict[int, float]:
-    """Of the complete steps, until their device work ends. A trace without marks is one step."""
+def step_spans(rank: RankSummary) -> dict[int, tuple[float, float]]:
+    """When each complete step begins and ends, with its device work."""
     if rank.skeleton and rank.steps:
         points = list(zip(rank.skeleton.kinds, rank.skeleton.refers_to, rank.skeleton.at_us, strict=True))
         begins = {number: at for kind, number, at in points if kind == "b"}
-        return {number: at - begins[number] for kind, number, at in points if kind == "e"}
-    return {step.step: step.duration_us for step in rank.steps if step.complete} or {
-        0: rank.own_step_us or rank.step_us
-    }
+        return {number: (begins[number], at) for kind, number, at in points if kind == "e"}
+    return {step.step: (step.start_us, step.start_us + step.duration_us) for step in rank.steps if step.complete}
+
+
+def step_lengths(rank: RankSummary) -> dict[int, float]:
+    """A trace without marks is one step."""
+    lengths = {number: end - start for number, (start, end) in step_spans(rank).items()}
+    return lengths or {0: rank.own_step_us or rank.step_us}
 
 
 def side_of_run(run: MonitoredRun) -> Side:

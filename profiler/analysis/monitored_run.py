@@ -13,7 +13,7 @@ from profiler.analysis.detectors.whole_job import find_job_costs
 from profiler.analysis.model.arrivals import Waits, work_out_waits
 from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
 from profiler.analysis.problems import Problem
-from profiler.analysis.states import State, first_to_fail, state_of_rank, state_of_run
+from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_rank, state_of_run
 from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.report.wording import gpus, hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
@@ -39,7 +39,7 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     world_size = max(record.world_size for record in records)
     run = MonitoredRun(name=name, began_at=min(record.began_at for record in records))
     run.state, run.heard_at = state_of_run(states.values(), records), max(record.written_at for record in records)
-    alive = {rank for rank, state in states.items() if state in ("starting", "running", "hung")}
+    alive = {rank for rank, state in states.items() if state in ALIVE}
     job = Job(has_ranks=max(world_size, len(records), records[0].rank + 1) > 1, has_traces=False)
     problems: list[Problem] = [
         *find_slowdowns(records),
@@ -154,6 +154,7 @@ def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> Monitore
         failure=record.failure,
         memory=record.memory,
         gpu=record.gpu,
+        step=record.step,
     )
 
 

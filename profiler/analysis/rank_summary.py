@@ -77,6 +77,8 @@ class Launcher(Struct, gc=False):
     """None where the trace does not tell."""
     count: int
     total_us: float
+    source: str | None = None
+    """The place that has most of these launches' time."""
 
 
 class Kernel(Struct, gc=False):
@@ -116,6 +118,7 @@ class Collective(Struct, gc=False):
     start_us: float
     duration_us: float
     exposed_us: float
+    """The part that no computation hides. On a device, these add up to its `exposed_communication_us`."""
     bytes: int | None
     bytes_per_second: float | None
     """Over the transfer where other ranks show how long that was, else over the whole duration."""
@@ -131,6 +134,12 @@ class Collective(Struct, gc=False):
     """`bytes` is this rank's input, where otherwise it is the larger of input and output."""
     last: tuple[int, int] | None = None
     """The rank that came to it last, and its index among that rank's collectives."""
+    on_path_us: float | None = None
+    """The part of `exposed_us` in which the rank waits for it, and not for its own CPU. None where that is all."""
+
+    @property
+    def held_up_us(self) -> float:
+        return self.exposed_us if self.on_path_us is None else self.on_path_us
 
 
 class Holder(Struct, gc=False):
@@ -217,6 +226,13 @@ class LoaderTrouble(Struct, gc=False):
     workers: int | None
 
 
+class Event(Struct, gc=False):
+    """One event of a rank's trace."""
+
+    name: str
+    start_us: float
+
+
 class Symptom(Struct):
     """Time in one cause over the measured steps, hidden or not, with the name that has most of it."""
 
@@ -227,6 +243,8 @@ class Symptom(Struct):
     """What is wrong with a kernel, such as `misaligned`. For Python, whether it is `inside` or `before` the culprit."""
     savings: list[Saving] = []
     """For waste in the computation. The first fix is advised, and a second is the other way to go."""
+    event: Event | None = None
+    """The culprit's costliest call."""
 
 
 class Skeleton(Struct):

@@ -11,6 +11,7 @@ from profiler.store.monitor_record import QUIET_STATES, MonitorRecord
 State = Literal["starting", "running", "hung", "silent", "finished", "failed", "killed"]
 STATES: tuple[State, ...] = ("starting", "running", "hung", "silent", "finished", "failed", "killed")
 WELL: tuple[State, ...] = ("starting", "running", "finished")
+ALIVE: tuple[State, ...] = ("starting", "running", "hung")
 # A record is late once this many of its writes have been missed, and this much more for clocks that differ.
 _MISSED_WRITES, _SLACK_SECONDS = 3, 30
 

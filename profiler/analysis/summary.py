@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
 from profiler.store.attempt import Failure, Spent
 from profiler.store.gpu_health import GpuHealth
@@ -53,6 +53,8 @@ class Finding(Struct, kw_only=True):
     alternative: Alternative | None = None
     during: str | None = None
     """`prefill` or `decode`, if nearly all of it lies there."""
+    event: tuple[int, Event] | None = None
+    """A rank, and the event in its trace that shows it best."""
 
     def is_same_as(self, other: "Finding") -> bool:
         """Whether the monitor and a capture have seen the same thing."""
@@ -197,6 +199,8 @@ class MonitoredRank(Struct):
     failure: Failure | None = None
     memory: MemoryHistory | None = None
     gpu: GpuHealth | None = None
+    step: int = 0
+    """The one that it was in when it was last heard."""
 
 
 class MonitoredRun(Struct, kw_only=True):

@@ -16,9 +16,9 @@ from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import lay_out
 from profiler.errors import ProfilerError
 from profiler.report.page_data import (
-    blamed_first,
     capture_overview,
     comparison,
+    most_telling_first,
     rank_details,
     run_overview,
     script_for,
@@ -38,7 +38,8 @@ MAX_EMBEDDED_TRACE_BYTES = 4_000_000
 
 
 def render(summary: Summary) -> str:
-    ordered = [blamed_first(capture) for capture in summary.captures]
+    explorations = list(map(explore, summary.captures))
+    ordered = list(map(most_telling_first, summary.captures, explorations))
     # The first two ranks of every capture come before all other ranks, and later captures before earlier ones.
     wanted = sorted(
         ((position // 2, -index, position) for index, ranks in enumerate(ordered) for position in range(len(ranks)))
@@ -48,7 +49,6 @@ def render(summary: Summary) -> str:
         for _, index, position in wanted[:MAX_DETAILED_RANKS]
     }
     drawn = dict(list(ranks.items())[:MAX_TIMELINES])
-    explorations = list(map(explore, summary.captures))
     blobs = {
         "summary": _packed(
             {
@@ -58,7 +58,7 @@ def render(summary: Summary) -> str:
             }
         ),
         "comparisons": _packed(_comparisons(summary.captures)),
-        **_timelines(drawn, explorations),
+        **_timelines(drawn, summary.captures, explorations),
         **_whole_traces(drawn),
     }
     script = script_for("source_embedded")
@@ -84,15 +84,18 @@ def _comparisons(captures: list[CaptureSummary]) -> dict[str, Any]:
     return {f"{before}/{after}": comparison(captures[before], captures[after]) for before, after in sorted(pairs)}
 
 
-def _timelines(ranks: dict[str, RankSummary], explorations: list[Exploration]) -> dict[str, bytes]:
+def _timelines(
+    ranks: dict[str, RankSummary], captures: list[CaptureSummary], explorations: list[Exploration]
+) -> dict[str, bytes]:
     blobs = {}
     for key, rank in ranks.items():
         with contextlib.suppress(ProfilerError, OSError):  # The trace may be on another node. The page says so.
-            on_path = explorations[int(key.partition("/")[0])].on_path.get(rank.number, [])
+            index = int(key.partition("/")[0])
+            shown = explorations[index].to_show(captures[index], rank.number)
             timeline = lay_out(read_trace(rank.trace))
             # A kernel brings its launch and its operator along.
             limit = MAX_EVENTS // len(ranks) // (2 if len(timeline.links) * 2 > MAX_EVENTS // len(ranks) else 1)
-            blobs[f"timeline/{key}"] = _packed(timeline.window(0, MAX_TIME_NS, limit, on_path))
+            blobs[f"timeline/{key}"] = _packed(timeline.window(0, MAX_TIME_NS, limit, shown))
     return blobs
 
 

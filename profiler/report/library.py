@@ -1,9 +1,14 @@
 """The captures of one log folder, kept up to date for the TensorBoard tab. Nothing outside that folder is read."""
 
+import contextlib
 import functools
+import math
 import os
 import threading
 import time
+from collections.abc import Container
+from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,25 +17,32 @@ from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.collect import monitored_runs, summarise_traces
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, MonitoredRun
 from profiler.analysis.viewing.arriving import GROWING_SECONDS, PUBLISHING_SECONDS, while_arriving
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import Timeline, lay_out
+from profiler.report.shelves import Shelf, rank_in_world, shelve
 from profiler.store import places
-from profiler.store.discovery import Found, TraceFolder, discover
+from profiler.store.discovery import Found, discover
 from profiler.store.nsight_export import split_part
-from profiler.store.places import printable
 from profiler.trace.formats import read_trace
 from profiler.urls import is_url
 
 _RESCAN_SECONDS = 1.0
-_FOLDERS_KEPT = 8
+_FOLDERS_KEPT = 32
 _TIMELINES_KEPT = 6
+# A job that dies writes nothing more, so the state of one that is alive is worked out again this often.
+_STATE_SECONDS = 10
+# Below this size the page may open a folder that nobody has chosen, to list the captures in it.
+_SMALL_BYTES = 20_000_000
 
 
+@dataclass
 class OpenCapture:
-    def __init__(self, summary: CaptureSummary) -> None:
-        self.summary = summary
+    id: str
+    summary: CaptureSummary
+    is_arriving: bool
 
     @functools.cached_property
     def exploration(self) -> Exploration:
@@ -43,31 +55,47 @@ class OpenCapture:
 class Library:
     def __init__(self, logdir: str) -> None:
         self._root = places.absolute(logdir) if logdir else ""
-        self._scanned: tuple[float, Found] | None = None
+        self._scanned_at = -math.inf
+        self._found = Found([], [])
+        self._shelves: dict[str, Shelf] = {}
         self._stamps: dict[str, tuple[int, float]] = {}
+        self._id_of_trace: dict[str, str] = {}
+        self._has_live_run = False
         self._lock = threading.Lock()
         self._analysed = functools.lru_cache(_FOLDERS_KEPT)(self._analyse)
         self._opened = functools.lru_cache(_FOLDERS_KEPT)(self._open)
         self._laid_out = functools.lru_cache(_TIMELINES_KEPT)(lambda trace, _version: lay_out(read_trace(trace)))
+        self._peeked = functools.lru_cache(1 << 16)(lambda trace, _version: rank_in_world(trace))
 
     def listing(self) -> dict[str, Any]:
         """A version changes whenever the files do, and when late ones are no longer expected."""
-        found = self._scan()
+        self._scan()
         folders = [
-            {"name": printable(folder.name), "version": f"{self._version(_files(folder))}-{self._quiet(folder)}"}
-            for folder in found.folders
+            {
+                "name": name,
+                "names": shelf.names,
+                "label": shelf.label,
+                "cycles": shelf.cycles,
+                "is_small": sum(self._stamp(file)[0] for file in shelf.files) < _SMALL_BYTES,
+                "version": f"{self._version(shelf.files)}-{self._quiet(shelf)}",
+            }
+            for name, shelf in self._shelves.items()
         ]
-        records = found.monitor_records + found.flight_dumps
-        return {"folders": folders, "monitor": self._version(records) if records else None}
+        records = self._found.monitor_records + self._found.flight_dumps
+        age = int(time.time() // _STATE_SECONDS) * self._has_live_run
+        return {"folders": folders, "monitor": f"{self._version(records)}-{age}" if records else None}
 
     def captures(self, folder_name: str) -> list[OpenCapture]:
-        folder = self._folder(folder_name)
+        self._scan()
+        shelf = self._shelves[folder_name]
         with self._lock:
-            return self._opened(folder_name, self._version(_files(folder)), self._quiet(folder))
+            return self._opened(folder_name, self._version(shelf.files), self._quiet(shelf))
 
-    def timeline(self, rank: RankSummary) -> Timeline:
-        with self._lock:
+    def timeline(self, rank: RankSummary) -> Timeline | None:
+        """None if its trace has been deleted."""
+        with self._lock, contextlib.suppress(FileNotFoundError):
             return self._laid_out(self.trace_of(rank), self._version([rank.trace]))
+        return None
 
     def trace_of(self, rank: RankSummary) -> str:
         if not self._is_inside(rank.trace):
@@ -75,31 +103,46 @@ class Library:
         return rank.trace
 
     def runs(self) -> list[MonitoredRun]:
-        found, warnings = self._scan(), list[str]()
-        runs = monitored_runs(found.monitor_records, warnings) + runs_of_dumps(found.flight_dumps, self._root, warnings)
+        self._scan()
+        found, warnings = self._found, list[str]()
+        runs = monitored_runs(found.monitor_records, warnings)
+        self._has_live_run = any(run.state in ALIVE for run in runs)
+        runs += runs_of_dumps(found.flight_dumps, self._root, warnings)
         return [replace(run, warnings=run.warnings + warnings) for run in runs]
 
     def _open(self, folder_name: str, version: str, quiet_seconds: int) -> list[OpenCapture]:
-        return [OpenCapture(while_arriving(one, quiet_seconds)) for one in self._analysed(folder_name, version)]
+        opened: dict[str, OpenCapture] = {}
+        for capture in self._analysed(folder_name, version):
+            own_id, shown = self._identify(capture, folder_name, opened), while_arriving(capture, quiet_seconds)
+            opened[own_id] = OpenCapture(own_id, shown, is_arriving=shown is not capture)
+        return list(opened.values())
+
+    def _identify(self, capture: CaptureSummary, folder_name: str, taken: Container[str]) -> str:
+        """A name changes when a rank comes late or a trace is cut, so the id is the first name that it had.
+
+        It begins with a folder's name, by which the page knows which one to open.
+        """
+        traces = [rank.trace for rank in capture.ranks] or [bad.trace for bad in capture.unreadable]
+        is_in_folder = capture.name.startswith(tuple(self._shelves[folder_name].names))
+        name = capture.name if is_in_folder else f"{folder_name}: {capture.name}"
+        earlier = filter(None, map(self._id_of_trace.get, traces))
+        own_id = next(one for one in chain(earlier, [name], (f"{name} ({n})" for n in count(2))) if one not in taken)
+        self._id_of_trace |= dict.fromkeys(traces, own_id)
+        return own_id
 
     def _analyse(self, folder_name: str, _version: str) -> list[CaptureSummary]:
-        folder = self._folder(folder_name)
-        return list(captures_in([folder], summarise_traces([folder])))
+        folders = self._shelves[folder_name].folders
+        return list(captures_in(folders, summarise_traces(folders)))
 
-    def _folder(self, name: str) -> TraceFolder:
-        return {printable(folder.name): folder for folder in self._scan().folders}[name]
-
-    def _scan(self) -> Found:
-        if self._scanned is None or time.monotonic() - self._scanned[0] > _RESCAN_SECONDS:
-            found = discover(self._root, self._is_inside) if self._root else Found([], [])
-            paths = [
-                *found.monitor_records,
-                *found.flight_dumps,
-                *(one for folder in found.folders for one in _files(folder)),
-            ]
-            self._stamps = places.stamps(self._root, [split_part(path)[0] for path in paths])
-            self._scanned = (time.monotonic(), found)
-        return self._scanned[1]
+    def _scan(self) -> None:
+        if time.monotonic() - self._scanned_at <= _RESCAN_SECONDS:
+            return
+        found = discover(self._root, self._is_inside) if self._root else Found([], [])
+        paths = [*found.monitor_records, *found.flight_dumps, *Shelf(found.folders).files]
+        self._stamps = places.stamps(self._root, [split_part(path)[0] for path in paths])
+        shelves = shelve(found.folders, lambda trace: self._peeked(trace, self._version([trace])))
+        self._found, self._shelves = found, {shelf.names[0]: shelf for shelf in shelves}
+        self._scanned_at = time.monotonic()
 
     def _is_inside(self, path: str) -> bool:
         """A link may point anywhere."""
@@ -108,14 +151,14 @@ class Library:
         root, path = os.path.realpath(self._root), split_part(path)[0]
         return not os.path.islink(path) or os.path.commonpath([root, os.path.realpath(path)]) == root
 
+    def _stamp(self, path: str) -> tuple[int, float]:
+        """Its size, and when it last changed."""
+        return self._stamps.get(split_part(path)[0], (0, 0))
+
     def _version(self, paths: list[str]) -> str:
-        return f"{hash(tuple((path, self._stamps.get(split_part(path)[0])) for path in paths)):x}"
+        return f"{hash(tuple((path, self._stamp(path)) for path in paths)):x}"
 
-    def _quiet(self, folder: TraceFolder) -> int:
+    def _quiet(self, shelf: Shelf) -> int:
         """For how many seconds it has not changed, rounded down to the limits that matter."""
-        changed = max((self._stamps.get(split_part(path)[0], (0, 0))[1] for path in _files(folder)), default=0)
+        changed = max((self._stamp(path)[1] for path in shelf.files), default=0)
         return max(limit for limit in (0, GROWING_SECONDS, PUBLISHING_SECONDS) if limit <= abs(time.time() - changed))
-
-
-def _files(folder: TraceFolder) -> list[str]:
-    return folder.traces + folder.manifests + folder.snapshots

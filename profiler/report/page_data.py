@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 
 from profiler.analysis.diff import diff_captures
+from profiler.analysis.diff_sides import step_spans
 from profiler.analysis.rank_summary import RankSummary
+from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, WallClock, with_causes
 from profiler.analysis.viewing.exploration import Exploration
 from profiler.analysis.viewing.heat_map import heat_map
 from profiler.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
-from profiler.report.wording.terms import roughly
+from profiler.report.wording.terms import between, roughly
 from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
 
 DETAILS = (
@@ -20,6 +22,7 @@ DETAILS = (
     "shapes",
     "kernels",
     "collectives",
+    "roofline",
     "memory",
     "memory_budget",
     "other_memory_budgets",
@@ -28,10 +31,11 @@ DETAILS = (
     "python_calls",
 )
 _SCRIPTS = (
-    *("dom", "format", "address", "table", "stacked_bars", "line_chart", "heat_map", "flame_graph", "findings"),
+    *("dom", "format", "kernel_names", "address", "table", "stacked_bars", "line_chart", "heat_map", "flame_graph"),
+    *("findings", "roofline", "wall_clock", "job_state"),
     *("timeline_events", "timeline_layout", "timeline_drawing", "timeline_input", "timeline_details"),
     *("view_overview", "view_ranks", "view_tables", "view_code", "view_memory", "view_timeline", "view_monitor"),
-    *("wall_clock", "view_compare", "header", "app"),
+    *("view_compare", "header", "app"),
 )
 _CHARTED_RANKS = 16
 
@@ -45,38 +49,42 @@ def script_for(source: str) -> str:
     return "\n".join(web_file(f"{name}.js") for name in (*_SCRIPTS, source))
 
 
-def blamed_first(capture: CaptureSummary) -> list[RankSummary]:
-    """The blamed rank, one to compare it with, and then the rest."""
+def most_telling_first(capture: CaptureSummary, exploration: Exploration) -> list[RankSummary]:
+    """The blamed rank, one to compare it with, and then the rest, each by its time on the critical path."""
     blamed = {rank for finding in capture.findings[:1] for rank in finding.ranks}
-    first = [rank for rank in capture.ranks if rank.number in blamed][:1] + [
-        rank for rank in capture.ranks if rank.number not in blamed
-    ][:1]
-    chosen = {rank.number for rank in first}
-    return first + sorted(
-        (rank for rank in capture.ranks if rank.number not in chosen), key=lambda rank: rank.number not in blamed
+    with_evidence = {finding.event[0] for finding in capture.findings if finding.event}
+    ranks = sorted(
+        capture.ranks,
+        key=lambda rank: (-exploration.time_on_path(rank.number), rank.number not in blamed),
     )
+    first = [rank.number for rank in ranks if rank.number in blamed][:1]
+    first += [rank.number for rank in ranks if rank.number not in blamed][:1]
+    first += sorted(with_evidence - set(first))
+    return sorted(ranks, key=lambda rank: first.index(rank.number) if rank.number in first else len(first))
 
 
 def capture_overview(capture: CaptureSummary, exploration: Exploration) -> dict[str, Any]:
     """Without the ranks' long tables, which are fetched one rank at a time."""
-    ranks = [
-        {
-            key: value
-            for key, value in msgspec.structs.asdict(rank).items()
-            if key not in (*DETAILS, "skeleton", "places")
-        }
-        | {"rank": rank.number, "aligned_start_us": start}
-        for rank, start in zip(capture.ranks, aligned_starts_us(capture), strict=True)
-    ]
     return msgspec.structs.asdict(capture) | {
-        "ranks": ranks,
+        "id": capture.name,
+        "began_ns": min((rank.origin_ns for rank in capture.ranks), default=0),
+        "ranks": list(map(_rank_overview, capture.ranks, aligned_starts_us(capture))),
         "items": _items(capture.findings),
-        "telling": [rank.number for rank in blamed_first(capture)[:4]],
+        "telling": [rank.number for rank in most_telling_first(capture, exploration)[:4]],
         "told_step_us": capture.told_step_us,
         "steps_with_fixes": list(map(roughly, exploration.steps_us)),
-        "ranks_on_path": sorted(exploration.on_path),
+        "ranks_on_path": sorted(exploration.on_path, key=exploration.time_on_path, reverse=True),
         "on_ranks": exploration.on_ranks,
         "heat_map": heat_map(capture),
+    }
+
+
+def _rank_overview(rank: RankSummary, aligned_start_us: float) -> dict[str, Any]:
+    left_out = (*DETAILS, "skeleton", "places")
+    return {key: value for key, value in msgspec.structs.asdict(rank).items() if key not in left_out} | {
+        "rank": rank.number,
+        "aligned_start_us": aligned_start_us,
+        "step_spans": step_spans(rank),
     }
 
 
@@ -110,6 +118,7 @@ def run_overview(run: MonitoredRun) -> dict[str, Any]:
     return msgspec.structs.asdict(run) | {
         "ranks": ranks,
         "items": _items(run.findings),
+        "is_alive": bool(run.ranks) and run.state in ALIVE,
         "wall_clock": run.wall_clock and _wall_clock(run.wall_clock),
     }
 
@@ -129,6 +138,7 @@ def _items(findings: list[Finding]) -> list[dict[str, Any]]:
             "cause": cause,
             "evidence": list(dict.fromkeys([*finding.evidence, *(cause.evidence if cause else ())])),
             "gain": roughly(finding.gain_us) if finding.gain_us > finding.gain_high_us / 10 else None,
+            "range": between(finding.gain_low_us, finding.gain_high_us),
         }
         for finding, cause in with_causes(findings)
     ]

@@ -28,10 +28,8 @@ class StepProfilerPlugin(base_plugin.TBPlugin):
         self._library = Library(context.logdir or "")
 
     def is_active(self) -> bool:
-        try:
-            return any(self._library.listing().values())
-        except ProfilerError:
-            return True  # The tab says why the folder cannot be listed.
+        """TensorBoard does not ask again, so a tab that was hidden for an empty folder would miss its first capture."""
+        return True
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="Step profiler", disable_reload=True)
@@ -43,37 +41,40 @@ class StepProfilerPlugin(base_plugin.TBPlugin):
             "/style.css": lambda _: Response(web_file("style.css"), mimetype="text/css"),
             "/listing": lambda _: library.listing(),
             "/captures": lambda request: [
-                capture_overview(one.summary, one.exploration) for one in library.captures(request.args["folder"])
+                capture_overview(one.summary, one.exploration) | {"id": one.id}
+                for one in library.captures(request.args["folder"])
             ],
             "/runs": lambda _: [run_overview(run) for run in library.runs()],
             "/details": lambda request: rank_details(self._rank(request)),
-            "/comparison": lambda request: comparison(
-                self._capture(request, "baseline_").summary, self._capture(request).summary
-            ),
+            "/comparison": self._comparison,
             "/timeline": self._timeline,
             "/trace": self._trace,
         }
         return {route: _application(answer) for route, answer in routes.items()}
 
     def _capture(self, request: Request, prefix: str = "") -> OpenCapture:
-        """By its name if that is given, since an index moves when another capture is deleted."""
-        captures, name = self._library.captures(request.args[f"{prefix}folder"]), request.args.get(f"{prefix}name")
-        return (
-            {one.summary.name: one for one in captures}[name] if name else captures[int(request.args.get("index", 0))]
-        )
+        """By its id if that is given, since an index moves when another capture is deleted."""
+        captures, wanted = self._library.captures(request.args[f"{prefix}folder"]), request.args.get(f"{prefix}id")
+        return {one.id: one for one in captures}[wanted] if wanted else captures[int(request.args.get("index", 0))]
+
+    def _comparison(self, request: Request) -> dict[str, Any]:
+        before, after = self._capture(request, "baseline_"), self._capture(request)
+        if arriving := next((one for one in (before, after) if one.is_arriving), None):
+            return {"refusal": f"{arriving.summary.name}: {arriving.summary.verdict}", "warnings": []}
+        return comparison(before.summary, after.summary)
 
     def _rank(self, request: Request) -> RankSummary:
         return self._capture(request).rank(int(request.args["rank"]))
 
-    def _timeline(self, request: Request) -> dict[str, Any]:
+    def _timeline(self, request: Request) -> dict[str, Any] | None:
         start, end = (
             int(min(max(float(request.args.get(key, default)), 0), MAX_TIME_NS))
             for key, default in (("from", 0), ("to", MAX_TIME_NS))
         )
-        rank = self._rank(request)
-        on_path = self._capture(request).exploration.on_path.get(rank.number, [])
-        return self._library.timeline(rank).window(
-            start, end, EVENTS_PER_REQUEST, on_path, request.args.get("query", "")
+        capture, rank = self._capture(request), self._rank(request)
+        shown, timeline = capture.exploration.to_show(capture.summary, rank.number), self._library.timeline(rank)
+        return (
+            timeline.window(start, end, EVENTS_PER_REQUEST, shown, request.args.get("query", "")) if timeline else None
         )
 
     def _trace(self, request: Request) -> Response:

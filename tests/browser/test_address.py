@@ -37,6 +37,9 @@ def test_the_address_holds_the_view(chromium, page, open_either):
     light = view.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
     view.get_by_label("Switch between light and dark").click()
     expect(view.locator("body")).not_to_have_css("background-color", light)
+    page.reload()
+    is_the_same(view)
+    expect(view.locator("html")).to_have_attribute("data-theme", "dark")
     view.get_by_label("Rank", exact=True).focus()
     page.keyboard.press("ArrowDown")
     expect(page).to_have_url(re.compile("rank=1"))
@@ -51,3 +54,14 @@ def test_a_damaged_address_gives_the_usual_view(page):
             f"{page.url.partition('#')[0]}#tab={tab}&rank=x&zoom=9,1&event=7,x&fixes=99&grouping=toString&scroll=-5&%"
         )
         is_open(page, tab)
+
+
+def test_a_rank_that_is_not_there_is_not_replaced_by_another(page):
+    write_job("log/a"), write_job("log/b", ranks=3)
+    open_report(page, "log")
+    page.goto(f"{page.url.partition('#')[0]}#capture=b&tab=Operators&rank=9")
+    expect(page.get_by_role("alert")).to_contain_text("Rank 9 is not in this capture")
+    page.get_by_text("Open a rank that is").click()
+    choose(page, "Rank", "2")
+    choose(page, "Capture", "a")
+    expect(page.get_by_role("heading", name="Operators of rank 1")).to_be_visible()

@@ -51,6 +51,7 @@ def test_view_follows_captures_that_come_and_go(page, demo):
 
         write_job("log/c")
         show(page, "Compare")
+        page.get_by_label("Baseline", exact=True).select_option(index=1)
         shutil.rmtree("log/a")
         expect(page.get_by_role("alert")).to_contain_text(re.compile("The baseline a.* is no longer here"))
         shutil.rmtree("log/b")

@@ -36,7 +36,7 @@ def test_the_path_is_on_the_late_rank_and_a_collective_leads_to_it(page):
     canvas, _ = open_timeline(page, write_job("job"))
     middle = 24 + int(canvas.get_attribute("data-height")) / 2
     first_data_wait = {y for x, y in pixels(canvas, IS_PATH) if 220 < x < 350}
-    assert first_data_wait and min(first_data_wait) > middle
+    assert first_data_wait and max(first_data_wait) < middle
     show(page, "Ranks")
     page.get_by_label("Rank", exact=True).select_option("0")
     expect(page.get_by_text("Collectives of rank 0")).to_be_visible()

@@ -202,9 +202,9 @@ def test_other_formats_and_the_monitors_findings(open_either):
     show(view, "Memory")
     expect(view.locator("main")).to_contain_text("model.py:12 in forward")
     show(view, "Monitor")
-    expect(view.locator(".finding", has_text="Rank 2 waits for it in all_reduce 21")).to_be_visible()
-    choose(view, "Run", "simulated")
     expect(view.locator("main > :first-child")).to_contain_text(re.compile("Rank 3 holds back.*data.py:12 in decode"))
+    view.get_by_label("Run", exact=True).select_option(index=1)
+    expect(view.locator(".finding", has_text="Rank 2 waits for it in all_reduce 21")).to_be_visible()
     for tab in TABS:
         show(view, tab)
 
@@ -242,7 +242,10 @@ def test_memory_is_stacked_by_part_and_the_wall_clock_is_shown(page):
         prof.attach(model, optimizer)
         for _ in range(4):
             model(torch.ones(512, 512)).sum().backward(), optimizer.step(), prof.step()
-    show(open_report(page, "out"), "Memory")
+    open_report(page, "out")
+    expect(page.locator(".accounts")).to_contain_text(re.compile("Weights 1.05 MB.*went to steps that were kept"))
+    page.get_by_text("See the memory over time").click()
+    is_open(page, "Memory")
     expect(page.locator(".legend")).to_contain_text("WeightsGradientsOptimizer stateActivations")
     expect(page.locator("main")).to_contain_text(
         re.compile("weights 1.05 MB.*a batch of up to.*The limit of .* is far above")

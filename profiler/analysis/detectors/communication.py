@@ -56,7 +56,7 @@ def find_communication(model: StepModel) -> Candidate | None:
 
 
 def _exposed_transfer(call: Collective) -> int:
-    return round(min(call.exposed_us, call.duration_us - (call.wait_us or 0)))
+    return round(min(call.held_up_us, call.duration_us - (call.wait_us or 0)))
 
 
 def _costliest_kind(calls: list[Collective]) -> list[Collective]:

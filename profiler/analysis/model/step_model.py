@@ -75,5 +75,5 @@ class StepModel:
     def may_be_waiting(self) -> bool:
         """Whether time in communication may be a wait for a rank that cannot be seen."""
         calls = [call for rank in self.ranks if rank.trace for call in rank.trace.collectives]
-        unmatched = sum(call.exposed_us for call in calls if call.wait_us is None)
-        return not self.is_whole or unmatched > thresholds.UNMATCHED_SHARE * sum(call.exposed_us for call in calls)
+        unmatched = sum(call.held_up_us for call in calls if call.wait_us is None)
+        return not self.is_whole or unmatched > thresholds.UNMATCHED_SHARE * sum(call.held_up_us for call in calls)

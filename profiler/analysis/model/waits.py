@@ -56,7 +56,7 @@ def _with_step_waits(rank: RankSummary) -> RankSummary:
     for call in rank.collectives:
         if call.wait_us is not None:
             # Only a wait that nothing hides costs time. Work hides a collective's start, and the transfer comes last.
-            waits[call.step] += max(call.exposed_us - (call.duration_us - call.wait_us), 0)
+            waits[call.step] += max(call.held_up_us - (call.duration_us - call.wait_us), 0)
     # Where a peer's trace lacks a step, the wait in that step is unknown rather than zero.
     unknown = {call.step for call in rank.collectives} - set(waits)
     is_matched, rank.steps = bool(waits), list(map(copy.copy, rank.steps))

@@ -7,6 +7,7 @@ import numpy as np
 
 from profiler.analysis.hardware.operator_costs import element_bytes
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.device import exposed_communication
 from profiler.analysis.rank.groups import Groups
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.skeleton import waits_for_each
@@ -27,14 +28,17 @@ def list_collectives(
     groups = Groups(table, rows[table.kind[rows] != Kind.KERNEL].tolist())
     if not len(rows):
         return [], groups.labels
-    exposed = waits_for_each(communication, activity.collective_starts, table.end(rows))[1]
+    starts, ends = activity.collective_starts, table.end(rows)
+    on_path = exposed = waits_for_each(communication, starts, ends)[1]
+    if activity.is_device_communication.any():
+        exposed = waits_for_each(exposed_communication(activity), starts, ends)[1]
     is_kernel = activity.is_device_communication
     nodes = dict(zip(activity.device_rows[is_kernel].tolist(), activity.launch[is_kernel].tolist(), strict=True))
     # A kernel belongs to the step that launched it, and may run during the next.
     issued = np.array([table.start[host.rows[nodes[row]] if nodes.get(row, -1) >= 0 else row] for row in rows.tolist()])
     collectives = []
-    columns = (rows, activity.collective_callers, activity.collective_starts, exposed)
-    for step, row, caller, start, exposed_ns in zip(
+    columns = (rows, activity.collective_callers, starts, exposed, on_path)
+    for step, row, caller, start, exposed_ns, on_path_ns in zip(
         windows.number_at(issued), *(one.tolist() for one in columns), strict=True
     ):
         name, said, size, is_input_size = _identify(activity, row, nodes.get(row, -1))
@@ -42,7 +46,14 @@ def list_collectives(
         duration = int(table.start[row] + table.duration[row]) - start
         collectives.append(
             Collective(
-                *(name, group, step, start / 1e3, duration / 1e3, exposed_ns / 1e3, size),
+                name=name,
+                group=group,
+                step=step,
+                start_us=start / 1e3,
+                duration_us=duration / 1e3,
+                exposed_us=exposed_ns / 1e3,
+                on_path_us=None if on_path_ns == exposed_ns else on_path_ns / 1e3,
+                bytes=size,
                 bytes_per_second=size / duration * 1e9 if size and duration else None,
                 members=members,
                 peer=peer if classify.collective_kind(name) in ("send", "recv") else None,

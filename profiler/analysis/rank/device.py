@@ -6,6 +6,7 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Device, Kernel, Launcher
@@ -26,12 +27,17 @@ def summarise_device(activity: Activity) -> Device | None:
         idle_us=(span - busy.total) / 1e3,
         compute_us=activity.device_compute.total / 1e3,
         communication_us=communication.total / 1e3,
-        exposed_communication_us=(communication - activity.device_compute).total / 1e3,
+        exposed_communication_us=exposed_communication(activity).total / 1e3,
         copy_us=Intervals.of(table, rows[activity.is_device_copy]).total / 1e3,
     )
 
 
-def summarise_kernels(activity: Activity, windows: StepWindows, compiled: dict[int, str]) -> list[Kernel]:
+def exposed_communication(activity: Activity) -> Intervals:
+    kernels = activity.device_rows[activity.is_device_communication]
+    return Intervals.of(activity.table, kernels) - activity.device_compute
+
+
+def summarise_kernels(activity: Activity, windows: StepWindows, locator: Locator) -> list[Kernel]:
     table, rows = activity.table, activity.device_rows
     if not len(rows):
         return []
@@ -52,7 +58,7 @@ def summarise_kernels(activity: Activity, windows: StepWindows, compiled: dict[i
     kinds = np.where(
         activity.is_device_copy, "copy", np.where(activity.is_device_communication, "communication", "compute")
     )[first]
-    launchers = _launchers(activity)
+    launchers = _launchers(activity, locator)
     graph = activity.host.nearest(activity.launch, activity.host_named(classify.is_compiled_graph_call))
     graphs = heaviest(name[graph >= 0], activity.host.name[graph[graph >= 0]], duration[graph >= 0])
     kernels = [
@@ -68,14 +74,14 @@ def summarise_kernels(activity: Activity, windows: StepWindows, compiled: dict[i
             shape_text(table.texts[shapes.get(number, 0)]) or None,
             bool(in_graph[at]),
             launchers[number],
-            compiled.get(graphs.get(number, -1)),
+            locator.compiled.get(graphs.get(number, -1)),
         )
         for at, number in enumerate(names.tolist())
     ]
     return sorted(kernels, key=lambda kernel: -kernel.total_us)
 
 
-def _launchers(activity: Activity) -> dict[int, list[Launcher]]:
+def _launchers(activity: Activity, locator: Locator) -> dict[int, list[Launcher]]:
     """For each kernel's name, largest first."""
     table, rows, found = activity.table, activity.device_rows, defaultdict(list)
     owners = np.append(activity.host.name, -1)[activity.kernel_operator].astype(np.int64) + 1
@@ -83,9 +89,13 @@ def _launchers(activity: Activity) -> dict[int, list[Launcher]]:
         (table.name[rows].astype(np.int64) << 32) + owners, return_inverse=True, return_counts=True
     )
     totals = np.bincount(index, table.duration[rows]) / 1e3
+    spots = locator.of_launches() if locator.knows_code else np.full(len(rows), NOWHERE)
+    busiest = heaviest(index[spots != NOWHERE], spots[spots != NOWHERE], table.duration[rows[spots != NOWHERE]])
     for at in np.argsort(-totals, kind="stable").tolist():
         kernel, owner = divmod(int(pairs[at]), 1 << 32)
-        found[kernel].append(Launcher(table.names[owner - 1] if owner else None, int(counts[at]), float(totals[at])))
+        operator = table.names[owner - 1] if owner else None
+        source = locator.spots[busiest[at]].where if at in busiest else None
+        found[kernel].append(Launcher(operator, int(counts[at]), float(totals[at]), source))
     return found
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
+from profiler.analysis.rank.culprits import costliest_event
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import on_axis
@@ -31,10 +32,10 @@ def gather_evidence(
     def symptom(rows: Ints, time: Intervals | None = None, named_by: Ints | None = None) -> Symptom:
         inside = measured.within(table.start[rows], table.end(rows) + 1) > 0
         total = ((time or Intervals.of(table, rows)) & measured).total
-        weights = np.bincount(
-            table.name[(rows if named_by is None else named_by)[inside]], table.duration[rows[inside]] + 1
-        )
-        return Symptom(total / 1e3, int(inside.sum()), table.names[int(weights.argmax())] if len(weights) else "")
+        if not inside.any():
+            return Symptom(total / 1e3)
+        event = costliest_event(table, (rows if named_by is None else named_by)[inside], table.duration[rows[inside]])
+        return Symptom(total / 1e3, int(inside.sum()), event.name, event=event)
 
     def calls(nodes: Ints) -> Symptom:
         return symptom(tree.rows[nodes], named_by=tree.rows[activity.callers(nodes)])

@@ -83,6 +83,18 @@ class Locator:
             ).astype(np.int64)
         return found
 
+    def of_launches(self) -> Ints:
+        """For each event on the device."""
+        launch = self._activity.launch
+        found = np.full(len(launch), NOWHERE)
+        nodes, index = np.unique(launch[launch >= 0], return_inverse=True)
+        found[launch >= 0] = self.of_calls(nodes)[index]
+        return found
+
+    @property
+    def knows_code(self) -> bool:
+        return bool(len(self.functions) or len(self._sampled.at))
+
     @cached_property
     def sampled_operators(self) -> Ints:
         """For each sample, the innermost host node that was running, or a negative number."""

@@ -79,7 +79,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         steps=steps if windows.numbers else [],
         operators=operators,
         shapes=shapes,
-        kernels=summarise_kernels(activity, windows, locator.compiled),
+        kernels=summarise_kernels(activity, windows, locator),
         device=summarise_device(activity),
         collectives=collectives,
         memory=memory.devices,

@@ -30,4 +30,6 @@ def while_arriving(capture: CaptureSummary, quiet_seconds: float) -> CaptureSumm
         findings=[],
         critical_path=[],
         notes=[],
+        not_checked=[],
+        best_step_us=None,
     )

@@ -7,12 +7,21 @@ from profiler.analysis.detectors.engine import choose_fixes, step_with
 from profiler.analysis.model.critical_path import walk_path
 from profiler.analysis.model.from_traces import model_of_capture
 from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.rank_summary import Event
 from profiler.analysis.summary import CaptureSummary
 from profiler.report.wording.verdict import who_holds_back
 
 # Every set of the selectable fixes is replayed, so a large job has fewer.
 _MOST_SELECTABLE, _LEAST_SELECTABLE, _MOST_POINTS_REPLAYED = 7, 2, 1_000_000
 Stretches = list[tuple[float, float]]
+
+
+@dataclass
+class ToShow:
+    """What the answer adds to one rank's timeline."""
+
+    on_path: Stretches
+    events: list[Event]
 
 
 @dataclass
@@ -23,6 +32,13 @@ class Exploration:
     """For each rank, when the critical path is on it, in its own microseconds."""
     on_ranks: str = ""
     """A sentence on whether one holds the others back."""
+
+    def time_on_path(self, rank: int) -> float:
+        return sum(end - start for start, end in self.on_path.get(rank, []))
+
+    def to_show(self, capture: CaptureSummary, rank: int) -> ToShow:
+        events = [finding.event[1] for finding in capture.findings if finding.event and finding.event[0] == rank]
+        return ToShow(self.on_path.get(rank, []), events)
 
 
 def explore(capture: CaptureSummary) -> Exploration:

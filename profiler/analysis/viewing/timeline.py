@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.locator import Locator
+from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.nesting import CallTree
 from profiler.analysis.rank.operators import shape_text
-from profiler.analysis.rank.sampled import read_samples
-from profiler.analysis.viewing.exploration import Stretches
+from profiler.analysis.rank.sampled import Sampled, read_samples
+from profiler.analysis.rank_summary import Event
+from profiler.analysis.viewing.exploration import Stretches, ToShow
 from profiler.analysis.viewing.path_lanes import path_lanes
 from profiler.trace import classify
 from profiler.trace.classify import Kind
@@ -33,11 +35,12 @@ STYLES = (
     "optimizer",
 )
 _STYLE_OF_KIND = np.array([0, 0, 1, 2, 3, 4, 5, 6, 7, 1], np.uint8)
+_PYTHON_STYLE = STYLES.index("python")
 _MAX_DEPTH = 40
-
-
 _PATH_PIECES = 3000
 _WANTED, _MATCHING = 1 << 52, 1 << 50
+# The rows of tables get at most one in this many of the events.
+_LINKED_PART = 4
 
 
 @dataclass
@@ -55,17 +58,18 @@ class Timeline:
     path: dict[int, Intervals]
     """By the first row of a track."""
 
-    def window(self, start: int, end: int, limit: int, on_path: Stretches, query: str = "") -> dict[str, Any]:
+    def window(self, start: int, end: int, limit: int, shown: ToShow, query: str = "") -> dict[str, Any]:
         """At most `limit` events that touch the stretch, and those that they are linked to.
 
-        Collectives come first, then those that match `query`, and then the longest.
+        Those that a link can lead to come first, then those that match `query`, and then the longest.
         """
         columns = self.columns
         touches = (columns["start"] <= end) & (columns["start"] + columns["duration"] >= start)
         rows, shortest = np.flatnonzero(touches), 0
         is_match = _matching(self.names, query)[columns["name"]] | _matching(self.sources, query)[columns["source"]]
         if len(rows) > limit:
-            weight = columns["duration"][rows] + is_match[rows] * _MATCHING + np.isin(rows, self.collectives) * _WANTED
+            is_wanted = np.isin(rows, self._linked_to(shown.events, limit // _LINKED_PART))
+            weight = columns["duration"][rows] + is_match[rows] * _MATCHING + is_wanted * _WANTED
             chosen = np.sort(np.argpartition(-weight, limit - 1)[:limit])
             shortest = int(columns["duration"][np.delete(rows, chosen)].max())
             rows = rows[chosen]
@@ -88,9 +92,23 @@ class Timeline:
             "thinned_below_ns": shortest,
             "links": np.searchsorted(rows, links).tolist(),
             "collectives": np.stack([np.searchsorted(rows, self.collectives[calls]), calls], 1).tolist(),
-            "path": self._path_within(start, end, on_path),
+            "path": self._path_within(start, end, shown.on_path),
             **{key: values.tolist() for key, values in picked.items()},
         }
+
+    def _linked_to(self, events: list[Event], most: int) -> Ints:
+        """Collectives, the findings' events, and the longest of each row that a table can have."""
+        starts = np.rint([event.start_us * 1e3 for event in events])
+        evidence = np.flatnonzero(np.isin(self.columns["start"], starts))
+        return np.concatenate([self.collectives, evidence, self._longest_of_each[:most]])
+
+    @cached_property
+    def _longest_of_each(self) -> Ints:
+        """Of each name with its shapes, and of each source line. The longest come first."""
+        columns = self.columns
+        order = np.argsort(-columns["duration"], kind="stable")
+        keys = ((columns["name"].astype(np.int64) << 32) + columns["shape"], columns["source"])
+        return order[np.union1d(*(np.unique(key[order], return_index=True)[1] for key in keys))]
 
     def _path_within(self, start: int, end: int, on_path: Stretches) -> list[list[int]]:
         """Start, end and row of each piece, in order. The shortest gaps on a track are closed if there are many."""
@@ -144,19 +162,30 @@ def lay_out(table: EventTable) -> Timeline:
     order = order[np.lexsort((table.start[order], row[order]))]
     activity, position = Activity(table), np.full(len(table), -1)
     position[order] = np.arange(len(order))
-    sources, source = _sources(activity)
+    sampled = read_samples(table)
+    locator = Locator(activity, sampled)
     columns = {
         "start": table.start,
         "duration": table.duration,
         "row": row,
         "name": table.name,
         "shape": table.dims,
-        "source": source,
+        "source": _sources(activity, locator),
         "style": _styles(table),
     }
+    columns = {key: values[order] for key, values in columns.items()}
+    lines = _sampled_lines(sampled, locator, next_row)
+    if len(lines["start"]):
+        tracks.append({"label": "sampled Python lines", "row": next_row, "rows": 1, "folded": False})
+        lines["name"] += len(table.names)
+        columns = {key: np.append(values, lines[key]) for key, values in columns.items()}
+    places = [spot.where for spot in locator.spots]
     return Timeline(
-        *(tracks, table.names, table.texts, sources),
-        columns={key: values[order] for key, values in columns.items()},
+        tracks=tracks,
+        names=[*table.names, *places],
+        shapes=table.texts,
+        sources=["", *places],
+        columns=columns,
         links=position[_links(activity)],
         collectives=position[activity.collective_rows],
         path={first_rows[lane]: time for lane, time in path_lanes(activity).items() if lane in first_rows},
@@ -169,16 +198,32 @@ def _links(activity: Activity) -> Ints:
     return np.stack([activity.device_rows[is_linked], rows[launch], rows[np.where(operator >= 0, operator, launch)]], 1)
 
 
-def _sources(activity: Activity) -> tuple[list[str], Ints]:
-    """The places, of which the first is empty, and for each event the one that called its outermost operator."""
-    host, locator = activity.host, Locator(activity, read_samples(activity.table))
+def _sources(activity: Activity, locator: Locator) -> Ints:
+    """For each event, 1 more than its spot: where its outermost operator was called, or where it was launched."""
+    host = activity.host
     top, source = host.outermost(host.kind == Kind.OPERATOR), np.zeros(len(activity.table), np.int32)
     is_top, of_node = np.zeros(len(host), bool), np.zeros(len(host) + 1, np.int32)
     is_top[top], of_node[top] = True, locator.of_calls(top) + 1
     source[host.rows] = of_node[host.nearest(np.arange(len(host)), is_top)]
-    links = _links(activity)
-    source[links[:, 0]] = source[links[:, 1]]
-    return ["", *(spot.where for spot in locator.spots)], source
+    source[activity.device_rows] = locator.of_launches() + 1
+    return source
+
+
+def _sampled_lines(sampled: Sampled, locator: Locator, row: int) -> dict[str, Ints]:
+    """One event for each run of samples on one line, so that Python that calls no operator can be seen too."""
+    spots = locator.of_stacks(sampled.stack)
+    first = np.flatnonzero(np.diff(spots, prepend=NOWHERE - 1))
+    last = np.append(first, len(spots))[1:] - 1
+    start, end = np.maximum(sampled.since[first], 0), sampled.at[last]
+    is_shown = (spots[first] != NOWHERE) & (end > start)
+    columns = {
+        "start": start,
+        "duration": end - start,
+        "name": spots[first],
+        "source": spots[first] + 1,
+        **{key: np.full(len(first), same) for key, same in (("row", row), ("shape", 0), ("style", _PYTHON_STYLE))},
+    }
+    return {key: values[is_shown] for key, values in columns.items()}
 
 
 def _label(table: EventTable, lane: int, layer: str, step_lanes: set[int]) -> str:

@@ -3,10 +3,14 @@
 // These mean nothing in another capture.
 const OF_ONE_CAPTURE = { zoom: null, event: null, folds: null, scroll: null, fixes: null, memory: null, place: null };
 
-function goneNotice(what, onLatest) {
-  const help = note("It was deleted or renamed, or the address is of another folder.");
-  return el("section", { class: "card empty", role: "alert" }, el("h2", {}, `${what} is no longer here`), help, onLatest && el("div", {}, link("Open the latest", onLatest)));
+function absentNotice(title, help, way) {
+  return el("section", { class: "card empty", role: "alert" }, el("h2", {}, title), note(help), way && el("div", {}, way));
 }
+
+const goneNotice = (what, onLatest) =>
+  absentNotice(`${what} is no longer here`, "It was deleted or renamed, or the address is of another folder.", onLatest && link("Open the latest", onLatest));
+const noSuchRank = (app, whole) =>
+  absentNotice(`Rank ${address.get("rank")} is not in this ${whole}`, "It was not recorded, or its file is missing.", link("Open a rank that is", () => app.go({ rank: null })));
 
 async function contentFor(app) {
   const { capture, rank, tab } = app;
@@ -16,7 +20,8 @@ async function contentFor(app) {
     const toMonitor = (await app.source.runs()).length ? " What is known without one is under Monitor." : "";
     return emptyState("No captures yet", `Traces appear here once a job has passed its window. To ask a running job for one, use: profiler trigger.${toMonitor}`);
   }
-  if (!rank) return [emptyState(capture.verdict, ""), warningsOf(capture.warnings)];
+  if (!rank && capture.ranks.length && tab !== "Compare") return [noSuchRank(app, "capture"), warningsOf(capture.warnings)];
+  if (!rank && tab !== "Compare") return [emptyState(capture.verdict, ""), warningsOf(capture.warnings)];
   // These views give the warnings of the whole capture themselves. The others get those of their rank.
   if (["Overview", "Ranks", "Compare"].includes(tab)) return VIEWS[tab](app);
   const own = [...rank.warnings, ...(rank.partial ? [`The capture is partial, since ${rank.partial}.`] : [])];
@@ -39,33 +44,45 @@ function keepingFocus(rebuild) {
 async function startApp(source) {
   const [header, main] = [el("header"), el("main", { role: "tabpanel", tabindex: -1 }, note("Reading the traces…"))];
   const banner = el("p", { class: "warning banner", role: "alert", hidden: "" });
+  const news = el("p", { class: "news", role: "status", hidden: "" });
   const app = { source, entries: [], capture: null, rank: null, tab: "Overview" };
+  const job = jobStateBar(app);
   let [latest, shownHeader] = [0, ""];
 
-  async function load() {
-    const wanted = address.get("capture") ?? source.entries().at(-1)?.name;
+  /** A rank that came along from another capture or view gives way. One that the user asked for does not. */
+  async function load(mayDropRank) {
+    const wanted = address.get("capture") ?? source.entries().at(-1)?.id;
     const capture = wanted ? await source.capture(wanted) : null;
-    const rank = [address.numbers("rank")?.[0], capture?.telling[0]].map((number) => capture?.ranks.find((one) => one.rank === number)).find(Boolean);
     const usual = !wanted && (await source.runs()).length ? "Monitor" : "Overview";
-    return { entries: source.entries(), capture, rank, tab: Object.hasOwn(VIEWS, address.get("tab")) ? address.get("tab") : usual };
+    const tab = Object.hasOwn(VIEWS, address.get("tab")) ? address.get("tab") : usual;
+    const find = () => capture?.ranks.find((one) => one.rank === (address.numbers("rank")?.[0] ?? capture.telling[0]));
+    if (mayDropRank && tab !== "Monitor" && !find()) address.keep({ rank: null });
+    return { entries: source.entries(), capture, rank: find(), tab };
   }
 
   function drawHeader() {
     const shown = JSON.stringify([app.entries.map(({ name }) => name), address.get("capture"), app.capture?.version, app.rank?.rank, app.tab]);
-    if (shown !== shownHeader) keepingFocus(() => header.replaceChildren(...headerFor(app)));
+    if (shown !== shownHeader) keepingFocus(() => header.replaceChildren(...headerFor(app, job.state)));
     shownHeader = shown;
   }
 
   app.tellOfServer = (error) => Object.assign(banner, { hidden: !error, textContent: error?.message ?? "" });
+  app.tellOfCapture = (name, onOpen) => {
+    const close = () => (news.hidden = true);
+    news.replaceChildren(`A new capture has arrived: ${name}. `, link("Open it", () => (close(), onOpen())), " · ", link("Dismiss", close));
+    news.hidden = false;
+  };
+  app.showJob = () => job.show().catch(app.tellOfServer);
   app.showEntries = () => ((app.entries = source.entries()), drawHeader());
-  app.draw = async () => {
+  app.draw = async ({ mayDropRank = false } = {}) => {
     const mine = ++latest;
     main.setAttribute("aria-busy", "true");
+    showTheme(source.isDark());
     try {
-      const loaded = await load();
+      const loaded = await load(mayDropRank);
       if (mine !== latest) return;
       Object.assign(app, loaded);
-      if (app.capture) address.keep({ capture: app.capture.name, tab: app.tab });
+      if (app.capture || app.tab === "Monitor") address.keep({ capture: app.capture?.id ?? address.get("capture"), tab: app.tab });
       drawHeader();
       const content = await contentFor(app);
       if (mine === latest) keepingFocus(() => main.replaceChildren(...present([content])));
@@ -75,13 +92,15 @@ async function startApp(source) {
     if (mine === latest) main.removeAttribute("aria-busy");
     hideTooltip();
   };
-  app.go = (changes) => {
+  app.go = async (changes) => {
+    const isElsewhere = "tab" in changes && changes.tab !== app.tab;
     address.push({ ...("capture" in changes && changes.capture !== address.get("capture") && OF_ONE_CAPTURE), ...changes });
-    return app.draw();
+    await app.draw({ mayDropRank: !("rank" in changes) });
+    if (isElsewhere) scrollTo(0, 0);
   };
 
-  document.body.append(header, banner, main, tooltip);
+  document.body.append(header, el("div", { class: "on-top" }, banner, job.alarm, news), main, tooltip);
   address.open(source.addressWindow ?? window, source.addressPrefix ?? "", app.draw);
-  await app.draw();
+  await Promise.all([app.draw(), app.showJob()]);
   return app;
 }

@@ -17,19 +17,19 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const note = (text) => el("p", { class: "note" }, text);
 const warning = (text) => el("p", { class: "warning" }, text);
-const warningsOf = (texts, shown = 3) =>
-  texts.length > 0 &&
-  el(
-    "div",
-    { class: "warnings" },
-    texts.slice(0, shown).map(warning),
-    texts.length > shown && el("details", {}, el("summary", {}, counted(texts.length - shown, shown ? "more warning" : "warning")), texts.slice(shown, 200).map(warning)),
-  );
+function warningsOf(texts, shown = 3) {
+  const list = { open: address.get("warnings") && "", ontoggle: (event) => address.keep({ warnings: event.target.open ? "open" : null }) };
+  const title = el("summary", {}, counted(texts.length - shown, shown ? "more warning" : "warning"));
+  const rest = texts.length > shown && el("details", list, title, texts.slice(shown, 200).map(warning));
+  return texts.length > 0 && el("div", { class: "warnings" }, texts.slice(0, shown).map(warning), rest);
+}
+
 const card = (title, ...children) => el("section", { class: "card" }, el("h2", {}, title), children);
 const emptyState = (title, help) => el("section", { class: "card empty" }, el("h2", {}, title), note(help));
 const figure = (value, label) => el("div", { class: "figure" }, el("b", {}, value), el("span", {}, label));
 const link = (text, onclick) => el("button", { class: "link", onclick }, text);
 const button = (text, label, onclick) => el("button", { "aria-label": label, onclick }, text);
+const linkOn = (text, onclick) => el("div", {}, link(`${text} →`, onclick));
 const controls = (...children) => el("div", { class: "controls" }, children);
 const checkbox = (label, isOn, onChange) =>
   el("input", { type: "checkbox", "aria-label": label, checked: isOn && "", onchange: (event) => onChange(event.target.checked) });
@@ -62,8 +62,9 @@ function keepDrawn(canvas, draw) {
   canvas.addEventListener("theme", draw);
 }
 
-function setTheme(isDark) {
-  document.documentElement.dataset.theme = isDark ? "dark" : "light";
+/** The user's choice is in the address. Without one, the theme is that of the browser or of TensorBoard. */
+function showTheme(isDarkAround) {
+  document.documentElement.dataset.theme = (address.get("theme") ?? (isDarkAround ? "dark" : "light")) === "dark" ? "dark" : "light";
   for (const canvas of document.querySelectorAll("canvas")) canvas.dispatchEvent(new Event("theme"));
 }
 

@@ -1,25 +1,15 @@
 // Findings, and the way from each to its evidence.
 
-const EVIDENCE = {
-  straggler: { tab: "Ranks" },
-  imbalance: { tab: "Ranks" },
-  communication: { tab: "Ranks" },
-  allocator: { tab: "Timeline", byCulprit: true },
-  startup: { tab: "Timeline", byCulprit: true },
-  unfused: { tab: "Operators" },
-  slow_matmul: { tab: "Operators" },
-  padding: { tab: "Operators" },
-  recomputation: { tab: "Operators" },
-  graph_break: { tab: "Timeline", find: "Torch-Compiled Region" },
-  data_loading: { tab: "Timeline", byCulprit: true },
-  gc_pause: { tab: "Timeline", find: "Garbage collection" },
-  recompile: { tab: "Timeline", find: "dynamo_timed" },
-  host_sync: { tab: "Timeline", byCulprit: true },
-  copies: { tab: "Timeline", byCulprit: true },
-  python: { tab: "Code" },
-  small_ops: { tab: "Operators" },
-  memory_growth: { tab: "Memory" },
-  out_of_memory: { tab: "Memory" },
+// Other findings lead to their event in the timeline.
+const EVIDENCE_TABS = {
+  straggler: "Ranks",
+  imbalance: "Ranks",
+  communication: "Ranks",
+  padding: "Operators",
+  small_ops: "Operators",
+  python: "Code",
+  memory_growth: "Memory",
+  out_of_memory: "Memory",
 };
 
 const isStraggler = (capture, rank) => capture.findings.some((finding) => finding.id === "straggler" && finding.ranks.includes(rank));
@@ -27,29 +17,39 @@ const rankLabel = (capture, rank) => `Rank ${rank}${isStraggler(capture, rank) ?
 const notInFile = (what, rank) =>
   emptyState(`This file has no ${what} for rank ${rank.rank}`, `To stay small it keeps only the most telling ranks. To see this one, run: profiler report ${rank.trace}`);
 
-/** Where the address leads for the first event that has `text` in its name or its source line. */
-const foundInTimeline = (text) => ({ tab: "Timeline", find: text, event: text ? "first" : null, zoom: null });
+// Each of these gives the changes of the address that lead there.
+const rankInTimeline = (rank) => ({ tab: "Timeline", rank, find: null, event: null, zoom: null, scroll: null });
+const eventInTimeline = (rank, { name, start_us: start }) => ({ ...rankInTimeline(rank), find: name, event: `${rank},at,${start}` });
+/** The longest event that has this name or this source line, and these shapes if any are given. */
+const longestInTimeline = (rank, text, shapes = "") => ({ ...rankInTimeline(rank), find: text, event: `${rank},longest,${shapes}` });
 
 function stepInTimeline(capture, number, stepNumber) {
   const rank = capture.ranks.find((one) => one.rank === number);
   const step = rank.steps.find((one) => one.step === stepNumber);
-  const from = step && rank.aligned_start_us + step.start_us;
-  return { tab: "Timeline", rank: number, event: null, find: null, zoom: step && [from, from + step.duration_us] };
+  const end = step && Math.max(step.start_us + step.duration_us, rank.step_spans[stepNumber]?.[1] ?? 0);
+  return { ...rankInTimeline(number), zoom: step && [step.start_us, end].map((time) => time + rank.aligned_start_us) };
 }
 
 function evidenceFor(capture, finding) {
-  const rank = capture.ranks.find((one) => one.rank === finding.ranks[0]);
-  const { tab = "Timeline", byCulprit, find } = EVIDENCE[finding.id] ?? {};
-  if (tab === "Code") return { tab, rank: rank?.rank, call: null, place: finding.where };
-  return { ...(tab === "Timeline" && foundInTimeline(byCulprit ? rank?.symptoms[finding.id]?.culprit : find)), tab, rank: rank?.rank };
+  const rank = finding.event?.[0] ?? capture.telling.find((number) => finding.ranks.includes(number)) ?? finding.ranks[0];
+  const tab = EVIDENCE_TABS[finding.id];
+  if (tab) return { tab, rank, call: null, place: tab === "Code" ? finding.where : null };
+  if (finding.event) return eventInTimeline(...finding.event);
+  return finding.id === "graph_break" ? longestInTimeline(rank, "Torch-Compiled Region") : rankInTimeline(rank);
+}
+
+function gainFigure({ finding, gain, range }) {
+  if (gain) return [figure(gain, "saved by its fix"), note(range)];
+  return isOver(finding) ? figure("Over", "a past hang") : figure("!", finding.saving ? "little gain by itself" : finding.id.replaceAll("_", " "));
 }
 
 /** An item is a finding, its gain, and for a straggler the finding that says why it is late. */
-function findingItem({ finding, cause, evidence, gain }, onEvidence, choice) {
+function findingItem(item, onEvidence, choice) {
+  const { finding, cause, evidence } = item;
   return el(
     "article",
-    { class: "finding" },
-    el("div", {}, gain ? figure(gain, "saved by its fix") : figure("!", finding.saving ? "little gain by itself" : finding.id.replaceAll("_", " ")), choice),
+    { class: isOver(finding) ? "finding over" : "finding" },
+    el("div", {}, gainFigure(item), choice),
     el(
       "div",
       {},

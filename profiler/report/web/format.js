@@ -12,8 +12,10 @@ function scaled(value, units) {
 
 const duration = (us) => scaled(us, [[1e6, "s"], [1e3, "ms"], [1, "µs"]]);
 const bytes = (size) => scaled(size, [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
+const longTime = (total) => (total < 120 ? `${Math.round(total)} s` : scaled(total, [[86400, "days"], [3600, "hours"], [60, "minutes"]]));
 const bandwidth = (rate) => `${bytes(rate)}/s`;
-const flopRate = (rate) => scaled(rate, [[1e12, "TFLOP/s"], [1e9, "GFLOP/s"], [1e6, "MFLOP/s"]]);
+const flopRate = (rate) => scaled(rate, [[1e15, "PFLOP/s"], [1e12, "TFLOP/s"], [1e9, "GFLOP/s"], [1e6, "MFLOP/s"]]);
+const cut = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 const signed = (format) => (value) => (value > 0 ? "+" : "") + format(value);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);

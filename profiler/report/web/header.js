@@ -27,20 +27,30 @@ function tabList(app) {
 
 /** A chosen capture that is gone stays in the list, so that another never seems to be chosen. */
 function capturePicker(label, entries, chosen, onPick) {
-  const options = entries.map(({ name }) => [name, name]);
-  return picker(label, entries.some(({ name }) => name === chosen) ? options : [[chosen, `${chosen} (gone)`], ...options], chosen, onPick);
+  const options = entries.map(({ id, name }) => [id, name]);
+  return picker(label, entries.some(({ id }) => id === chosen) ? options : [[chosen, chosen ? `${chosen} (gone)` : "Choose one"], ...options], chosen, onPick);
 }
 
-function headerFor(app) {
-  const { capture, entries, rank } = app;
+function rankPicker(app) {
+  const options = app.capture.ranks.map((one) => [one.rank, `${rankLabel(app.capture, one.rank).slice(5)}${one.worker ? `: ${one.worker}` : ""}`]);
+  return picker("Rank", options, app.rank.rank, (number) => app.go({ rank: number, event: null, scroll: null }));
+}
+
+function switchTheme() {
+  address.push({ theme: document.documentElement.dataset.theme === "dark" ? "light" : "dark" });
+  showTheme();
+}
+
+function headerFor(app, jobState) {
   const chosen = address.get("capture");
   return [
     controls(
       el("h1", {}, "Step profiler"),
-      chosen && capturePicker("Capture", entries, chosen, (name) => app.go({ capture: name })),
-      rank && !["Monitor", "Compare"].includes(app.tab) && picker("Rank", capture.ranks.map((one) => [one.rank, rankLabel(capture, one.rank).slice(5)]), rank.rank, (number) => app.go({ rank: number })),
+      chosen && capturePicker("Capture", app.entries, chosen, (id) => app.go({ capture: id })),
+      app.rank && !["Monitor", "Compare"].includes(app.tab) && rankPicker(app),
       el("span", { class: "grow" }),
-      button("◐", "Switch between light and dark", () => setTheme(document.documentElement.dataset.theme !== "dark")),
+      jobState,
+      button("◐", "Switch between light and dark", switchTheme),
     ),
     tabList(app),
   ];

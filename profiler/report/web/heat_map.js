@@ -10,8 +10,9 @@ function heatMap(app, map) {
   const columns = map.arrangements[arrangement];
   const nameOf = (index) => `${arrangement.split(" ")[0]} ${columns[index][0]}`;
   const isBlamed = (index) => columns[index][1].some((rank) => isStraggler(app.capture, rank));
-  const canvas = el("canvas", { class: "heat", role: "img", "aria-label": `${measure} of ${columns.length} columns in ${counted(map.steps.length, "step")}` });
-  let shape;
+  const canvas = el("canvas", { class: "heat", role: "application", tabindex: 0, "aria-label": `${measure} of ${columns.length} columns in ${counted(map.steps.length, "step")}` });
+  const said = el("p", { class: "note", id: "heat-cell", "aria-live": "polite" });
+  let [shape, cursor] = [null, null];
 
   function measureShape() {
     const room = Math.max(canvas.clientWidth - HEAT.gutter, HEAT.leastCell);
@@ -35,8 +36,10 @@ function heatMap(app, map) {
       if (isBlamed(index)) write(theme.alert, "▼", x + width / 2 - 5, y - 6);
       values[index].forEach((value, row) => {
         if (index % perStrip === 0 && row % Math.ceil(11 / height) === 0) write(theme.soft, `step ${map.steps[row]}`, 0, y + (row + 0.5) * height, HEAT.gutter - 4);
-        if (value === null) return;
         const [area, heat] = [[x, y + row * height, width - 1, height - (height > 5)], (value - low) / (high - low || 1)];
+        [pen.strokeStyle, pen.lineWidth] = [theme.ink, 3];
+        if (cursor?.index === index && cursor.row === row) pen.strokeRect(...area);
+        if (value === null) return;
         [pen.fillStyle, pen.globalAlpha] = [theme.heat, 0.1 + 0.9 * Math.max(heat, 0)];
         pen.fillRect(...area);
         pen.globalAlpha = 1;
@@ -51,18 +54,31 @@ function heatMap(app, map) {
     return across >= 0 && across < shape.perStrip && values[index]?.[row] != null ? { index, row } : null;
   }
 
-  function onpointermove(event) {
-    const cell = cellAt(event);
-    const slowest = cell && arrangement !== "Rank" ? `\nIts highest is rank ${worst[cell.index]}` : "";
-    showTooltip(event, cell && `${nameOf(cell.index)}, step ${map.steps[cell.row]}\n${measure}: ${duration(values[cell.index][cell.row])}${slowest}`);
+  function describe({ index, row }) {
+    const slowest = arrangement === "Rank" ? "" : `\nIts highest is rank ${worst[index]}`;
+    return `${nameOf(index)}, step ${map.steps[row]}\n${measure}: ${values[index][row] === null ? "not known" : duration(values[index][row])}${slowest}`;
   }
 
-  function onclick(event) {
-    const cell = cellAt(event);
-    if (cell) app.go(stepInTimeline(app.capture, worst[cell.index], map.steps[cell.row]));
+  const open = (cell) => cell && app.go(stepInTimeline(app.capture, worst[cell.index], map.steps[cell.row]));
+  const within = (value, length) => Math.min(Math.max(value, 0), length - 1);
+
+  function point(index, row) {
+    cursor = { index: within(index, columns.length), row: within(row, map.steps.length) };
+    said.textContent = describe(cursor);
+    draw();
   }
 
-  keepDrawn(fill(canvas, { onpointermove, onclick, onpointerleave: hideTooltip }, []), draw);
+  function onkeydown(event) {
+    const [across, down] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
+    if (event.key === "Enter") open(cursor);
+    if (across === undefined) return;
+    event.preventDefault();
+    point(cursor.index + across, cursor.row + down);
+  }
+
+  const onfocus = () => cursor ?? point(columns.findIndex((_, index) => isBlamed(index)), 0);
+  const onpointermove = (event) => showTooltip(event, cellAt(event) && describe(cellAt(event)));
+  keepDrawn(fill(canvas, { onpointermove, onkeydown, onfocus, onclick: (event) => open(cellAt(event)), onpointerleave: hideTooltip }, []), draw);
   const options = (known) => Object.keys(known).map((name) => [name, name]);
   const blamed = columns.flatMap((_, index) => (isBlamed(index) ? nameOf(index) : [])).slice(0, 8);
   return [
@@ -72,6 +88,7 @@ function heatMap(app, map) {
       el("span", { class: "scale" }, duration(low), el("i"), duration(high)),
     ),
     canvas,
-    note(`${blamed.length ? `▼ marks ${blamed.join(", ")}. ` : ""}${arrangement === "Rank" ? "" : "A cell is the highest of its ranks. "}Click a cell to see that step in the timeline.`),
+    said,
+    note(`${blamed.length ? `▼ marks ${blamed.join(", ")}. ` : ""}${arrangement === "Rank" ? "" : "A cell is the highest of its ranks. "}Click a cell, or choose it with the arrow keys and press Enter, to see that step in the timeline.`),
   ];
 }

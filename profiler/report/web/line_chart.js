@@ -16,7 +16,8 @@ const stacked = (areas) =>
 
 /** Series are {label, colour, points}, marks {x, y, text} and bands {from, to, text, onPick}. `areas` are stacked series. */
 function lineChart(app, { label, areas = [], series = stacked(areas), limit = Infinity, marks = [], bands = [], xFormat, yFormat, zoomKey, stepped = false, hasOutliers = false }) {
-  const { width, height, left, right, top, bottom } = CHART;
+  const { height, left, right, top, bottom } = CHART;
+  const width = Math.min(CHART.width, Math.max(innerWidth, 400));
   const points = [...series.flatMap((line) => line.points), ...marks.map((mark) => [mark.x, mark.y])];
   const first = points.reduce((least, point) => Math.min(least, point[0]), Infinity);
   const last = Math.max(largest(points.map((point) => point[0])), first + 1);
@@ -72,7 +73,7 @@ function lineChart(app, { label, areas = [], series = stacked(areas), limit = In
       svg("line", { class: "grid", x1: left, x2: width - right, y1: y(tick), y2: y(tick) }),
       svg("text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tick ? yFormat(tick) : "0"),
     ]),
-    ticks(from, to, Math.min(8, to - from)).map((tick) => svg("text", { x: x(tick), y: height - 6, "text-anchor": "middle" }, xFormat(tick))),
+    ticks(from, to, Math.min(width / 150, to - from)).map((tick) => svg("text", { x: x(tick), y: height - 6, "text-anchor": "middle" }, xFormat(tick))),
     // An inner svg cuts off what lies outside the stretch.
     svg(
       "svg",

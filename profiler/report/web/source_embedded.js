@@ -27,11 +27,11 @@ function rebuildTrace(data) {
 const embedded = await embeddedJson("summary");
 const keyOf = (capture, rank) => `${embedded.captures.indexOf(capture)}/${rank}`;
 
-setTheme(matchMedia("(prefers-color-scheme: dark)").matches);
 startApp({
-  hasFullDetail: false,
+  isLive: false,
+  isDark: () => matchMedia("(prefers-color-scheme: dark)").matches,
   entries: () => embedded.captures,
-  capture: (name) => embedded.captures.find((capture) => capture.name === name),
+  capture: (id) => embedded.captures.find((capture) => capture.id === id),
   comparison: async (...pair) => (await embeddedJson("comparisons"))[pair.map((capture) => embedded.captures.indexOf(capture)).join("/")],
   runs: () => embedded.runs,
   details: (capture, rank) => embedded.details[keyOf(capture, rank)],

@@ -13,12 +13,15 @@ const PHASES = [
 const legend = (entries) =>
   el("div", { class: "legend" }, entries.map(([colour, text]) => el("span", {}, el("i", { class: colour }), text)));
 
-/** The [colour, label, time] parts of a step, or of a rank's mean step. */
-function phaseParts({ breakdown, wait_us: wait }) {
-  const waiting = Math.min(wait ?? 0, breakdown.communication_us);
-  const times = { ...breakdown, waiting_us: waiting, communication_us: breakdown.communication_us - waiting };
-  return PHASES.map(([key, label]) => [key, label, times[`${key}_us`]]);
+/** The [colour, label, time] parts of a step, or of a rank's mean step. Its `length` lasts until its device work ends. */
+function phaseParts({ breakdown, wait_us: wait }, length) {
+  const scale = length ? length / (sum(Object.values(breakdown)) || length) : 1;
+  const communication = breakdown.communication_us * scale;
+  const waiting = Math.min(wait ?? 0, communication);
+  return PHASES.map(([key, label]) => [key, label, { waiting, communication: communication - waiting }[key] ?? breakdown[`${key}_us`] * scale]);
 }
+
+const meanStepParts = (rank) => phaseParts(rank, rank.own_step_us);
 
 const partsTotal = (row) => sum(row.parts.map((part) => part[2]));
 const usedParts = (rows) => rows[0].parts.filter((_, index) => rows.some((row) => row.parts[index][2] > 0));
@@ -29,6 +32,14 @@ const partsText = (row) =>
 function stackedChart(rows) {
   const longest = largest(rows.map(partsTotal)) || 1;
   return [legend(usedParts(rows)), rows.length > 24 ? stackedColumns(rows, longest) : stackedBars(rows, longest)];
+}
+
+/** One bar of shares, with a legend. A part is [colour, label, amount]. */
+function shareBar(parts, format) {
+  const shown = parts.filter((part) => part[2] > 0).map(([colour, label, amount]) => [colour, `${label} ${format(amount)}`, amount]);
+  const total = sum(shown.map((part) => part[2]));
+  const pieces = shown.map(([colour, text, amount]) => el("span", { class: colour, style: { flex: `${amount / total} 0 0` }, ...hint(text) }));
+  return shown.length > 0 && [el("div", { class: "stack", role: "img", "aria-label": shown.map((part) => part[1]).join("; ") }, pieces), legend(shown)];
 }
 
 function stackedBars(rows, longest) {

@@ -3,7 +3,7 @@
 const PAGE_ROWS = 40;
 
 /** A column is [title, key or getter, format]. Without a format it is text. Columns with no values are left out. */
-function dataTable(name, rows, columnList, { sortBy, onPick } = {}) {
+function dataTable(name, rows, columnList, { sortBy, onPick, labels } = {}) {
   const columns = columnList
     .map(([title, key, format]) => ({ title, format, get: typeof key === "function" ? key : (row) => row[key] }))
     .filter((column, index) => index === 0 || rows.some((row) => column.get(row)));
@@ -36,7 +36,8 @@ function dataTable(name, rows, columnList, { sortBy, onPick } = {}) {
     const value = column.get(row);
     if (value == null) return el("td", { class: !column.format && "text" }, "–");
     if (column.format) return el("td", {}, column.format(value));
-    return el("td", { class: String(value).includes("\n") ? "text lines" : "text", title: value }, onPick && index === 0 ? link(value, () => onPick(row)) : value);
+    const text = labels?.get(value) ?? value;
+    return el("td", { class: String(value).includes("\n") ? "text lines" : "text", title: value }, onPick && index === 0 ? link(text, () => onPick(row)) : text);
   }
 
   function draw() {

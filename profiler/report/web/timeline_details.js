@@ -6,7 +6,7 @@ const timingOf = ({ lane: { events }, index }) => `${duration(events.duration[in
 const shapesOf = ({ lane: { events }, index }) => events.shapes[events.shape[index]];
 
 function describeEvent(spot) {
-  return spot && [nameAt(spot).slice(0, 400), timingOf(spot), shapesOf(spot) && `Inputs: ${shapesOf(spot).slice(0, 300)}`, spot.lane.title].filter(Boolean).join("\n");
+  return spot && [cut(nameAt(spot), 400), timingOf(spot), shapesOf(spot) && `Inputs: ${cut(shapesOf(spot), 300)}`, spot.lane.title].filter(Boolean).join("\n");
 }
 
 /** The device events whose launch lies inside this event, longest first. A link is [device event, launch, operator]. */
@@ -31,7 +31,7 @@ function waitOf({ lane, index }, jumpToCollective) {
 function eventDetails(spot, { jump, jumpToCollective, close }) {
   const { lane, index } = spot;
   const { events } = lane;
-  const jumpTo = (other) => el("li", {}, link(nameAt(other).slice(0, 120), () => jump(other)), ` ${duration(events.duration[other.index] / 1e3)}`);
+  const jumpTo = (other) => el("li", {}, link(cut(shownName(other), 120), () => jump(other)), ` ${duration(events.duration[other.index] / 1e3)}`);
   const launchers = [...new Set(events.links.find(([kernel]) => kernel === index)?.slice(1).reverse())].map((at) => ({ lane, index: at }));
   const launched = launchedBy(spot);
   const facts = [
@@ -44,23 +44,22 @@ function eventDetails(spot, { jump, jumpToCollective, close }) {
     ["Launched", launched.length > 0 && el("ul", {}, launched.slice(0, LINKS_SHOWN).map(jumpTo), launched.length > LINKS_SHOWN && el("li", {}, `and ${count(launched.length - LINKS_SHOWN)} shorter`))],
   ];
   return [
-    controls(el("h3", { class: "grow" }, nameAt(spot).slice(0, 300)), button("×", "Close the details", close)),
+    controls(el("h3", { class: "grow" }, cut(nameAt(spot), 300)), button("×", "Close the details", close)),
     el("dl", {}, facts.filter(([, value]) => value).map(([title, value]) => [el("dt", {}, title), el("dd", {}, value)])),
   ];
 }
 
-function describeView(capture, lanes, view, hasFullDetail) {
+function describeView(capture, lanes, view, isLive) {
   const parts = [`Showing ${duration(view.to - view.from)} from ${duration(view.from)}.`];
   if (lanes[0].matching) {
     const matches = sum(lanes.map(({ matching }) => matching.filter(Boolean).length));
     parts.push(`${counted(matches, "event")} ${matches === 1 ? "matches" : "match"}.`);
-    if (!matches) parts.push("Python that calls no operator has no event here: see Code.");
   }
   if (view.cursor) parts.push(`Row: ${view.cursor.lane.title}, ${trackOf(view.cursor.lane.events, view.cursor.row).label}.`);
   const elsewhere = capture.ranks_on_path.filter((number) => !lanes.some((lane) => lane.rank.rank === number));
   if (view.showsPath && elsewhere.length) parts.push(`The critical path also runs through rank ${elsewhere.slice(0, 6).join(", ")}${elsewhere.length > 6 ? " and more" : ""}.`);
-  const cut = largest(lanes.map((lane) => lane.events.thinned_below_ns));
-  const remedy = hasFullDetail ? "Zoom in to see them." : "The TensorBoard tab and the trace itself have them all.";
-  if (cut) parts.push(`Events of up to ${duration(cut / 1e3)} are thinned out. ${remedy}`);
+  const thinned = largest(lanes.map((lane) => lane.events.thinned_below_ns));
+  const remedy = isLive ? "Zoom in to see them." : "The TensorBoard tab and the trace itself have them all.";
+  if (thinned) parts.push(`Events of up to ${duration(thinned / 1e3)} are thinned out. ${remedy}`);
   return parts.join(" ");
 }

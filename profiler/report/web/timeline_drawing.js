@@ -10,9 +10,10 @@ function drawTimeline(canvas, lanes, layout, view) {
   const [pen, theme] = penFor(canvas);
   const box = (colour, ...area) => ((pen.fillStyle = colour), pen.fillRect(...area));
   const write = (colour, ...text) => ((pen.fillStyle = colour), pen.fillText(...text));
+  const { gutter, pixel } = layout;
   const right = width - SCROLL_BAR;
-  const frame = { pen, theme, view, right, pixel: layout.pixel, x: (time) => Math.min(Math.max(GUTTER + (time - view.from) / layout.pixel, GUTTER), right) };
-  const marks = ticks(view.from, view.to, (right - GUTTER) / 130);
+  const frame = { pen, theme, view, right, gutter, pixel, x: (time) => Math.min(Math.max(gutter + (time - view.from) / pixel, gutter), right) };
+  const marks = ticks(view.from, view.to, Math.max((right - gutter) / 130, 3));
   box(theme.card, 0, 0, width, height);
   for (const mark of marks) box(theme.line, frame.x(mark), 0, 1, height);
 
@@ -28,7 +29,7 @@ function drawTimeline(canvas, lanes, layout, view) {
     }
     if (line.label) box(theme.line, 0, y, width, 1);
     if (view.cursor?.lane === line.lane && view.cursor.row === line.row) box(theme.alert, 0, y, 5, line.height);
-    if (line.label) write(theme.soft, line.label.slice(0, 29), 12, y + line.height / 2);
+    if (line.label) write(theme.soft, cut(line.label, Math.floor((gutter - 12) / 5.6)), 12, y + line.height / 2, gutter - 14);
     drawRow(frame, line, y);
   }
   if (view.showsPath) drawPath(frame, lanes, layout.lines);
@@ -45,13 +46,13 @@ function drawTimeline(canvas, lanes, layout, view) {
   }
 }
 
-function drawRow({ pen, theme, view, x, pixel }, { lane, row, height }, y) {
+function drawRow({ pen, theme, view, x, gutter, pixel }, { lane, row, height }, y) {
   const { events, matching } = lane;
   const [first, last] = events.rows.get(row) ?? [0, 0];
   let index = Math.max(firstAfter(events.start, first, last, view.from) - 1, first);
   while (index < last && events.start[index] <= view.to) {
     const left = x(events.start[index]);
-    const next = Math.max(index + 1, firstAfter(events.start, index, last, view.from + (left + 1 - GUTTER) * pixel) - 1);
+    const next = Math.max(index + 1, firstAfter(events.start, index, last, view.from + (left + 1 - gutter) * pixel) - 1);
     if (events.end[index] >= view.from) {
       const length = x(events.end[index]) - left;
       const size = Math.max(length - (length > 3 ? 0.5 : 0), 1);
@@ -62,9 +63,8 @@ function drawRow({ pen, theme, view, x, pixel }, { lane, row, height }, y) {
       pen.fillRect(left, y + 1, size, height - 1);
       pen.globalAlpha = 1;
       if (size > LEAST_LABELLED_WIDTH && height === ROW_HEIGHT) {
-        const [name, room] = [events.names[events.name[index]], Math.floor((size - 8) / 6.2)];
         pen.fillStyle = isDimmed ? theme.ink : "#10151b";
-        pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, left + 4, y + height / 2 + 1, size - 6);
+        pen.fillText(cut(shownName({ lane, index }), Math.floor((size - 8) / 6.2)), left + 4, y + height / 2 + 1, size - 6);
       }
     }
     index = next;

@@ -29,6 +29,7 @@ function firstAfter(values, low, high, time) {
 
 const trackOf = (events, row) => events.tracks.findLast((track) => track.row <= row);
 const nameAt = ({ lane, index }) => lane.events.names[lane.events.name[index]];
+const shownName = (spot) => (spot.lane.events.styles[spot.lane.events.style[spot.index]] === "kernel" ? bareName(nameAt(spot)) : nameAt(spot));
 
 // The address names an event by its rank, row and start, or by its rank and its number among the collectives.
 const collectiveKey = (rank, number) => `${rank},collective,${number}`;
@@ -57,12 +58,30 @@ function markMatches(lanes, query) {
   }
 }
 
-function nextMatch(lanes, after) {
+/** The event that a link means. Its key is a rank, then `at` and a start, or `longest` and perhaps shapes. */
+function meantSpot(lanes, key, text) {
+  const [, rank, kind, value] = key?.match(/^(\d+),(at|longest),(.*)$/s) ?? [];
+  const lane = lanes.find((one) => String(one.rank.rank) === rank);
+  if (!lane?.matching) return null;
+  const { events } = lane;
+  const isExact = (index) => events.names[events.name[index]] === text || events.sources[events.source[index]] === text;
+  const hasShapes = (index) => kind === "at" || !value || events.shapes[events.shape[index]] === value;
+  const matches = [...lane.matching.keys()].filter((index) => lane.matching[index] && hasShapes(index));
+  const distance = (index) => (kind === "at" ? Math.abs(events.start[index] - lane.rank.aligned_start_us - value) : -events.duration[index]);
+  const candidates = matches.some(isExact) ? matches.filter(isExact) : matches;
+  return candidates.length ? { lane, index: candidates.reduce((best, index) => (distance(index) < distance(best) ? index : best)) } : null;
+}
+
+/** Matches come in order of time, and those that start together from the top down. */
+const placeInOrder = (lanes, { lane, index }) => [lane.events.start[index], lanes.indexOf(lane), lane.events.row[index], index];
+const isBefore = (one, other) => (one.map((value, at) => value - other[at]).find(Boolean) ?? 0) < 0;
+
+function nextMatch(lanes, after = [-Infinity]) {
   let best = null;
   for (const lane of lanes) {
     lane.matching?.forEach((isMatch, index) => {
-      const time = lane.events.start[index];
-      if (isMatch && time > after && (!best || time < best.time)) best = { lane, index, time };
+      const place = isMatch && placeInOrder(lanes, { lane, index });
+      if (place && isBefore(after, place) && (!best || isBefore(place, best.place))) best = { lane, index, place };
     });
   }
   return best;

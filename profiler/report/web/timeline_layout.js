@@ -1,6 +1,6 @@
 // Which rows of the timeline are shown, and how tall. A row takes only the height that it needs in the current view.
 
-const GUTTER = 190;
+const WIDEST_GUTTER = 190;
 const RULER = 24;
 const SCROLL_BAR = 12;
 const ROW_HEIGHT = 18;
@@ -18,7 +18,8 @@ function isFolded(lane, track, view) {
 
 /** One entry for each line of the canvas, with its top and height: a rank's heading, or a row of one of its tracks. */
 function layOutLines(lanes, view, width) {
-  const pixel = (view.to - view.from) / Math.max(width - GUTTER - SCROLL_BAR, 1);
+  const gutter = Math.min(WIDEST_GUTTER, Math.round(width / 4));
+  const pixel = (view.to - view.from) / Math.max(width - gutter - SCROLL_BAR, 1);
   const lines = [];
   let top = 0;
   const add = (line, height) => (lines.push({ ...line, top, height }), (top += height));
@@ -34,5 +35,5 @@ function layOutLines(lanes, view, width) {
       }
     }
   }
-  return { lines, height: top, pixel };
+  return { lines, height: top, pixel, gutter };
 }

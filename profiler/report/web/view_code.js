@@ -20,7 +20,7 @@ function moduleTree(app, modules) {
     const row = el(
       "tr",
       {},
-      el("td", { class: "text", style: { paddingLeft: `${depth * 18}px` } }, fold, link(one.name, () => app.go(foundInTimeline(one.event ?? one.name)))),
+      el("td", { class: "text", style: { paddingLeft: `${depth * 18}px` } }, fold, link(one.name, () => app.go(longestInTimeline(app.rank.rank, one.event ?? one.name)))),
       el("td", { class: "text" }, one.kind),
       el("td", {}, count(one.count)),
       phases.map(([key]) => el("td", {}, duration(time(key)))),

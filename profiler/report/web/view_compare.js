@@ -11,8 +11,9 @@ function changeCard(app, key, changes) {
     ["Change", "change_us", signed(duration)],
     ["Change, %", (row) => (row.change_percent === null ? null : row.change_percent / 100), signed(percent)],
   ];
-  const onPick = ["operators", "kernels"].includes(key) && ((row) => app.go(foundInTimeline(row.name)));
-  return rows.length > 0 && card(CHANGE_TABLES[key], dataTable(`changed ${key}`, rows, columns, { onPick }));
+  const onPick = ["operators", "kernels"].includes(key) && ((row) => app.go(longestInTimeline(app.rank?.rank ?? app.capture.telling[0], row.name)));
+  const labels = key === "kernels" ? shortNames(rows.map((row) => row.name)) : undefined;
+  return rows.length > 0 && card(CHANGE_TABLES[key], dataTable(`changed ${key}`, rows, columns, { onPick, labels }));
 }
 
 function comparisonCards(app, diff) {
@@ -33,16 +34,23 @@ function comparisonCards(app, diff) {
   ];
 }
 
+/** The capture beside this one that was recorded before it. Folders are listed by name, which need not be by time. */
+async function earlierCapture({ capture, entries, source }) {
+  const position = entries.findIndex((entry) => entry.id === capture.id);
+  const before = entries[position - 1] && (await source.capture(entries[position - 1].id));
+  if (before && before.began_ns <= capture.began_ns) return before;
+  const after = entries[position + 1] && (await source.capture(entries[position + 1].id));
+  return after?.began_ns && after.began_ns < capture.began_ns ? after : null;
+}
+
 async function compareView(app) {
   const { capture, entries, source } = app;
-  const position = entries.findIndex((entry) => entry.name === capture.name);
-  const wanted = address.get("baseline") ?? (entries[position - 1] ?? entries[position + 1])?.name;
-  if (!wanted) return emptyState("There is only one capture here", "Open a folder that holds two, such as the job's whole save_path.");
-  const baseline = await source.capture(wanted);
-  const name = baseline?.name ?? wanted;
-  address.keep({ baseline: name });
-  const choice = controls(capturePicker("Baseline", source.entries(), name, (picked) => app.go({ baseline: picked })));
-  if (!baseline) return [choice, goneNotice(`The baseline ${name}`)];
-  if (name === capture.name) return [choice, emptyState("This capture is the baseline", "Choose another capture above, or another baseline.")];
-  return [choice, comparisonCards(app, await source.comparison(baseline, capture))];
+  const wanted = address.get("baseline");
+  if (!wanted && entries.length < 2) return emptyState("There is only one capture here", "Open a folder that holds two, such as the job's whole save_path.");
+  const baseline = await (wanted ? source.capture(wanted) : earlierCapture(app));
+  const choice = controls(capturePicker("Baseline", source.entries(), baseline?.id ?? wanted, (picked) => app.go({ baseline: picked })));
+  if (!baseline) return [choice, wanted ? goneNotice(`The baseline ${wanted}`) : emptyState("No earlier capture is beside this one", "Choose a baseline, or a later capture above.")];
+  if (baseline.id === capture.id) return [choice, emptyState("This capture is the baseline", "Choose another capture above, or another baseline.")];
+  const isLater = capture.began_ns > 0 && baseline.began_ns > capture.began_ns;
+  return [choice, isLater && note("The baseline was recorded after this capture, so a slowdown over time reads as a gain."), comparisonCards(app, await source.comparison(baseline, capture))];
 }

@@ -28,14 +28,19 @@ function memoryCard(app, memory, budget) {
     ),
     memory.timeline.length > 0 && chart,
     !isWhole && note("This leaves out what was there before the capture, such as the weights."),
-    dataTable("holders", memory.holders, columns, { sortBy: "Size", onPick: rank.event_count ? (row) => app.go(foundInTimeline(row.operator)) : undefined }),
+    dataTable("holders", memory.holders, columns, { sortBy: "Size", onPick: rank.event_count ? (row) => app.go(longestInTimeline(rank.rank, row.operator)) : undefined }),
   );
+}
+
+function memoryAccountCard(capture, budget, ...rest) {
+  const parts = MEMORY_PARTS.map(([key, colour, label]) => [colour, label, budget?.[`${key}_bytes`]]);
+  return card("What takes the memory", shareBar(parts, bytes), capture.memory_notes.map((text) => el("p", {}, text)), rest);
 }
 
 async function memoryView(app) {
   const details = await app.source.details(app.capture, app.rank.rank);
   if (!details) return notInFile("memory", app.rank);
-  const account = app.capture.memory_notes.length > 0 && card("What takes the memory", app.capture.memory_notes.map((text) => el("p", {}, text)));
+  const account = app.capture.memory_notes.length > 0 && memoryAccountCard(app.capture);
   if (!details.memory.length) return [account, emptyState("No memory events were recorded", "Capture at level2, or set with_memory: true.")];
   const budgets = [details.memory_budget, ...details.other_memory_budgets];
   // A snapshot's warnings are its capture's, and are all about this view.

@@ -13,9 +13,11 @@ function captureMarks(app, run, rank) {
   return rank.captures.map(([from, to]) => {
     const source = rank.capture_sources[from];
     const why = Object.hasOwn(WHY_CAPTURED, source) ? WHY_CAPTURED[source] : source ? `on a request from ${source}` : "for a reason that was not recorded";
-    const entry = app.entries.find((one) => one.name.includes(`${run.name}_step${String(from).padStart(8, "0")}`));
-    const text = `${to - from > 1 ? `Steps ${from} to ${to - 1} were` : `Step ${from} was`} captured ${why}.`;
-    return { from, to, text, onPick: entry && (() => app.go({ capture: entry.name, tab: "Overview" })) };
+    const entry = app.entries.find((one) => one.id.includes(`${run.name}_step${String(from).padStart(8, "0")}`));
+    const steps = to - from > 1 ? `${from} to ${to - 1}` : from;
+    const [ending, isUnfinished] = [run.is_alive ? "has not finished yet" : "never finished", rank.step > 0 && rank.step < to];
+    const text = isUnfinished ? `A capture began at step ${from} ${why}, and ${ending}.` : `${to - from > 1 ? `Steps ${steps} were` : `Step ${steps} was`} captured ${why}.`;
+    return { from, to, text, onPick: entry && (() => app.go({ capture: entry.id, tab: "Overview" })) };
   });
 }
 
@@ -60,24 +62,26 @@ async function monitorView(app) {
   const runs = await app.source.runs();
   if (!runs.length) return emptyState("The monitor has no figures here", "Set monitor.enable: true, and open the job's whole save_path rather than one capture.");
   const wanted = address.get("run");
-  const run = wanted ? runs.find((one) => one.name === wanted) : (runs.find((one) => app.capture?.name.includes(one.name)) ?? runs.at(-1));
+  const run = wanted ? runs.find((one) => one.name === wanted) : currentRun(runs);
   if (!run) return goneNotice(`The run ${wanted}`, () => app.go({ run: null }));
-  address.keep({ run: run.name });
   const lead = [
     warningsOf(run.warnings),
     el(
       "section",
       { class: "card" },
-      controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null }))),
-      run.ranks.length > 0 && el("p", { id: "run-state" }, `State: ${run.state}.${run.heard_at ? ` Last heard at ${new Date(run.heard_at * 1000).toLocaleString()}.` : ""}${run.mfu ? ` Its MFU is ${percent(run.mfu)}.` : ""}`),
+      controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null, seconds: null }))),
+      run.ranks.length > 0 && el("p", { id: "run-state" }, stateText(app.source, run), run.mfu > 0 && ` Its MFU is ${percent(run.mfu)}.`),
       (run.headline || !run.findings.length) && el("h3", {}, run.headline || run.verdict),
       run.items.map((item) => findingItem(item)),
     ),
     run.wall_clock?.total_seconds > 0 && wallClockCard(run.wall_clock),
   ];
   if (!run.ranks.length) return lead;
-  const choices = [address.numbers("rank")?.[0], run.findings[0]?.ranks[0], app.rank?.rank];
-  const rank = choices.map((number) => run.ranks.find((one) => one.rank === number)).find(Boolean) ?? run.ranks[0];
+  const numbered = (number) => run.ranks.find((one) => one.rank === number);
+  const asked = address.numbers("rank")?.[0];
+  const rank = asked === undefined ? (numbered(run.findings[0]?.ranks[0]) ?? numbered(app.rank?.rank) ?? run.ranks[0]) : numbered(asked);
+  if (!rank) return [lead, noSuchRank(app, "run")];
+  const when = rank.state === "running" ? "" : ", while it ran";
   const slowSteps = run.ranks.flatMap((one) => one.slow_steps);
   const slowColumns = [["Where", "where"], ["Rank", (row) => String(row.rank)], ["Step", "step", count], ["Took", "duration_us", duration], ["Normal", "normal_us", duration]];
   const timerColumns = [["Timer", "name"], ["Steps", "count", count], ...["mean", "p50", "p90", "p99", "max"].map((key) => [key, `${key}_us`, duration])];
@@ -89,8 +93,8 @@ async function monitorView(app) {
       el(
         "div",
         { class: "figures" },
-        figure((rank.steps_per_second ?? 0).toPrecision(3), "steps a second"),
-        rank.samples_per_second && figure(count(rank.samples_per_second), "samples a second"),
+        figure((rank.steps_per_second ?? 0).toPrecision(3), `steps a second${when}`),
+        rank.samples_per_second && figure(count(rank.samples_per_second), `samples a second${when}`),
         figure(count(rank.slow_step_count), "slow steps of its own"),
       ),
       slowSteps.some((slow) => slow.rank !== rank.rank) && note("A step in which this rank only waited is marked on the rank that was slow."),

@@ -15,12 +15,12 @@ const CAUSES = {
   unknown: ["other", "Unknown"],
 };
 
-const HOST_TIMES = "These lengths are as the host marked them. In the verdict, a step lasts until its device work ends, so the two can differ.";
+const LARGEST_KERNELS = 5;
 
 const rankRows = (app) =>
   app.capture.ranks.map((rank) => ({
     label: rankLabel(app.capture, rank.rank),
-    parts: phaseParts(rank),
+    parts: meanStepParts(rank),
     blamed: isStraggler(app.capture, rank.rank),
     onPick: () => app.go({ rank: rank.rank }),
   }));
@@ -38,7 +38,7 @@ function pathBar(app) {
   return [
     el("div", { class: "stack path", role: "img", "aria-label": `Critical path: ${parts.map((part) => part.text).join("; ")}` }, parts.map(piece)),
     legend(parts.filter((part) => part.share >= 0.005).map((part) => [part.colour, part.text])),
-    el("div", {}, link("See the critical path in the timeline →", () => app.go({ ...foundInTimeline(null), path: null }))),
+    linkOn("See the critical path in the timeline", () => app.go({ ...rankInTimeline(app.capture.ranks_on_path[0]), path: null, alone: null })),
   ];
 }
 
@@ -65,22 +65,48 @@ function findingsCard(app) {
   return card("Findings", steps.length > 1 && outcome, items.map((item, index) => findingItem(item, onEvidence, choice(index))));
 }
 
-function overviewView(app) {
+function kernelsCard(app, kernels) {
+  const rows = kernels.toSorted((a, b) => b.step_us - a.step_us).slice(0, LARGEST_KERNELS);
+  const columns = [["Kernel", "name"], ["Does", "category"], ["Each step", "step_us", duration]];
+  return card(
+    "What the GPU runs",
+    note("A kernel is one function that runs on the GPU. These take the most time."),
+    dataTable("largest kernels", rows, columns, kernelLinks(app, kernels)),
+    linkOn("See all kernels", () => app.go({ tab: "Kernels" })),
+  );
+}
+
+/** The three accounts: the computation against its limit, the memory, and the whole job's time. */
+async function accountCards(app) {
+  const { capture, rank, source } = app;
+  const [details, runs] = await Promise.all([source.details(capture, rank.rank), source.runs()]);
+  const run = runs.findLast((one) => one.wall_clock?.total_seconds > 0 && one.wall_clock.attempts.some((attempt) => attempt.run === rank.run));
+  const cards = present([
+    details?.roofline?.operators.length > 0 && rooflineCard(app, details.roofline),
+    details?.kernels.length > 0 && kernelsCard(app, details.kernels),
+    capture.memory_notes.length > 0 && memoryAccountCard(capture, details?.memory_budget, linkOn("See the memory over time", () => app.go({ tab: "Memory" }))),
+    run && wallClockSummary(run.wall_clock, () => app.go({ tab: "Monitor", run: run.name })),
+  ]);
+  return cards.length > 0 && el("div", { class: "accounts" }, cards);
+}
+
+async function overviewView(app) {
   const { capture, rank } = app;
   const hasPath = capture.critical_path.length > 0;
-  const steps = rank.steps.map((step) => ({
-    label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`,
-    parts: phaseParts(step),
-    onPick: () => app.go(stepInTimeline(capture, rank.rank, step.step)),
-  }));
+  const steps = rank.steps.map((step) => {
+    const [start, end] = rank.step_spans[step.step] ?? [0, 0];
+    const onPick = () => app.go(stepInTimeline(capture, rank.rank, step.step));
+    return { label: `Step ${step.step}${step.complete ? "" : " (cut short)"}`, parts: phaseParts(step, end - start), onPick };
+  });
   const facts = [rank.host && `Host ${rank.host}`, counted(rank.event_count, "event"), rank.options.level, rank.pause_ms && `the capture paused the job for ${duration(rank.pause_ms * 1e3)}`];
   return [
     warningsOf(capture.warnings),
-    el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.verdict), hasPath && pathBar(app), capture.notes.map(note)),
+    el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.verdict), hasPath && pathBar(app), el("ul", { class: "facts" }, capture.notes.map((text) => el("li", {}, text)))),
     capture.items.length > 0 && findingsCard(app),
+    await accountCards(app),
     capture.not_checked.length > 0 && card("Not checked", capture.not_checked.map((text) => note(text[0].toUpperCase() + text.slice(1)))),
     rank.event_count > 0 && [
-      card(rank.steps.length ? "Where the mean recorded step went" : "Where the time went", stackedChart(rankRows(app)), rank.device && note(HOST_TIMES)),
+      card(rank.steps.length ? "Where the mean recorded step went" : "Where the time went", stackedChart(rankRows(app))),
       card(capture.ranks.length > 1 ? `Each step of rank ${rank.rank}` : "Each step", steps.length ? stackedChart(steps) : note("This trace has no step marks, so it counts as one step."), note(facts.filter(Boolean).join(" · "))),
     ],
   ];

@@ -3,11 +3,12 @@
 async function ranksView(app) {
   const { capture, rank } = app;
   const details = await app.source.details(capture, rank.rank);
-  const phase = (index) => (row) => row.breakdown && phaseParts(row)[index][2];
+  const phase = (index) => (row) => row.breakdown && meanStepParts(row)[index][2];
   const rows = [...capture.ranks, ...capture.unreadable.map((bad) => ({ rank: bad.rank ?? "?", problem: `Unreadable: ${bad.error}` }))];
   const rankColumns = [
     ["Rank", (row) => rankLabel(capture, row.rank)],
     ["Host", "host"],
+    ["Worker", "worker"],
     ["Problem", "problem"],
     ["Step", (row) => row.own_step_us ?? row.step_us, duration],
     ...PHASES.map(([key, label], index) => [key === "waiting" ? "Waiting" : label, phase(index), duration]),
@@ -20,6 +21,7 @@ async function ranksView(app) {
     ["Size", "bytes", bytes],
     ["Duration", "duration_us", duration],
     ["Not hidden", "exposed_us", duration],
+    ["Holds up the step", (row) => row.on_path_us ?? row.exposed_us, duration],
     ["Waiting", "wait_us", duration],
     ["Came last", (row) => row.last && `Rank ${row.last[0]}`],
     ["Transfer", "transfer_us", duration],
@@ -27,7 +29,7 @@ async function ranksView(app) {
   ];
   rows.sort((a, b) => Boolean(b.problem || isStraggler(capture, b.rank)) - Boolean(a.problem || isStraggler(capture, a.rank)));
   const calls = (details?.collectives ?? []).map((call, index) => ({ ...call, index }));
-  const toTimeline = (call) => app.go({ tab: "Timeline", find: null, zoom: null, event: collectiveKey(rank.rank, call.index) });
+  const toTimeline = (call) => app.go({ ...rankInTimeline(rank.rank), event: collectiveKey(rank.rank, call.index) });
   return [
     el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.on_ranks), capture.heat_map && heatMap(app, capture.heat_map)),
     warningsOf(capture.warnings),
@@ -37,7 +39,12 @@ async function ranksView(app) {
         stackedChart(rankRows(app)),
         capture.ranks.length > 1 && note("Ranks that work in step all have the same step time. The one to blame is the one that does not wait."),
       ),
-    card("Ranks", dataTable("ranks", rows, rankColumns, { onPick: (row) => row.problem || app.go({ ...foundInTimeline(null), rank: row.rank }) })),
-    calls.length > 0 && card(`Collectives of rank ${rank.rank}`, dataTable("collectives", calls, collectiveColumns, { sortBy: "Duration", onPick: toTimeline })),
+    card("Ranks", dataTable("ranks", rows, rankColumns, { onPick: (row) => row.problem || app.go(rankInTimeline(row.rank)) })),
+    calls.length > 0 &&
+      card(
+        `Collectives of rank ${rank.rank}`,
+        note(`No computation hides ${duration(sum(calls.map((call) => call.exposed_us)))} of them, ${extentOf(rank)}. That holds up the step unless the rank is waiting for its own CPU anyway.`),
+        dataTable("collectives", calls, collectiveColumns, { sortBy: "Duration", onPick: toTimeline }),
+      ),
   ];
 }

@@ -20,6 +20,7 @@ const GROUPINGS = {
 };
 
 const extentOf = (rank) => (rank.is_cut || rank.partial ? "over the part that was recorded and can be read" : "over the whole capture");
+const kernelLinks = (app, kernels) => ({ labels: shortNames(kernels.map((row) => row.name)), onPick: (row) => app.go(longestInTimeline(app.rank.rank, row.name)) });
 
 async function operatorsView(app) {
   const { rank } = app;
@@ -32,7 +33,7 @@ async function operatorsView(app) {
   return card(
     `Operators of rank ${rank.rank}, ${extentOf(rank)}`,
     controls(picker("Group by", options, grouping, (key) => app.go({ grouping: key }))),
-    details[grouping].length ? dataTable("operators", details[grouping], columns, { sortBy, onPick: (row) => app.go(foundInTimeline(row.event ?? row.name)) }) : note(`This capture has none. ${remedy}`),
+    details[grouping].length ? dataTable("operators", details[grouping], columns, { sortBy, onPick: (row) => app.go(longestInTimeline(rank.rank, row.event ?? row.name, row.shapes)) }) : note(`This capture has none. ${remedy}`),
   );
 }
 
@@ -40,7 +41,6 @@ async function kernelsView(app) {
   const details = await app.source.details(app.capture, app.rank.rank);
   if (!details) return notInFile("kernels", app.rank);
   if (!details.kernels.length) return emptyState("No kernels in this trace", "It holds no device activity. For work on the CPU, see Operators.");
-  const sources = new Map(details.operators.map((operator) => [operator.name, operator.source]));
   const launchersOf = (row) => (row.launchers.length ? row.launchers : [{ operator: row.operator }]);
   const share = (row, one) => (row.launchers.length > 1 ? `${percent(one.total_us / (row.total_us || 1))}, ${counted(one.count, "call")}: ` : "");
   const launchers = (row) => launchersOf(row).map((one) => share(row, one) + (one.operator ?? (row.in_graph ? "a graph" : "not in the trace"))).join("\n");
@@ -48,7 +48,7 @@ async function kernelsView(app) {
     ["Kernel", "name"],
     ["Kind", "kind"],
     ["Launched by", launchers],
-    ["Source", (row) => [...new Set(launchersOf(row).map((one) => sources.get(one.operator)))].filter(Boolean).join("\n")],
+    ["Source", (row) => row.source ?? [...new Set(row.launchers.map((one) => one.source))].filter(Boolean).join("\n")],
     ["Calls", "count", count],
     ["Total", "total_us", duration],
     ["Mean", (row) => row.total_us / row.count, duration],
@@ -58,6 +58,6 @@ async function kernelsView(app) {
   return card(
     `Kernels of rank ${app.rank.rank}, ${extentOf(app.rank)}`,
     note(`From its first kernel to its last, the device is idle for ${percent(device.idle_us / (device.span_us || 1))} of ${duration(device.span_us)}.`),
-    dataTable("kernels", details.kernels, columns, { sortBy: "Total", onPick: (row) => app.go(foundInTimeline(row.name)) }),
+    dataTable("kernels", details.kernels, columns, { sortBy: "Total", ...kernelLinks(app, details.kernels) }),
   );
 }

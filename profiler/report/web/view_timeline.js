@@ -10,14 +10,16 @@ async function loadLanes({ capture, rank, source }) {
     const events = data && unpackEvents(data, one.aligned_start_us);
     return data && { rank: one, title: rankLabel(capture, one.rank), events, whole: events, collectives: details?.collectives ?? [] };
   };
-  return (await Promise.all(capture.ranks.filter((one) => numbers.includes(one.rank)).map(load))).filter(Boolean);
+  return (await Promise.all(numbers.flatMap((number) => capture.ranks.filter((one) => one.rank === number)).map(load))).filter(Boolean);
 }
 
 async function timelineView(app) {
   const { capture, rank, source } = app;
   if (!rank.event_count) return emptyState("No timeline", "An allocator snapshot has none. See Memory.");
   const lanes = await loadLanes(app);
-  if (!lanes.some((lane) => lane.rank === rank)) return notInFile("timeline", rank);
+  const isMissing = !lanes.some((lane) => lane.rank === rank);
+  if (isMissing && source.isLive) return emptyState(`The trace of rank ${rank.rank} has been deleted`, "Its summary is still here, so the other views have its figures.");
+  if (isMissing) return notInFile("timeline", rank);
 
   const total = largest(lanes.map((lane) => largest(lane.events.end))) || 1;
   const flipped = new Set(address.get("folds")?.split(","));
@@ -38,7 +40,7 @@ async function timelineView(app) {
     [view.scroll, lineToShow] = [Math.max(0, Math.min(view.scroll, layout.height - room)), null];
     drawTimeline(canvas, lanes, layout, view);
     Object.assign(canvas.dataset, { rows: layout.lines.length, height: layout.height, scroll: Math.round(view.scroll) });
-    status.textContent = describeView(capture, lanes, view, source.hasFullDetail);
+    status.textContent = describeView(capture, lanes, view, source.isLive);
     address.keep({ scroll: Math.round(view.scroll) || null });
   }
 
@@ -54,16 +56,16 @@ async function timelineView(app) {
     address.keep({ zoom: span < total ? [view.from, view.to].map((time) => Number(time.toFixed(3))) : null });
     redraw();
     clearTimeout(refineTimer);
-    if (source.hasFullDetail) refineTimer = setTimeout(() => refine().catch(app.tellOfServer), 150);
+    if (source.isLive) refineTimer = setTimeout(() => refine().catch(app.tellOfServer), 150);
   }
 
   /** Fetches the events that were thinned out, for what is in view. */
   async function refine(from = view.from, to = view.to) {
     const mine = ++refinement;
-    for (const lane of lanes.filter((one) => source.hasFullDetail && one.whole.thinned_below_ns)) {
+    for (const lane of lanes.filter((one) => source.isLive && one.whole.thinned_below_ns)) {
       const [shift, margin] = [lane.rank.aligned_start_us, (to - from) / 4];
       const data = await source.timeline(capture, lane.rank.rank, { from: (from - margin - shift) * 1e3, to: (to + margin - shift) * 1e3, query: search.value });
-      if (mine !== refinement) return;
+      if (mine !== refinement || !data) return;
       lane.events = unpackEvents(data, shift);
       markMatches([lane], search.value);
       if (canvas.isConnected) showDetails(spotOf(lanes, address.get("event")));
@@ -96,10 +98,11 @@ async function timelineView(app) {
   }
 
   async function goToNextMatch() {
-    const after = view.selected?.lane.matching?.[view.selected.index] ? view.selected.lane.events.start[view.selected.index] : -1;
+    const after = view.selected?.lane.matching?.[view.selected.index] && placeInOrder(lanes, view.selected);
     clearTimeout(refineTimer);
     await refine(0, total);
-    const next = nextMatch(lanes, after) ?? nextMatch(lanes, -1);
+    // Fetching has changed the events' indexes. The selection has the new one, unless it is thinned out.
+    const next = (after && nextMatch(lanes, view.selected ? placeInOrder(lanes, view.selected) : after)) || nextMatch(lanes);
     if (next) reveal(next, true);
   }
 
@@ -126,8 +129,7 @@ async function timelineView(app) {
 
   markMatches(lanes, search.value);
   const [key, kept] = [address.get("event"), address.numbers("zoom")];
-  const ownFirst = () => nextMatch(lanes.filter((lane) => lane.rank === rank), -1) ?? nextMatch(lanes, -1);
-  const spot = key === "first" ? ownFirst() : spotOf(lanes, key);
+  const spot = meantSpot(lanes, key, search.value) ?? spotOf(lanes, key);
   if (kept?.length === 2) show(...kept);
   if (spot && !kept) reveal(spot, true);
   else showDetails(spot);

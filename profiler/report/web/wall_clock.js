@@ -30,3 +30,9 @@ function wallClockCard(clock) {
     dataTable("parts of the wall clock", parts, columns, { sortBy: "Time" }),
   );
 }
+
+function wallClockSummary(clock, onOpen) {
+  const spentIn = (activity) => sum(clock.parts.filter((part) => part.activity === activity).map((part) => part.seconds * 1e6));
+  const parts = Object.entries(clock.names).map(([activity, name]) => [ACTIVITY_COLOURS[activity] ?? "other", name, spentIn(activity)]);
+  return card("The wall clock", el("p", {}, clock.headline), shareBar(parts, duration), linkOn("See the whole job", onOpen));
+}

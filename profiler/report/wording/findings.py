@@ -5,6 +5,7 @@ from typing import Any
 
 from profiler.analysis import problems
 from profiler.analysis.problems import Cost, Lateness, Problem
+from profiler.analysis.rank_summary import Event
 from profiler.analysis.summary import Alternative, Finding
 from profiler.report.wording import compiling, computation, costs, memory_over_time, over_time, ranks, whole_job
 from profiler.report.wording.fixes import advice, alternative, saving
@@ -65,4 +66,11 @@ def finding_of(problem: Problem, job: Job) -> Finding:
         explains=problem.explains.id if problem.explains else None,
         alternative=other,
         during=problem.during,
+        event=_event_of(problem),
     )
+
+
+def _event_of(problem: Problem) -> tuple[int, Event] | None:
+    if isinstance(problem, Cost) and (event := problem.worst.symptom(problem.column).event):
+        return problem.worst.number, event
+    return None

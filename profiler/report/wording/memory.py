@@ -106,7 +106,7 @@ def _what_fits(budget: MemoryBudget) -> str | None:
     doubt = " So far beyond the present batch, that is rough." * (budget.largest_multiple > 20)
     if budget.largest_batch:
         return f"{room} a batch of up to {budget.largest_batch:,} fits. It is {budget.batch:,} now.{doubt}"
-    return f"{room} up to {budget.largest_multiple:,.2f} times the present batch fits.{doubt}"
+    return f"{room} up to {budget.largest_multiple:,.{0 if doubt else 2}f} times the present batch fits.{doubt}"
 
 
 def _remedy(remedy: Remedy) -> str:

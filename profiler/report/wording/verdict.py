@@ -148,6 +148,10 @@ def notes(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[str]:
     lines = computation.notes(rank, capture.mfu, capture.told_step_us, {one.id for one in capture.findings}, job)
     if (nearness := computation.nearness(rank, job)) not in capture.verdict:
         lines.insert(0, nearness)
+    if rank.device and (idle := rank.device.idle_us / (rank.device.span_us or 1)) >= _LISTED_SHARE:
+        whose = f"Rank {rank.number}'s" if job.has_ranks else "The"
+        recording = " while recording" * bool(capture.unrecorded_step_us)
+        lines.insert(0, f"{whose} {job.device} is idle {idle:.0%} of the time{recording}, with no work to run.")
     blocked = rank.symptoms.get("host_sync")
     if blocked and all(finding.id != "host_sync" for finding in capture.findings):
         share = blocked.time_us / rank.measured_steps / max(capture.step_us, 1e-9)

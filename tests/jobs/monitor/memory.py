@@ -37,8 +37,9 @@ config = {
     "monitor": {"enable": True, "flush_seconds": 1, "slowdown_factor": 100},
     "static_param": {"save_path": "out"},
 }
+workers = {"num_workers": 1, "multiprocessing_context": "fork"} if way == "worker" else {}
 with Profiler(config) as prof:
-    for step, worker in enumerate(torch.utils.data.DataLoader(Samples(), num_workers=int(way == "worker"))):
+    for step, worker in enumerate(torch.utils.data.DataLoader(Samples(), **workers)):
         torch.ones(1 << 50 if way == "allocate" and step == 20 else 1000).neg()
         time.sleep(0.05)
         if way == "leak":

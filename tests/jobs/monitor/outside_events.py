@@ -70,7 +70,8 @@ def causes():
 
 
 def has_reached_hang_seconds():
-    return any(json.loads(path.read_text())["hangs"] for path in Path("suspended").rglob("*.monitor.json"))
+    records = [json.loads(path.read_text()) for path in Path("suspended").rglob("*.monitor.json")]
+    return any(hang["step"] for record in records for hang in record["hangs"])
 
 
 statuses = {}

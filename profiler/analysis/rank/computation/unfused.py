@@ -3,6 +3,7 @@
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.culprits import costliest_event
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank_summary import Symptom
 from profiler.analysis.thresholds import SMALL_WORK_NS
@@ -35,9 +36,9 @@ def find_unfused(activity: Activity, open_time: Intervals) -> tuple[Intervals, S
     if activity.has_device:
         owner = activity.kernel_operator[np.searchsorted(activity.device_rows, rows)]
         named_by[owner >= 0] = activity.host.rows[owner[owner >= 0]]
-    culprit = table.names[int(np.bincount(table.name[named_by[is_saved]], duration[is_saved]).argmax())]
+    event = costliest_event(table, named_by[is_saved], duration[is_saved])
     time = Intervals.of(table, rows[is_saved]) & open_time
-    return time, Symptom(time.total / 1e3, int(is_saved.sum()), culprit)
+    return time, Symptom(time.total / 1e3, int(is_saved.sum()), event.name, event=event)
 
 
 def _is_simple_kernel(name: str) -> bool:

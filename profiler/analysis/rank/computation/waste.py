@@ -51,4 +51,5 @@ def symptom_of(waste: Waste, work: Work, causes: Causes, measured: Intervals) ->
         left = {cause: np.round(np.clip(1 - shares, 0, 1), 4).tolist() for cause, shares in saved.items()}
         savings.append(Saving(fix, {cause: (own[0], own[1], own[2]) for cause, own in left.items() if min(own) < 1}))
     time = (work.time(waste.is_chosen) | (waste.on_host & causes.of("small_ops"))) & measured
-    return Symptom(time.total / 1e3, int(waste.is_chosen.sum()), work.costliest(waste.is_chosen), waste.kind, savings)
+    culprit, event = work.costliest(waste.is_chosen)
+    return Symptom(time.total / 1e3, int(waste.is_chosen.sum()), culprit, waste.kind, savings, event)

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from profiler.analysis.hardware.operator_costs import Inputs, cost_of, read_inputs
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.culprits import costliest_event
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank_summary import Event
 from profiler.analysis.thresholds import SMALL_WORK_NS
 from profiler.trace import classify, work_kinds
 from profiler.trace.classify import Kind
@@ -87,15 +89,16 @@ class Work:
     def step_us(self, is_chosen: Mask) -> float:
         return float(self.duration[is_chosen].sum() / 1e3 / self.steps)
 
-    def costliest(self, is_chosen: Mask) -> str:
-        """An operator with its shapes, or a kernel's name where the trace has no operator for it."""
+    def costliest(self, is_chosen: Mask) -> tuple[str, Event]:
+        """An operator with its shapes, or a kernel's name where the trace has no operator for it. And one call."""
         top = int(np.bincount(self.signature[is_chosen], self.duration[is_chosen]).argmax())
         name, text = self.signatures[top]
         if classify.is_tensor_operator(name) or not self.on_device:
-            return f"{name} {shape_text(text)}".strip()
-        return self.table.names[
-            int(np.bincount(self.table.name[self.rows[is_chosen]], self.duration[is_chosen]).argmax())
-        ]
+            is_own = is_chosen & (self.signature == top)
+            event = costliest_event(self.table, self.activity.host.rows[self.owner[is_own]], self.duration[is_own])
+            return f"{name} {shape_text(text)}".strip(), event
+        event = costliest_event(self.table, self.rows[is_chosen], self.duration[is_chosen])
+        return event.name, event
 
     @cached_property
     def is_heavy(self) -> Mask:

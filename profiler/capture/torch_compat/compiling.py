@@ -5,14 +5,23 @@ off until its first call, so callers that can run in a job without dynamo ask `d
 release needs this.
 """
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from profiler.capture.torch_compat.native import release
+
 is_compiling = torch.compiler.is_dynamo_compiling
-# Returns None except below a compiled function.
-dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: "unknown")
+# Returns None except below a compiled function. It must not be written in Python, which dynamo would compile.
+dynamo_callback: Callable[[], object]
+if release() >= (2, 8):
+    dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+else:
+    # There each call of torch's function drops a reference, and the job crashes. This is None until dynamo is loaded.
+    dynamo_callback = functools.partial(sys.modules.get, "torch._dynamo")
 
 
 @torch._disable_dynamo

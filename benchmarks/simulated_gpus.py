@@ -51,15 +51,26 @@ def trial(seed, case):
     return fault, is_right, has_innocent
 
 
+def names_an_innocent_rank(seed, number):
+    """A GPU is stuck in a kernel, which without NCCL's timing cannot be told from a network that is stuck."""
+    plan = draw_plan(random.Random(f"{seed} stuck {number}"), 2 * number, "kernel")
+    plan.buffer, plan.has_timing = 2000, number % 3 == 0
+    with tempfile.TemporaryDirectory(prefix="simulated-gpus-") as folder:
+        run = analyse(write_records(f"{folder}/out", plan, simulate(plan)), processes=1).runs[0]
+    return any(set(one.ranks) - {plan.rank} for one in run.findings if one.id in ALARMS)
+
+
 def main(seed=None, jobs=200):
     seed, jobs = new_seed(seed), int(jobs)
     cases = [(number, ("slow_gpu", "hang")[number % 2]) for number in range(jobs)]
     with ProcessPoolExecutor(2) as processes:
         results = list(processes.map(partial(trial, seed), cases + [(2 * number, None) for number in range(jobs // 4)]))
+        stuck = list(processes.map(partial(names_an_innocent_rank, seed), range(jobs // 8)))
     for fault, label, least in (("slow_gpu", "a GPU that is 10% slow or more", 0.95), ("hang", "the hung rank", 0.99)):
         own = [is_right for kind, is_right, _ in results if kind == fault]
         score(f"{label} is named, share of jobs", sum(own) / len(own), f"of {len(own)}", at_least=least)
     score("jobs in which an innocent rank is named", sum(innocent for *_, innocent in results), at_most=0)
+    score("the same, in further jobs whose GPU is stuck in a kernel", sum(stuck), f"of {len(stuck)}", at_most=0)
     alarms = sum(not is_right for kind, is_right, _ in results if kind is None)
     score("healthy jobs with an alarm", alarms, f"of {jobs // 4}", at_most=0)
 

@@ -6,27 +6,36 @@ from dataclasses import replace
 
 from profiler.analysis.detectors.compiling import find_unmeasured
 from profiler.analysis.detectors.engine import find_answer
+from profiler.analysis.detectors.gpus import set_apart
 from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
 from profiler.analysis.detectors.memory_growth import find_run_growth, find_shortage, is_killed_from_outside
 from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
 from profiler.analysis.detectors.whole_job import find_job_costs
 from profiler.analysis.model.arrivals import Waits, work_out_waits
 from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
-from profiler.analysis.problems import Problem
+from profiler.analysis.problems import Problem, Straggler
 from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_rank, state_of_run
 from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.report.wording import gpus, hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
 from profiler.report.wording.memory_over_time import held_at_the_end, who_killed
 from profiler.report.wording.terms import Job
+from profiler.store.control import JobChannel
 from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 
-_MOST_GPUS = 4
+_MOST_GPUS, _COMPARED_GPUS = 4, 32
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 
 
-def summarise_run(name: str, records: list[MonitorRecord]) -> MonitoredRun:
+def summarise_run(name: str, records: list[MonitorRecord], channel: JobChannel | None = None) -> MonitoredRun:
+    """Statuses are written more often than records, so the job's `channel` shows sooner that it has gone silent."""
     states = {record.rank: state_of_rank(record, None, time.time()) for record in records}
+    if channel and any(state in ALIVE for state in states.values()) and channel.statuses.is_dir():
+        seen = channel.read_statuses()
+        gone = (
+            one.rank for one in records if one.rank in seen and state_of_rank(one, seen[one.rank], None) == "silent"
+        )
+        states |= dict.fromkeys(gone, "silent")
     run = judge_run(name, records, states)
     owned = {slow.step for record in records for slow in record.slow_steps if slow.stack and not slow.only_waited}
     run.ranks = [_summarise(record, states[record.rank], owned) for record in sorted(records, key=lambda one: one.rank)]
@@ -49,6 +58,7 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     waits = _waits(records, run.warnings)
     if model := model_of_latest_steps(waits) if waits else model_of_mean_step(records):
         answer = find_answer(model)
+        _allow_for_the_optimizer_alone(answer.problems)
         problems += answer.problems
         run.warnings += map(warnings.may_be_chance, answer.doubted)
         job = replace(job, basis=runs.from_steps(waits.steps[0], waits.steps[-1]) if waits else None)
@@ -65,12 +75,7 @@ def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State])
     run.findings += [finding_of(one, job) for one in (shortage, *find_run_growth(records)) if one]
     run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
     blamed = {rank for finding in run.findings if finding.cause == "device_compute" for rank in finding.ranks}
-    unwell = (
-        gpus.unwell(one.rank, one.gpu)
-        for one in records
-        if one.gpu and (one.rank not in blamed or one.gpu.memory_errors)
-    )
-    run.warnings += list(filter(None, unwell))[:_MOST_GPUS]
+    run.warnings += _unwell_gpus(records, blamed)
     run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
     run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
     silent = [rank for rank, state in states.items() if state == "silent"]
@@ -97,6 +102,26 @@ def add_wall_clock(run: MonitoredRun, clock: WallClock) -> None:
         run.findings.insert(at, finding_of(problem, job))
         if at == 0:
             run.verdict = runs.run_verdict(run, None, job)
+
+
+def _unwell_gpus(records: list[MonitorRecord], blamed: set[int]) -> list[str]:
+    """A blamed rank's finding has told of its GPU."""
+    every, found = [one.gpu for one in records if one.gpu], list[str]()
+    others = every[:: max(len(every) // _COMPARED_GPUS, 1)]
+    for record in records:
+        if (gpu := record.gpu) and (record.rank not in blamed or gpu.memory_errors):
+            apart = set_apart(gpu, [one for one in others if one is not gpu] or [gpu])
+            throttle = apart.throttle if apart.is_behind else None
+            found += filter(None, [gpus.unwell(record.rank, gpu, throttle, apart.is_shared)])
+    return found[:_MOST_GPUS]
+
+
+def _allow_for_the_optimizer_alone(problems: list[Problem]) -> None:
+    """Where only the optimizer's step could be compared, it may be all that is slow."""
+    for late in problems:
+        if isinstance(late, Straggler) and late.is_slow_device and late.worst.is_speed_from_optimizer:
+            measured = late.worst.phases_us.get("optimizer", 0) * (1 - 1 / (late.worst.device_slowness or 1))
+            late.gain = replace(late.gain, low_us=min(late.gain.low_us, measured))
 
 
 def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:

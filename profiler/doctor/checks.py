@@ -139,7 +139,8 @@ class Examination:
         has_stall = any(slow.where.endswith(" in _stall") for slow in run.ranks[0].slow_steps)
         detail = (
             f"The monitor has a step at {duration(step_us)}, and the clock at {duration(true_us)}. A planted stall "
-            f"was {'placed' if has_stall else 'missed'}, and the job's state is {run.state}."
+            f"was {'traced to its line' if has_stall else 'missed'}, and the job's state is {run.state}. "
+            "Collectives and hangs are not checked."
         )
         if self.machine["device"].startswith("cuda") and not self.machine["hip"]:
             detail += " NVML answers." if run.ranks[0].gpu else " NVML does not answer, so throttling is not seen."

@@ -33,7 +33,7 @@ _RESCAN_SECONDS = 1.0
 _FOLDERS_KEPT = 32
 _TIMELINES_KEPT = 6
 # A job that dies writes nothing more, so the state of one that is alive is worked out again this often.
-_STATE_SECONDS = 10
+_STATE_SECONDS = 5
 # Below this size the page may open a folder that nobody has chosen, to list the captures in it.
 _SMALL_BYTES = 20_000_000
 

@@ -32,7 +32,7 @@ COLUMNS = {
         "operator_shapes": _KEY + "name shapes count self_host_us total_host_us device_us flops flops_per_second",
         "collectives": _KEY
         + "name group step start_us duration_us exposed_us wait_us transfer_us bytes bytes_per_second "
-        + "bus_bytes_per_second",
+        + "bus_bytes_per_second on_path_us",
         "findings": "capture id ranks share message advice gain_us where fix gain_low_us gain_high_us",
         "slow_steps": "rank step duration_us normal_us where",
     }.items()

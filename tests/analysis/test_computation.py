@@ -328,3 +328,12 @@ def test_attention_by_hand_on_a_cpu_is_told_only_where_the_fused_kernel_would_ru
         lambda: (nn.functional.dropout((heads @ heads.mT / 6).softmax(-1), dropout) @ heads).sum().backward()
     )
     assert ("attention" in capture.ranks[0].symptoms) == is_told
+
+
+def test_a_slow_view_does_not_hide_attention_on_a_cpu():
+    lengths = {"aten::bmm": 3000, "aten::_softmax": 9000, "aten::expand": 40}
+    events, at = [step(1, 1, 15_200)], 10
+    for name in ("aten::bmm", "aten::_softmax", "aten::expand", "aten::bmm"):
+        events.append(event(name, at, lengths[name]))
+        at += lengths[name] + 1
+    assert [finding.fix for finding in analyse(write("t.json", events)).captures[0].findings] == ["fused_attention"]

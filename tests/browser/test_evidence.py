@@ -30,6 +30,12 @@ def test_a_finding_leads_to_its_event_and_not_to_the_first_of_that_name(page):
     expect(page.locator("#event-details")).to_contain_text(re.compile("^cudaFree.*Time70 ms"))
 
 
+def test_small_operators_are_shown_among_their_neighbours(page):
+    open_report(page, write("t.json", many_events(2000))).get_by_text("See the evidence").first.click()
+    expect(page.locator("#event-details h3")).to_have_text("aten::add")
+    expect(timeline_of(page)[1]).to_contain_text("Showing 2 ms")
+
+
 def test_a_row_leads_to_an_event_with_its_shapes_though_it_is_thinned_out(page, monkeypatch):
     monkeypatch.setattr(html, "MAX_EVENTS", 200)
     rare = [event("aten::mul", 8.5 + 10 * at, 0.5, **{"Input Dims": [[size]]}) for at, size in enumerate((11, 22))]

@@ -1,11 +1,14 @@
 """A real job and its watcher are killed, suspended and stuck."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 from support import cli, job
 
+from benchmarks.simulated_records import write_job
 from profiler import analyse
 
 
@@ -61,3 +64,11 @@ def test_a_job_that_holds_the_gil_is_placed_and_sigterm_ends_it(launch):
     assert (launch[1]["holds_the_gil"], hang.state) == (-signal.SIGTERM, "native")
     assert hang.where.endswith(" in holds_the_gil") or hang.stack_age_seconds >= 1
     assert "Step 40 has made no progress for" in launch[2]
+
+
+def test_analyse_calls_a_job_silent_as_soon_as_status_does():
+    write_job(Path("out"), 8, slow=None)
+    assert analyse("out").runs[0].state == "running"
+    for status in Path("out/control").rglob("rank*.json"):
+        os.utime(status, (1, 1))
+    assert analyse("out").runs[0].state == json.loads(cli("status", "out", "--json").stdout)["state"] == "silent"

@@ -20,6 +20,7 @@ from benchmarks.gpu_simulator_files import (
     write_traces,
 )
 from profiler import analyse
+from profiler.store.gpu_health import GpuHealth
 from profiler.store.monitor_record import read_monitor_record
 from profiler.trace import classify
 from profiler.watcher.nvml import GpuWatch
@@ -70,6 +71,34 @@ def test_the_hung_rank_is_named_before_the_timeout_and_from_dumps(layout, fault)
     assert all(hang.noticed_at - hang.began_at < 0.6 * TIMEOUT_SECONDS for rank in run.ranks for hang in rank.hangs)
     programs = simulate(plan := Plan(layout, 8, rank=5, fault=fault, syncs="rank 0"))
     assert blamed(analyse(write_dumps("dumps", plan, programs, last_moment(programs))).runs[0]) == [("hang", [5])]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_hosts_that_have_queued_more_or_less_are_no_mismatch(layout):
+    run = monitored(layout, fault="kernel", rank=3)
+    assert (blamed(run)[0], run.findings[0].fix) == (("hang", []), "check_network")
+    assert "first to fail" not in run.verdict
+
+
+def test_a_gain_from_the_optimizer_alone_has_a_range_that_begins_at_what_was_measured():
+    (finding,) = monitored("fsdp", fault="slow_gpu", size=0.3, optimizer_seconds=0.008).findings
+    assert finding.gain_low_us <= 0.31 * 8000 < finding.gain_us / 10
+
+
+def test_a_gpu_at_a_lower_clock_gets_a_warning_though_no_rank_is_seen_to_be_late():
+    monitored("fsdp")
+    for path in Path("out").rglob("*.monitor.json"):
+        record = read_monitor_record(str(path))
+        record.gpu = GpuHealth(index=record.rank, clock_mhz=1100 if record.rank == 3 else 1700, throttled_by=["power"])
+        path.write_bytes(msgspec.json.encode(record))
+    told = [text for text in analyse("out").runs[0].warnings if "throttled" in text]
+    assert told == ["GPU 3 of rank 3 is throttled by its power limit."]
+
+
+def test_dumps_of_only_some_ranks_clear_nothing():
+    programs = simulate(plan := Plan("ddp", 8))
+    min(Path(write_dumps("dumps", plan, programs, last_moment(programs))).iterdir()).unlink()
+    assert analyse("dumps").runs[0].verdict.startswith("Whether the job hung cannot be told")
 
 
 @pytest.mark.parametrize("layout", ["ddp", "tensor"])
@@ -132,7 +161,7 @@ def test_a_slow_ranks_finding_has_what_nvml_says(monkeypatch):
         path.write_bytes(msgspec.json.encode(record))
     run = analyse("out").runs[0]
     assert run.verdict.endswith("GPU 3 is throttled by heat.") and "cooling" in run.findings[0].advice
-    assert (run.warnings, "1,200 MHz, where the others run at 1,700" in run.findings[0].evidence[1]) == ([], True)
+    assert (run.warnings, "1,200 MHz, where the others run at 1,700" in run.findings[0].evidence[0]) == ([], True)
 
 
 @pytest.mark.parametrize(

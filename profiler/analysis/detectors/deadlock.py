@@ -14,7 +14,7 @@ _ON_HOST = ("gloo:", "mpi:")
 
 def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Deadlock:
     """Any member of a group that is not listed has left no word. The `excused` ranks are never blamed."""
-    waiting, awaited = _who_waits({one.rank: one for one in standings})
+    waiting, awaited, lacking = _who_waits({one.rank: one for one in standings})
     standings = [replace(one, stuck_in=waiting.get(one.rank)) for one in standings]
     stuck = [one for one in standings if one.waits or one.stuck_in]
     guilty = sorted(awaited - set(waiting) - set(excused))
@@ -28,7 +28,7 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Dea
         # Their hosts have run ahead, each to a step of its own.
         return _mismatch([replace(one, step=None) for one in together], is_cycle=False)
     if not guilty and stuck:
-        return _mismatch(stuck, is_cycle=bool(awaited) and awaited <= set(waiting))
+        return _mismatch(stuck, is_cycle=bool(awaited) and awaited <= lacking)
     by_rank = {one.rank: one for one in standings}
     culprits = [by_rank.get(rank) or Standing(rank=rank, state="no_record") for rank in guilty] or standings
     named = {one.rank for one in culprits}
@@ -53,8 +53,11 @@ def has_waiting_ranks(standings: list[Standing]) -> bool:
     return bool(_who_waits({one.rank: one for one in standings})[0])
 
 
-def _who_waits(by_rank: dict[int, Standing]) -> tuple[dict[int, Call], set[int]]:
-    """For each rank that waits, its first call that another has not come to. And all ranks that are waited for."""
+def _who_waits(by_rank: dict[int, Standing]) -> tuple[dict[int, Call], set[int], set[int]]:
+    """For each rank that waits, its first call that another has not come to, or else its first unfinished one.
+
+    Then all ranks that are waited for, and all that wait in a call that another has not come to.
+    """
     reached: defaultdict[str, dict[int, int]] = defaultdict(dict)
     for one in by_rank.values():
         for call in one.calls:
@@ -66,24 +69,40 @@ def _who_waits(by_rank: dict[int, Standing]) -> tuple[dict[int, Call], set[int]]
         unknown = -1 if is_pending else number
         return frozenset(rank for rank in _members(members) if reached[group].get(rank, unknown) < number)
 
-    waiting, awaited = dict[int, Call](), set[frozenset[int]]()
+    unfinished = {rank: _first_unfinished(one) for rank, one in by_rank.items()}
+    queueing = frozenset(rank for rank, calls in unfinished.items() if calls)
+    waiting, awaited, lacking = dict[int, Call](), set[frozenset[int]](), set[int]()
     for one in by_rank.values():
-        # A host enqueues far ahead of its device, so a rank's later calls say nothing of whom it waits for.
-        unfinished = [call for call in one.calls if call.is_pending and not call.group.startswith(_ON_HOST)]
-        for call in unfinished or one.calls:
-            if absent := missing(call.group, call.members, call.number, call.is_pending):
+        for turn, call in enumerate(unfinished[one.rank] or one.calls):
+            absent = missing(call.group, call.members, call.number, call.is_pending)
+            # Hosts enqueue far ahead of their devices, some further than others. That holds up no device.
+            if absent and not (unfinished[one.rank] and turn and absent <= queueing):
                 waiting.setdefault(one.rank, call)
                 awaited.add(absent)
-        if unfinished:
-            waiting.setdefault(one.rank, unfinished[0])
-    return waiting, set().union(*awaited)
+                lacking.add(one.rank)
+        if unfinished[one.rank]:
+            waiting.setdefault(one.rank, unfinished[one.rank][0])
+    return waiting, set().union(*awaited), lacking
+
+
+def _is_on_device(call: Call | None) -> bool:
+    return call is not None and not call.group.startswith(_ON_HOST)
+
+
+def _first_unfinished(one: Standing) -> list[Call]:
+    """Of each of its groups on a device, in the order in which they were enqueued."""
+    first: dict[str, Call] = {}
+    for call in one.calls:
+        if call.is_pending and _is_on_device(call):
+            first.setdefault(call.group, call)
+    return list(first.values())
 
 
 def _stuck_together(stuck: list[Standing]) -> list[Standing]:
     """All members of a group on devices, if it is one and the same call that none of them can finish."""
     by_call = defaultdict(list)
     for one in stuck:
-        if (call := one.stuck_in) and call.number and not call.group.startswith(_ON_HOST):
+        if (call := one.stuck_in) and call.number and _is_on_device(call):
             by_call[call.group, call.number, call.members].append(one)
     return next((own for (_, _, members), own in by_call.items() if len(own) == len(_members(members))), [])
 
@@ -111,7 +130,9 @@ def _mismatch(stuck: list[Standing], is_cycle: bool) -> Deadlock:
         ].append(one)
     groups = sorted(by_call.values(), key=len, reverse=True)
     same_group = len({one.stuck_in.group if one.stuck_in else None for one in stuck}) == 1
-    if len(groups) == 1 or not (is_cycle or same_group):
+    # Devices that are a call apart may only have been looked at in different moments.
+    are_apart = len({call.number for one in stuck if (call := one.stuck_in) and _is_on_device(call)}) > 1
+    if len(groups) == 1 or not (is_cycle or (same_group and not are_apart)):
         return Deadlock(fix="check_network", waiting=stuck)
     odd = [one for alike in groups[1:] for one in alike]
     if len(groups[0]) == len(groups[1]):

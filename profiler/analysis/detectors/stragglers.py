@@ -1,6 +1,5 @@
 """The ranks that the others wait for, step after step."""
 
-import math
 from collections import defaultdict
 from statistics import median
 
@@ -10,6 +9,7 @@ from profiler.analysis import thresholds
 from profiler.analysis.causes import BEFORE, OWN_CODE
 from profiler.analysis.detectors.costs import FIXABLE, finding_id
 from profiler.analysis.detectors.fixes import KEPT, Candidate, shrink, standard_error, towards
+from profiler.analysis.detectors.gpus import set_apart
 from profiler.analysis.detectors.peers import (
     Stretches,
     Summarise,
@@ -132,7 +132,10 @@ class _Comparison:
         )
         if self._is_slow_device[worst] and cause == "compute":
             straggler.is_slow_device, straggler.place, straggler.cause = True, None, "device_compute"
-            _add_health(straggler, peers)
+            if rank.gpu:
+                apart = set_apart(rank.gpu, [peer.gpu for peer in peers if peer.gpu])
+                straggler.throttle, straggler.is_shared = apart.throttle, apart.is_shared
+                straggler.usual_clock_mhz = apart.usual_clock_mhz
         straggler.fix = _choose_fix(straggler, peers, cause)
         return straggler
 
@@ -147,19 +150,6 @@ class _Comparison:
 
         change = towards(target, KEPT[straggler.fix or "remove_extra_work"])
         return Candidate(straggler, change, thresholds.LEAST_GAIN, standard_error(self._delays[is_named].mean(0)))
-
-
-def _add_health(late: Straggler, peers: list[RankFacts]) -> None:
-    """Only what sets its GPU apart from the others explains it."""
-    if (gpu := late.worst.gpu) is None:
-        return
-    others = [peer.gpu for peer in peers if peer.gpu]
-    late.usual_clock_mhz = int(median([one.clock_mhz for one in others if one.clock_mhz] or [0])) or None
-    is_behind = (late.usual_clock_mhz or 0) >= (1 + thresholds.RUN_TO_RUN_NOISE) * (gpu.clock_mhz or math.inf)
-    late.throttle = next(
-        (why for why in gpu.throttled_by if is_behind or not any(why in one.throttled_by for one in others)), None
-    )
-    late.is_shared = gpu.other_processes > median([one.other_processes for one in others] or [0])
 
 
 def _choose_fix(straggler: Straggler, peers: list[RankFacts], cause: str) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 
 from profiler.analysis.captured_runs import add_captures_to_runs
 from profiler.analysis.loading.captures import captures_in
@@ -18,6 +19,7 @@ from profiler.errors import ProfilerError, describe
 from profiler.report.wording.whole_job import not_joined
 from profiler.store import places
 from profiler.store.archives import split_member
+from profiler.store.control import JobChannel
 from profiler.store.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
 from profiler.store.monitor_record import MonitorRecord, read_monitor_record
 from profiler.store.places import printable
@@ -123,15 +125,18 @@ def summarise_traces(
 
 def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
     records: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
-    damaged = set()
+    damaged, channels = set(), dict[str, JobChannel]()
     for path in paths:
         try:
             record = read_monitor_record(path)
             records[record.run].append(record)
+            if record.run not in channels and not is_url(path) and len(above := Path(path).parents) > 3:
+                channels[record.run] = JobChannel(above[3] / "control", record.run)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
             damaged.add(printable(os.path.basename(os.path.dirname(os.path.dirname(path)))))
-    runs, unread = {name: summarise_run(name, own) for name, own in records.items()}, sorted(damaged - records.keys())
+    runs = {name: summarise_run(name, own, channels.get(name)) for name, own in records.items()}
+    unread = sorted(damaged - records.keys())
     tries = filter(None, (try_of(name, runs[name].state, own) for name, own in records.items()))
     jobs = join_attempts(list(tries), unread)
     for attempts in jobs:

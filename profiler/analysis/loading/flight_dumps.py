@@ -39,6 +39,7 @@ class _Entry(msgspec.Struct, gc=False):
     retired: bool = False
     state: str = ""
     input_sizes: Any = None
+    input_dtypes: Any = None
     frames: Any = None
 
 
@@ -126,13 +127,16 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     warnings = [wording.no_dump(absent)] if absent else []
     is_pending = any(one.waits for one in standings)
     if not is_pending and not has_waiting_ranks(standings):
-        return MonitoredRun(name=name, verdict=wording.NOBODY_WAITS, warnings=warnings)
+        unseen = sorted({*absent, *(rank for rank, dump in dumps.items() if not dump.entries)})
+        return MonitoredRun(name=name, verdict=wording.nobody_waits(unseen), warnings=warnings)
     if not is_pending:
         warnings.append(wording.ONLY_COUNTS_DIFFER)
     # A rank whose dump was not given is only blamed if none that is there can be.
     deadlock = find_deadlock(standings, [*absent, *unreadable])
     deadlock.absent = absent
     finding = hang_finding(deadlock if deadlock.culprits else find_deadlock(standings, unreadable), Job(has_ranks=True))
+    if is_pending and not finding.ranks:
+        warnings.append(wording.MAY_BE_RUNNING)
     return MonitoredRun(name=name, state="hung", verdict=finding.message, warnings=warnings, findings=[finding])
 
 
@@ -143,7 +147,7 @@ def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict
         msgspec.structs.asdict(entry)
         | {
             "collective_seq_id": entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id,
-            "input_sizes": reprlib.repr(entry.input_sizes),
+            "input_sizes": " of ".join(map(reprlib.repr, filter(None, (entry.input_sizes, entry.input_dtypes)))),
             "retired": entry.retired or (entry.is_p2p and str(entry.pg_id) in idle),
         }
         for entry in dump.entries

@@ -11,3 +11,9 @@ def costliest_event(table: EventTable, rows: Ints, times: Ints) -> Event:
     name = np.bincount(table.name[rows], times + 1).argmax()
     row = rows[np.where(table.name[rows] == name, times, -1).argmax()]
     return Event(table.names[name], float(table.start[row] / 1e3))
+
+
+def typical_event(table: EventTable, rows: Ints) -> Event:
+    """Of many calls that are each small, the one in the middle."""
+    row = rows[len(rows) // 2]
+    return Event(table.names[table.name[row]], float(table.start[row] / 1e3))

@@ -6,7 +6,7 @@ import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
-from profiler.analysis.rank.culprits import costliest_event
+from profiler.analysis.rank.culprits import costliest_event, typical_event
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import on_axis
@@ -16,7 +16,7 @@ from profiler.analysis.rank.sampled import Sampled
 from profiler.analysis.rank_summary import Symptom
 from profiler.trace import classify
 from profiler.trace.classify import Kind
-from profiler.trace.table import Ints
+from profiler.trace.table import EventTable, Ints
 
 
 def gather_evidence(
@@ -66,11 +66,7 @@ def gather_evidence(
         "allocator": symptom(tree.rows[host.allocator_calls]),
         "host_sync": calls(host.blocking_calls),
         "copies": symptom(copies),
-        "small_ops": Symptom(
-            (causes.of("small_ops") & measured).total / 1e3,
-            len(issued),
-            table.names[int(np.bincount(table.name[issued]).argmax())] if len(issued) else "",
-        ),
+        "small_ops": _most_frequent(table, issued, (causes.of("small_ops") & measured).total),
         "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
         "python": _longest_stretch(activity, causes.of("python") & measured),
         "contention": _lock_holder(sampled, causes.of("contention") & measured),
@@ -88,7 +84,15 @@ def _loops(activity: Activity, loops: Loops, measured: Intervals) -> Symptom:
     counts = np.bincount(table.name[rows], minlength=len(table.names))
     picking = counts * table.name_flags(classify.is_indexing)
     name = int((picking if picking.any() else counts).argmax())
-    return Symptom((loops.time & measured).total / 1e3, len(rows), table.names[name])
+    event = typical_event(table, rows[table.name[rows] == name])
+    return Symptom((loops.time & measured).total / 1e3, len(rows), event.name, event=event)
+
+
+def _most_frequent(table: EventTable, rows: Ints, time_ns: int) -> Symptom:
+    if not len(rows):
+        return Symptom(time_ns / 1e3)
+    event = typical_event(table, rows[table.name[rows] == np.bincount(table.name[rows]).argmax()])
+    return Symptom(time_ns / 1e3, len(rows), event.name, event=event)
 
 
 def _lock_holder(sampled: Sampled, time: Intervals) -> Symptom:

@@ -6,7 +6,6 @@ const EVIDENCE_TABS = {
   imbalance: "Ranks",
   communication: "Ranks",
   padding: "Operators",
-  small_ops: "Operators",
   python: "Code",
   memory_growth: "Memory",
   out_of_memory: "Memory",
@@ -30,16 +29,24 @@ function stepInTimeline(capture, number, stepNumber) {
   return { ...rankInTimeline(number), zoom: step && [step.start_us, end].map((time) => time + rank.aligned_start_us) };
 }
 
+/** One small operator shows little. The milliseconds around it show how many there are. */
+function amongOthers(capture, number, event) {
+  const at = event.start_us + capture.ranks.find((one) => one.rank === number).aligned_start_us;
+  return { ...eventInTimeline(number, event), zoom: [at - 1000, at + 1000] };
+}
+
 function evidenceFor(capture, finding) {
   const rank = finding.event?.[0] ?? capture.telling.find((number) => finding.ranks.includes(number)) ?? finding.ranks[0];
   const tab = EVIDENCE_TABS[finding.id];
   if (tab) return { tab, rank, call: null, place: tab === "Code" ? finding.where : null };
+  if (finding.event && finding.id === "small_ops") return amongOthers(capture, ...finding.event);
   if (finding.event) return eventInTimeline(...finding.event);
+  if (finding.fix?.endsWith("_optimizer")) return longestInTimeline(rank, "Optimizer.step");
   return finding.id === "graph_break" ? longestInTimeline(rank, "Torch-Compiled Region") : rankInTimeline(rank);
 }
 
 function gainFigure({ finding, gain, range }) {
-  if (gain) return [figure(gain, "saved by its fix"), note(range)];
+  if (gain) return [figure(gain, finding.fix === "capture_more_steps" ? "saved without this delay" : "saved by its fix"), note(range)];
   return isOver(finding) ? figure("Over", "a past hang") : figure("!", finding.saving ? "little gain by itself" : finding.id.replaceAll("_", " "));
 }
 

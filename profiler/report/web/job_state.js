@@ -7,9 +7,9 @@ const currentRun = (runs) => runs.findLast((run) => run.is_alive && run.state ==
 const isOver = (finding) => finding.id === "hang" && finding.cause === "ended";
 
 /** A file keeps the state that the job had when the report was made. */
-function stateText(source, run) {
+function stateText(source, run, withAge) {
   const age = Math.max(Date.now() / 1000 - run.heard_at, 0);
-  const heard = `Last heard at ${new Date(run.heard_at * 1000).toLocaleString()}${source.isLive ? `, ${longTime(age)} ago` : ""}.`;
+  const heard = `Last heard at ${new Date(run.heard_at * 1000).toLocaleString()}${withAge ? `, ${longTime(age)} ago` : ""}.`;
   return `${source.isLive ? "State" : "State when this file was made"}: ${run.state}. ${run.heard_at ? heard : ""}`;
 }
 
@@ -19,7 +19,7 @@ function jobStateBar(app) {
   async function show() {
     const runs = (await app.source.runs()).filter((one) => one.ranks.length);
     const run = currentRun(runs);
-    state.textContent = run ? `${runs.length > 1 ? `Run ${run.name}. ` : ""}${stateText(app.source, run)}` : "";
+    state.textContent = run ? `${runs.length > 1 ? `Run ${run.name}. ` : ""}${stateText(app.source, run, app.source.isLive)}` : "";
     const hang = run?.findings.find((finding) => finding.id === "hang" && !isOver(finding));
     const text = ALARMING_STATES.includes(run?.state) ? run.headline || hang?.message || `The job is ${run.state}.` : "";
     // A screen reader reads an alert again whenever it is rebuilt.

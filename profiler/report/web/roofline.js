@@ -44,10 +44,10 @@ function rooflinePlot({ rates, operators }, onPick) {
 function rooflineCard(app, roofline) {
   const limit = roofline.rates.source === "best_seen" ? "the best rate seen" : "the limit";
   const onPick = (one) => app.go(longestInTimeline(app.rank.rank, one.name, one.shapes));
-  const columns = [["Operator", "name"], ["Each step", "step_us", duration], ["Bound by", "bound"], [`Of ${limit}`, "share_of_limit", percent]];
+  const columns = [["Operator", "name"], [eachStep(app), "step_us", duration], ["Bound by", "bound"], [`Of ${limit}`, "share_of_limit", percent]];
   const plot = rooflinePlot(roofline, onPick);
   return card(
-    `How near operators are to ${limit}`,
+    `How near operators are to ${limit}${onRank(app)}`,
     plot && [plot, note(`The line is ${limit}: memory bandwidth on its slope, arithmetic on its flat part. A dot is an operator, larger if it takes longer. One far below the line uses the hardware poorly.`)],
     dataTable("roofline", roofline.operators.slice(0, ROOFLINE_ROWS), columns, { onPick }),
   );

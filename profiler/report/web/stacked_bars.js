@@ -5,7 +5,7 @@ const PHASES = [
   ["forward", "Forward"],
   ["backward", "Backward"],
   ["optimizer", "Optimizer"],
-  ["communication", "Communication"],
+  ["communication", "Communication less waiting"],
   ["waiting", "Waiting for other ranks"],
   ["other", "Other"],
 ];

@@ -12,10 +12,13 @@ const CAUSES = {
   recompile: ["violet", "Compilation"],
   startup: ["sand", "Start-up"],
   allocator: ["teal", "Allocator"],
-  unknown: ["other", "Unknown"],
+  unknown: ["other", "Not shown by the trace"],
 };
 
 const LARGEST_KERNELS = 5;
+
+const onRank = ({ capture, rank }) => (capture.ranks.length > 1 ? `, on rank ${rank.rank}` : "");
+const eachStep = ({ rank }) => (rank.steps.length ? "Each step" : "Time");
 
 const rankRows = (app) =>
   app.capture.ranks.map((rank) => ({
@@ -67,9 +70,9 @@ function findingsCard(app) {
 
 function kernelsCard(app, kernels) {
   const rows = kernels.toSorted((a, b) => b.step_us - a.step_us).slice(0, LARGEST_KERNELS);
-  const columns = [["Kernel", "name"], ["Does", "category"], ["Each step", "step_us", duration]];
+  const columns = [["Kernel", "name"], ["Does", "category"], [eachStep(app), "step_us", duration]];
   return card(
-    "What the GPU runs",
+    `What the GPU runs${onRank(app)}`,
     note("A kernel is one function that runs on the GPU. These take the most time."),
     dataTable("largest kernels", rows, columns, kernelLinks(app, kernels)),
     linkOn("See all kernels", () => app.go({ tab: "Kernels" })),

@@ -22,7 +22,7 @@ async function ranksView(app) {
     ["Duration", "duration_us", duration],
     ["Not hidden", "exposed_us", duration],
     ["Holds up the step", (row) => row.on_path_us ?? row.exposed_us, duration],
-    ["Waiting", "wait_us", duration],
+    ["Until the last rank came", "wait_us", duration],
     ["Came last", (row) => row.last && `Rank ${row.last[0]}`],
     ["Transfer", "transfer_us", duration],
     ["Bandwidth", "bytes_per_second", bandwidth],
@@ -37,7 +37,7 @@ async function ranksView(app) {
       card(
         "The mean step of each rank",
         stackedChart(rankRows(app)),
-        capture.ranks.length > 1 && note("Ranks that work in step all have the same step time. The one to blame is the one that does not wait."),
+        capture.ranks.length > 1 && note("Ranks that wait for each other have about the same step time. The one to blame is the one that waits least."),
       ),
     card("Ranks", dataTable("ranks", rows, rankColumns, { onPick: (row) => row.problem || app.go(rankInTimeline(row.rank)) })),
     calls.length > 0 &&

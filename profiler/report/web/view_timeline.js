@@ -132,6 +132,7 @@ async function timelineView(app) {
   const spot = meantSpot(lanes, key, search.value) ?? spotOf(lanes, key);
   if (kept?.length === 2) show(...kept);
   if (spot && !kept) reveal(spot, true);
+  else if (spot && key !== eventKey(spot)) reveal(spot);
   else showDetails(spot);
 
   const toolbar = controls(

@@ -98,10 +98,12 @@ def nearness(rank: RankSummary, job: Job) -> str:
 def largest_kernels(rank: RankSummary) -> str:
     times = Counter[str]()
     for kernel in rank.kernels:
-        times[shortened(kernel.name, 60)] += round(kernel.step_us) * (kernel.kind == "compute")
+        times[kernel.name] += round(kernel.step_us) * (kernel.kind == "compute")
     for operator in () if rank.device else rank.operators:
         times[operator.name] += round(operator.step_self_host_us) * (not operator.is_range)
-    names = ", ".join(f"{name} ({duration(time)})" for name, time in times.most_common(_LISTED_NAMES) if time)
+    names = ", ".join(
+        f"{shortened(name, 60)} ({duration(time)})" for name, time in times.most_common(_LISTED_NAMES) if time
+    )
     return f"The largest {'kernels' if rank.device else 'operators'}: {names}." if names else ""
 
 

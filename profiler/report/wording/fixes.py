@@ -9,7 +9,9 @@ from profiler.analysis.problems import (
     LastingSlowdown,
     LostWork,
     Problem,
+    RanOut,
     RunGrowth,
+    SlowStart,
     SmallBatch,
     Stalls,
     Straggler,
@@ -18,6 +20,7 @@ from profiler.report.wording import gpus
 from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
 from profiler.report.wording.whole_job import checkpoint_interval
+from profiler.store.memory_history import MemoryHistory
 
 FIXES = {
     "foreach_optimizer": "Pass foreach=True to the optimizer.",
@@ -55,7 +58,8 @@ FIXES = {
     "prefetch": "Load the next batch while this one trains: wrap the source in an IterableDataset, and iterate over "
     "DataLoader(dataset, batch_size=None, num_workers=1).",
     "prepare_once": "Make these tensors once, before the loop, and index into them in each step.",
-    "run_less_often": "If training does not need its result, run it under `if step % 100 == 0:`.",
+    "run_less_often": "If training does not need its result, run it under `if step % 100 == 0:`. If it makes the "
+    "next batch, move it into a Dataset with DataLoader workers.",
     "speed_up_python": "Replace that Python with tensor operators, or compute its result once and keep it.",
     "move_thread_to_process": "Run that thread's work in another process, as multiprocessing.Process does.",
     "freeze_gc": "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
@@ -127,6 +131,12 @@ def advice(problem: Problem, job: Job) -> str:
         special = "DataLoader(..., persistent_workers=True)."
     elif isinstance(problem, RunGrowth) and problem.growth.holder == "process":
         special = f"{FIXES['release_tensors']} If there is none, it is Python's objects, or malloc's fragments."
+    elif isinstance(problem, RanOut) and problem.shortage == "host" and _had_room(problem.memory):
+        special = (
+            "It held less than half of its limit, so it asked for very much at once. Check the sizes at that line."
+        )
+    elif isinstance(problem, SlowStart) and (problem.parts[0].where or "").startswith("before "):
+        special = "Start the script with `profiler run`, which names the lines that take that time."
     elif isinstance(problem, SmallBatch):
         special = f"Decode {problem.decoding.larger_batch} sequences at once."
     elif isinstance(problem, Communication):
@@ -140,14 +150,18 @@ def advice(problem: Problem, job: Job) -> str:
     elif isinstance(problem, LastingSlowdown):
         capture = "Its capture" if problem.capture else "A capture (profiler trigger)"
         special = f"Undo what changed at that step. {capture} shows the slower steps."
-    elif isinstance(problem, Straggler) and (problem.throttle or problem.is_shared):
+    elif isinstance(problem, Straggler) and problem.is_slow_device:
         special = gpus.advice(problem)
     elif problem.fix == "check_host" and not job.has_traces:
         special = (
             "The monitor sees it run the same code as the others. Check its host for throttling or other processes. "
-            "To see whether its batches are larger, run: profiler trigger"
+            "A capture (profiler trigger) shows whether its batches are larger."
         )
     return special or FIXES[problem.fix or ""].replace("{device}", job.device)
+
+
+def _had_room(memory: MemoryHistory) -> bool:
+    return bool(memory.fullest_of_late and memory.host_limit and 2 * memory.fullest_of_late.host < memory.host_limit)
 
 
 def saving(problem: Problem, job: Job) -> str:
@@ -161,7 +175,8 @@ def saving(problem: Problem, job: Job) -> str:
     if gain.is_additional and gain.likely_us < gain.high_us / 10:
         return "The fixes above save most of the same time."
     likely = f"{roughly(gain.likely_us)} more" if gain.is_additional else job.each_step(roughly(gain.likely_us))
-    return f"Saves about {likely} ({between(gain.low_us, gain.high_us)})."
+    subject = "Removing the delay would save" if problem.fix == "capture_more_steps" else "Saves"
+    return f"{subject} about {likely} ({between(gain.low_us, gain.high_us)})."
 
 
 def alternative(fix: str, gain: Gain, job: Job) -> str:

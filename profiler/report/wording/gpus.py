@@ -3,7 +3,7 @@
 from profiler.analysis.problems import Straggler
 from profiler.figures import ranks_label
 from profiler.plurals import counted
-from profiler.store.gpu_health import GpuHealth
+from profiler.store.gpu_health import GpuHealth, Throttle
 
 _THROTTLES = {
     "heat": "is throttled by heat",
@@ -18,16 +18,16 @@ _ADVICE = {
     "settings": "Give that GPU the others' clocks, with nvidia-smi --reset-applications-clocks.",
 }
 _TAKE_OUT = "Take that host out of the job, and have the GPU checked."
-_CAPTURE = "To see more, run: profiler trigger"
+_CAPTURE = "A capture sees more, and `profiler trigger` asks a running job for one."
 
 
 def slow_device(late: Straggler) -> tuple[str, list[str]]:
     """A sentence for the message, and the evidence."""
-    gpu, said, evidence = late.worst.gpu, "", []
+    gpu, said, evidence = late.worst.gpu, "", list[str]()
     if late.is_slow_device and late.worst.device_slowness:
         work = "the optimizer's step" if late.worst.is_speed_from_optimizer else "the passes that have no collective"
         said = f" Its GPU takes {late.worst.device_slowness - 1:.0%} longer than the others' for {work}."
-        evidence.append("The delay is what that speed would cost over all of the step's kernels.")
+        said += " The delay assumes that all of its kernels are that slow."
     if gpu:
         if late.throttle:
             said += f" GPU {gpu.index} {_THROTTLES[late.throttle]}."
@@ -37,17 +37,21 @@ def slow_device(late: Straggler) -> tuple[str, list[str]]:
     return said, evidence
 
 
-def advice(late: Straggler) -> str | None:
+def advice(late: Straggler) -> str:
     if late.throttle:
         return _ADVICE.get(late.throttle, _TAKE_OUT)
     if late.is_shared:
         return "Move the other processes off that GPU. nvidia-smi lists them."
-    return None
+    if late.usual_clock_mhz:
+        return f"NVML shows no throttling that sets that GPU apart. {_TAKE_OUT}"
+    return "Check that GPU for throttling and for other processes, with nvidia-smi, or take its host out of the job."
 
 
-def unwell(rank: int, gpu: GpuHealth) -> str | None:
-    """Busy GPUs often run at their power limit, so that is no news by itself."""
-    faults = [_THROTTLES[one] for one in gpu.throttled_by if one not in ("power", "settings")][:1]
+def unwell(rank: int, gpu: GpuHealth, throttle: Throttle | None, is_shared: bool) -> str | None:
+    """`throttle` and `is_shared` set it apart from the others. Busy GPUs often all run at their power limit."""
+    throttle = next((one for one in gpu.throttled_by if one not in ("power", "settings")), throttle)
+    faults = [_THROTTLES[throttle]] if throttle else []
+    faults += ["is shared with other processes"] * is_shared
     faults += [f"has had {counted(gpu.memory_errors, 'memory error')} that could not be corrected"] * bool(
         gpu.memory_errors
     )

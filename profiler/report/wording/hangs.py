@@ -13,12 +13,12 @@ from profiler.user_code import with_own_line
 
 _MOST_GROUPS = 4
 _ADVICE = {
-    "find_what_blocks": "Look at what that code waits for, such as storage or a lock, and at that rank's log and host.",
+    "find_what_blocks": "Look at what it waits for there, such as storage or a lock, and at its log and host.",
     "match_collectives": "Every rank of a group must make the same collectives in the same order. Look for one under a "
     "condition that differs between ranks, or for data that runs out on one of them.",
     "check_device": "Look in that host's system log for an Xid error, and for a kernel of your own that may never end.",
-    "check_network": "Check the network, and each host's log for a GPU error. With TORCH_NCCL_ENABLE_TIMING=1, "
-    "a stuck GPU can be named.",
+    "check_network": "Check the network, and each host's log for a GPU error. If it is not set yet, "
+    "TORCH_NCCL_ENABLE_TIMING=1 lets a stuck GPU be named.",
     "find_cause_of_death": "Look in that host's system log for the out-of-memory killer, and in that rank's log for a "
     "crash.",
 }

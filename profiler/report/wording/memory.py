@@ -29,7 +29,7 @@ def memory_lines(ranks: list[RankSummary]) -> list[str]:
         if memory.device == "cpu"
         else f"Tensors on {memory.device} peak at {size(memory.peak_bytes)}, in {memory.peak_operator}."
         for memory in rank.memory[:2]
-        if memory.device not in whole and (memory.device != "cpu" or not whole)
+        if memory.device not in whole and (memory.device != "cpu" or not (whole or rank.device))
     ]
 
 
@@ -37,6 +37,8 @@ def not_checked(ranks: list[RankSummary]) -> list[str]:
     budget, is_ours = ranks[0].memory_budget, ranks[0].run is not None
     if not any(rank.memory for rank in ranks):
         return ["memory. Capture with with_memory: true."]
+    if ranks[0].device and all(memory.device == "cpu" for rank in ranks for memory in rank.memory):
+        return ["the GPU's memory, of which the trace has no events."]
     if budget is None or budget.weights_bytes is None:
         remedy = "Call attach(model, optimizer)." if is_ours else "A capture with this profiler counts them."
         return [f"the memory of the weights and the optimizer's state. {remedy}"] * (ranks[0].source != "record")

@@ -9,12 +9,15 @@ from profiler.store.monitor_record import MonitorRecord
 
 RankLine = tuple[int, State, str | None, str | None]
 """A rank with its state, why it does not run, and where it is."""
-NOBODY_WAITS = "No rank was waiting in a collective when these dumps were taken."
+MAY_BE_RUNNING = "Dumps of a job that is running can look the same. If it was running, it is no hang."
 ONLY_COUNTS_DIFFER = "No call is pending, and only the ranks' counts differ. If the job was running, it is no hang."
 
 
 def headline(run: MonitoredRun, failed: MonitorRecord | None, silent: list[int], job: Job) -> str:
     """`failed` is the first rank that did."""
+    if failed and failed.ended and _has_only_waited(run, failed.rank):
+        # A rank that times out first has only waited longest.
+        return f"The job {how_it_ended(failed.ended)}, after it had hung in step {failed.step}."
     if failed and failed.ended:
         where = f", at {failed.failure.where}" if failed.failure and failed.failure.where else ""
         first = " It was the first to fail." * (job.has_ranks and not failed.has_lost_a_peer)
@@ -27,12 +30,17 @@ def headline(run: MonitoredRun, failed: MonitorRecord | None, silent: list[int],
     return "The job is starting, and has finished no step yet." * (run.state == "starting")
 
 
+def _has_only_waited(run: MonitoredRun, rank: int) -> bool:
+    hangs = [finding for finding in run.findings if finding.is_ongoing_hang and finding.fix != "find_cause_of_death"]
+    return bool(hangs) and rank not in hangs[0].ranks
+
+
 def run_verdict(run: MonitoredRun, step_us: float | None, job: Job) -> str:
     """`step_us` is the mean step."""
     if run.headline or run.findings:
         return " ".join(filter(None, [run.headline, *(finding.message for finding in run.findings[:1])]))
     if step_us is None:
-        return "The job has made too few steps for the monitor, which leaves out the first ten and those of a capture."
+        return "The monitor's latest record has too few steps. It leaves out the first ten, and those of a capture."
     late_rank, limit = "late rank, " * job.has_ranks, " in what it can tell" * bool(run.warnings)
     return (
         f"A step takes {duration(step_us)}. The monitor has found no {late_rank}hang, stall, slowdown, leak or wait "
@@ -80,6 +88,13 @@ def still_starting(where: str | None, seconds: float | None) -> str:
 
 def from_steps(first: int, last: int) -> str:
     return f"This is from steps {first} to {last}."
+
+
+def nobody_waits(unseen: list[int]) -> str:
+    """`unseen` are the ranks that have no dump, or an empty one."""
+    if unseen:
+        return f"Whether the job hung cannot be told, since no call of {ranks_label(unseen).lower()} can be read."
+    return "No rank was waiting in a collective when these dumps were taken."
 
 
 def no_dump(ranks: list[int]) -> str:

@@ -11,6 +11,8 @@ from profiler.trace import classify, work_kinds
 from profiler.trace.table import Mask
 
 _MOST_BETWEEN_MATMULS = 10
+# After a large operator has emptied the CPU's caches, even a view can take long enough to count as work.
+_SLOW_VIEW_NS = 200_000
 _ALIGNMENT, _LEAST_ALIGNED_SIZE = 8, 64
 # A good matmul reaches about this much of a device's peak.
 _REACHABLE_SHARE = 0.6
@@ -23,7 +25,8 @@ _ON_AN_UNKNOWN_DEVICE = (0.85, 0.45, 0.15)
 def find_stepwise_attention(work: Work) -> Waste:
     """A softmax that only elementwise steps part from a batched matmul on either side, forward or backward."""
     is_mask = work.called_by(work_kinds.is_random_mask)
-    others = np.flatnonzero(~np.isin(work.kind, ("elementwise", "copy", "dropout")) & ~is_mask)
+    is_slow_view = (work.kind == "other") & (work.duration < _SLOW_VIEW_NS) & (not work.on_device)
+    others = np.flatnonzero(~np.isin(work.kind, ("elementwise", "copy", "dropout")) & ~is_mask & ~is_slow_view)
     is_product = (work.kind == "matmul") & (
         work.owned_by(work_kinds.is_batched_product)
         | ~work.owned_by(lambda name: work_kinds.operator_kind(name) == "matmul")
@@ -37,7 +40,8 @@ def find_stepwise_attention(work: Work) -> Waste:
     if work.on_device:
         products, softmax = (1.1, 0.6, 0.25), (0.15, 0.03, 0.0)
     else:
-        products, softmax = (1.7, 1.2, 0.8), (0.7, 0.35, 0.1)
+        # With long sequences and small heads, the matmuls spend most of their time on the scores' memory.
+        products, softmax = (1.7, 1.2, 0.5), (0.7, 0.35, 0.1)
         # On a CPU, scaled_dot_product_attention with dropout also goes step by step.
         is_chosen &= not (is_mask[1:] & (work.kind[:-1] == "softmax")).any() and not (is_mask & is_chosen).any()
     kept = leaving(

@@ -108,6 +108,8 @@ UNSEEN_DEVICE_SHARE = 0.05
 
 LEAST_STALL_US = 200_000
 """In all. Less is lost to the scheduler in any run."""
+LEADING_STARTUP_SECONDS = 20
+"""From here a slow start may be told before a slow step. Importing torch alone can take half of that."""
 LEAST_STARTUP_SECONDS = 2.5
 """Of the job's own start-up, without imports. Building a small model and its optimizer takes less."""
 SAME_SLOWDOWN_STEPS = 30

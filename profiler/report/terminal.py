@@ -4,6 +4,7 @@ from rich.console import Console
 
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock, with_causes
+from profiler.analysis.thresholds import LEADING_STARTUP_SECONDS
 from profiler.figures import duration, size
 from profiler.plurals import counted
 from profiler.ranks import format_ranks
@@ -35,7 +36,14 @@ def render(summary: Summary, console: Console) -> None:
 
 
 def _costs_more(run: MonitoredRun, of_capture: list[Finding], clock: WallClock) -> bool:
-    own = max(map(clock.share_of, unreported(run.findings, of_capture)), default=0)
+    """A start-up of a few seconds is most of a short trial, and nothing in the job that is tried."""
+    is_brief = clock.seconds_in("startup", "compile") < LEADING_STARTUP_SECONDS
+    findings = [
+        one
+        for one in unreported(run.findings, of_capture)
+        if not (is_brief and of_capture and one.fix == "prepare_before_the_job")
+    ]
+    own = max(map(clock.share_of, findings), default=0)
     return own > max(map(clock.share_of, of_capture), default=0)
 
 

@@ -67,7 +67,7 @@ def test_a_job_that_holds_the_gil_is_placed_and_sigterm_ends_it(launch):
 
 
 def test_analyse_calls_a_job_silent_as_soon_as_status_does():
-    write_job(Path("out"), 8, slow=None)
+    write_job(Path("out"), 8, slow=3)
     assert analyse("out").runs[0].state == "running"
     for status in Path("out/control").rglob("rank*.json"):
         os.utime(status, (1, 1))

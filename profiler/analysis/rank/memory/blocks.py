@@ -72,7 +72,7 @@ def find_blocks(activity: Activity, windows: StepWindows, events: Ints, tensors:
         unpaired = np.setdiff1d(np.flatnonzero(size < 0), blocks.freed)
         was_gradient = (unpaired < first_gradient) & np.isin(-size[unpaired], blocks.size[is_gradient])
         blocks.add_from_before(unpaired, -size[unpaired], np.where(was_gradient, GRADIENTS, OTHER))
-    elif len(windows.start) == 1 and windows.numbers not in ([], [0]):
+    elif tensors.weights and len(windows.start) == 1 and windows.numbers not in ([], [0]):
         # The host's does not. What this step leaves behind, the step before has left too, until it was replaced.
         left = np.flatnonzero(is_alive & np.isin(blocks.part, (GRADIENTS, ACTIVATIONS)))
         clearing = activity.host_time(activity.host_named(classify.is_clearing_gradients)).start

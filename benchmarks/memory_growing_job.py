@@ -26,7 +26,7 @@ class Samples(torch.utils.data.Dataset):
 
 
 def work(model, batch, step):
-    rows = {"graphs": EACH // 1024, "uneven": random.randint(1, int(CACHE * 200))}.get(KIND, 64)
+    rows = {"graphs": EACH // 1024, "uneven": random.randint(1, 1 + int(CACHE * 200))}.get(KIND, 64)
     loss = model(torch.ones(rows, 4)).tanh().mean()
     if KIND == "graphs":
         kept.append(loss)

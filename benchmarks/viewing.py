@@ -73,7 +73,7 @@ def ours_shown(page, logdir):
     with tensorboard("profiler.report.tensorboard_tab", "StepProfilerPlugin", logdir) as address:
         began = time.perf_counter()
         page.goto(f"{address}/#step_profiler")
-        page.frame_locator("iframe[src*='step_profiler']").get_by_text("Where the mean step went").wait_for()
+        page.frame_locator("iframe[src*='step_profiler']").get_by_text("Where the mean recorded step went").wait_for()
         elapsed = time.perf_counter() - began
         page.goto("about:blank")
         return elapsed

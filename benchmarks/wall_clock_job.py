@@ -144,7 +144,8 @@ def transformers_trainer():
         def get_eval_dataloader(self, _=None):
             return self._as_dicts(evaluation_loader())
 
-        def save_model(self, *_, **__):
+        def save_model(self, output_dir, **_):
+            os.makedirs(output_dir, exist_ok=True)
             if RANK == 0:
                 torch.save(SlowToSave(), "checkpoint.pt")
 

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,13 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr("tempfile.tempdir", None)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """A capture adds no hooks in a process that has compiled, so an earlier test's compilations must not count."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.clear_compilation_metrics()
 
 
 @pytest.fixture(scope="session")

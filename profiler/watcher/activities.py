@@ -41,7 +41,7 @@ def doing_at_startup(stack: Stack, name_line: NameLine) -> Doing:
     called = stack[own + 1 :]
     if is_compiling(called):
         return Doing("compile", where)
-    if any(frame.file.startswith("<frozen importlib") for frame in called):
+    if is_importing(called):
         return Doing("startup", None, "imports")
     if any(frame.function in ("init_process_group", "init_device_mesh", "new_group") for frame in called):
         detail = "process_group"
@@ -50,6 +50,10 @@ def doing_at_startup(stack: Stack, name_line: NameLine) -> Doing:
     ):
         detail = "loading"
     return Doing("startup", where, detail)
+
+
+def is_importing(stack: Stack) -> bool:
+    return any(frame.file.startswith("<frozen importlib") for frame in stack)
 
 
 def is_compiling(stack: Stack) -> bool:

@@ -1,8 +1,8 @@
-"""When the job last made progress: a step, a batch, a pass, a collective, bytes written, or more of a compilation."""
+"""When the job last made progress: a step, a batch, a pass, a collective, bytes written, compiling or importing."""
 
 from profiler.store.journal import TIMER, Entries
 from profiler.store.journal_notes import StackSample
-from profiler.watcher.activities import is_compiling, is_saving, modules_in
+from profiler.watcher.activities import is_compiling, is_importing, is_saving, modules_in
 from profiler.watcher.job_process import Process
 
 # A log that says "still waiting" writes less than this in a hang.
@@ -36,7 +36,7 @@ class Progress:
     def take_sample(self, sample: StackSample) -> None:
         """Without attach(), samples that move from module to module are the only sign of forward passes."""
         stack = sample.stack
-        position = hash(stack[-1] if is_compiling(stack) else modules_in(stack))
+        position = hash(stack[-1] if is_compiling(stack) or is_importing(stack) else modules_in(stack))
         if position != self._position:
             self.note(sample.at)
         self._position, self._is_saving = position, is_saving(stack)

@@ -248,7 +248,9 @@ def test_memory_is_stacked_by_part_and_the_wall_clock_is_shown(page):
     page.get_by_text("See the memory over time").click()
     is_open(page, "Memory")
     expect(page.locator(".legend")).to_contain_text("WeightsGradientsOptimizer stateActivations")
-    expect(page.locator("main")).to_contain_text(re.compile("weights 1.05 MB.*fits.*The limit of .* is far above"))
+    expect(page.locator("main")).to_contain_text(
+        re.compile("weights 1.05 MB.*a batch of up to.*The limit of .* is far above")
+    )
     assert page.locator("svg .area").count() >= 4
     show(page, "Monitor")
     expect(page.locator("section", has_text="The wall clock")).to_contain_text("went to steps that were kept")

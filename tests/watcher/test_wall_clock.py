@@ -91,6 +91,15 @@ def test_passes_that_every_step_has_are_training():
     assert seconds_by_activity(job.end().wall_clock) == {"training": 21}
 
 
+@pytest.mark.parametrize("moves", [True, False])
+def test_an_import_that_goes_on_is_no_hang(moves):
+    job, importing = Training(hang_seconds=3), Frame("<frozen importlib._bootstrap>", 1, "_find_and_load")
+    for module in range(10):
+        job.stack_below = [Frame(f"/lib/python3.11/site-packages/large/part{module * moves}.py", 1, "<module>")]
+        job.spend(1, importing)
+    assert bool(job.events()) != moves
+
+
 def test_a_long_evaluation_is_no_hang_and_a_stuck_one_is():
     job = Training(hang_seconds=3)
     job.learn(20), job.evaluate(100)

@@ -28,6 +28,7 @@ _LEAST_BYTES, _LEAST_SECONDS = 100e6, 10
 _SHARE_OF_ROOM, _LEAST_BYTES_IN_SMALL_ROOM = 0.15, 10e6
 # Memory rises and falls within a step too.
 _LEAST_STEPS, _TIMES_THE_NOISE = 10, 3
+_SLOWING_FACTOR = 1.5
 _HORIZON_SECONDS = 30 * 86400
 
 
@@ -134,6 +135,11 @@ class MemoryWatch:
         earlier = (one for one in self._chart.levels if one.seconds < first.seconds and growth.holder == "workers")
         grown = growth.levels[-1] - max([growth.levels[0], *(one.workers for one in earlier)])
         if grown < _LEAST_BYTES_IN_SMALL_ROOM or last.step - first.step < _LEAST_STEPS:
+            return False
+        # A cache fills ever more slowly, and any short stretch of that looks even.
+        began = first.seconds - (last.seconds - first.seconds)
+        before = next(one for one in self._floors.levels if one.seconds >= began or one is self._floors.levels[-1])
+        if growth.levels[0] - getattr(before, growth.holder) > _SLOWING_FACTOR * grown:
             return False
         # What has no file there is mapped by some process. If that is one of ours, it shows as that process's.
         since = self._job.unix_seconds(self._job.began_ns) + first.seconds

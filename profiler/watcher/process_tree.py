@@ -12,10 +12,11 @@ from pathlib import Path
 from profiler.store.memory_history import Level
 
 _FIGURE = re.compile(rb"^(VmHWM|VmSwap|Rss\w+|Private_\w+):\s+(\d+) kB", re.MULTILINE)
+_SHARED_TENSOR = re.compile(rb"^(\w+)-(\w+) .* /dev/shm/torch_", re.MULTILINE)
 _WORKER_NAME = b"Name:\tpt_data_worker"
 # Telling a child's own pages from shared ones walks its page tables, so that gets this share of the time.
 _SHARE_OF_TIME = 0.001
-_READS_FOR_EACH_SEARCH, _MOST_FILES = 10, 20_000
+_READS_FOR_EACH_SEARCH, _MOST_FILES, _LEAST_UNREAD_BYTES = 10, 20_000, 10_000_000
 
 
 class ProcessTree:
@@ -23,6 +24,7 @@ class ProcessTree:
         self.peak_bytes = 0
         """Of the job's own process, as the kernel has it."""
         self._pid, self._reads, self._walk_at = pid, 0, 0.0
+        self._mapped, self._read_maps_at = 0, 0.0
         self._parent_threads: dict[int, list[str]] = {}
         self._inherited: dict[int, int] = {}
         """For each child, the resident bytes that it shares with others. The one that was looked at last comes last."""
@@ -47,7 +49,18 @@ class ProcessTree:
             level.workers += private * status.startswith(_WORKER_NAME)
             level.children += private * (not status.startswith(_WORKER_NAME))
         level.dev_shm, self._reads = dev_shm_usage()[0], self._reads + 1
+        if level.dev_shm > level.shared + _LEAST_UNREAD_BYTES:
+            level.shared = max(level.shared, min(self._shared_tensors(), level.dev_shm))
         return level
+
+    def _shared_tensors(self) -> int:
+        """A batch that the process holds and has not read takes memory, and is not in its resident size."""
+        if time.monotonic() > self._read_maps_at:
+            began, maps = time.thread_time(), _read(f"/proc/{self._pid}/maps")
+            found = _SHARED_TENSOR.findall(maps) if b"/dev/shm/torch_" in maps else []
+            self._mapped = sum(int(end, 16) - int(start, 16) for start, end in found)
+            self._read_maps_at = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_TIME
+        return self._mapped
 
     def _walk(self, child: int, resident: int) -> None:
         """Writing to an inherited page copies it, which the resident size does not show."""

@@ -1,12 +1,14 @@
 """Memory that grows, and jobs that die of it: on a fake clock, and in real processes."""
 
 import math
+import os
 import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fake_job import FakeJob
 from support import cli, job, wait_for
 
@@ -91,6 +93,22 @@ def test_what_levels_off_or_comes_and_goes_is_no_leak(holders):
     job = Growing(**holders)
     job.train(600, 0.5)
     assert (job.events(), leaks(job.end())) == ([], [])
+
+
+def test_a_cache_that_fills_ever_more_slowly_is_never_told():
+    job = Growing(
+        process=lambda seconds: 400 + 2000 * (1 - math.exp(-seconds / 5)) + 12 * min(seconds, 30), limit=99 * GB
+    )
+    job.train(600)
+    assert not job.events()
+
+
+def test_a_batch_that_is_held_and_never_read_counts():
+    loader = torch.utils.data.DataLoader(
+        [0] * 4, num_workers=1, collate_fn=lambda _: torch.ones(5 * MB), multiprocessing_context="fork"
+    )
+    kept = list(loader)
+    assert ProcessTree(os.getpid()).read(0, 0).shared >= sum(batch.nbytes for batch in kept)
 
 
 def test_a_finding_goes_when_its_cache_is_full():

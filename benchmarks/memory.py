@@ -4,6 +4,7 @@ PART is `fits` or `leaks`.
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -58,7 +59,11 @@ def watch(kind, megabytes_a_second, seconds, size):
     """The holders that `status` calls growing within that many seconds of the job's first step."""
     with tempfile.TemporaryDirectory(prefix="memory-") as folder:
         command = [sys.executable, GROWING_JOB, kind, str(megabytes_a_second), str(seconds), str(size)]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
+        # Workers that make large batches often fragment their heap, which would be a second, true leak.
+        environment = os.environ | ({"MALLOC_MMAP_THRESHOLD_": "131072"} if kind == "batches" else {})
+        with subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as job:
             found = set()
             while job.poll() is None and not found:
                 time.sleep(0.5)

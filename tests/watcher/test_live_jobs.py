@@ -46,7 +46,7 @@ def test_a_steady_straggler_is_named_with_its_place_and_cost(ranks, name, rank):
     assert blamed(run) == [("straggler", [rank])]
     assert run.findings[0].where.endswith(" in augment")
     assert run.findings[0].gain_us == pytest.approx(30_000, rel=0.25)
-    assert cli("status", ranks[0] / name, "--check", status=1).stdout.startswith("The job has stopped")
+    assert cli("status", ranks[0] / name, "--check", status=1).stdout.startswith("The job has finished")
 
 
 @pytest.mark.alone

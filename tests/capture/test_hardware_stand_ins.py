@@ -106,7 +106,7 @@ def test_nsight_opens_and_closes_its_range_on_windows_and_triggers(monkeypatch):
         calls.append("operators off")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(
         torch.cuda, "profiler", SimpleNamespace(start=lambda: calls.append("start"), stop=lambda: calls.append("stop"))
     )

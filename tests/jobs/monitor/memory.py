@@ -48,4 +48,5 @@ with Profiler(config) as prof:
                 break
         elif way == "worker" and workers_have_been_seen():
             os.kill(int(worker), signal.SIGKILL)
+            time.sleep(300)  # Torch's handler of SIGCHLD ends this with its error.
         prof.step()

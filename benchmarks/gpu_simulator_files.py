@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import time
 from bisect import bisect_right
 from collections import Counter
@@ -20,6 +21,7 @@ from profiler.watcher.wall_clock import unix_offset_ns
 from profiler.watcher.watcher import Watcher
 
 THREAD, TIMEOUT_SECONDS, SAMPLE_SECONDS = 1, 100, 0.25
+_MINUTE_NS = 60 * 10**9
 _TORCH, _MAIN = "/env/site-packages/torch", Frame("/job/train.py", 30, "main")
 STACKS = {
     "main": [_MAIN],
@@ -86,7 +88,9 @@ def last_moment(programs):
 
 def write_records(folder, plan, programs):
     """A job that hangs is killed at its timeout, and any other stops."""
-    began_ns, offset, end = time.monotonic_ns(), unix_offset_ns(), last_moment(programs)
+    now, offset, end = time.monotonic_ns(), unix_offset_ns(), last_moment(programs)
+    # Watchers read the recorder at set times of the clock, so the seed says at which second of a minute the job begins.
+    began_ns = now + (random.Random(plan.seed).randrange(_MINUTE_NS) - now - offset) % _MINUTE_NS
     is_hung = any(ops[-1].done == NEVER for ops in programs)
     Path(folder).mkdir(parents=True)
     for rank, ops in enumerate(programs):
@@ -172,7 +176,9 @@ class _Rank(Process):
                 filter(None, calls_of(entries, groups, {name: format_ranks(own) for name, own in groups.items()}))
             )
             has_lost = bool(entries and entries[0]["record_id"])
-            answer = notes.Collectives(self._journal.words[STEP], 0, 0, [calls], [has_lost], [], False, [])
+            answer = notes.Collectives(
+                self._journal.words[STEP], self._ns(self._now), 0, 0, [calls], [has_lost], [], False, []
+            )
             answer.is_standing = message.about == "standing"
             self._journal.add_note(answer)
         return True

@@ -150,6 +150,8 @@ class Collectives(_Tagged):
     """The answer to the questions `collectives` and `standing`. Only the second is sure to say which have finished."""
 
     step: int
+    at: int
+    """When the reading began. Calls after that may be missing."""
     reading_ns: int
     """How long the reading held the job up."""
     native_thread: int

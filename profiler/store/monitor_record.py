@@ -182,9 +182,10 @@ class Arrivals(msgspec.Struct):
     timers: dict[str, list[float]]
     """As in the record. `waits` is the time in waits for collectives that Python made.
 
-    Beside a device, `kernels` is the passes and the optimizer's step. `own/passes`, `own/optimizer` and `own/between`
-    are the stretches without a collective, and `busy/...` the same where the device set their pace. `host_late` is how
-    long the device had to wait for the host in `own/between`, and `before_call` the same before a collective there.
+    Beside a device, `kernels` is the passes and the optimizer's step. `own/PART/EDGES` are the stretches without a
+    collective, where PART is `passes`, `optimizer` or `between`, and EDGES numbers the two edges of a kind of stretch.
+    `busy/PART/EDGES` is the same where the device set the pace. `host_late` is how long the device had to wait for the
+    host in `own/between`, and `before_call` the same before a collective there.
     """
     groups: list[tuple[str, str]]
     """Name and members."""

@@ -59,7 +59,7 @@ class ArrivalLog:
         steps = [one for one in self._new_steps() if one.step < answer.step]
         steps = steps[-(_STEPS_OF_A_LARGE_JOB if self._is_large else KEPT_STEPS) :]
         if self._log.on_device and calls:
-            self._learn(now, calls, whole_from)
+            self._learn(answer.at, calls, whole_from)
         if len(steps) < _LEAST_STEPS:
             return None
         self._next_step, offset = steps[-1].step + 1, self._job.unix_offset_ns
@@ -93,10 +93,10 @@ class ArrivalLog:
             optimizer_size=self.optimizer_size,
         )
 
-    def _learn(self, now: int, calls: list[Call], whole_from: float) -> None:
+    def _learn(self, read_at: int, calls: list[Call], whole_from: float) -> None:
         offset = self._job.unix_offset_ns
         times = [int(call.at * 1e9) - offset for call in calls]
-        self._device_work.learn(times, range(max(int(whole_from * 1e9) - offset, 0), now))
+        self._device_work.learn(times, range(max(int(whole_from * 1e9) - offset, 0), read_at))
         self._groups |= {(call.group, call.members): None for call in calls if len(self._groups) < _MOST_GROUPS}
 
     def _on_host(

@@ -13,10 +13,11 @@ from statistics import median
 from profiler.store.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS
 from profiler.watcher.step_log import Edge, StepLog
 
-_OWN = ("own/passes", "own/optimizer", "own/between")
 # With this share of a stretch still queued at its end, the device and not the host has set its length.
 _QUEUED_SHARE, _MOSTLY = 0.1, 0.8
 _USUAL_STEPS = 16
+# A time of zero means that the stretch was not seen.
+_SEEN_NS = 1000
 _Kind = tuple[int, int, int, int]
 
 
@@ -53,28 +54,28 @@ class DeviceWork:
                 last.on_device - first.on_device,
                 _part(first, last),
             )
-            is_own = (first.kind, first.name) == (PHASE_BEGINS, LOADER) or not self._has_calls.get(
-                _kind(first, last), True
-            )
+            kind = _kind(first, last)
             own["kernels"] += length * (part != "between")
-            if is_own:
-                own[f"own/{part}"] += length
+            if (first.kind, first.name) == (PHASE_BEGINS, LOADER) or not self._has_calls.get(kind, True):
+                name = f"{part}/{'.'.join(map(str, kind))}"
+                own[f"own/{name}"] += max(length, _SEEN_NS)
                 if part == "between":
                     own["host_late"] += max(last.on_host - first.on_device, 0)
                 elif last.on_device - last.on_host > _QUEUED_SHARE * length:
-                    own[f"busy/{part}"] += length
+                    own[f"busy/{name}"] += length
             elif part == "between" and first.on_host in self._known and (call := self._first_call(first, last)):
-                own["before_call"] += max(call - first.on_device, 1000)
+                own["before_call"] += max(call - first.on_device, _SEEN_NS)
         for own in found.values():
-            for part in ("passes", "optimizer"):
-                own[f"busy/{part}"] = own[f"own/{part}"] * (own[f"busy/{part}"] >= _MOSTLY * own[f"own/{part}"])
+            for name in [one for one in own if one.startswith("busy/")]:
+                whole = own[name.replace("busy/", "own/")]
+                own[name] = whole * (own[name] >= _MOSTLY * whole)
         return found
 
     def own_extra_ns(self, steps: Container[int], before: int) -> float:
         """How much more own work those steps have than the usual ones before step `before`."""
         earlier = [one.step for one in self._log.kept if one.step < before and one.is_counted and not one.is_slow]
         usual, chosen = (
-            [sum(own[name] for name in _OWN) for own in self.timers(wanted).values()]
+            [sum(own[name] for name in own if name.startswith("own/")) for own in self.timers(wanted).values()]
             for wanted in (set(earlier[-_USUAL_STEPS:]), steps)
         )
         return median(chosen or [0]) - median(usual or [0])

@@ -52,6 +52,27 @@ def test_a_rank_that_reads_the_loss_is_not_blamed(layout):
     assert any("cannot be seen" in text for text in run.warnings) == (layout in ("fsdp", "tensor"))
 
 
+def test_a_wait_that_came_after_the_recorder_was_read_is_not_taken_for_own_work():
+    """With this seed, a stretch with a receive passes between the reading and the watcher's next look."""
+    monitored("pipeline", seed=10, buffer=12, is_attached=False, layers=4, layer_seconds=0.017)
+    parts = [part for path in Path("out").rglob("*.monitor.json") for part in read_monitor_record(str(path)).arrivals]
+    own_us = [sum(max(times) for name, times in one.timers.items() if name.startswith("own/passes")) for one in parts]
+    backward_of_heaviest_stage_us = 1.2 * 2 * 4 * 17_000
+    assert 0 < max(own_us) < 1.05 * backward_of_heaviest_stage_us
+
+
+def test_a_rank_that_knows_more_of_its_stretches_than_its_peers_is_not_blamed():
+    monitored("pipeline")
+    for path in Path("out").rglob("*.monitor.json"):
+        record = read_monitor_record(str(path))
+        for part in record.arrivals if record.rank != 5 else ():
+            edges = max((name for name in part.timers if name.startswith("busy/passes")), key=part.timers.get)[5:]
+            del part.timers[f"own/{edges}"], part.timers[f"busy/{edges}"]
+        path.write_bytes(msgspec.json.encode(record))
+    run = analyse("out").runs[0]
+    assert blamed(run) == [] and not any("cannot be seen" in text for text in run.warnings)
+
+
 @pytest.mark.parametrize(("fault", "size", "found"), [("slow_loader", 0.5, "straggler"), ("stall", 2.0, "stall")])
 def test_a_late_host_is_named_at_its_line(fault, size, found):
     run = monitored("fsdp", fault=fault, size=size, syncs="all", steps=40)

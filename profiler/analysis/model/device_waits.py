@@ -33,16 +33,12 @@ def device_delays(records: list[MonitorRecord], timers: dict[str, Floats]) -> tu
     stages, sizes = _stages(records), np.array([record.arrivals[-1].optimizer_size for record in records])
     for stage in np.flatnonzero(np.bincount(stages) > 1).tolist():
         peers = np.flatnonzero(stages == stage)
-
-        def extra(name: str, peers: Indexes = peers) -> Floats:
-            return times[name][peers] - _usual(times[name][peers])
-
-        ratio = _ratios(times["busy/passes"][peers])
+        ratio = _ratios(*_like_for_like(timers, "busy/passes", peers))
         from_optimizer = np.isnan(ratio).mean(1) > 0.5
         for size in set(sizes[peers].tolist()) - {0} if from_optimizer.any() else ():
             is_alike = np.abs(sizes[peers] / size - 1) < thresholds.ALIKE_OPTIMIZER_SIZE
             is_chosen = from_optimizer & (sizes[peers] == size)
-            ratio[is_chosen] = _ratios(times["busy/optimizer"][peers] * is_alike[:, None])[is_chosen]
+            ratio[is_chosen] = _ratios(*_like_for_like(timers, "busy/optimizer", peers[is_alike]))[is_chosen[is_alike]]
         is_known = np.isnan(ratio).mean(1) <= 0.5
         usual_ratio = np.full(len(peers), np.nan)
         usual_ratio[is_known] = np.nanmedian(ratio[is_known], 1)
@@ -50,34 +46,34 @@ def device_delays(records: list[MonitorRecord], timers: dict[str, Floats]) -> tu
         ratio = np.where(np.isnan(ratio) | from_optimizer[:, None], usual_ratio[:, None], ratio)
         of_speed = times["kernels"][peers] * np.nan_to_num(ratio - 1) / np.nan_to_num(ratio, nan=1).clip(1).max(0)
         # A stretch may also hold the wait for a call that was made before it, unless the host came late to its end.
-        of_host = np.minimum(extra("own/between"), times["host_late"][peers])
-        of_host += extra("before_call") * (times["before_call"][peers] > 0).all(0)
-        delays[peers] = of_host + np.where(
-            from_optimizer[:, None],
-            np.maximum(of_speed, extra("own/passes") * _is_alike(times["own/passes"][peers])),
-            of_speed,
+        between, before_call, passes = (
+            np.subtract(*_like_for_like(timers, name, peers)) for name in ("own/between", "before_call", "own/passes")
         )
+        of_host = np.minimum(between, times["host_late"][peers]) + before_call
+        delays[peers] = of_host + np.where(from_optimizer[:, None], np.maximum(of_speed, passes), of_speed)
         speeds.slowness[peers] = usual_ratio
         speeds.is_from_optimizer[peers] = from_optimizer
     return delays, speeds
 
 
-def _usual(times: Floats) -> Floats:
-    """In each step, the lower of the two in the middle, so that of two ranks the faster one counts."""
-    return np.sort(times, 0)[(len(times) - 1) // 2]
+def _like_for_like(timers: dict[str, Floats], prefix: str, peers: Indexes) -> tuple[Floats, Floats]:
+    """Each rank's time in the stretches of that name, and the usual time for the same stretches, in each step.
+
+    Ranks learn at different times which stretches have no collective, so one counts only where two or more have it.
+    The usual time is the lower of the two in the middle, so that of two ranks the faster one counts.
+    """
+    own, usual = np.zeros((2, len(peers), next(iter(timers.values())).shape[1]))
+    for times in (times[peers] for name, times in timers.items() if name.startswith(prefix)):
+        count = (times > 0).sum(0)
+        middle = np.sort(times, 0)[len(peers) - 1 - count // 2, np.arange(times.shape[1])]
+        is_compared = (times > 0) & (count > 1)
+        own, usual = own + times * is_compared, usual + middle * is_compared
+    return own, usual
 
 
-def _is_alike(times: Floats) -> bool:
-    """Ranks that have yet to see where their collectives lie count nothing as their own."""
-    return bool((times > 0).all())
-
-
-def _ratios(times: Floats) -> Floats:
-    """Over the usual time, in the steps in which two or more ranks have one that is long enough to tell."""
-    known = np.where(times >= thresholds.LEAST_COMPARED_US, times, np.nan)
-    count = (~np.isnan(known)).sum(0)
-    usual = np.sort(known, 0)[np.maximum(count - 1, 0) // 2, np.arange(known.shape[1])]
-    return known / np.where(count > 1, usual, np.nan)
+def _ratios(own: Floats, usual: Floats) -> Floats:
+    """NaN where they are too short to tell."""
+    return own / np.where(np.minimum(own, usual) >= thresholds.LEAST_COMPARED_US, usual, np.nan)
 
 
 def _stages(records: list[MonitorRecord]) -> Indexes:

@@ -169,6 +169,7 @@ class MonitorRecorder:
         messages, has_lost_messages = self._waits.messages()
         return notes.Collectives(
             step=step,
+            at=began,
             reading_ns=monotonic_ns() - began,
             native_thread=next(
                 (kernel_id(one) for one in threading.enumerate() if one.ident == self._words[THREAD]), 0

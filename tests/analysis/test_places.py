@@ -162,7 +162,9 @@ def test_any_ranges_are_made_to_nest_and_keep_their_times(spans, width):
 @pytest.mark.alone
 def test_a_wait_for_data_is_followed_into_the_worker():
     job("places/loaders")
-    for folder, kind in {"few_workers": None, "spawned": "few_workers", "slow_sample": None}.items():
+    kinds = {"few_workers": None, "spawned": "few_workers", "slow_sample": None, "one_long_wait": "slow_sample"}
+    assert first_capture("one_short_wait").ranks[0].loader.kind == "few_workers"
+    for folder, kind in kinds.items():
         capture = first_capture(folder)
         assert capture.ranks[0].loader.kind == (kind or folder)
         assert (capture.findings[0].id, capture.findings[0].where) == (

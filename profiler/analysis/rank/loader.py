@@ -34,7 +34,8 @@ def find_loader_trouble(sampled: Sampled, waiting: Intervals, steps: int) -> Loa
         # Behind one slow sample, the other workers finish their batches and then stand idle.
         is_one_sample = fmean(others) < 0.5
     elif steps >= _STEPS_FOR_A_PATTERN:
-        is_one_sample = max(by_batch.values()) >= _MOST * by_batch.total()
+        # A worker that is always a little too slow gets ahead once recording slows the job, after one short wait.
+        is_one_sample = max(by_batch.values()) >= max(_MOST * by_batch.total(), weight.sum() / steps)
     else:
         return None
     if 2 * sum(wait.stack == NO_STACK for wait in answered) > len(answered):

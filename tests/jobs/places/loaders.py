@@ -48,6 +48,8 @@ if __name__ == "__main__":
     capture("few_workers", DataLoader(Samples([0.08] * 24), num_workers=2))
     capture("spawned", DataLoader(Samples([0.08] * 24), num_workers=1, multiprocessing_context="spawn"), work=0.03)
     capture("slow_sample", DataLoader(Samples([0] * 8 + [0.6] + [0] * 20), num_workers=2))
+    capture("one_long_wait", DataLoader(Samples([0] * 8 + [0.6] + [0] * 6), num_workers=1))
+    capture("one_short_wait", DataLoader(Samples([0] * 8 + [0.26] + [0] * 6), num_workers=1), work=0.1)
     capture("epoch_start", DataLoader(Samples([0] * 6), num_workers=2, worker_init_fn=open_files), epochs=3)
     capture("not_followed", iter(DataLoader(Samples([0.08] * 24), num_workers=2)))
     with contextlib.suppress(RuntimeError):

@@ -1,5 +1,6 @@
 """What sampling stacks costs a recorded step, and whether our shares of a Trainer job are py-spy's."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def sampling_cost():
 
     options = torch._C._profiler._ExperimentalConfig(trace_only=True)
     for _ in range(WINDOWS):
+        gc.collect()  # Otherwise the last window's events are freed during a step of this one.
         with torch.profiler.profile(experimental_config=options):
             train()
             for _ in range(PAIRS):

@@ -3,6 +3,8 @@
 import random
 import threading
 import time
+from collections import deque
+from statistics import median_low
 
 from profiler.capture.probes.loader_workers import Wait
 from profiler.capture.process.frames import namesakes, own_frame, stack_of
@@ -31,7 +33,9 @@ class PythonSamples:
         self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(own_frame())))
         self._began = self._covered = time.monotonic_ns()
         # Uneven intervals keep the samples from falling into step with the job. The job's own generator is left alone.
-        self._jitter, self._interval, self._cost, self._used_ns = random.Random(0), float(_INTERVAL_NS), 0.0, 0
+        self._jitter, self._interval, self._used_ns = random.Random(0), _INTERVAL_NS, 0
+        # Their median counts, since a garbage collection of the job's objects can fall into any one sample.
+        self._costs = deque([0], maxlen=5)
         self._switch_interval.shorten()
         self._unsubscribe = sample_stacks(self, self._began + _INTERVAL_NS)
 
@@ -53,10 +57,11 @@ class PythonSamples:
         used_before, self._used_ns = self._used_ns, time.thread_time_ns()
         # A long wait for the GIL uses this thread's time, and none of the job's.
         if sample.late_ns < _SHORT_WAIT_NS and self._used_ns > used_before > 0:
-            self._cost += (self._used_ns - used_before - self._cost) / (4 if self._cost else 1)
+            self._costs.append(self._used_ns - used_before)
         usual = _INTERVAL_NS << len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
         is_held_up = bool(sample.rival and sample.rival.held_up_ns)
-        self._interval = max(usual, _TIMES_ITS_COST * self._cost, _TIMES_THE_HOLD_UP * _INTERVAL_NS * is_held_up)
+        affordable = _TIMES_ITS_COST * median_low(self._costs)
+        self._interval = max(usual, affordable, _TIMES_THE_HOLD_UP * _INTERVAL_NS * is_held_up)
         return due
 
     def _keep(self, sample: Sample, weight_ns: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import inf
 from statistics import median_low
 from typing import Literal
 
@@ -65,8 +66,8 @@ class MemoryHistory(Struct, kw_only=True):
     held_at_error: list[HeldMemory] = []
 
 
-def steady_growth(levels: Sequence[Level], holder: Holder) -> Growth | None:
-    """Growth that shows in each part of the time, and still goes on."""
+def steady_growth(levels: Sequence[Level], holder: Holder, most_slowing: float = inf) -> Growth | None:
+    """Growth that shows in each part of the time, still goes on, and began at most `most_slowing` times as fast."""
     count = len(levels) - 2
     if count < 2 * _PARTS:
         return None
@@ -77,7 +78,8 @@ def steady_growth(levels: Sequence[Level], holder: Holder) -> Growth | None:
         return None
     mean, *rates = [(b - a) / (then - when) for (a, when), (b, then) in [(floors[0], floors[-1]), *pairwise(floors)]]
     is_steady = mean > 0 and min(rates) >= _LEAST_OF_RATE * mean and rates[-1] >= _LEAST_OF_RATE_NOW * mean
-    return Growth(holder, mean, [size for size, _ in floors]) if is_steady else None
+    is_slowing = sum(rates[:2]) > most_slowing * sum(rates[-2:])
+    return Growth(holder, mean, [size for size, _ in floors]) if is_steady and not is_slowing else None
 
 
 def usual_drop(levels: Sequence[Level], holder: Holder) -> int:

@@ -123,7 +123,7 @@ class MemoryWatch:
         for levels in (floors, list(self._recent)):
             least = max(_LEAST_BYTES_IN_SMALL_ROOM, _TIMES_THE_NOISE * usual_drop(levels, holder))
             while len(levels) >= _LEAST_POINTS:
-                growth = steady_growth(levels, holder)
+                growth = steady_growth(levels, holder, _SLOWING_FACTOR)
                 if growth and growth.levels[-1] - growth.levels[0] >= least and self._matters(growth, levels):
                     return growth
                 levels = levels[max(len(levels) // 5, 1) :]

@@ -1,5 +1,6 @@
 """The worker's entry point. It does what it was started for, and exits."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -22,15 +23,20 @@ def main(orders_json: str) -> None:
 
     exports = [RankFiles.of_manifest(Path(path)) for path in orders["manifests"]]
     finish_all(exports)
-    if exports and os.getppid() != orders["job"]:
-        finish_all(left_by_same_rank(exports[-1]))
+    status = 0
     try:
         for source, destination, is_move in orders["copies"]:
             deliver_folder(Path(source), destination)
             if is_move:
                 shutil.rmtree(source, ignore_errors=True)
     except Exception as error:
-        sys.exit(f"[profiler] {error}")
+        status = 1
+        with contextlib.suppress(OSError):
+            print(f"[profiler] {error}", file=sys.stderr, flush=True)
+    if exports and os.getppid() != orders["job"]:
+        finish_all(left_by_same_rank(exports[-1]))
+    # If the job died during Python's slow exit, neither this worker nor a next one would take its later exports.
+    os._exit(status)
 
 
 def _end_after_job(job: int) -> None:

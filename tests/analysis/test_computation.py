@@ -337,3 +337,13 @@ def test_a_slow_view_does_not_hide_attention_on_a_cpu():
         events.append(event(name, at, lengths[name]))
         at += lengths[name] + 1
     assert [finding.fix for finding in analyse(write("t.json", events)).captures[0].findings] == ["fused_attention"]
+
+
+@pytest.mark.parametrize(("small_between", "is_chain"), [(2, True), (200, False)])
+def test_small_operators_that_lost_their_core_are_no_chain_to_fuse(small_between, is_chain):
+    events, at = [], 1000
+    for length in ([5000] + [2] * small_between) * 8:
+        events.append(event("aten::neg", at, length))
+        at += length + 1
+    (capture,) = analyse(write("trace.json", [step(1, 1000, at - 1000), *events])).captures
+    assert any(one.id == "unfused" for one in capture.findings) == is_chain

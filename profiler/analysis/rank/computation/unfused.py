@@ -9,22 +9,26 @@ from profiler.analysis.rank_summary import Symptom
 from profiler.analysis.thresholds import SMALL_WORK_NS
 from profiler.trace import work_kinds
 
+# Views and scalars lie between a chain's steps. With more between them, the long ones have only lost their core.
+_MOST_SMALL_BETWEEN = 16
+
 
 def find_unfused(activity: Activity, open_time: Intervals) -> tuple[Intervals, Symptom]:
     """The part of `open_time` that fusing would save."""
     table = activity.table
     if activity.has_device:
-        rows, shortest = activity.device_rows[activity.is_device_compute], 2
+        rows, shortest, least_ns = activity.device_rows[activity.is_device_compute], 2, 0
         is_simple = table.name_flags(lambda name: not name.startswith("aten::") and _is_simple_kernel(name))
     else:
-        top = activity.top_operators
-        rows, shortest = activity.host.rows[top[activity.host.duration[top] >= SMALL_WORK_NS]], 3
+        rows, shortest, least_ns = activity.host.rows[activity.top_operators], 3, SMALL_WORK_NS
         is_simple = table.name_flags(work_kinds.is_fusible_operator)
-    if len(rows) < shortest:
-        return Intervals.none(), Symptom()
     rows = rows[np.lexsort((table.start[rows], table.lane[rows]))]
+    position = np.flatnonzero(table.duration[rows] >= least_ns)
+    if len(rows := rows[position]) < shortest:
+        return Intervals.none(), Symptom()
+    is_next = (np.diff(table.lane[rows]) == 0) & (np.diff(position) <= _MOST_SMALL_BETWEEN + 1)
     is_simple, duration = is_simple[table.name[rows]], table.duration[rows]
-    continues = np.append(False, is_simple[1:] & is_simple[:-1] & (np.diff(table.lane[rows]) == 0))
+    continues = np.append(False, is_simple[1:] & is_simple[:-1] & is_next)
     chain = np.cumsum(~continues) - 1
     is_saved = (
         is_simple & (np.bincount(chain)[chain] >= shortest) & (open_time.within(table.start[rows], table.end(rows)) > 0)

@@ -218,6 +218,10 @@ class Hangs:
     def _keep(self, hang: Hang) -> None:
         """An idle rank is noted too, since others may be waiting for it."""
         earlier = [one for one in self._record.hangs if one.state not in QUIET_STATES or self._job.world_size > 1]
+        last = earlier[-1] if earlier else None
+        # One sign of life does not make two hangs of one. A child that ends, for one, adds its writes to the job's.
+        if last and (last.step, last.where, last.ended_at) == (hang.step, hang.where, hang.began_at):
+            hang.began_at = earlier.pop().began_at
         self._open, self._record.hangs = hang, [*earlier[1 - _MOST_HANGS :], hang]
 
     def _tell(self, hang: Hang, stacks: str) -> None:

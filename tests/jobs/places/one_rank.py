@@ -158,7 +158,7 @@ def crowded(_):
 
 
 interval = sys.getswitchinterval()
-capture("two places", two_places)
+capture("two places", two_places, steps=20)  # Enough for samples to fall into the short product.
 capture("native", after_a_native_call, steps=40)
 capture("short stretches", short_stretches)
 capture("modules", modules, level="level2")

@@ -128,3 +128,5 @@ UNUSED_RESERVE = 0.2
 """A caching allocator that is not fragmented uses more of what it has reserved."""
 OOM_KILL_SECONDS = 30
 """A job that has lost a worker takes a few seconds to end. An earlier kill in its cgroup was another process's."""
+MOST_SMALL_OPS_IN_A_CHAIN = 16
+"""Views and scalars lie between two steps of a chain to fuse. With more, the long ones have only lost their core."""

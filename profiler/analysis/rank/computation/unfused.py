@@ -6,11 +6,8 @@ from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.culprits import costliest_event
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank_summary import Symptom
-from profiler.analysis.thresholds import SMALL_WORK_NS
+from profiler.analysis.thresholds import MOST_SMALL_OPS_IN_A_CHAIN, SMALL_WORK_NS
 from profiler.trace import work_kinds
-
-# Views and scalars lie between a chain's steps. With more between them, the long ones have only lost their core.
-_MOST_SMALL_BETWEEN = 16
 
 
 def find_unfused(activity: Activity, open_time: Intervals) -> tuple[Intervals, Symptom]:
@@ -26,7 +23,7 @@ def find_unfused(activity: Activity, open_time: Intervals) -> tuple[Intervals, S
     position = np.flatnonzero(table.duration[rows] >= least_ns)
     if len(rows := rows[position]) < shortest:
         return Intervals.none(), Symptom()
-    is_next = (np.diff(table.lane[rows]) == 0) & (np.diff(position) <= _MOST_SMALL_BETWEEN + 1)
+    is_next = (np.diff(table.lane[rows]) == 0) & (np.diff(position) <= MOST_SMALL_OPS_IN_A_CHAIN + 1)
     is_simple, duration = is_simple[table.name[rows]], table.duration[rows]
     continues = np.append(False, is_simple[1:] & is_simple[:-1] & is_next)
     chain = np.cumsum(~continues) - 1

@@ -8,6 +8,9 @@ from types import ModuleType
 class ProfilerError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
+    is_for_the_job = False
+    """No guard keeps it from the job's code, since the job has asked for it, as with `strict: true`."""
+
 
 class ConfigError(ProfilerError, ValueError):
     """A config that cannot be used as written."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import resource
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 _MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LEAST_HEAP_WITH_TORCH = 10_000_000
 _RANKS_ON_HOST = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -32,6 +34,37 @@ def resident_bytes(process: int | str = "self") -> int:
         os.close(file)
 
 
+class _HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        ("before", ctypes.c_size_t * 3),
+        ("mapped_blocks", ctypes.c_size_t),
+        ("mapped_bytes", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("heap_bytes_in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    ]
+
+
+def small_allocations_bytes() -> int | None:
+    """What malloc has handed out, counting at most 1 MB of each large tensor that has a mapping of its own.
+
+    None before glibc 2.33, and where another allocator has taken its place, as jemalloc does.
+    """
+    if read := getattr(_c_library(), "mallinfo2", None):
+        read.restype = _HeapFigures
+        heap = read()
+        if heap.heap_bytes_in_use > _LEAST_HEAP_WITH_TORCH:
+            return int(heap.heap_bytes_in_use + min(heap.mapped_bytes, heap.mapped_blocks << 20))
+    return None
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def address_space_limit() -> int | None:
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
@@ -40,14 +73,20 @@ def address_space_limit() -> int | None:
 def spare_bytes(ranks_on_host: int, process: int | None = None) -> int:
     """The least of free memory, what the cgroups have left, and address space. Ranks share the first two."""
     spare = min(psutil.virtual_memory().available, *cgroup_spare_bytes(), 1 << 62) // ranks_on_host
+    address_space = spare_address_space(process)
+    return spare if address_space is None else min(spare, address_space)
+
+
+def spare_address_space(process: int | None = None) -> int | None:
+    """None if it has no limit."""
     limit = address_space_limit()
-    return spare if limit is None else min(spare, limit - psutil.Process(process).memory_info().vms)
+    return None if limit is None else limit - int(psutil.Process(process).memory_info().vms)
 
 
 def ranks_on_host(world_size: int) -> int:
-    """What the launcher says, or else as many as a host usually has."""
+    """What the launcher says, or else as many as a host usually has. Slurm also counts tasks that it never starts."""
     said = (os.environ.get(name, "").partition("(")[0] for name in _RANKS_ON_HOST)
-    return next((int(count) for count in said if count.isdecimal() and int(count)), min(world_size, 8))
+    return min(next((int(count) for count in said if count.isdecimal() and int(count)), 8), world_size)
 
 
 def cgroup_folders(controller: str, membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[tuple[int, Path]]:
@@ -81,4 +120,4 @@ def oom_kills(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int | None:
 def return_freed_memory() -> None:
     """glibc keeps what a window has freed, for good, unless it is asked."""
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        _c_library().malloc_trim(0)

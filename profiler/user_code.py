@@ -1,6 +1,8 @@
 """Frames of a stack, whether their files are the user's own, and how they are named. Findings point at such files."""
 
+import contextlib
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -11,12 +13,15 @@ from typing import NamedTuple, TypeVar
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
 _INSTALLED = re.compile(
-    r"<frozen|.*/bin/profiler$|<eval_with_key|.*(-packages|/lib(64)?/python3\.\d+t?|/profiler/capture|/torchinductor_[^/]*)/"
+    r"<frozen|.*/bin/profiler$|<eval_with_key|"
+    r".*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture|torchinductor_[^/]*)/"
 )
+# A trace may come from another host, where torch was installed or built elsewhere. Its own tracer cuts the folder off.
+_TORCH_FOLDER = re.compile(r"(.*/((site|dist)-packages|pytorch)/)?torch/")
 _KNOWN_LIBRARIES = {"torch", "profiler", "numpy", "transformers", "accelerate", "lightning", *sys.stdlib_module_names}
 waits_for_requests = re.compile(
     r".*/python3\.\d+t?/(selectors|socket|socketserver|queue|asyncio/\w+|concurrent/futures/thread"
-    r"|multiprocessing/(connection|queues))\.py$|.*-packages/(zmq|uvloop|grpc)/"
+    r"|multiprocessing/(connection|queues))\.py$|.*/(site|dist)-packages/(zmq|uvloop|grpc)/"
 ).match
 """Whether a file is one of those in which a server's thread stands while it has nothing to do."""
 
@@ -38,9 +43,27 @@ def is_user_code(path: str) -> bool:
     """`path` is a running frame's file, or one from a trace, where torch has cut off its entry of `sys.path`."""
     if path == _DEMO_JOB:
         return True
-    if _INSTALLED.match(path) or path.startswith(OUR_FOLDER):
+    if _INSTALLED.match(path) or path.startswith((OUR_FOLDER, _own_torch_folder())):
         return False
     return os.path.isabs(path) or path.partition("/")[0].removesuffix(".py") not in _KNOWN_LIBRARIES
+
+
+@functools.lru_cache(maxsize=16_384)
+def path_in_torch(path: str) -> str:
+    """Such as `nn/functional.py`, or "" for a file outside torch. Other folders may be named torch too."""
+    if path.startswith(folder := _own_torch_folder()):
+        return path.removeprefix(folder)
+    found = _TORCH_FOLDER.match(path)
+    return path[found.end() :] if found else ""
+
+
+@functools.cache
+def _own_torch_folder() -> str:
+    """That of this environment, found without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec("torch")) and spec.origin:
+            return os.path.dirname(spec.origin) + os.sep
+    return "torch/"
 
 
 class FileNames:

@@ -12,13 +12,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from profiler.store.samples import NO_STACK, Stacks
-from profiler.user_code import FileNames, waits_for_requests
+from profiler.user_code import OUR_FOLDER, FileNames, path_in_torch, waits_for_requests
 
 _NEARLY_ALL = 0.9
 _MOST_CALLERS = 6
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 _EPOCH_FUNCTIONS = {"_get_iterator", "_reset", "_shutdown_workers"}
-_is_plumbing = re.compile(r".*/(torch|profiler|lib(64)?/python3\.\d+t?(?!/\w+-packages))/|<frozen").match
+_is_pythons_or_ours = re.compile(
+    r".*/(lib(64)?/python3\.\d+t?(?!/\w+-packages)|\w+-packages/profiler|profiler/(capture|integrations|cli))/|<frozen"
+).match
+
+
+def _is_plumbing(file: str) -> bool:
+    return bool(path_in_torch(file) or file.startswith(OUR_FOLDER) or _is_pythons_or_ours(file))
 
 
 @dataclass(frozen=True)
@@ -54,12 +60,12 @@ class StackNames:
         return self._through[frame]
 
     def runs_torch(self, stack: int) -> bool:
-        return any("/torch/nn/" in self._file(at) or "/torch/autograd/" in self._file(at) for at in self._path(stack))
+        return any(path_in_torch(self._file(at)).startswith(("nn/", "autograd/")) for at in self._path(stack))
 
     def waits_for_requests(self, stack: int) -> bool:
         called = list(itertools.takewhile(lambda at: not self._is_users(at), reversed(self._path(stack))))
         files = list(map(self._file, called))
-        return any(map(waits_for_requests, files[:2])) and not any("/torch/" in file for file in files)
+        return any(map(waits_for_requests, files[:2])) and not any(map(path_in_torch, files))
 
     def is_in_our_step(self, stack: int) -> bool:
         return any(

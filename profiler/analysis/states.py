@@ -8,8 +8,8 @@ from profiler.store.control import SeenStatus
 from profiler.store.journal_notes import GOT_SIGTERM
 from profiler.store.monitor_record import QUIET_STATES, MonitorRecord
 
-State = Literal["starting", "running", "hung", "silent", "finished", "failed", "killed"]
-STATES: tuple[State, ...] = ("starting", "running", "hung", "silent", "finished", "failed", "killed")
+State = Literal["starting", "running", "hung", "silent", "finished", "ended", "failed", "killed"]
+STATES: tuple[State, ...] = ("starting", "running", "hung", "silent", "finished", "ended", "failed", "killed")
 WELL: tuple[State, ...] = ("starting", "running", "finished")
 ALIVE: tuple[State, ...] = ("starting", "running", "hung")
 # A record is late once this many of its writes have been missed, and this much more for clocks that differ.
@@ -52,5 +52,5 @@ def state_of_run(states: Iterable[State], records: list[MonitorRecord]) -> State
     found, first = set(states), first_to_fail(records)
     if first and (ending := ending_of(first)):
         return ending
-    worst_first: tuple[State, ...] = ("failed", "killed", "hung", "silent", "starting", "running", "finished")
+    worst_first: tuple[State, ...] = ("failed", "killed", "hung", "silent", "starting", "running", "ended", "finished")
     return next((state for state in worst_first if state in found), "silent")

@@ -1,103 +1,190 @@
 """Limits on one window: its memory, its length, and the pause at its end.
 
-The process is measured, and events are not counted, since torch also keeps tensors and shapes alive.
+Torch does not say how many events it holds, so the process is measured, in two ways. Its small allocations show the
+events, from which follow the memory and the time that stopping will take. Its resident size shows all that it has
+gained, which can be far more: events lie between freed tensors, whose space the allocator then cannot use again.
 """
 
-import itertools
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from profiler import host_memory as memory
+from profiler.capture.process.threads import start_thread
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
 
 MB = 1e6
-_LOOK_SECONDS, _LOOKS_FOR_EACH_READING = 0.1, 10
-_LEAST_SECONDS_BETWEEN_CHECKS = 0.02
+# What a capture may add if nobody has asked for its steps.
+DEFAULT_CAPTURE_BYTES = 500 * MB
+DEFAULT_CAPTURE_PAUSE_SECONDS = 5.0
+
+# The smallest operators make 15 MB of events in this time.
+_LOOK_SECONDS = 0.025
+# Asking the allocator takes longer as its heap grows. Looks are this many times as far apart as they are long.
+_TIMES_A_LOOK = 20
+# Reading the host's spare memory opens many files, and each read takes the GIL from the job.
+_SPARE_MEMORY_SECONDS = 1.0
 _DEFAULT_WINDOW_SECONDS = 600.0
-_MOST_DEFAULT_PAUSE_SECONDS = 300.0
+_MAX_DEFAULT_PAUSE_SECONDS = 300.0
 _SHARE_OF_TIMEOUT = 1 / 3
 _SHARE_OF_SPARE_MEMORY = 0.8
 # Measured on a job of tiny operators, and rounded up. The second figure of each pair is for a window with stacks.
 _STOP_BYTES_PER_BYTE = (6, 10)
 _PAUSE_SECONDS_PER_MB = (0.07, 0.15)
-_PAUSE_SECONDS_PER_CPU_SECOND = (6, 15)
-# Growth beyond this rate cannot be events, so it is held once and adds nothing to the stop.
-_MOST_RECORDED_BYTES_PER_CPU_SECOND = 400 * MB
+# Growth beyond this rate cannot be events, so it adds nothing to the stop.
+_MAX_EVENT_BYTES_PER_CPU_SECOND = 600 * MB
+# A backward pass makes about this many times the events of its forward pass.
+_BACKWARD_EVENTS = 1.5
+# Recording makes a step take at most about this many times as long.
+_MAX_SLOWDOWN = 4
+_MAX_WARM_UP_LOOKS = 4000
+
+
+class _Level(NamedTuple):
+    resident: float
+    allocated: float
+
+    @classmethod
+    def now(cls) -> "_Level":
+        resident = memory.resident_bytes()
+        allocated = memory.small_allocations_bytes()
+        return cls(resident, resident if allocated is None else allocated)
+
+    def above(self, other: "_Level") -> "_Level":
+        return _Level(max(self.resident - other.resident, 0), max(self.allocated - other.allocated, 0))
 
 
 class WindowBudget:
     """Begins with the warm-up. While a step runs, a thread looks, and calls `on_excess` with the reason to end."""
 
     def __init__(
-        self, config: ProfilerConfig, options: StaticParam, world_size: int, on_excess: Callable[[str], None]
+        self,
+        config: ProfilerConfig,
+        options: StaticParam,
+        is_default_capture: bool,
+        world_size: int,
+        on_excess: Callable[[str], None],
     ) -> None:
-        timeout = shortest_group_timeout()
         self._pause_seconds = pause_budget(config)
-        self._seconds = config.max_window_seconds or max(_DEFAULT_WINDOW_SECONDS, timeout or 0)
-        self._bytes = config.max_window_mb and config.max_window_mb * MB
-        self._stacks, self._ranks_on_host = options.stacks, memory.ranks_on_host(world_size)
+        if is_default_capture and not config.max_pause_seconds:
+            self._pause_seconds = min(self._pause_seconds, DEFAULT_CAPTURE_PAUSE_SECONDS)
+        self._seconds = config.max_window_seconds or max(_DEFAULT_WINDOW_SECONDS, shortest_group_timeout() or 0)
+        self._given_bytes = config.max_window_mb and config.max_window_mb * MB
+        self._max_bytes = DEFAULT_CAPTURE_BYTES if is_default_capture else float("inf")
+        self._stacks = options.stacks
+        self._ranks_on_host = memory.ranks_on_host(world_size)
         self._on_excess = on_excess
-        self._baseline = self._warm_up_peak = 0
+        self._baseline = _Level.now()
+        self._read_spare_memory(gained=0)
+        # In the middle of a step the job's own tensors are alive, as they were at that point of the warm-up.
+        self._warm_up: list[tuple[float, _Level]] = []
+        self._warm_up_at_backward: _Level | None = None
+        self._step_began = self._checked_at = time.monotonic()
+        self._events_after_backward = 0.0
         self._began: tuple[float, float] | None = None
         self._steps = 0
-        self._checked_at = 0.0
-        self._allowed = self._bytes or self._spare()
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="profiler-budget", daemon=True).start()
+        start_thread("budget", self._watch)
 
     def begin_recording(self) -> None:
-        self._baseline = memory.resident_bytes()
-        self._began = (time.monotonic(), time.process_time())
+        self._baseline = _Level.now()
+        self._step_began = time.monotonic()
+        self._began = (self._step_began, time.process_time())
 
     def excess_after_step(self) -> str | None:
         """Why the window cannot afford another step like those so far, if it cannot."""
         self._steps += 1
-        if time.monotonic() - self._checked_at < _LEAST_SECONDS_BETWEEN_CHECKS:
+        self._step_began = time.monotonic()
+        if self._step_began - self._checked_at < _LOOK_SECONDS:
             return None
-        self._checked_at = time.monotonic()
-        return self._excess(self._baseline, (self._steps + 1) / self._steps)
+        self._checked_at = self._step_began
+        scale = (self._steps + 1) / self._steps
+        events = self._events(_Level.now().above(self._baseline))
+        self._events_after_backward = events
+        return self._excess(self._baseline, events * scale, scale)
+
+    def excess_before_backward(self) -> str | None:
+        """Nothing can end a window inside a backward pass, so there must be room for all of it."""
+        if time.monotonic() - self._step_began < _LOOK_SECONDS:
+            return None
+        level = _Level.now()
+        if self._began is None:
+            self._warm_up_at_backward = max(level, self._warm_up_at_backward or level, key=lambda one: one.allocated)
+            return None
+        if self._warm_up_at_backward is None:
+            return None
+        events = self._events(level.above(self._warm_up_at_backward))
+        of_backward = max(events - self._events_after_backward, 0) * _BACKWARD_EVENTS
+        self._events_after_backward = events + of_backward
+        return self._excess(self._warm_up_at_backward, events + of_backward)
 
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self) -> None:
-        looks = itertools.count(1)
-        while not self._closed.wait(_LOOK_SECONDS):
+        interval = _LOOK_SECONDS
+        events_before = 0.0
+        while not self._closed.wait(interval):
+            began = time.thread_time()
+            level = _Level.now()
+            interval = max(_LOOK_SECONDS, (time.thread_time() - began) * _TIMES_A_LOOK)
+            in_step = time.monotonic() - self._step_began
             if self._began is None:
-                self._warm_up_peak = max(self._warm_up_peak, memory.resident_bytes())
+                if len(self._warm_up) < _MAX_WARM_UP_LOOKS:
+                    self._warm_up.append((in_step, level))
                 continue
-            # This reads many files, and each read takes the GIL from the job.
-            if next(looks) % _LOOKS_FOR_EACH_READING == 0:
-                self._allowed = self._bytes or max(memory.resident_bytes() - self._baseline, 0) + self._spare()
-            # In the middle of a step the job's own tensors are alive, as they were during the warm-up.
-            if reason := self._excess(max(self._baseline, self._warm_up_peak), 1):
+            if time.monotonic() > self._read_spare_at:
+                self._read_spare_memory(level.above(self._baseline).resident)
+            usual = self._usual_level(in_step)
+            events = self._events(level.above(usual))
+            # Events pile up from look to look, while a large temporary comes at once. Allow for one more look.
+            by_next_look = min(2 * events - min(events_before, events), 3 * events_before)
+            events_before = events
+            if reason := self._excess(usual, by_next_look):
                 self._on_excess(reason)
 
-    def _spare(self) -> float:
-        return _SHARE_OF_SPARE_MEMORY * max(memory.spare_bytes(self._ranks_on_host), 0)
+    def _usual_level(self, in_step: float) -> _Level:
+        """The most that the job held in its warm-up, around where it is likely to be this far into a recorded step."""
+        margin = 4 * _LOOK_SECONDS
+        earliest = in_step / _MAX_SLOWDOWN - margin
+        latest = in_step * 1.25 + margin
+        levels = [level for at, level in self._warm_up if earliest <= at <= latest]
+        levels = [self._baseline, *(levels or (level for _, level in self._warm_up))]
+        return _Level(max(level.resident for level in levels), max(level.allocated for level in levels))
 
-    def _excess(self, baseline: int, scale: float) -> str | None:
-        """`scale` is how many times as long the window would be by the next check."""
-        if self._began is None:
-            return None
-        if time.monotonic() - self._began[0] > self._seconds:
+    def _events(self, gained: _Level) -> float:
+        cpu_seconds = time.process_time() - self._began[1] if self._began else 0
+        return min(gained.allocated, cpu_seconds * _MAX_EVENT_BYTES_PER_CPU_SECOND)
+
+    def _read_spare_memory(self, gained: float) -> None:
+        self._read_spare_at = time.monotonic() + _SPARE_MEMORY_SECONDS
+        spare = _SHARE_OF_SPARE_MEMORY * max(memory.spare_bytes(self._ranks_on_host), 0)
+        self._allowed = self._given_bytes or min(gained + spare, self._max_bytes)
+
+    def _excess(self, usual: _Level, events: float, scale: float = 1) -> str | None:
+        """`events` is their size by the next check, and `scale` how many times as long the window will be by then."""
+        if self._began and time.monotonic() - self._began[0] > self._seconds:
             return f"it reached its budget of {self._seconds:g} s. Raise max_window_seconds, or capture fewer steps"
-        cpu_seconds = (time.process_time() - self._began[1]) * scale
-        held = max(memory.resident_bytes() - baseline, 0)
-        recorded = min(held * scale, cpu_seconds * _MOST_RECORDED_BYTES_PER_CPU_SECOND)
-        needed = held * scale + recorded * _STOP_BYTES_PER_BYTE[self._stacks]
+        for_the_stop = events * _STOP_BYTES_PER_BYTE[self._stacks]
+
+        def needed_bytes() -> float:
+            return max((memory.resident_bytes() - usual.resident) * scale, events) + for_the_stop
+
+        if needed_bytes() > self._allowed >= events + for_the_stop:
+            memory.return_freed_memory()
+        needed = needed_bytes()
         allowed = self._allowed
+        # A new thread takes address space that is not resident, so that is read anew each time.
+        if (room := memory.spare_address_space()) is not None:
+            allowed = min(allowed, needed - for_the_stop + _SHARE_OF_SPARE_MEMORY * room - events * (1 - 1 / scale))
         if needed > allowed:
             return (
                 f"going on would need about {needed / MB:,.0f} MB of memory, and its budget is {allowed / MB:,.0f} MB. "
                 "Capture fewer steps or a lower level, or raise max_window_mb"
             )
-        pause = min(
-            recorded / MB * _PAUSE_SECONDS_PER_MB[self._stacks],
-            cpu_seconds * _PAUSE_SECONDS_PER_CPU_SECOND[self._stacks],
-        )
+        pause = events / MB * _PAUSE_SECONDS_PER_MB[self._stacks]
         if pause > self._pause_seconds:
             return (
                 f"going on would pause the job for about {pause:.2g} s, and its budget is {self._pause_seconds:.2g} s. "
@@ -110,4 +197,4 @@ def pause_budget(config: ProfilerConfig) -> float:
     if config.max_pause_seconds:
         return config.max_pause_seconds
     timeout = shortest_group_timeout()
-    return min(timeout * _SHARE_OF_TIMEOUT if timeout else float("inf"), _MOST_DEFAULT_PAUSE_SECONDS)
+    return min(timeout * _SHARE_OF_TIMEOUT if timeout else float("inf"), _MAX_DEFAULT_PAUSE_SECONDS)

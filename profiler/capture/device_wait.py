@@ -1,6 +1,5 @@
 """Wait for every device that the job uses, but not for good: one whose NCCL peer has died never finishes."""
 
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from profiler.accelerators import used_accelerators
 from profiler.capture import devices
+from profiler.capture.process.threads import start_thread
 from profiler.errors import describe
 
 _LOOK_SECONDS = 0.05
@@ -20,9 +20,8 @@ def wait_for_devices(patience_seconds: Callable[[], float]) -> str | None:
     if not used:
         return None
     errors: list[Exception] = []
-    thread = threading.Thread(target=_synchronise, args=(used, errors), name="profiler-device-wait", daemon=True)
     try:
-        thread.start()
+        thread = start_thread("device-wait", _synchronise, used, errors)
     except RuntimeError:  # Python starts no thread while it is exiting.
         return _poll(used, patience_seconds)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from profiler.capture.process.threads import start_thread
 from profiler.logs import log
 
 _MOST_WAITING = 100
@@ -29,8 +30,7 @@ class _Subscriber:
     def __init__(self, callback: Callable[[Event], object]) -> None:
         self._callback = callback
         self.waiting: queue.Queue[Event | None] = queue.Queue(_MOST_WAITING)
-        self.thread = threading.Thread(target=self._run, name="profiler-events", daemon=True)
-        self.thread.start()
+        self.thread = start_thread("events", self._run)
 
     def _run(self) -> None:
         has_failed = False

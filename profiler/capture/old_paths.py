@@ -8,9 +8,17 @@ from typing import Any
 # The old module, and where each of its classes is now.
 _MOVED: dict[str, dict[str, str]] = {
     "profiler.capture.engines": {},
-    "profiler.capture.engines.interception": {"EagerHook": "profiler.capture.torch_compat.eager_hook"},
+    "profiler.capture.engines.interception": {"EagerHook": __name__},
+    "profiler.capture.torch_compat.eager_hook": {"EagerHook": __name__},
     "profiler.capture.ledger": {"Capture": "profiler.capture.publishing.ledger"},
 }
+
+
+class EagerHook:
+    """A model that an earlier release has saved can have this among its hooks. It does nothing."""
+
+    def __call__(self, *_: object) -> None:
+        pass
 
 
 class _OldModule(ModuleType):

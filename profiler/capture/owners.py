@@ -12,6 +12,7 @@ import torch
 from profiler import host_memory
 from profiler.accelerators import used_accelerators
 from profiler.capture import devices
+from profiler.capture.probes.module_calls import buffers_of, parameters_of
 from profiler.capture.torch_compat.storages import gradient_of, is_sharded, plain_tensors
 from profiler.store.held_memory import HeldMemory, Tensors
 
@@ -50,10 +51,10 @@ class Owners:
         optimizers = [owner for owner in list(self._owners.values()) if isinstance(owner, torch.optim.Optimizer)]
         updated = [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
         weights = {
-            id(one): one for one in (*updated, *(one for model in models for one in model.parameters()))
+            id(one): one for one in (*updated, *(one for model in models for one in parameters_of(model)))
         }.values()
         parts = {
-            "weights": [*weights, *(one for model in models for one in model.buffers())],
+            "weights": [*weights, *(one for model in models for one in buffers_of(model))],
             "gradients": [gradient for one in weights if (gradient := gradient_of(one)) is not None],
             "optimizer": [one for optimizer in optimizers for one in _tensors_in(dict(optimizer.state), _MOST_DEPTH)],
         }

@@ -49,11 +49,20 @@ def find_position() -> Position:
     found = []
     for rank_name, size_name in _RANK_VARIABLES:
         rank, size = os.environ.get(rank_name, "").strip(), os.environ.get(size_name, "").strip()
+        if rank_name == "SLURM_PROCID":
+            size = _slurm_tasks(rank, size)
         if rank.isdecimal():
             is_known = size.isdecimal() and int(size) > int(rank)
             found.append(Position(int(rank), int(size) if is_known else int(rank) + 1, is_known))
     # mpirun inside a one-task Slurm allocation leaves SLURM_PROCID at 0 on every rank.
     return next((position for position in found if position.world_size > 1), found[0] if found else Position(0, 1))
+
+
+def _slurm_tasks(rank: str, allocated: str) -> str:
+    """A batch script is one process with rank 0, however many tasks it was allocated. Only srun starts a step."""
+    is_in_step = "SLURM_STEP_ID" in os.environ or "SLURM_STEPID" in os.environ
+    is_batch_script = rank == "0" and "SLURM_JOB_ID" in os.environ and not is_in_step
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1" if is_batch_script else allocated).strip()
 
 
 def warn_of_absent_ranks(config: ProfilerConfig, position: Position) -> None:

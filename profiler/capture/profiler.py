@@ -4,11 +4,11 @@ import contextlib
 import functools
 import operator
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from sys import exc_info
 from threading import get_ident
 from time import monotonic_ns
 from types import TracebackType
@@ -23,8 +23,9 @@ from profiler.capture.owners import Owners
 from profiler.capture.position import find_position, warn_of_absent_ranks
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.process.capture_signal import absorb_signal
-from profiler.capture.process.endings import is_failure
+from profiler.capture.process.endings import HandledError, is_failure
 from profiler.capture.process.frames import NEEDS_GIL, has_gil
+from profiler.capture.process.guard import Guard
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.capture.recorders.allocator_setup import MemoryProfiling
@@ -32,6 +33,7 @@ from profiler.capture.session import Session
 from profiler.capture.spans import Span, TimedLoader
 from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.config.loading import load_config
+from profiler.config.schema import StaticParam
 from profiler.errors import ProfilerError
 from profiler.logs import log
 from profiler.ranks import is_selected
@@ -67,6 +69,8 @@ class Profiler:
         self._early_triggers: list[int] = []
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._owners = Owners()
+        self._handled_error = HandledError(None)
+        self._has_default_window = _is_left_at_default(self.config.static_param)
         self._undo_at_stop = contextlib.ExitStack()
         self._lock, self._lock_owner = threading.RLock(), os.getpid()
         self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
@@ -92,18 +96,24 @@ class Profiler:
         clock = self._clock
         clock.step = step = clock.step + 1
         words, write = clock.words, clock.write
-        if write is not None:
-            words[THREAD] = thread = get_ident()
-            words[STEP_BEGAN] = now = monotonic_ns()
-            write(STEP_BEGINS, 0, step, thread, now, 0)
-        words[STEP] = step
+        try:
+            if write is not None:
+                words[THREAD] = thread = get_ident()
+                words[STEP_BEGAN] = now = monotonic_ns()
+                write(STEP_BEGINS, 0, step, thread, now, 0)
+                if (error := exc_info()[1]) is not None:
+                    self._handled_error.note_step(error)
+            words[STEP] = step
+        except ValueError:
+            return  # stop() has just closed the journal, on another thread.
         if step >= clock.wake and (session := self._session):
             (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
 
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
         # From a `finally` block, the job may be ending with an exception.
-        self._note_error(sys.exc_info()[1])
+        if (error := exc_info()[1]) is not None and not self._handled_error.was_survived(error):
+            self._note_error(error)
         self._stop(STOP_WAS_CALLED)
 
     def trigger(self, steps: int = 1) -> None:
@@ -125,14 +135,14 @@ class Profiler:
         return TimedLoader(self, loader)
 
     def attach(self, model: Any, optimizer: Any = None) -> None:
-        """Count their memory, and time the model's forward pass for the monitor. Hooks come off at stop()."""
+        """Count their memory, and time the model's forward pass for the monitor. Nothing is put on either."""
         if self._is_monitored:
             require_model(model, optimizer)
         self._owners.add(model, optimizer)
         if isinstance(model, torch.nn.Module) and id(model) not in self._models:
             self._models[id(model)] = model
             if self._is_started and self._is_monitored:
-                self._undo_at_stop.callback(time_forward(model, self._clock))
+                self._time_forward(model)
 
     def metrics(self) -> dict[str, float]:
         """The monitor's current figures on this rank. Empty while it is off."""
@@ -152,7 +162,7 @@ class Profiler:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if kind is None:
-            self.stop()
+            self._stop(STOP_WAS_CALLED)
         else:
             self._note_error(error)
             # Even under `strict`, the job's own exception comes before any of ours.
@@ -174,6 +184,7 @@ class Profiler:
     def _start(self, step: int) -> None:
         config, position, clock = self.config, find_position(), StepClock(step)
         warn_of_absent_ranks(config, position)
+        self._handled_error = HandledError(exc_info()[1])
         if config.enable and not has_gil():
             if config.strict:
                 raise ProfilerError(NEEDS_GIL)
@@ -191,12 +202,13 @@ class Profiler:
         elif config.enable:
             self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
         for model in list(self._models.values()) if self._is_monitored else ():
-            self._undo_at_stop.callback(time_forward(model, clock))
+            self._time_forward(model)
         if session:
             self._events.open()
             session.owners = self._owners
             if session.driver:
                 session.driver.recorder.owners, session.driver.recorder.marks_steps = self._owners, self._marks_steps
+                session.driver.has_default_window = self._has_default_window
             while self._early_triggers:
                 session.trigger(self._early_triggers.pop(0))
             (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
@@ -212,6 +224,10 @@ class Profiler:
             self._events.close()
             for stopped in (*unfinished, session):
                 stopped.ledger.raise_if_strict()
+
+    def _time_forward(self, model: Any) -> None:
+        # The model's class may refuse a new attribute.
+        Guard("Timing the forward pass").run(lambda: self._undo_at_stop.callback(time_forward(model, self._clock)))
 
     def _note_error(self, error: BaseException | None) -> None:
         if self._session and not self._session.is_finished and is_failure(error):
@@ -235,6 +251,11 @@ class Profiler:
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:
         self._clock.add_timing(timer, nanoseconds)
+
+
+def _is_left_at_default(options: StaticParam) -> bool:
+    """Whether the config says nothing of what is recorded, or when."""
+    return options == StaticParam(save_path=options.save_path, analyse_flag=options.analyse_flag)
 
 
 def _whole_number(value: Any, argument: str, least: int) -> int:

@@ -4,7 +4,6 @@ It lets one caller at a time act on the open window: step(), stop(), a signal, a
 """
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -13,9 +12,9 @@ from profiler.capture.clock import NEVER, StepClock
 from profiler.capture.devices import is_capturing_graph
 from profiler.capture.owners import Owners
 from profiler.capture.position import Position
-from profiler.capture.process import sigterm
+from profiler.capture.process import guard, sigterm
 from profiler.capture.process.deferred_signals import deferring_signals
-from profiler.capture.process.endings import is_failure, shortage_in
+from profiler.capture.process.endings import ended_note, error_at_exit, is_failure, shortage_in
 from profiler.capture.process.exit_and_fork import ProcessHooks
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.process.threads import Deadline
@@ -27,11 +26,12 @@ from profiler.capture.publishing.publisher import Publisher, PublishingOptions
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.choice import choose_recorder
 from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.interrupting import may_be_inside_an_operator, may_interrupt
+from profiler.capture.torch_compat.interrupting import is_tracing, may_be_inside_an_operator, may_interrupt
 from profiler.capture.unrecorded_pace import TIMED_STEPS
 from profiler.capture.watcher_link import WatcherLink
 from profiler.capture.window_driver import WindowDriver
 from profiler.config.schema import ProfilerConfig
+from profiler.helper_process import ready_for_helpers
 from profiler.plurals import counted
 from profiler.ranks import is_selected, select_ranks
 from profiler.schedule import Schedule, Window
@@ -68,9 +68,16 @@ class Session:
         self._lock = threading.RLock()
         self._is_busy = self._is_stopped = self.is_finished = False
         self._abandoned: AbandonedWindows | None = None
+        self._undo_at_close = contextlib.ExitStack()
+        self._knows_exit_status = True
         captures_here = config.enable and is_selected(config.ranks, position.rank)
         if captures_here or (config.enable and config.monitor.enable):
-            self._build_parts(captures_here, publishing)
+            with contextlib.ExitStack() as undo:
+                undo.enter_context(ready_for_helpers())
+                self._build_parts(captures_here, publishing)
+                self._undo_at_close = undo.pop_all()
+            guard.reporters.append(ledger.fault)
+            self._undo_at_close.callback(guard.reporters.remove, ledger.fault)
         self._hooks = ProcessHooks(self._at_exit, self._leave_in_child)
 
     def _build_parts(self, captures_here: bool, publishing: PublishingOptions) -> None:
@@ -127,11 +134,11 @@ class Session:
             self.is_finished = True
         self._close()
 
-    def trigger(self, steps: int, steps_ahead: int = 1) -> None:
+    def trigger(self, steps: int, steps_ahead: int = 1, source: str = "trigger()") -> None:
         """Several ranks agree on a step of their own, about a second ahead."""
         with self.ledger.absorbing("trigger()"):
             if self.watcher and self.watcher.has_peers:
-                self.watcher.ask_for_capture("trigger()", steps)
+                self.watcher.ask_for_capture(source, steps)
             elif self.driver:
                 with self._schedule.lock:
                     start = self._schedule.free_start(self._clock.step + steps_ahead, steps)
@@ -139,7 +146,7 @@ class Session:
                         gap = counted(steps, "step")
                         self.ledger.warn(f"trigger() was ignored: the schedule leaves no gap of {gap}.")
                     else:
-                        self._add_window(Window(start, start + steps, self._config.static_param, "trigger()"), True)
+                        self._add_window(Window(start, start + steps, self._config.static_param, source), True)
 
     def metrics(self) -> dict[str, float]:
         with self.ledger.absorbing("Counting the monitor's steps"):
@@ -181,9 +188,10 @@ class Session:
         if self._abandoned:
             self._abandoned.end_others()
 
-    def end_if_asked(self) -> None:
-        """On the main thread, in the middle of a step."""
-        if may_interrupt() and not self._is_busy:
+    def end_if_asked(self, is_before_backward: bool = False) -> None:
+        """On the recording thread, in the middle of a step."""
+        is_safe = not is_tracing() if is_before_backward else may_interrupt()
+        if is_safe and not self._is_busy:
             with self._exclusively() as may_act:
                 if may_act and self.driver:
                     self.driver.close_if_asked(self._clock.step)
@@ -232,7 +240,8 @@ class Session:
                     yield not was_busy and not in_backward() and not is_capturing_graph()
             finally:
                 self._is_busy = was_busy
-                self._after_change()
+                with self.ledger.absorbing("Profiling"):
+                    self._after_change()
                 self._update_clock()
 
     def _update_clock(self) -> None:
@@ -276,8 +285,8 @@ class Session:
     def _at_exit(self) -> None:
         if self.driver:
             self.driver.is_exiting = True
-        # A process of multiprocessing ends while its exception is still being handled.
-        error = self.error = self.error or sys.exc_info()[1] or getattr(sys, "last_value", None)
+        error = self.error = self.error or error_at_exit()
+        self._knows_exit_status = error is not None or self._is_stopped
         self.stop(f"the job ended with {type(error).__name__}" if is_failure(error) else "the script ended")
         if not self.is_finished:
             self.is_finished = True
@@ -294,6 +303,7 @@ class Session:
         self._clock.wake, self._clock.is_recording = NEVER, False
         self._is_stopped = self.is_finished = True
         self.ledger.on_event = lambda _: None
+        self._undo_at_close.close()
         watcher, self.watcher = self.watcher, None
         if watcher:
             watcher.leave_in_child()
@@ -333,12 +343,10 @@ class Session:
             sigterm.release(self)
             with ledger.absorbing("Stopping the watcher"):
                 error, self.error = self.error, None
-                if (
-                    self.watcher
-                    and (folder := self.watcher.close(deadline, self.stop_reason, error))
-                    and self.publisher
-                ):
-                    self.publisher.copy_out(folder)
-            with ledger.absorbing("Publishing"):
+                if self.watcher:
+                    ended = ended_note(self.stop_reason, error, self.watcher.ended_at, self._knows_exit_status)
+                    if (folder := self.watcher.close(deadline, ended)) and self.publisher:
+                        self.publisher.copy_out(folder)
+            with self._undo_at_close, ledger.absorbing("Publishing"):
                 if self.publisher:
                     self.publisher.close(deadline)

@@ -4,13 +4,13 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from profiler.capture.probes.places import LOADER_FETCH
+from profiler.capture.probes.probe import Call
 from profiler.capture.process.patch import Undo
-from profiler.capture.torch_compat.compiling import is_compiling
 from profiler.host_cores import CoreMeter
 from profiler.store.manifest import CoreUse, Manifest
 
@@ -45,7 +45,7 @@ class UnrecordedPace:
         if self._latest and self._latest[0] == step - 1:
             self.steps.append(TimedStep(now - self._latest[1], self._waited))
         if counts and self._unsubscribe is None:
-            self._unsubscribe = LOADER_FETCH.subscribe(self._time_fetch)
+            self._unsubscribe = LOADER_FETCH.observe("Timing batches before a capture", self._time_fetch)
             self._cores = self._cores or CoreMeter(os.getpid(), self._world_size)
         self._latest = (step, time.perf_counter()) if counts else None
         self._waited, self._thread = 0.0, threading.get_ident()
@@ -72,11 +72,10 @@ class UnrecordedPace:
         manifest.unrecorded_wait_ms = round(wait * 1e3, 3)
         manifest.unrecorded_step_ms = round((rest + wait) * 1e3, 3)
 
-    def _time_fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or threading.get_ident() != self._thread:
-            return fetch(*args, **kwargs)
-        began, before = time.perf_counter(), self._waited
-        try:
-            return fetch(*args, **kwargs)
-        finally:
-            self._waited = before + time.perf_counter() - began  # One loader may fetch from another.
+    def _time_fetch(self, _: Call) -> Iterator[None]:
+        if threading.get_ident() != self._thread:
+            return
+        began = time.perf_counter()
+        waited_before = self._waited
+        yield
+        self._waited = waited_before + time.perf_counter() - began  # One loader may fetch from another.

@@ -15,7 +15,7 @@ from profiler.capture.events import Event
 from profiler.capture.monitor.recorder import MonitorRecorder
 from profiler.capture.monitor.startup import describe_launch, time_before_start
 from profiler.capture.process.capture_signal import absorb_signal, take_signal
-from profiler.capture.process.endings import ended_note
+from profiler.capture.process.native_exit import write_exit_status_to
 from profiler.capture.process.threads import Deadline, on_main_thread, within
 from profiler.capture.process.watcher_process import WatcherProcess
 from profiler.capture.publishing.ledger import Ledger
@@ -26,6 +26,7 @@ from profiler.ranks import parse_ranks
 from profiler.schedule import Window, window_of
 from profiler.store import journal_notes as notes
 from profiler.store.control import JOBS_FOLDER, JobChannel, Outcome
+from profiler.store.exit_status import exit_status_path
 from profiler.store.files import make_shared_folder, require_writable
 from profiler.store.held_memory import HeldMemory
 from profiler.store.journal import JournalWriter
@@ -65,7 +66,8 @@ class WatcherLink:
         self._state_lock = threading.RLock()
         # A watcher that is started again repeats some of what the one before it has said.
         self._latest_plan, self._told = 0, deque[notes.Message](maxlen=256)
-        self._ended_at, self._release_signal = 0, lambda: None
+        self.ended_at = 0
+        self._release_signal: Callable[[], None] = lambda: None
         _make_control_folder(self._job, output)
 
     def start(self, state: Callable[[], str]) -> None:
@@ -111,12 +113,12 @@ class WatcherLink:
                 self._note(state)
 
     def end_monitor(self) -> None:
-        self._ended_at = time.monotonic_ns()
+        self.ended_at = time.monotonic_ns()
         self._note(notes.LastStep())
         if self.monitor:
             self.monitor.close()
 
-    def close(self, deadline: Deadline, reason: str, error: BaseException | None) -> Path | None:
+    def close(self, deadline: Deadline, ended: notes.Ended) -> Path | None:
         """Wait until the last figures are written. Returns the monitor's folder, if there is one."""
         self._release_signal()
         self._clock.leave_journal()
@@ -124,17 +126,21 @@ class WatcherLink:
         journal, self._journal = self._journal, None
         if journal is None:
             return None
-        journal.add_note(ended_note(reason, error, self._ended_at))
+        journal.add_note(ended)
         patience = Deadline(min(max(deadline.left, _LEAST_CLOSING_SECONDS), _MOST_CLOSING_SECONDS))
         try:
             if not (self._process and self._process.close(patience)):
                 within(patience.left, lambda: finish_journal(journal, JobProcess(os.getpid()), self._receive))
+            if ended.ending == "ended":
+                within(patience.left, self._have_exit_status_written)
         except TimeoutError:
             self._ledger.warn(
                 f"The last figures are not written: {self._job.static_param.save_path} or the control folder does not "
                 f"answer. To write them later, run on this host: profiler recover {journal.path.parent}"
             )
         finally:
+            if self.monitor:
+                self.monitor.keep_last_metrics()
             journal.close()
         return Path(self._job.monitor_folder) if self.monitor else None
 
@@ -142,11 +148,17 @@ class WatcherLink:
         self._journal = None
         self._clock.leave_journal()
         if self.monitor:
-            self.monitor.unsubscribe()
+            self.monitor.leave_in_child()
         if self._process:
             self._process.leave_in_child()
         self._release_signal()
         absorb_signal(self._config.dynamic_param.signal)
+
+    def _have_exit_status_written(self) -> None:
+        job = self._job
+        write_exit_status_to(exit_status_path(StatusFile(job).channel.statuses, job.rank))
+        if self.monitor:
+            write_exit_status_to(exit_status_path(job.monitor_folder, job.rank))
 
     def _note(self, note: notes.Note) -> None:
         """One that the watcher should read at once."""

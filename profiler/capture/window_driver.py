@@ -1,5 +1,6 @@
 """Takes one window at a time through warm-up, recording and export."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -15,8 +16,11 @@ from profiler.capture.conditions import CoreWatch
 from profiler.capture.device_wait import wait_for_devices
 from profiler.capture.pace_after import PaceAfter
 from profiler.capture.probes.garbage_collections import watch_collections
+from profiler.capture.probes.module_calls import ANY_MODULE_CALL
+from profiler.capture.probes.places import BACKWARD_PASS
 from profiler.capture.process import sigterm
 from profiler.capture.process.deferred_signals import deferring_signals
+from profiler.capture.process.guard import Guard
 from profiler.capture.process.main_thread_call import call_on_main_thread
 from profiler.capture.process.threads import AtThreadExit
 from profiler.capture.publishing.export import describe_capture
@@ -25,6 +29,7 @@ from profiler.capture.publishing.ledger import Capture, Ledger, State
 from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.base import Ending, Recorder
+from profiler.capture.torch_compat.backward import in_backward
 from profiler.capture.unrecorded_pace import STEPS_AFTER, TIMED_STEPS, UnrecordedPace
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError, describe
@@ -32,6 +37,10 @@ from profiler.schedule import Schedule, Window
 from profiler.store.manifest import Manifest
 
 ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
+SETTLED_STEPS = "profiler run"
+"""The source of the captures that `profiler run` adds by itself."""
+_UNASKED = ("monitor", SETTLED_STEPS)
+_ENDING_EARLY = "Ending a capture in the middle of a step"
 _MAX_COLLECTIONS = 100_000
 _EMPTY_STEP_SECONDS = 1.0
 _MOST_HELD_SECONDS = 10.0
@@ -67,7 +76,7 @@ class Owner(sigterm.Saver, Protocol):
 
     def on_thread_exit(self) -> None: ...
 
-    def end_if_asked(self) -> None: ...
+    def end_if_asked(self, is_before_backward: bool = False) -> None: ...
 
 
 class WindowDriver:
@@ -87,10 +96,15 @@ class WindowDriver:
         self.exporter = Exporter(output, ledger, publisher)
         self.window: Window | None = None
         self.is_exiting = False
+        self.has_default_window = False
+        """Nobody has chosen the schedule's steps."""
+        self.has_cut_a_capture = False
+        """One has ended before its last step, while the job went on."""
         self._config, self._schedule, self._output, self._ledger = config, schedule, output, ledger
         self._publisher, self._owner = publisher, owner
         self._recording: _Recording | None = None
         self._budget: WindowBudget | None = None
+        self._budget_observers = contextlib.ExitStack()
         self._is_guarding = False
         self._opening_seconds = 0.0
         self._pace, self._pace_after = UnrecordedPace(output.position.world_size), PaceAfter([])
@@ -198,6 +212,7 @@ class WindowDriver:
     def leave_in_child(self) -> None:
         self._stop_timing_collections()
         self._pace.pause()
+        self._budget_observers.close()
         self._recording = self.window = self._awaiting_pace = None
         self._is_guarding = False
         self.recorder.leave_in_child()
@@ -231,6 +246,8 @@ class WindowDriver:
         self._owner.before_opening()
         if self.recorder.is_taken():
             return ANOTHER_PROFILER
+        if danger := self.recorder.why_unsafe():
+            return danger
         if self._publisher.backlog_bytes >= self._config.max_backlog_mb * 1e6:
             return f"raw exports waiting for the worker have reached max_backlog_mb ({self._config.max_backlog_mb:g})"
         return None
@@ -252,20 +269,42 @@ class WindowDriver:
             recording.end_asked = self._budget.excess_after_step() or recording.end_asked
         return recording.end_asked
 
+    def _start_budget(self, window: Window) -> WindowBudget:
+        is_default = window.source in _UNASKED or (window.source == "schedule" and self.has_default_window)
+        world_size = self._output.position.world_size
+        self._budget = WindowBudget(self._config, window.options, is_default, world_size, self._on_excess)
+        self._budget_observers.callback(BACKWARD_PASS.observe("Keeping a capture to its budget", self._on_backward))
+        return self._budget
+
+    def _on_backward(self, _: object) -> None:
+        budget, recording = self._budget, self._recording
+        if budget is None or in_backward() or (recording and not self.records_this_thread):
+            return
+        if (reason := budget.excess_before_backward()) and recording:
+            recording.end_asked = recording.end_asked or reason
+        if recording and recording.end_asked:
+            self._owner.end_if_asked(is_before_backward=True)
+
     def _on_excess(self, reason: str) -> None:
-        """On the budget's thread. The step may go on for long, so the main thread is interrupted in it."""
+        """On the budget's thread. The step may go on for long, so the recording thread is interrupted in it."""
         if recording := self._recording:
+            is_new = recording.end_asked is None
             recording.end_asked = recording.end_asked or reason
             if recording.thread == threading.main_thread().ident:
-                call_on_main_thread(self._owner.end_if_asked)
+                call_on_main_thread(lambda: Guard(_ENDING_EARLY).run(self._owner.end_if_asked))
+            elif is_new:
+                self._budget_observers.callback(ANY_MODULE_CALL.observe(_ENDING_EARLY, self._on_module_call))
+
+    def _on_module_call(self, _: object) -> None:
+        """Python interrupts no thread but the main one. So another ends its capture as it calls its next module."""
+        if self.records_this_thread:
+            self._owner.end_if_asked()
 
     def _run_recorder(self, window: Window, step: int, action: Callable[[], None]) -> None:
         is_first = step >= window.start and self._recording is None
         with deferring_signals(interrupts=self._recording is None):
             try:
-                budget = self._budget = self._budget or WindowBudget(
-                    self._config, window.options, self._output.position.world_size, self._on_excess
-                )
+                budget = self._budget or self._start_budget(window)
                 if is_first:
                     self._prepare_recording(window)
                 if self._recording:
@@ -318,6 +357,7 @@ class WindowDriver:
         capture.steps = [number for number in capture.steps if number != unfinished] or capture.steps
         manifest = describe_capture(self._output, window, capture.steps, self._config.keep_last)
         manifest.partial, manifest.unfinished_step = reason, unfinished
+        self.has_cut_a_capture |= job_goes_on and reason is not None
         manifest.garbage_collections = recording.collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
         before, self._pace = self._pace, UnrecordedPace(self._output.position.world_size)
@@ -360,6 +400,7 @@ class WindowDriver:
         self._stop_timing_collections()
         if self._budget:
             self._budget.close()
+        self._budget_observers.close()
         recording, self._recording, self.window, self._budget = self._recording, None, None, None
         with self._ledger.absorbing("Releasing the recorder"):
             self.recorder.release()

@@ -33,7 +33,7 @@ def command(
             "--command",
             metavar="COMMAND",
             help="A whole job, as a shell command. Give two or more. They really run, several times each, and are "
-            "ended early if they are long. Whatever they write, such as checkpoints, is written.",
+            "ended early if they are long. Files that they change are put back afterwards.",
         ),
     ] = None,
     fail_above: Annotated[
@@ -48,6 +48,12 @@ def command(
     step_on: Annotated[StepOn, Option(help="For jobs: as in `profiler run`.")] = StepOn.optimizer,
     only: Annotated[str | None, Option(metavar="CLASS|N", help="For jobs: as in `profiler run`.")] = None,
     step_timeout: Annotated[float, Option(min=0, help="For jobs: the seconds to wait for a step.")] = 600.0,
+    allow_writes: Annotated[
+        bool,
+        Option(
+            "--allow-writes", help="For jobs: do not put changed files back, and leave trackers such as W&B online."
+        ),
+    ] = False,
     markdown: Annotated[bool, Option("--markdown", help="For jobs: print a table for a pull request.")] = False,
     time: Annotated[bool, Option("--time", "-t", help="Time them. This is the default.")] = False,
     cprofile: Annotated[bool, Option("--cprofile", "-c", help="Run each under cProfile.")] = False,
@@ -70,6 +76,7 @@ def command(
     if commands:
         require_linux()
         from profiler.cli import compare_commands
+        from profiler.comparison.command_secrets import hide_secrets
         from profiler.comparison.launch import Command
 
         if len(commands) < 2 or targets or not all(map(str.strip, commands)):
@@ -80,16 +87,19 @@ def command(
             raise ProfilerError(
                 "-c, -l and --threads are for functions, and --json excludes --markdown. Leave one out."
             )
-        names = [f"{text} ({at + 1})" if text in commands[:at] else text for at, text in enumerate(commands)]
+        shown = [hide_secrets(text, text) for text in commands]
+        names = [f"{text} ({at + 1})" if text in shown[:at] else text for at, text in enumerate(shown)]
         on_forward = step_on is StepOn.forward
         jobs = [Command(name, text, on_forward, only, step_timeout) for name, text in zip(names, commands, strict=True)]
         gates = compare_commands.Gates(fail_above, expect_faster, checks_losses=check)
         form = "json" if as_json else "markdown" if markdown else "text"
-        compare_commands.run(jobs, gates, 120 if seconds is None else seconds, seed, output if trace else None, form)
+        keep_in = output if trace else None
+        compare_commands.run(jobs, gates, 120 if seconds is None else seconds, seed, keep_in, form, allow_writes)
         return
-    if fail_above is not None or expect_faster is not None or markdown:
+    if fail_above is not None or expect_faster is not None or markdown or allow_writes:
         raise ProfilerError(
-            "--fail-above, --expect-faster and --markdown are for whole jobs. Give those with --command."
+            "--fail-above, --expect-faster, --markdown and --allow-writes are for whole jobs. Give those with "
+            "--command."
         )
     from profiler.bench import comparing, conditions, inspecting
     from profiler.bench.models.sweep import file_name

@@ -1,6 +1,7 @@
 """`profiler compare --command`."""
 
 import contextlib
+import re
 import signal
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from profiler.comparison import rendering
 from profiler.comparison.compare import compare_jobs
 from profiler.comparison.launch import Command, CommandFailedError
 from profiler.comparison.result import JobResult, is_clear
+from profiler.comparison.user_files import UserFiles
 from profiler.errors import ProfilerError
 from profiler.report.console import new_console
 
@@ -48,15 +50,35 @@ class Gates:
         return Gate.PASSES, f"{gate} passes: {change}." + " Its losses were not seen to agree." * bool(is_unchecked)
 
 
-def run(commands: list[Command], gates: Gates, seconds: float, seed: int, keep_in: Path | None, form: str) -> None:
+def run(
+    commands: list[Command],
+    gates: Gates,
+    seconds: float,
+    seed: int,
+    keep_in: Path | None,
+    form: str,
+    allows_writes: bool,
+) -> None:
     """`form` is `text`, `json` or `markdown`."""
-    tell(
-        "These commands really run, several times each, until they end or are killed. Whatever they write, such as "
-        "checkpoints, is written."
-    )
-    with _ending_by_exception(), tempfile.TemporaryDirectory(prefix="compare-") as temporary:
+    for command in commands:
+        if re.search(r"(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPATH)", command.text):
+            raise ProfilerError(
+                f"`{command.name}` replaces PYTHONPATH, through which the comparison reaches the job. Add to it "
+                "instead, as in PYTHONPATH=src:$PYTHONPATH"
+            )
+    if allows_writes:
+        writes = "Whatever they write, such as checkpoints, is written."
+    else:
+        writes = "Files that they change are put back afterwards, and trackers such as W&B are offline."
+    tell(f"These commands really run, several times each, until they end or are killed. {writes}")
+    with _ending_by_exception(), contextlib.ExitStack() as stack:
+        files = None if allows_writes else UserFiles()
+        if files:
+            stack.callback(files.close, tell)
+        temporary = stack.enter_context(tempfile.TemporaryDirectory(prefix="compare-"))
         try:
-            comparison = compare_jobs(commands, seconds, seed, str(keep_in or temporary), gates.is_decided, tell)
+            captures_folder = str(keep_in or temporary)
+            comparison = compare_jobs(commands, seconds, seed, files, captures_folder, gates.is_decided, tell)
         except CommandFailedError as error:
             for line in ["The end of its output:", *(f"  {line}" for line in error.output)] * bool(error.output):
                 tell(line)

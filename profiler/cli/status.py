@@ -58,6 +58,8 @@ def command(
             if prometheus and not is_served:
                 _write(status, prometheus)
             _show(status, as_json, clears=watch)
+            if check and status.state == "ended":
+                leave(Gate.CANNOT_TELL, "--check cannot tell, since the job's exit status is not known.")
             if check and not status.is_well:
                 raise typer.Exit(1)
             if check and status.has_unreadable_record:

@@ -10,6 +10,7 @@ from profiler.analysis.loading.collect import analyse
 from profiler.comparison.launch import Command
 from profiler.comparison.result import LEAST_LAUNCHES, JobComparison, JobResult, judge_rounds
 from profiler.comparison.rounds import Rounds
+from profiler.comparison.user_files import UserFiles
 from profiler.errors import ProfilerError
 
 _MOST_REASONS, _LEAST_SHARE_OF_THE_CHANGE = 3, 0.2
@@ -19,12 +20,13 @@ def compare_jobs(
     commands: Sequence[Command],
     seconds: float,
     seed: int,
+    files: UserFiles | None,
     captures_folder: str,
     is_decided: Callable[[JobResult], bool],
     tell: Callable[[str], None],
 ) -> JobComparison:
     """The first command is the baseline. Raises ProfilerError if one fails, or makes too few steps."""
-    names, runner, rounds = [command.name for command in commands], Rounds(commands, seed, tell), []
+    names, runner, rounds = [command.name for command in commands], Rounds(commands, seed, files, tell), []
     began = time.monotonic()
     while True:
         rounds.append(runner.run())

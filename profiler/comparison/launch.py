@@ -14,6 +14,7 @@ from statistics import fmean
 
 import msgspec
 
+from profiler.comparison.command_secrets import hide_secrets
 from profiler.comparison.processes import Processes
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import COMPARE_VARIABLE, python_path_with_site
@@ -36,6 +37,9 @@ class Command:
     only: str | None = None
     step_timeout: float = 600.0
 
+    def without_secrets(self, text: str) -> str:
+        return hide_secrets(text, self.text)
+
 
 class CommandFailedError(ProfilerError):
     def __init__(self, message: str, output: list[str]) -> None:
@@ -54,7 +58,9 @@ class ScriptEndedError(Exception):
 class Launch:
     """`while_waiting` is called a few times a second while this launch runs."""
 
-    def __init__(self, command: Command, while_waiting: Callable[["Launch"], None], will_capture: bool = False) -> None:
+    def __init__(
+        self, command: Command, variables: dict[str, str], while_waiting: Callable[["Launch"], None], will_capture: bool
+    ) -> None:
         self.command, self.steps = command, 0
         self.start_up_seconds, self.peak_host_bytes, self.has_busy_threads = 0.0, 0, False
         self._while_waiting, self._reports = while_waiting, dict[socket.socket, Report]()
@@ -67,6 +73,7 @@ class Launch:
             self._listener.listen(1024)
             orders = LaunchOrders(str(folder), command.on_forward, command.only, will_capture)
             environment = {
+                **variables,
                 COMPARE_VARIABLE: msgspec.json.encode(orders).decode(),
                 "PYTHONPATH": python_path_with_site(),
             }
@@ -183,4 +190,7 @@ class Launch:
         )
 
     def _failure(self, what: str) -> CommandFailedError:
-        return CommandFailedError(f"`{self.command.text}` {what}", self._processes.end_of_output())
+        hide = self.command.without_secrets
+        return CommandFailedError(
+            f"`{hide(self.command.text)}` {what}", list(map(hide, self._processes.end_of_output()))
+        )

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from profiler.integrations.run_orders import COMPARE_VARIABLE
+
 # If this process is killed, a job that it had stopped would stay for ever. This ends the groups that it last heard of.
 _CLEANER = 'while read -r line; do groups=$line; done; [ -z "$groups" ] || kill -9 $groups 2>/dev/null'
 _TAIL_BYTES, _TAIL_LINES, _ENDING_SECONDS = 8192, 15, 10
@@ -82,10 +84,14 @@ class Processes:
         members, groups = [], {self._shell.pid, *self._stepping_groups}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                is_ours = os.getpgid(process.pid) in groups or self._environment.items() <= process.environ().items()
+                is_ours = os.getpgid(process.pid) in groups or self._is_marked(process)
                 if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     members += [process, *process.children(recursive=True)]
         return [member for member in members if _is_alive(member)]
+
+    def _is_marked(self, process: psutil.Process) -> bool:
+        """The job may have changed the other variables."""
+        return bool(process.environ().get(COMPARE_VARIABLE) == self._environment[COMPARE_VARIABLE])
 
     def _tell_cleaner(self) -> None:
         if self._cleaner.stdin:

@@ -9,6 +9,7 @@ from statistics import fmean, median
 
 from profiler import host_memory
 from profiler.comparison.launch import Command, CommandFailedError, Launch, ScriptEndedError
+from profiler.comparison.user_files import UserFiles
 from profiler.errors import ProfilerError
 from profiler.store.turns import LOSS_STEPS
 
@@ -48,7 +49,11 @@ class _NoRoomError(Exception):
 
 
 class Rounds:
-    def __init__(self, commands: Sequence[Command], seed: int, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, commands: Sequence[Command], seed: int, files: UserFiles | None, tell: Callable[[str], None]
+    ) -> None:
+        """Without `files`, what the jobs write stays written."""
+        self._files = files
         self.why_apart: str | None = None
         """Why the jobs are launched one after the other, if they are."""
         self._commands, self._random, self._tell = commands, random.Random(seed), tell
@@ -83,11 +88,14 @@ class Rounds:
 
     def _start(self, commands: list[Command], stack: contextlib.ExitStack, will_capture: bool = False) -> float:
         """One after the other, so that each one's start-up is its own. Returns the mean seconds of a step."""
+        if self._files:
+            stack.callback(self._files.put_back)
         stack.callback(self._alive.clear)
+        variables = self._files.environment if self._files else {}
         paces = []
         for command in commands:
             self._require_room()
-            self._alive.append(Launch(command, self._while_waiting, will_capture))
+            self._alive.append(Launch(command, variables, self._while_waiting, will_capture))
             stack.callback(self._alive[-1].close)
             self._alive[-1].wait_for_first_step()
             paces.append(self._warm_up(self._alive[-1]))
@@ -159,7 +167,7 @@ class Rounds:
             return
         if self._script_steps <= _LEAST_STEPS_OF_A_SCRIPT:
             raise ProfilerError(
-                f"`{shortest.command.text}` ends before a step can be timed. Let each script make 30 steps or more."
+                f"`{shortest.command.name}` ends before a step can be timed. Let each script make 30 steps or more."
             )
         self._script_steps = max(min(shortest.steps, self._script_steps / 2), _LEAST_STEPS_OF_A_SCRIPT)
 

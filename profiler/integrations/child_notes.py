@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from profiler.errors import ProfilerError
+from profiler.helper_process import is_running
 from profiler.store import places
 from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER
 from profiler.store.manifest import read_manifest
@@ -41,9 +40,9 @@ def read_notes(folder: str) -> list[ChildNote]:
 def finish_exports(notes: list[ChildNote], timeout: float) -> None:
     """A process may outlive the script and still be publishing. Ray may also kill it, and its worker too."""
     until = time.monotonic() + timeout
-    while any(map(_is_running, (unfinished := _unfinished_exports(notes)).values())) and time.monotonic() < until:
+    while any(map(is_running, (unfinished := _unfinished_exports(notes)).values())) and time.monotonic() < until:
         time.sleep(_LOOK_SECONDS)
-    if abandoned := [path for path, process in unfinished.items() if not _is_running(process)]:
+    if abandoned := [path for path, process in unfinished.items() if not is_running(process)]:
         WorkerProcess(abandoned, [], gives_way=False).wait()
 
 
@@ -63,10 +62,3 @@ def count_captures(notes: list[ChildNote], save_path: str) -> int:
     with contextlib.suppress(OSError, ProfilerError):
         return sum(name.startswith(tuple(note.run for note in notes)) for name in places.list_names(save_path))
     return 0
-
-
-def _is_running(process: int) -> bool:
-    try:
-        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

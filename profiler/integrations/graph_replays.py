@@ -2,21 +2,22 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from profiler.capture.probes.places import GRAPH_CAPTURE_END, GRAPH_REPLAY
-from profiler.capture.probes.probe import Probe
+from profiler.capture.probes.probe import Call
 
 
 class GraphReplays:
     def __init__(self, after_replay: Callable[[bool], None]) -> None:
         """`after_replay` is told whether the graph holds a step."""
+        self._after_replay = after_replay
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._holds_step = False
         self._subscriptions = contextlib.ExitStack()
-        self._after(GRAPH_CAPTURE_END, self._sort)
-        self._after(GRAPH_REPLAY, lambda graph: after_replay(graph in self._graphs))
+        self._subscriptions.callback(GRAPH_CAPTURE_END.observe("Noticing new CUDA graphs", self._on_capture_end))
+        self._subscriptions.callback(GRAPH_REPLAY.observe("Counting replays of CUDA graphs", self._on_replay))
 
     def note_step(self) -> None:
         """The graph that is being captured holds one."""
@@ -25,14 +26,15 @@ class GraphReplays:
     def unwatch(self) -> None:
         self._subscriptions.close()
 
-    def _sort(self, graph: Any) -> None:
-        (self._graphs.add if self._holds_step else self._graphs.discard)(graph)
+    def _on_capture_end(self, call: Call) -> Iterator[None]:
+        yield
+        if call.has_returned and self._holds_step:
+            self._graphs.add(call.args[0])
+        else:
+            self._graphs.discard(call.args[0])
         self._holds_step = False
 
-    def _after(self, probe: Probe, action: Callable[[Any], None]) -> None:
-        def watched(method: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = method(graph, *args, **kwargs)
-            action(graph)
-            return result
-
-        self._subscriptions.callback(probe.subscribe(watched))
+    def _on_replay(self, call: Call) -> Iterator[None]:
+        yield
+        if call.has_returned:
+            self._after_replay(call.args[0] in self._graphs)

@@ -13,13 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from profiler.capture.process.endings import forget_script_exit, note_script_exit
+from profiler.capture.process.guard import Guard
 from profiler.capture.process.import_hook import after_import
-from profiler.capture.process.main_script import run_as_main
+from profiler.capture.process.main_script import first_import_folder, run_as_main
+from profiler.capture.process.own_imports import own_imports
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError
 from profiler.helper_process import calling_main
 from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
-from profiler.integrations.run_orders import COMPARE_VARIABLE, RunOrders, pass_on
+from profiler.integrations.run_orders import COMPARE_VARIABLE, FOLDER_VARIABLE, RunOrders, pass_on
 from profiler.integrations.settling import FIRST_STEP
 from profiler.logs import log, say_what_to_run
 from profiler.store import places
@@ -43,6 +46,7 @@ class Launcher:
         if not is_module and not os.path.exists(program[0]):
             raise ProfilerError(f"{program[0]} does not exist. Give a script, or a module with -m.")
         self._save_path = places.absolute(config.static_param.save_path)
+        self._control = places.absolute(config.dynamic_param.config_path)
         if config.enable and not is_url(self._save_path):
             # The profiler starts inside the script, which is too late to refuse.
             require_could_be_written(Path(self._save_path), "static_param.save_path")
@@ -54,18 +58,19 @@ class Launcher:
             notes = tempfile.mkdtemp(prefix="step-profiler-run-")
             pickled = pickle.dumps(_with_absolute_paths(config))
             is_early = (config.static_param.start_step, config.static_param.every) == (FIRST_STEP, None)
-            may_capture_again = self._gives_answer and config.profile_type == "static" and is_early
-            orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes, may_capture_again)
+            has_default_window = self._gives_answer and config.profile_type == "static" and is_early
+            orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes, has_default_window)
             pass_on(orders)
+            os.environ[FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
             # Not now: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it imports torch.
             after_import("torch", lambda: self._install(orders))
             atexit.register(self._at_exit, os.getpid(), notes)
         try:
             run_as_main(self._program, self._is_module)
         except SystemExit as error:
-            if self._stepper:
-                self._stepper.note_exit(error)
+            note_script_exit(error)
             raise
+        note_script_exit(SystemExit(0))
 
     def _install(self, orders: RunOrders) -> None:
         from profiler.integrations.stepper import Stepper
@@ -73,6 +78,11 @@ class Launcher:
         self._stepper = Stepper(orders, self._config)
 
     def _at_exit(self, pid: int, notes_folder: str) -> None:
+        forget_script_exit()
+        with own_imports():
+            Guard("Giving the answer").run(self._finish, pid, notes_folder)
+
+    def _finish(self, pid: int, notes_folder: str) -> None:
         if self._stepper:
             self._stepper.close()
         if pid != os.getpid():
@@ -88,7 +98,7 @@ class Launcher:
         run = own or min((note.run for note in notes if note.is_first_rank), default=None)
         if self._gives_answer and run:
             # Analysis stays out of the job's process, whose libraries may be half shut down by now.
-            arguments = calling_main("profiler.cli.closing_answer", json.dumps([self._save_path, run]))
+            arguments = calling_main("profiler.cli.closing_answer", json.dumps([self._save_path, self._control, run]))
             with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
                 sys.stdout.flush()
                 subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from profiler.errors import import_extra
-from profiler.integrations.trainer import TrainerProfiler
+from profiler.integrations.trainer import TrainerProfiler, guarded
 
 
 def _callback_classes() -> list[type]:
@@ -27,9 +27,11 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
     def __init__(self, config: object = None) -> None:
         self.profiler = TrainerProfiler(config)
 
+    @guarded
     def on_fit_start(self, *_: Any) -> None:
         self.profiler.follow_loader_workers()
 
+    @guarded
     def on_train_start(self, trainer: Any, *_: Any) -> None:
         self._global_step = self._iteration = trainer.global_step
         if not trainer.lightning_module.automatic_optimization:
@@ -39,13 +41,16 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
         self.profiler.count_memory_of(trainer.lightning_module, *trainer.optimizers)
         self.profiler.restart(self._iteration)
 
+    @guarded
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self.profiler.enter_phase(None)
         self.profiler.mark_forward(is_beginning=True)
 
+    @guarded
     def on_before_backward(self, *_: Any) -> None:
         self.profiler.mark_forward(is_beginning=False)
 
+    @guarded
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._global_step:
             return  # Gradients are being accumulated.
@@ -55,20 +60,25 @@ class ProfilerCallback(*_callback_classes()):  # type: ignore[misc]
             for logger in trainer.loggers if (metrics := self.profiler.metrics_for_loggers()) else ():
                 logger.log_metrics(metrics, step=self._iteration - 1)
 
+    @guarded
     def on_validation_start(self, *_: Any) -> None:
         self.profiler.enter_phase(None)
         self.profiler.begin_interlude("validation")
 
+    @guarded
     def on_validation_end(self, *_: Any) -> None:
         self.profiler.end_interlude()
 
+    @guarded
     def on_save_checkpoint(self, *_: Any) -> None:
         self.profiler.ignore_step()
         # Nothing is called when the file is written, so the time runs until the next batch or validation.
         self.profiler.enter_phase("checkpoint")
 
+    @guarded
     def on_train_end(self, *_: Any) -> None:
         self.profiler.end()
 
+    @guarded
     def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
         self.profiler.end(exception)

@@ -1,6 +1,6 @@
 """What `profiler run` was asked to do, and how that reaches the Python processes that its script starts.
 
-They inherit two variables. One puts `child_site` on their import path, and Python imports its `sitecustomize` at start.
+They inherit variables. One puts `child_site` on their import path, and Python imports its `sitecustomize` at start.
 This file runs in every one of them, so it imports little.
 """
 
@@ -11,6 +11,10 @@ from typing import NamedTuple
 
 VARIABLE = "PROFILER_RUN_ORDERS"
 COMPARE_VARIABLE = "PROFILER_COMPARE_ORDERS"
+KEPT_FILES_VARIABLE = "PROFILER_KEPT_FILES"
+"""Under `profiler compare`, the folder that keeps the user's files as they were."""
+FOLDER_VARIABLE = "PROFILER_SCRIPT_FOLDER"
+"""For the processes of multiprocessing, which are only told their import path once they have started."""
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "child_site")
 is_launcher = False
 
@@ -22,8 +26,8 @@ class RunOrders(NamedTuple):
     is_monitored: bool
     notes_folder: str
     """Each process that is profiled leaves a note here for the launcher."""
-    may_capture_again: bool
-    """Once more, if the steps have not settled by the time of the first capture."""
+    has_default_window: bool
+    """Nobody has chosen its steps. So it is kept small, and is repeated if the steps have not settled by then."""
 
 
 def pass_on(orders: RunOrders) -> None:

@@ -25,8 +25,8 @@ class Settling:
         self._captured_pace = self._quiet_from = 0.0
         self._was_disturbed = False
 
-    def steps_to_capture(self) -> int:
-        """Call at the end of each step. Mostly it returns 0."""
+    def steps_to_capture(self, are_steps_costly: bool) -> int:
+        """Call at the end of each step. Mostly it returns 0. Costly steps are captured again only if they change."""
         self._step += 1
         if self._captures >= _MOST_CAPTURES or (self._step > _LAST_STEP_OF_WARM_UP and not self._was_disturbed):
             return 0
@@ -39,7 +39,7 @@ class Settling:
             return 0
         # Workers that deliver in bursts make single steps fast, so all of the latest must be.
         is_faster = max(steps) < min(_FASTER * self._captured_pace, self._captured_pace - _LEAST_CHANGE_SECONDS)
-        if not (is_faster or (self._was_disturbed and now >= self._quiet_from)):
+        if not (is_faster or (self._was_disturbed and now >= self._quiet_from and not are_steps_costly)):
             return 0
         self._captured_pace, self._was_disturbed = median(steps), now < self._quiet_from
         # Short steps get few stack samples each.

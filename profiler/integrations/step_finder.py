@@ -1,15 +1,17 @@
-"""Find the steps of a script that knows nothing of the profiler."""
+"""Find the steps of a script that knows nothing of the profiler. Any thread of the script may be in here."""
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from profiler.capture.devices import is_capturing_graph
-from profiler.capture.probes.module_calls import around_each_forward, watch_models
-from profiler.capture.probes.optimizer_steps import watch_optimizers
-from profiler.capture.probes.outermost_call import around_outermost
+from profiler.capture.probes.module_calls import ModelSearch
+from profiler.capture.probes.optimizer_steps import observe_new_optimizers
 from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
+from profiler.capture.probes.probe import Call, Depth, compiled_methods, outermost
+from profiler.capture.process.exit_and_fork import forget_in_child
 from profiler.capture.torch_compat.backward import in_backward
 from profiler.capture.torch_compat.compiling import uncompiled
 from profiler.integrations.graph_replays import GraphReplays
@@ -29,41 +31,57 @@ class StepFinder:
         on_optimizer: Callable[[Any], None] = lambda _: None,
     ) -> None:
         self.seen: list[str] = []
-        self._on_forward, self._only = on_forward, only
-        self._step, self._before_work, self._on_model = on_step, before_work, on_model
+        self._on_forward = on_forward
+        self._only = only
+        self._step = on_step
+        self._before_work = before_work
+        self._on_model = on_model
         self._on_optimizer = on_optimizer
-        self.begin_again()
-        self._counts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._subscriptions = contextlib.ExitStack()
-        self._subscriptions.callback(LOADER_FETCH.subscribe(around_outermost(before_work)))
-        self._subscriptions.callback(watch_optimizers(before_work, self._after_optimizer))
+        self._forward_depth = Depth()
+        # By id, since the job's class may have its own idea of equality.
+        self._is_counted_by_id: dict[int, bool] = {}
+        self._search: ModelSearch | None = None
+        self._begin_process()
+        forget_in_child(self._begin_process)
         self._graphs = GraphReplays(self._after_replay)
-        self._subscriptions.callback(self._graphs.unwatch)
+        undo = self._subscriptions = contextlib.ExitStack()
+        undo.callback(self._graphs.unwatch)
+        undo.callback(LOADER_FETCH.observe("Noticing the first batch", lambda _: before_work()))
+        undo.callback(observe_new_optimizers("Counting the optimizer's steps", before_work, self._on_optimizer_step))
         if not on_forward:
-            around_backward = around_outermost(self._before_backward, self._after_backward)
-            self._subscriptions.callback(BACKWARD_PASS.subscribe(around_backward))
+            undo.callback(BACKWARD_PASS.observe("Noticing backward passes", outermost(self._on_backward)))
         if on_forward or on_model:
-            self._subscriptions.callback(watch_models(self._consider_model))
-
-    def begin_again(self) -> None:
-        """In a forked child, which has a loop of its own."""
-        self._step_is_due = self._is_in_forward = False
-        self._iterations = Iterations()
+            self._search = ModelSearch(self._take_model, self._on_model_call if on_forward else None)
+            undo.callback(self._search.close)
 
     def unwatch(self) -> None:
         self._subscriptions.close()
 
-    def _before_backward(self) -> None:
-        """Beside a device, a pass inside another runs on autograd's own thread, and counts as outermost there."""
-        if not in_backward():
-            self._iterations.note_work()
+    def _begin_process(self) -> None:
+        """A forked child has a loop of its own."""
+        self._lock = threading.RLock()
+        self._iterations = Iterations()
+        self._step_is_due = False
+        if self._search:
+            self._search.begin_again()
 
-    def _after_backward(self, _: object) -> None:
-        if self._step_is_due and not in_backward():
+    def _on_backward(self, call: Call) -> Iterator[None]:
+        # On a GPU, a pass inside another runs on autograd's own thread, and counts as outermost there.
+        if in_backward():
+            return
+        self._iterations.note_work()
+        yield
+        # An optimizer that is wholly inside a compiled graph runs no Python, so its backward pass stands for it.
+        if call.has_returned and (self._step_is_due or (not self.seen and "step" in compiled_methods)):
             self._step_is_due = False
             self._step()
 
-    def _after_optimizer(self, optimizer: Any) -> None:
+    def _on_optimizer_step(self, call: Call) -> Iterator[None]:
+        self._before_work()
+        yield
+        if not call.has_returned:
+            return
+        optimizer = call.args[0]
         self._on_optimizer(optimizer)
         if self._on_forward or not self._is_counted(optimizer):
             return
@@ -71,35 +89,46 @@ class StepFinder:
             self._graphs.note_step()
         elif in_backward():
             self._step_is_due = True  # Optimizers in gradient hooks. No window can open or end before the pass does.
-        elif self._iterations.is_ended_by(call_key(optimizer)):
+        else:
+            with self._lock:
+                ends_iteration = self._iterations.is_ended_by(call_key(optimizer))
+            if ends_iteration:
+                self._step()
+
+    def _on_model_call(self, call: Call) -> Iterator[None]:
+        self._forward_depth.value += 1
+        try:
+            yield
+        finally:
+            self._forward_depth.value -= 1
+        if self._forward_depth.value or not call.has_returned:
+            return
+        if is_capturing_graph():
+            self._graphs.note_step()
+        else:
             self._step()
 
-    def _before_forward(self) -> None:
-        self._is_in_forward = True
-
-    def _after_forward(self) -> None:
-        self._is_in_forward = False
-        self._graphs.note_step() if is_capturing_graph() else self._step()
-
     def _after_replay(self, holds_step: bool) -> None:
-        """Any other graph may hold the backward pass for an optimizer that runs eagerly."""
         # A model from make_graphed_callables replays its graph inside its own call, which counts already.
-        self._step() if holds_step and not self._is_in_forward else self._iterations.note_work()
+        if holds_step and not self._forward_depth.value:
+            self._step()
+        else:
+            self._iterations.note_work()  # It may hold the backward pass for an optimizer that runs eagerly.
 
-    def _consider_model(self, model: Any) -> bool:
+    def _take_model(self, model: Any) -> bool:
         """Called as a top-level model begins. True ends the search."""
         if self._on_forward and not self._is_counted(model):
             return False
         self._before_work()
         if self._on_model:
             self._on_model(model)
-        if self._on_forward:
-            self._subscriptions.callback(around_each_forward(model, self._before_forward, self._after_forward))
         return True
 
     def _is_counted(self, source: Any) -> bool:
-        if source not in self._counts:
-            name = type(uncompiled(source)).__name__
-            self._counts[source] = self._only in (None, name, str(len(self.seen)))
-            self.seen.append(f"{len(self.seen)} ({name})")
-        return self._counts[source]
+        with self._lock:
+            if id(source) not in self._is_counted_by_id:
+                name = type(uncompiled(source)).__name__
+                self._is_counted_by_id[id(source)] = self._only in (None, name, str(len(self.seen)))
+                self.seen.append(f"{len(self.seen)} ({name})")
+                weakref.finalize(source, self._is_counted_by_id.pop, id(source), None).atexit = False
+            return self._is_counted_by_id[id(source)]

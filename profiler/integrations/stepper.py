@@ -1,14 +1,16 @@
 """Profile a script that knows nothing of the profiler, at the steps that are found in it."""
 
 import contextlib
-import os
 import pickle
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
 from profiler.capture.monitor.startup import StartupSampler
+from profiler.capture.process.exit_and_fork import forget_in_child
+from profiler.capture.process.own_imports import own_imports
 from profiler.errors import ProfilerError
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.settling import STEPS_AHEAD, Settling
@@ -25,12 +27,15 @@ class Stepper:
     """The profiler starts at the first optimizer, batch or forward. By then the script has its process group.
 
     A process that the script starts may never step, so there it waits for the first step, unless it must record that.
+    Any thread of the script may be in here.
     """
 
     def __init__(self, orders: RunOrders, config: "ProfilerConfig | None") -> None:
         """`config` is given in the launcher's own process."""
-        self._orders, self._config, self._pid = orders, config, os.getpid()
+        self._orders = orders
+        self._config = config
         self._begin_process(is_child=config is None)
+        forget_in_child(lambda: self._begin_process(is_child=True))
         attach = self._attach if orders.on_forward or orders.is_monitored else None
         self.finder = StepFinder(
             orders.on_forward, orders.only, self._step, self._before_work, attach, self._note_optimizer
@@ -45,10 +50,6 @@ class Stepper:
         self._startup.close()
         self.finder.unwatch()
 
-    def note_exit(self, error: SystemExit) -> None:
-        if self._profiler:
-            self._profiler.note_exit(error)
-
     @property
     def captures(self) -> list[Any]:
         return self._profiler.captures if self._profiler else []
@@ -58,43 +59,48 @@ class Stepper:
         return self._profiler.run_of_first_rank if self._profiler else None
 
     def _begin_process(self, is_child: bool) -> None:
+        self._lock = threading.RLock()
         self._is_child = is_child
-        self.has_stepped = self._is_started = False
+        self.has_stepped = False
+        self._is_started = False
         self._profiler: TrainerProfiler | None = None
-        self._settling = Settling() if self._orders.may_capture_again else None
+        self._settling = Settling() if self._orders.has_default_window else None
 
     def _own_profiler(self) -> "TrainerProfiler | None":
         """None in a DataLoader's worker."""
         if get_worker_info() is not None:
             return None
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._begin_process(is_child=True)
-            self.finder.begin_again()
-        if self._profiler is None:
-            from profiler.integrations.trainer import TrainerProfiler
+        with self._lock:
+            if self._profiler is None:
+                with own_imports():
+                    from profiler.integrations.trainer import TrainerProfiler
 
-            config = None if self._is_child else self._config
-            self._profiler = TrainerProfiler(config or pickle.loads(self._orders.pickled_config))
-        return self._profiler
+                    config = None if self._is_child else self._config
+                    self._profiler = TrainerProfiler(config or pickle.loads(self._orders.pickled_config))
+                if self._orders.has_default_window:
+                    self._profiler.keep_captures_small()
+            return self._profiler
 
     def _before_work(self) -> None:
-        if (profiler := self._own_profiler()) and not self._is_started:
-            if not self._is_child or _records_first_step(profiler.config):
-                self._start(profiler, step=0)
-            else:
-                profiler.follow_loader_workers()
+        with self._lock:
+            if not self._is_started and (profiler := self._own_profiler()):
+                if not self._is_child or _records_first_step(profiler.config):
+                    self._start(profiler, step=0)
+                else:
+                    profiler.follow_loader_workers()
 
     def _start(self, profiler: "TrainerProfiler", step: int) -> None:
         self._is_started = True
         self._startup.close()
         try:
-            if self._is_child:
-                profiler.start_in_child(step, self._orders.notes_folder)
-            else:
-                profiler.start()
+            with own_imports():
+                if self._is_child:
+                    profiler.start_in_child(step, self._orders.notes_folder)
+                else:
+                    profiler.start()
         except ProfilerError as error:
             if profiler.config.strict:
+                error.is_for_the_job = True
                 raise
             log.warning("%s The script goes on without profiling.", error)
 
@@ -107,11 +113,20 @@ class Stepper:
             profiler.count_memory_of(optimizer)
 
     def _step(self) -> None:
-        if profiler := self._own_profiler():
-            self.has_stepped = True
-            profiler.step() if self._is_started else self._start(profiler, step=1)
-            if self._settling and (steps := self._settling.steps_to_capture()) and profiler.run_of_first_rank:
-                profiler.capture_soon(steps, STEPS_AHEAD)
+        profiler = self._own_profiler()
+        if profiler is None:
+            return
+        self.has_stepped = True
+        with self._lock:
+            was_started = self._is_started
+            if not was_started:
+                self._start(profiler, step=1)
+        if was_started:
+            profiler.step()  # Without the lock, since ending a capture can take seconds.
+        with self._lock:
+            steps = self._settling.steps_to_capture(profiler.has_cut_a_capture) if self._settling else 0
+        if steps and profiler.run_of_first_rank:
+            profiler.capture_soon(steps, STEPS_AHEAD)
 
 
 def _records_first_step(config: "ProfilerConfig") -> bool:

@@ -1,21 +1,43 @@
 """What the callbacks and the launcher need beyond the public Profiler."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
+from typing import Any
 
-from profiler.capture.monitor.phases import phase_hook
+from profiler.capture.monitor.phases import mark_phase
 from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.process.guard import Guard
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing.publisher import PublishingOptions
 from profiler.capture.spans import Span
+from profiler.capture.torch_compat.compiling import is_compiling
+from profiler.capture.window_driver import SETTLED_STEPS
+from profiler.errors import ProfilerError
 from profiler.integrations.child_notes import leave_note
 from profiler.store.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
+
+
+def guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    """For a hook of a trainer's callback, which has its TrainerProfiler in `profiler`."""
+
+    @functools.wraps(hook)
+    def run_guarded(callback: Any, /, *args: Any, **kwargs: Any) -> None:
+        guards = callback.profiler.guards
+        if hook.__qualname__ not in guards:
+            guards[hook.__qualname__] = Guard(hook.__qualname__)
+        guards[hook.__qualname__].run(hook, callback, *args, **kwargs)
+
+    return run_guarded
 
 
 class TrainerProfiler(Profiler):
     def __init__(self, config: object = None) -> None:
         super().__init__(config)
+        self.guards: dict[str, Guard] = {}
+        """For each hook of a trainer's callback."""
         self._follows_workers = False
         self._phase: tuple[str | None, int] = (None, 0)
         self._interlude: contextlib.ExitStack | None = None
@@ -26,22 +48,32 @@ class TrainerProfiler(Profiler):
         output = self._session.output if self._session else None
         return output.run if output and output.position.rank == 0 else None
 
-    def note_exit(self, error: SystemExit) -> None:
-        """An exit handler cannot see the status that the script exits with."""
-        self._note_error(error)
+    @property
+    def has_cut_a_capture(self) -> bool:
+        return bool(self._session and self._session.driver and self._session.driver.has_cut_a_capture)
+
+    def keep_captures_small(self) -> None:
+        """Before start(), where `profiler run` has chosen the schedule's steps itself."""
+        self._has_default_window = True
 
     def count_memory_of(self, *owners: object) -> None:
-        """Models and optimizers, which get no hook."""
+        """Models and optimizers."""
         self._owners.add(*owners)
 
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
         if self._session and self._is_started:
-            self._session.trigger(steps, steps_ahead)
+            self._session.trigger(steps, steps_ahead, SETTLED_STEPS)
 
     def restart(self, global_step: int) -> None:
         """A trainer may train again, without having said that its last attempt was over."""
         self.end()
-        self.start(step=global_step)
+        self.guards.clear()
+        try:
+            self.start(step=global_step)
+        except ProfilerError as error:
+            # As from any start(), the job is told of a config that cannot work.
+            error.is_for_the_job = True
+            raise
 
     def start_in_child(self, step: int, notes_folder: str) -> None:
         """Below `profiler run`, which gives the one closing message for all of its processes."""
@@ -69,7 +101,8 @@ class TrainerProfiler(Profiler):
         self.__exit__(type(error) if error else None, error, None)
 
     def mark_forward(self, is_beginning: bool) -> None:
-        phase_hook(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)()
+        if not is_compiling():
+            mark_phase(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)
 
     def enter_phase(self, timer: str | None) -> None:
         """The host's time until the next call goes to the monitor's `timer`."""

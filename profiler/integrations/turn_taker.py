@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -16,10 +16,10 @@ from profiler.accelerators import used_accelerators
 from profiler.capture import devices
 from profiler.capture.position import find_position
 from profiler.capture.probes.loader_workers import follow_workers
-from profiler.capture.probes.probe import Probe
+from profiler.capture.probes.probe import Call, Probe, outermost
 from profiler.capture.process.frames import current_frames, stack_of
 from profiler.capture.process.import_hook import after_import
-from profiler.capture.torch_compat.compiling import call_outside_graph, eager_caller, is_compiling
+from profiler.capture.process.own_imports import own_imports
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.integrations.first_losses import FirstLosses
 from profiler.integrations.step_finder import StepFinder
@@ -53,27 +53,26 @@ class TurnTaker:
         """A script's own Profiler knows best where its steps end. It records nothing here."""
         from profiler.capture.profiler import Profiler
 
-        def start(function: Callable[..., Any], profiler: Profiler, /, *args: Any, **kwargs: Any) -> Any:
+        def before_start(call: Call) -> None:
+            profiler = call.args[0]
             if profiler is not self._capturing:
                 memory = dataclasses.replace(profiler.config.memory_profile, enable=False)
                 profiler.config = dataclasses.replace(profiler.config, enable=False, memory_profile=memory)
                 self._scripts_profiler = self._scripts_profiler or profiler
-            return function(profiler, *args, **kwargs)
 
-        def step(function: Callable[..., Any], profiler: Profiler) -> None:
-            if is_compiling():
-                call_outside_graph(step, function, profiler)
-                return
-            function(profiler)
-            if profiler is self._scripts_profiler:
-                eager_caller()(self._step)
+        def on_step(call: Call) -> Iterator[None]:
+            yield
+            if call.args[0] is self._scripts_profiler:
+                self._step()
 
-        def stop(function: Callable[..., Any], profiler: Profiler, reason: str) -> None:
-            function(profiler, reason)
-            self._scripts_profiler = None if profiler is self._scripts_profiler else self._scripts_profiler
+        def before_stop(call: Call) -> None:
+            if call.args[0] is self._scripts_profiler:
+                self._scripts_profiler = None
 
-        for name, subscriber in {"start": start, "step": step, "_stop": stop}.items():
-            Probe(lambda: Profiler, name).subscribe(subscriber)
+        # Inside compiled code, step() calls itself again outside the graph.
+        observers = {"start": before_start, "step": outermost(on_step), "_stop": before_stop}
+        for name, observer in observers.items():
+            Probe(lambda: Profiler, name).observe("Following the script's own Profiler", observer)
 
     def _on_found_step(self) -> None:
         if self._scripts_profiler is None:
@@ -117,7 +116,8 @@ class TurnTaker:
         )
         self._steps_left = turn.steps
         if turn.capture_to:
-            from profiler.capture.profiler import Profiler
+            with own_imports():
+                from profiler.capture.profiler import Profiler
 
             # The first half of the turn uses up the batches that the loader has made during the last export.
             window = {"save_path": turn.capture_to, "start_step": turn.steps // 2, "end_step": turn.steps}

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Ending = Literal["finished", "failed", "killed"]
+Ending = Literal["finished", "ended", "failed", "killed"]
+"""`ended` is for a job whose exit status is not known."""
 Shortage = Literal["device", "host", "dev_shm", "worker_killed"]
 """What an error says has run out. Of a DataLoader's worker it says only that SIGKILL ended it."""
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]

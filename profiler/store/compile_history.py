@@ -13,7 +13,7 @@ class CompiledFunction(Struct):
     recompiles: int = 0
     recompile_us: float = 0.0
     guard: str | None = None
-    """The latest that failed, in torch's words."""
+    """The latest that failed, in torch's words, without text or large numbers."""
     change: Literal["shape", "value", "other"] = "other"
     """What that guard saw change."""
     has_hit_limit: bool = False

@@ -16,6 +16,7 @@ import msgspec
 from profiler.config.schema import AicMetrics, Level
 from profiler.ranks import Rank, parse_ranks
 from profiler.store.attempt import Ending
+from profiler.store.exit_status import read_ending
 from profiler.store.files import create_once, file_system_time, write_atomic
 from profiler.store.layout import RANK_NAME
 from profiler.store.places import read_bytes
@@ -171,6 +172,8 @@ class JobChannel:
         seen = {}
         for path in sorted(self.statuses.glob("rank*.json"))[:most]:
             if status := _read_if_whole(path, Status):
+                if status.ending == "ended":
+                    status.ending, status.cause = read_ending(str(self.statuses), status.rank)
                 with contextlib.suppress(OSError):
                     seen[status.rank] = SeenStatus(status, max(now - path.stat().st_mtime, 0.0))
         return seen

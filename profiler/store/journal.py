@@ -94,8 +94,11 @@ class Journal:
         self.path.unlink(missing_ok=True)
 
     def close(self) -> None:
-        """The memory stays for as long as anything refers to it, since another thread may be about to write."""
+        """Unmapping it gives its disk space back. Another thread that still writes to it then writes nothing."""
         self._file.close()
+        self.words.release()
+        with contextlib.suppress(BufferError):  # A reader is at work on a thread that storage has held up.
+            self.memory.close()
 
 
 def open_if_abandoned(path: Path) -> Journal | None:
@@ -134,12 +137,18 @@ class JournalWriter(Journal):
         for name in _FIXED_NAMES:
             self.number_of(name)
 
+    def close(self) -> None:
+        with self._names_lock, self._notes_lock:
+            super().close()
+
     def number_of(self, name: str) -> int:
         """Of a timer's name. Spans beyond a limit share one."""
         if name not in self._names:
             if len(self._names) >= _MOST_NAMES and name.startswith("span/"):
                 return _OTHER_SPANS
             with self._names_lock:
+                if self.memory.closed:
+                    return _OTHER_SPANS
                 if name not in self._names:
                     self._add_line(name[:_LONGEST_NAME].encode(errors="replace").decode())
                     self._names[name] = len(self._names)
@@ -161,7 +170,7 @@ class JournalWriter(Journal):
         self.words[_LINES_END] += len(line)
 
     def _write_note(self, note: bytes) -> None:
-        if len(note) > _NOTE_BYTES // 2:
+        if len(note) > _NOTE_BYTES // 2 or self.memory.closed:
             return
         data, start = _LENGTH.pack(len(note)) + note, self.words[_NOTES_END]
         self._note_starts.append(start)
@@ -181,7 +190,10 @@ def _entry_writer(memory: mmap.mmap) -> WriteEntry:
 
     def write(kind: int, name: int, step: int, thread: int, at: int, value: int) -> None:
         number = next(numbers)
-        pack(memory, _ENTRIES_AT + (number & last) * size, kind, name, step, thread, at, value, number)
+        try:  # noqa: SIM105
+            pack(memory, _ENTRIES_AT + (number & last) * size, kind, name, step, thread, at, value, number)
+        except (ValueError, TypeError):
+            pass  # Another thread has just closed the journal.
 
     return write
 
@@ -191,7 +203,7 @@ class JournalReader:
 
     def __init__(self, journal: Journal) -> None:
         self.words = journal.words
-        self._journal, self._ring = journal, np.frombuffer(journal.memory, ENTRY, ENTRIES, _ENTRIES_AT)
+        self._journal = journal
         self._names: list[str] = []
         self._next_entry, self._gap, self._next_note = 1, 0, 0
 
@@ -201,7 +213,9 @@ class JournalReader:
         return self._names[number]
 
     def entries(self) -> Entries:
-        numbers = self._ring["number"]
+        # This array is not kept, since the journal cannot be unmapped while there is one.
+        ring = np.frombuffer(self._journal.memory, ENTRY, ENTRIES, _ENTRIES_AT)
+        numbers = ring["number"]
         if numbers[self._next_entry % ENTRIES] > self._next_entry:
             # The oldest are about to be overwritten too.
             self._next_entry = int(numbers.max()) - ENTRIES * 7 // 8
@@ -216,7 +230,7 @@ class JournalReader:
             self._gap, written = wanted[gaps[0]], written[: gaps[0]]
         if len(written):
             self._next_entry = int(written[-1]) + 1
-        entries = self._ring[written % ENTRIES]
+        entries = ring[written % ENTRIES]
         return entries[numbers[written % ENTRIES] == written]
 
     def with_the_rest(self, entries: Entries) -> Entries:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from profiler.errors import ProfilerError
 from profiler.ranks import Rank
 from profiler.store.attempt import Ending, Failure, TimeSpent
 from profiler.store.compile_history import CompileHistory
+from profiler.store.exit_status import STATUS_UNKNOWN, read_ending
 from profiler.store.files import require_known_version
 from profiler.store.gpu_health import GpuHealth
 from profiler.store.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
@@ -269,6 +271,12 @@ def read_monitor_record(path: str) -> MonitorRecord:
             f"The monitor record {path} is damaged ({error}), so that rank is left out. A running job writes it again."
         ) from None
     require_known_version(record.format_version, FORMAT_VERSION, path)
+    if record.ending == "ended":
+        record.ending, record.ended = read_ending(os.path.dirname(path), record.rank)
+        for incident in record.incidents:
+            incident.reason = record.ended if incident.reason == STATUS_UNKNOWN else incident.reason
+        if record.ending == "finished":
+            record.incidents = [incident for incident in record.incidents if incident.reason != record.ended]
     if record.written_at and record.ended is None:
         with contextlib.suppress(OSError, ValueError):
             dump = read_bytes(path.removesuffix(MONITOR_SUFFIX) + STUCK_SUFFIX, _MOST_BYTES)

@@ -138,7 +138,8 @@ class Accounts:
 
     def prepare_writing(self, now: int, stopping_ns: int) -> None:
         record, self.has_news = self.record, False
-        record.spent = self.timeline.spent_until(now, self.pace.threshold, record.ending == "finished", stopping_ns)
+        is_finished = record.ending in ("finished", "ended")
+        record.spent = self.timeline.spent_until(now, self.pace.threshold, is_finished, stopping_ns)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.places.by_step())
         record.core_use = self._process.core_use(record.world_size) or record.core_use

@@ -5,16 +5,13 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from profiler.user_code import OUR_FOLDER, Frame, Stack, is_user_code, waits_for_requests
+from profiler.user_code import OUR_FOLDER, Frame, Stack, is_user_code, path_in_torch, waits_for_requests
 
-_waits_for_peers = re.compile(r".*/torch/(distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed)").match
-_compiles = re.compile(
-    r".*/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py"
-).match
-_saves = re.compile(r".*/(torch/serialization\.py|torch/distributed/checkpoint/|safetensors/torch\.py)").match
-_loads = re.compile(
-    r".*/(torch/serialization\.py|torch/distributed/checkpoint/|safetensors/|transformers/modeling_utils\.py)"
-).match
+# These are matched against a path inside torch.
+_waits_for_peers = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed").match
+_compiles = re.compile(r"(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py").match
+_saves_or_loads = re.compile(r"serialization\.py|distributed/checkpoint/").match
+_LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
 NameLine = Callable[[str, int | None, str], str]
 
 
@@ -58,17 +55,25 @@ def is_importing(stack: Stack) -> bool:
 
 def is_compiling(stack: Stack) -> bool:
     """The first optimizer imports dynamo, which runs the same files."""
-    first = next((frame for frame in stack if _compiles(frame.file) or _imports_dynamo(frame)), None)
+    first = next((frame for frame in stack if _compiles(path_in_torch(frame.file)) or _imports_dynamo(frame)), None)
     return first is not None and not _imports_dynamo(first)
 
 
 def _imports_dynamo(frame: Frame) -> bool:
-    return frame.function == "<module>" and "/torch/_" in frame.file
+    return frame.function == "<module>" and path_in_torch(frame.file).startswith("_")
 
 
 def is_saving(stack: Stack) -> bool:
     """Saving may call the user's own code, to pickle an object."""
     return any(_saves(frame.file) and "load" not in frame.function for frame in stack)
+
+
+def _saves(file: str) -> bool:
+    return bool(_saves_or_loads(path_in_torch(file))) or file.endswith("/safetensors/torch.py")
+
+
+def _loads(file: str) -> bool:
+    return bool(_saves_or_loads(path_in_torch(file))) or any(part in file for part in _LOADERS_OUTSIDE_TORCH)
 
 
 def modules_in(stack: Stack) -> tuple[object, ...]:
@@ -93,9 +98,10 @@ def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> str:
     if is_saving(stack):
         return "checkpoint"
     if has_peers and called:
-        waiting = next((file for file, _ in called if not file.endswith(("/torch/_ops.py", "/eval_frame.py"))), "")
+        in_torch = (path_in_torch(file) for file, _ in called)
+        waiting = next((path for path in in_torch if path not in ("_ops.py", "_dynamo/eval_frame.py")), "")
         if _waits_for_peers(waiting):
             return "peers"
-    if has_trained or any("/torch/" in file for file, _ in called):
+    if has_trained or any(path_in_torch(file) for file, _ in called):
         return "own"
     return "idle" if any(waits_for_requests(file) for file, _ in called[:2]) else "own"

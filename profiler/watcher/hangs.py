@@ -21,7 +21,7 @@ from profiler.store.journal_notes import (
     StackSample,
 )
 from profiler.store.monitor_record import QUIET_STATES, Call, Hang
-from profiler.user_code import Stack
+from profiler.user_code import Stack, path_in_torch
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.job_process import Process
 from profiler.watcher.places import Spot
@@ -100,6 +100,12 @@ class Hangs:
         elif not (self._suspicion or is_over or self._is_stopping):
             is_new = self._look_for_hang(step, began, now)
         return is_new
+
+    def note_script_end(self, at: int) -> None:
+        """A script that has come to its own end is not hung. It has worked on after its last step, or waited."""
+        if hang := self._open:
+            self._open = None
+            hang.ended_at = self._job.unix_seconds(at)
 
     @property
     def _limit_ns(self) -> float:
@@ -204,7 +210,7 @@ class Hangs:
         if (
             self._accounts.log.has_trained
             or steps.is_in_forward
-            or any("/torch/" in frame.file for frame in stack[-8:])
+            or any(path_in_torch(frame.file) for frame in stack[-8:])
         ):
             return False
         if spot.activity == "idle" or not steps.has_served or steps.has_begun_work:
@@ -250,7 +256,9 @@ def _state_beside_a_device(hang: Hang, sample: StackSample | None) -> str:
     if hang.calls:
         return "peers" if any(call.is_pending for call in hang.calls) else "native" if hang.state == "native" else "own"
     # Without a flight recorder, only a rank that is loading data is sure not to wait.
-    is_loading = sample is not None and any("/torch/utils/data/" in frame.file for frame in sample.stack)
+    is_loading = sample is not None and any(
+        path_in_torch(frame.file).startswith("utils/data/") for frame in sample.stack
+    )
     return "own" if is_loading else "peers"
 
 

@@ -6,13 +6,16 @@ import os
 import re
 import signal
 import struct
+import time
 from pathlib import Path
 
 import psutil
 
 from profiler import host_memory
+from profiler.helper_process import is_running
 from profiler.host_cores import CoreMeter
 from profiler.store.attempt import Ending
+from profiler.store.exit_status import STATUS_UNKNOWN
 from profiler.store.journal_notes import GOT_SIGTERM, Ended
 from profiler.store.manifest import CoreUse
 from profiler.store.memory_history import Level
@@ -26,6 +29,9 @@ _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
 _GET_INFO, _WANTS_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _EXIT_STATUS = 0, 49
+# Under gVisor that field is 0 however the job has ended, and so it is for a process that we may not trace.
+_ZERO_IN_DOUBT = -1
+_REAPING_SECONDS = 1.0
 
 
 class Process:
@@ -88,7 +94,7 @@ class GoneProcess(Process):
 
 
 class JobProcess(Process):
-    """The watcher's parent, or this process itself. `handle` is its pidfd."""
+    """The job, which may be this process itself. `handle` is its pidfd."""
 
     def __init__(self, pid: int, handle: int | None = None) -> None:
         self.has_hung_up = False
@@ -102,12 +108,15 @@ class JobProcess(Process):
         return meter.read() if meter else None
 
     def death(self, now: int) -> Ended | None:
-        if self._pid in (os.getppid(), os.getpid()) and not self.has_hung_up:
+        if not self.has_hung_up and is_running(self._pid):
             return None
         status = self._exit_status()
         ending: Ending = "killed"
         if status is None:
             reason = _DIED
+        elif status == _ZERO_IN_DOUBT:
+            reason = STATUS_UNKNOWN
+            ending = "ended"
         elif os.WIFEXITED(status):
             reason = f"the job exited with status {os.WEXITSTATUS(status)}, without running its exit handlers"
             ending = "failed" if os.WEXITSTATUS(status) else "finished"
@@ -175,10 +184,14 @@ class JobProcess(Process):
     def _exit_status(self) -> int | None:
         """/proc has it until the job's parent has waited for it, and a newer kernel has it afterwards too."""
         stat = self._stat()
-        if len(stat) > _EXIT_STATUS and (stat[_STATE] == b"Z" or int(stat[_EXIT_STATUS])):
+        if len(stat) > _EXIT_STATUS and int(stat[_EXIT_STATUS]):
             return int(stat[_EXIT_STATUS])
+        until = time.monotonic() + _REAPING_SECONDS
+        while self._stat() and time.monotonic() < until:
+            time.sleep(0.01)
         with contextlib.suppress(OSError):
             if self._handle is not None:
                 answered, status = _INFO.unpack(fcntl.ioctl(self._handle, _GET_INFO, _INFO.pack(_WANTS_EXIT, 0)))
-                return status if answered & _WANTS_EXIT else None
-        return None
+                if answered & _WANTS_EXIT:
+                    return int(status)
+        return _ZERO_IN_DOUBT if stat else None

@@ -169,6 +169,8 @@ class Monitor:
         record = self._record
         record.ended, record.was_killed, record.has_lost_a_peer = ended.reason, ended.was_killed, ended.has_lost_a_peer
         record.ending, record.failure = ended.ending, ended.failure
+        if ended.ending in ("finished", "ended") and not ended.was_killed:
+            self._hangs.note_script_end(ended.at)
         if ended.ending != "finished":
             self._accounts.add_incident(ended.reason, self._words[journal.STEP], calls)
 

@@ -71,7 +71,7 @@ class ProcessTree:
         self._walk_at = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_TIME
 
     def _descendants(self, pid: int) -> Iterator[int]:
-        """Without our own helpers. A process has many threads, of which few ever start another."""
+        """Those in its own process group. A process has many threads, of which few ever start another."""
         threads = {str(pid), *self._parent_threads.get(pid, ())}
         with contextlib.suppress(OSError):
             threads |= set(os.listdir(f"/proc/{pid}/task") if self._reads % _READS_FOR_EACH_SEARCH == 0 else ())

@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+from profiler.helper_process import is_running
+
 # After that, `profiler recover` finishes what is left.
 ORPHAN_SECONDS = 45.0
 
@@ -33,14 +35,14 @@ def main(orders_json: str) -> None:
         status = 1
         with contextlib.suppress(OSError):
             print(f"[profiler] {error}", file=sys.stderr, flush=True)
-    if exports and os.getppid() != orders["job"]:
+    if exports and not is_running(orders["job"]):
         finish_all(left_by_same_rank(exports[-1]))
     # If the job died during Python's slow exit, neither this worker nor a next one would take its later exports.
     os._exit(status)
 
 
 def _end_after_job(job: int) -> None:
-    while os.getppid() == job:
+    while is_running(job):
         time.sleep(0.5)
     time.sleep(ORPHAN_SECONDS)
     os._exit(1)

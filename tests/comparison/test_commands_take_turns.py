@@ -22,7 +22,7 @@ def sleeper(*options, launcher=""):
 
 
 def one_round(*texts, **settings):
-    runner = Rounds([Command(str(number), text, **settings) for number, text in enumerate(texts)], 0, print)
+    runner = Rounds([Command(str(number), text, **settings) for number, text in enumerate(texts)], 0, None, print)
     return runner, runner.run()
 
 

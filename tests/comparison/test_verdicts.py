@@ -39,7 +39,7 @@ def test_stopping_when_the_answer_is_clear_keeps_the_error_rate(monkeypatch, rat
     monkeypatch.setattr("profiler.comparison.compare._explain", lambda *_: None)
     monkeypatch.setattr(Rounds, "run", lambda _: launches(draw, ratio, 0.015))
     for _ in range(500):
-        results.append(compare_jobs([Command("a", "a"), Command("b", "b")], 12, 0, ".", is_clear, len))
+        results.append(compare_jobs([Command("a", "a"), Command("b", "b")], 12, 0, None, ".", is_clear, len))
     assert sum(not one.results["b"].low <= ratio <= one.results["b"].high for one in results) <= 10
     if ratio != 1:
         assert all(one.results["b"].verdict == "slower" for one in results)

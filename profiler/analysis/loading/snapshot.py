@@ -19,7 +19,7 @@ from profiler.report.wording.snapshots import describe_snapshot
 from profiler.store.layout import rank_in_name
 from profiler.store.places import printable
 from profiler.store.plain_data import read_plain_data
-from profiler.user_code import name_line, own_line
+from profiler.user_code import name_line, own_line, path_in_torch
 
 MOST_ENTRIES = 20_000_000
 _HOLDERS, _TIMELINE_POINTS = 40, 400
@@ -178,7 +178,7 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
 
 
 def _part(lines: list[tuple[str, int, str]], node: str | None) -> str:
-    of_torch = {(file.rpartition("/torch/")[2], function) for file, _, function in lines if "/torch/" in file}
+    of_torch = {(path_in_torch(file), function) for file, _, function in lines}
     files = {file for file, _ in of_torch}
     if node:
         return "gradients" if node == "AccumulateGrad" else "activations"
@@ -190,6 +190,10 @@ def _part(lines: list[tuple[str, int, str]], node: str | None) -> str:
     return "activations" if is_forward and "/fsdp/" not in lines[-1][0] else "other"
 
 
+def _is_optimizers(file: str) -> bool:
+    return path_in_torch(file).startswith("optim/")
+
+
 def _gradients(history: list[_Action], frees: str) -> set[int]:
     """The ids of the allocations that a backward pass made and left behind."""
     found, of_pass = set[int](), dict[int, int]()
@@ -198,7 +202,7 @@ def _gradients(history: list[_Action], frees: str) -> set[int]:
             of_pass.pop(action.addr, None)
         elif action.action == "alloc" and backward_node_in(action.frames):
             of_pass[action.addr] = id(action)
-        elif action.action == "alloc" and any("/torch/optim/" in file for file, _, _ in lines_in(action.frames)):
+        elif action.action == "alloc" and any(_is_optimizers(file) for file, _, _ in lines_in(action.frames)):
             found.update(of_pass.values())
             of_pass = {}
     # Memory that ran out may have done so in the middle of a pass.

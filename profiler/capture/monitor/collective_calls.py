@@ -9,12 +9,13 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from profiler.accelerators import used_accelerators
+from profiler.capture.probes import probe
 from profiler.capture.probes.places import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_END
 from profiler.capture.torch_compat.flight_recorder import recorded_calls
 from profiler.capture.torch_compat.process_groups import HOST_BACKENDS, backend_names, groups_with_members
@@ -25,6 +26,7 @@ from profiler.store.monitor_record import Call
 
 Recorded = list[tuple[list[Call], bool]]
 _MOST_CALLS = 4096
+_FOLLOWING_GRAPHS = "Following the capture of CUDA graphs"
 # Beside a device the calls only show in which phases collectives lie, and that seldom changes.
 _FIRST_READINGS, _SHARE_OF_TIME = 2, 0.0002
 
@@ -38,8 +40,8 @@ class CollectiveCalls:
         self._readings, self._read_again_at = 0, 0.0
         groups = _device_groups()
         if groups or torch.version.cuda or torch.version.hip:
-            self._undo.callback(GRAPH_CAPTURE_BEGIN.subscribe(self._begin_capture))
-            self._undo.callback(GRAPH_CAPTURE_END.subscribe(self._end_capture))
+            self._undo.callback(GRAPH_CAPTURE_BEGIN.observe(_FOLLOWING_GRAPHS, self._begin_capture))
+            self._undo.callback(GRAPH_CAPTURE_END.observe(_FOLLOWING_GRAPHS, self._end_capture))
         for group, members in groups.items():
             if hasattr(group, "register_pre_hook"):
                 self._hooked[group.group_name] = (members, format_ranks(members))
@@ -70,20 +72,16 @@ class CollectiveCalls:
                 log.debug("Torch's flight recorder could not be read.", exc_info=True)
                 return []
 
-    def _begin_capture(self, begin: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _begin_capture(self, call: probe.Call) -> Iterator[None]:
         with self._lock:
-            self._captured_graphs.add(id(graph))
-        try:
-            return begin(graph, *args, **kwargs)
-        except BaseException:
-            self._captured_graphs.discard(id(graph))
-            raise
+            self._captured_graphs.add(id(call.args[0]))
+        yield
+        if not call.has_returned:
+            self._captured_graphs.discard(id(call.args[0]))
 
-    def _end_capture(self, end: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(graph, *args, **kwargs)
-        finally:
-            self._captured_graphs.discard(id(graph))
+    def _end_capture(self, call: probe.Call) -> Iterator[None]:
+        yield
+        self._captured_graphs.discard(id(call.args[0]))
 
     def _note(self, group: str, arguments: Any) -> None:
         """On whichever thread makes the call. An exception here would fail the collective."""

@@ -45,7 +45,7 @@ class DeviceFacts:
                 return DeviceMemory(*devices.memory_figures(self._device, index))
         return DeviceMemory(None, None)
 
-    def note_optimizer(self, optimizer: Any, *_: object) -> None:
+    def note_optimizer(self, optimizer: Any) -> None:
         """Two ranks' optimizers can only be compared if they update as much."""
         if self.index is not None and id(optimizer) not in self._optimizers and len(self._optimizers) < 64:
             self._optimizers[id(optimizer)] = 0

@@ -4,6 +4,7 @@ The device's events are read at a later step, once they have happened. Only the 
 query from another would ruin a graph capture.
 """
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from profiler.capture.monitor.device_facts import DeviceFacts
+from profiler.capture.process.guard import is_meant_for_the_job
 from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.eager_hook import EagerHook
+from profiler.capture.torch_compat.compiling import call_outside_graph, dynamo_callback, never_compile
 from profiler.logs import log
 from profiler.store.journal import LOADER, STEP_BEGINS, THREAD, TIMER, WriteEntry
 
@@ -30,8 +32,6 @@ class _Anchor(NamedTuple):
 
 class DeviceTimes:
     def __init__(self, device: Any, facts: DeviceFacts, write: WriteEntry, words: memoryview) -> None:
-        self.write = EagerHook(self._write_when_reached)
-        """Stands in for the journal's own while a device is followed."""
         self.is_following, self._is_working = False, True
         self._write, self._words = write, words
         self._device, self._facts, self._read_at = device, facts, 0
@@ -41,9 +41,26 @@ class DeviceTimes:
         self._unread: deque[tuple[Any, _Anchor, int, Callable[[int, int], None]]] = deque()
         self._lock = threading.RLock()
 
-    def read_last_events(self) -> None:
-        if self._is_working and self._unread:
-            self._when_reached(monotonic_ns(), lambda *_: None, reads=True)
+    @never_compile
+    def write(self, *entry: int) -> None:
+        """Stands in for the journal's own while a device is followed."""
+        if dynamo_callback() is None:
+            self._write_when_reached(*entry)
+        else:
+            call_outside_graph(self._write_when_reached, *entry)
+
+    def close(self) -> None:
+        """Destroy the events now. Left to the garbage collector, they could be destroyed in a later fork."""
+        with self._lock:
+            if self._is_working and self._unread:
+                self._when_reached(monotonic_ns(), lambda *_: None, reads=True)
+            self._is_working = False
+            self._unread.clear()
+            self._anchor = self._read_anchor = self._idle_stream = None
+
+    def leave_in_child(self) -> None:
+        """Destroying a CUDA event aborts a forked child. So the child keeps them for good, even as it exits."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _write_when_reached(self, kind: int, name: int, step: int, thread: int, at: int, value: int) -> None:
         is_step = kind == STEP_BEGINS
@@ -71,7 +88,9 @@ class DeviceTimes:
                         )
                     if reads:
                         self._read()
-            except Exception:
+            except Exception as error:
+                if is_meant_for_the_job(error):
+                    raise
                 log.debug("The device's events failed. The monitor goes on with the host's times.", exc_info=True)
                 self._is_working = False
                 self._unread.clear()

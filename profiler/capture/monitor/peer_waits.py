@@ -4,14 +4,13 @@ import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from threading import get_ident
-from typing import Any
 
 import torch.distributed as dist
 
+from profiler.capture.probes import probe
 from profiler.capture.probes.places import RECEIVE, SEND, WORK_WAIT
-from profiler.capture.torch_compat.compiling import is_compiling
 from profiler.capture.torch_compat.process_groups import gloo_groups
 from profiler.store.flight_entries import message_call
 from profiler.store.journal import THREAD
@@ -31,9 +30,10 @@ class PeerWaits:
         self._awaited: _Message | None = None
         self._subscriptions = contextlib.ExitStack()
         if gloo_groups():
-            self._subscriptions.callback(SEND.subscribe(functools.partial(self._note_message, "send")))
-            self._subscriptions.callback(RECEIVE.subscribe(functools.partial(self._note_message, "recv")))
-            self._subscriptions.callback(WORK_WAIT.subscribe(self._time_wait))
+            for name, place in {"send": SEND, "recv": RECEIVE}.items():
+                observer = functools.partial(self._note_message, name)
+                self._subscriptions.callback(place.observe("Noting sends and receives", observer))
+            self._subscriptions.callback(WORK_WAIT.observe("Timing waits for other ranks", self._time_wait))
 
     def close(self) -> None:
         self._subscriptions.close()
@@ -47,24 +47,25 @@ class PeerWaits:
         at, group, operation, peer = message
         return message_call(at, group, group, operation, self._rank, peer, message is self._awaited)
 
-    def _note_message(self, name: str, method: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return method(group, *args, **kwargs)
-        at, work = time.monotonic(), method(group, *args, **kwargs)
-        with contextlib.suppress(Exception):
-            if args[0][0].is_cpu:
+    def _note_message(self, name: str, call: probe.Call) -> Iterator[None]:
+        at = time.monotonic()
+        yield
+        if not call.has_returned or len(call.args) < 3:
+            return
+        group, tensors, peer = call.args[:3]
+        with contextlib.suppress(ValueError, RuntimeError):  # The job has made the group without torch.distributed.
+            if tensors[0].is_cpu:
                 if len(self._open) >= _MOST_OPEN:
                     self._open.clear()
-                self._open[id(work)] = message = (at, group.group_name, name, dist.get_global_rank(group, args[1]))
+                message = (at, group.group_name, name, dist.get_global_rank(group, peer))
+                self._open[id(call.result)] = message
                 self._messages.append(message)
-        return work
 
-    def _time_wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or get_ident() != self._words[THREAD]:
-            return wait(work, *args, **kwargs)
-        began, self._awaited = time.monotonic_ns(), self._open.pop(id(work), None)
-        try:
-            return wait(work, *args, **kwargs)
-        finally:
-            self._awaited = None
-            self.waits.append((began, time.monotonic_ns()))
+    def _time_wait(self, call: probe.Call) -> Iterator[None]:
+        if get_ident() != self._words[THREAD]:
+            return
+        began = time.monotonic_ns()
+        self._awaited = self._open.pop(id(call.args[0]), None)
+        yield
+        self._awaited = None
+        self.waits.append((began, time.monotonic_ns()))

@@ -1,93 +1,80 @@
 """Write in the journal when a fetch, a forward or backward pass or an optimizer's step begins and ends."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from profiler.capture.clock import StepClock
 from profiler.capture.probes.garbage_collections import watch_collections
+from profiler.capture.probes.module_calls import observe_model
+from profiler.capture.probes.optimizer_steps import after_each_step, before_each_step
 from profiler.capture.probes.places import BACKWARD_PASS, EPOCH_START, LOADER_FETCH, SAVING
-from profiler.capture.probes.probe import Subscriber
+from profiler.capture.probes.probe import Call, Observer
 from profiler.capture.process.patch import Undo
-from profiler.capture.torch_compat.compiling import is_compiling
-from profiler.capture.torch_compat.eager_hook import hide_from_copies, mark_as_ours
 from profiler.errors import ProfilerError
 from profiler.store import journal
 from profiler.store.journal import BACKWARD, FORWARD, LOADER, NO_GRAD, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS, TIMER
 
 
-def phase_hook(clock: StepClock, kind: int, phase: int) -> Callable[..., None]:
-    """After a step's work the caches are cold, and a function costs less to call than an object does."""
-
-    def hook(*_: object) -> None:
-        if not is_compiling() and (write := clock.write):
-            write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
-
-    return mark_as_ours(hook)
+def mark_phase(clock: StepClock, kind: int, phase: int) -> None:
+    if write := clock.write:
+        write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
 
 
 def time_phases(clock: StepClock) -> Undo:
     """All but the forward pass, which needs the model."""
 
-    def timing(phase: int) -> Subscriber:
-        def timed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not (write := clock.write):
-                return function(*args, **kwargs)
-            write(PHASE_BEGINS, phase, clock.step, get_ident(), monotonic_ns(), 0)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if clock.write is not None:  # A forked child returns through here too.
-                    write(PHASE_ENDS, phase, clock.step, get_ident(), monotonic_ns(), 0)
+    def timing(phase: int) -> Observer:
+        def time_phase(_: Call) -> Iterator[None]:
+            mark_phase(clock, PHASE_BEGINS, phase)
+            yield
+            mark_phase(clock, PHASE_ENDS, phase)
 
-        return timed
+        return time_phase
 
-    def lasting(timer_of: Callable[[Any], int]) -> Subscriber:
-        def timed(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return function(first, *args, **kwargs)
-            began, result = monotonic_ns(), function(first, *args, **kwargs)
-            if write := clock.write:
-                write(TIMER, timer_of(first), clock.step, get_ident(), now := monotonic_ns(), now - began)
-            return result
+    def lasting(timer_of: Callable[[Call], int]) -> Observer:
+        def time_call(call: Call) -> Iterator[None]:
+            began = monotonic_ns()
+            yield
+            if call.has_returned and (write := clock.write):
+                now = monotonic_ns()
+                write(TIMER, timer_of(call), clock.step, get_ident(), now, now - began)
 
-        return timed
+        return time_call
 
     undo = contextlib.ExitStack()
-    undo.callback(EPOCH_START.subscribe(lasting(_kind_of_epoch)))
-    undo.callback(SAVING.subscribe(lasting(lambda _: journal.SAVE)))
-    undo.callback(LOADER_FETCH.subscribe(timing(LOADER)))
-    undo.callback(BACKWARD_PASS.subscribe(timing(BACKWARD)))
-    undo.callback(register_optimizer_step_pre_hook(phase_hook(clock, PHASE_BEGINS, OPTIMIZER)).remove)
-    undo.callback(register_optimizer_step_post_hook(phase_hook(clock, PHASE_ENDS, OPTIMIZER)).remove)
+    undo.callback(EPOCH_START.observe("Timing the start of an epoch", lasting(_kind_of_epoch)))
+    undo.callback(SAVING.observe("Timing torch.save", lasting(lambda _: journal.SAVE)))
+    undo.callback(LOADER_FETCH.observe("Timing the DataLoader", timing(LOADER)))
+    undo.callback(BACKWARD_PASS.observe("Timing the backward pass", timing(BACKWARD)))
+    undo.callback(before_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_BEGINS, OPTIMIZER)))
+    undo.callback(after_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_ENDS, OPTIMIZER)))
     undo.callback(watch_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
     return undo.close
 
 
-def _kind_of_epoch(loader: Any) -> int:
+def _kind_of_epoch(call: Call) -> int:
+    loader = call.args[0]
     starts_workers = getattr(loader, "num_workers", 0) and not getattr(loader, "persistent_workers", False)
     return journal.EPOCH_WITH_NEW_WORKERS if starts_workers else journal.EPOCH
 
 
 def time_forward(model: Any, clock: StepClock) -> Undo:
-    def begin(*_: object) -> None:
-        if not is_compiling() and (write := clock.write):
-            write(PHASE_BEGINS, FORWARD, clock.step, get_ident(), monotonic_ns(), 0)
-            if not torch.is_grad_enabled():
-                write(TIMER, NO_GRAD, clock.step, get_ident(), monotonic_ns(), 0)
+    def time_call(_: Call) -> Iterator[None]:
+        mark_phase(clock, PHASE_BEGINS, FORWARD)
+        if not torch.is_grad_enabled():
+            mark_phase(clock, TIMER, NO_GRAD)
+        yield
+        mark_phase(clock, PHASE_ENDS, FORWARD)
 
     # A rank that evaluates alone calls the model inside its DDP wrapper.
-    model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    # A ScriptModule refuses its own methods, but runs hooks when Python calls it.
-    module, undo = torch.nn.Module, contextlib.ExitStack()
-    undo.callback(hide_from_copies(module.register_forward_pre_hook(model, mark_as_ours(begin))))
-    undo.callback(hide_from_copies(module.register_forward_hook(model, phase_hook(clock, PHASE_ENDS, FORWARD))))
-    return undo.close
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    return observe_model(model, "Timing the forward pass", time_call)
 
 
 def require_model(model: Any, optimizer: Any) -> None:

@@ -7,8 +7,6 @@ import threading
 import traceback
 from time import monotonic_ns
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
 from profiler import host_memory
 from profiler.capture import devices
 from profiler.capture.clock import StepClock
@@ -17,11 +15,11 @@ from profiler.capture.monitor.device_facts import DeviceFacts
 from profiler.capture.monitor.device_times import DeviceTimes
 from profiler.capture.monitor.peer_waits import PeerWaits
 from profiler.capture.monitor.phases import time_phases
+from profiler.capture.probes.optimizer_steps import before_each_step, stepping_optimizer
 from profiler.capture.process.frames import current_frames, namesakes, stack_of
-from profiler.capture.process.threads import kernel_id
+from profiler.capture.process.threads import all_threads, kernel_id
 from profiler.capture.sampling.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.torch_compat.compile_log import CompileLog
-from profiler.capture.torch_compat.eager_hook import EagerHook
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.store import journal_notes as notes
 from profiler.store.journal import (
@@ -57,6 +55,7 @@ class MonitorRecorder:
         self._device_facts = DeviceFacts(self._device, journal.add_note)
         self._device_times = DeviceTimes(self._device, self._device_facts, journal.write, journal.words)
         self._timeout: float | None = None
+        self._last_metrics: dict[str, float] | None = None
         self._compile_log = CompileLog()
         self._jitter = random.Random(job.rank)
         self._sampled_at, self._looked = job.began_ns, (job.began_ns, job.first_step, job.began_ns)
@@ -72,8 +71,7 @@ class MonitorRecorder:
         if self._calls:
             self._subscriptions.callback(self._calls.close)
         if self._calls and self._device:
-            hook = EagerHook(self._device_facts.note_optimizer)
-            self._subscriptions.callback(register_optimizer_step_pre_hook(hook).remove)
+            self._subscriptions.callback(before_each_step("Counting the optimizer's weights", self._note_optimizer))
         self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_NS))
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
@@ -115,9 +113,17 @@ class MonitorRecorder:
     def metrics(self) -> dict[str, float]:
         """Worked out here, and only when asked, so that they hold the step that has just ended."""
         with self._metrics_lock:
-            self._accounts.take(self._reader.entries()[-_ENTRIES_FOR_METRICS:], self._reader.notes())
-            self._accounts.count()
-            figures = self._accounts.log.figures()
+            return self._work_out_metrics() if self._last_metrics is None else dict(self._last_metrics)
+
+    def keep_last_metrics(self) -> None:
+        """Before the journal is closed."""
+        with self._metrics_lock:
+            self._last_metrics = self.metrics()
+
+    def _work_out_metrics(self) -> dict[str, float]:
+        self._accounts.take(self._reader.entries()[-_ENTRIES_FOR_METRICS:], self._reader.notes())
+        self._accounts.count()
+        figures = self._accounts.log.figures()
         sizes = {"host": host_memory.resident_bytes(), "device": self._device_facts.memory().allocated_bytes}
         return {
             "step": self._clock.step,
@@ -128,16 +134,24 @@ class MonitorRecorder:
 
     def close(self) -> None:
         self.unsubscribe()
-        self._device_times.read_last_events()
+        self._device_times.close()
         self._note_slow_facts(self._slow_facts_at)
         if self._device:
             self._journal.add_note(self._device_facts.memory())
         if self._calls and not devices.is_capturing_graph():
             self.answer("standing")
 
+    def leave_in_child(self) -> None:
+        self.unsubscribe()
+        self._device_times.leave_in_child()
+
     def unsubscribe(self) -> None:
         self._subscriptions.close()
         self._clock.write = None
+
+    def _note_optimizer(self, _: object) -> None:
+        if optimizer := stepping_optimizer():
+            self._device_facts.note_optimizer(optimizer)
 
     def _note_of(self, sample: Sample, since_ns: int, elapsed_ns: int) -> notes.StackSample:
         """Its stack is that of the worker or the thread that holds the step up, if there is one."""
@@ -188,7 +202,7 @@ def _waits_for_requests(sample: Sample) -> bool:
 
 
 def _all_stacks() -> str:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names = {thread.ident: thread.name for thread in all_threads()}
     stacks = []
     for ident, frame in current_frames().items():
         lines = traceback.format_list([(*one, None) for one in stack_of(frame)])

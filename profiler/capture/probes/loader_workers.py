@@ -8,8 +8,10 @@ import contextlib
 import functools
 import json
 import os
+import pkgutil
 import select
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,14 +21,17 @@ from typing import Any, NamedTuple
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from profiler.capture.probes.probe import Probe, Site
+from profiler.capture.probes.probe import Probe, Site, wrap
 from profiler.capture.process.frames import current_frames, frames_from, locals_of, stack_of
+from profiler.capture.process.guard import Guard
 from profiler.capture.process.patch import Undo
-from profiler.user_code import Frame, Stack
+from profiler.capture.process.threads import start_thread
+from profiler.user_code import OUR_FOLDER, Frame, Stack
 
 _NAME, _SECRET = os.urandom(8).hex(), os.urandom(16)
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
 _FETCHER_FILE = _utils.fetch.__file__
+_FOLLOWING = "Following the DataLoader's workers"
 _MOST_BYTES = 1 << 17
 _MOST_ASKED = 8
 _MOST_FRAMES_BELOW_THE_WAIT = 16
@@ -49,41 +54,47 @@ class Wait(NamedTuple):
 
 def follow_workers() -> Undo:
     """Workers that start from now on can be asked, whether they are forked or spawned."""
-    return _WORKER_LOOP.subscribe(_run_worker)
-
-
-def _run_worker(loop: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    _answer_in_background(_NAME, _SECRET)
-    loop(*args, **kwargs)
+    return _WORKER_LOOP.observe(_FOLLOWING, lambda _: _answer_in_background(_NAME, _SECRET))
 
 
 def _run_spawned_worker(loop: Callable[..., None] | None, name: str, secret: bytes, /, *args: Any) -> None:
-    _answer_in_background(name, secret)
+    Guard(_FOLLOWING).run(_answer_in_background, name, secret)
     (loop or _utils.worker._worker_loop)(*args)
 
 
 class _WorkerLoop:
     def __init__(self, site: Site) -> None:
-        self._site = site
+        self._original = site.original
+        self._observed = wrap(site.original, site)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._site.call(*args, **kwargs)
+        self._observed(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle finds a function by its name, which is now ours. So a spawned worker looks torch's up by itself."""
-        is_torchs = getattr(self._site.original, "__module__", None) == _utils.worker.__name__
-        return functools.partial, (_run_spawned_worker, None if is_torchs else self._site.original, _NAME, _SECRET)
+        is_torchs = getattr(self._original, "__module__", None) == _utils.worker.__name__
+        if __name__ in sys.modules:
+            return functools.partial, (_run_spawned_worker, None if is_torchs else self._original, _NAME, _SECRET)
+        # The script has a module of its own named `profiler`, so the worker could not import this one.
+        if is_torchs:
+            return pkgutil.resolve_name, (f"{_utils.worker.__name__}:_worker_loop",)
+        return functools.partial, (self._original,)
 
 
-_WORKER_LOOP = Probe(lambda: _utils.worker, "_worker_loop", _WorkerLoop)
+class _WorkerLoopProbe(Probe):
+    def _make_wrapper(self, owner: Any, site: Site) -> Any:
+        return _WorkerLoop(site)
+
+
+_WORKER_LOOP = _WorkerLoopProbe(lambda: _utils.worker, "_worker_loop")
 
 
 def _answer_in_background(name: str, secret: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        listener.setblocking(True)  # The job may have set a default timeout.
         listener.bind(_address(name, os.getpid()))
-        arguments = (listener, secret, threading.get_ident())
-        threading.Thread(target=_answer, args=arguments, name="profiler-worker-stack", daemon=True).start()
+        start_thread("worker-stack", _answer, listener, secret, threading.get_ident())
 
 
 def _address(name: str, process: int) -> bytes:
@@ -98,6 +109,7 @@ def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
                 lines = stack_of(current_frames().get(thread))
                 # A forked worker has its parent's frames above its own.
                 first = max((at for at, line in enumerate(lines) if line[0] == __file__), default=-1) + 1
+                first += any(line.file.startswith(OUR_FOLDER) for line in lines[first : first + 1])
                 is_fetching = not first or any(line[0] == _FETCHER_FILE for line in lines[first:])
                 answer = [question.removeprefix(secret).decode(), lines[first:] if is_fetching else []]
                 listener.sendto(json.dumps(answer).encode(), socket.MSG_DONTWAIT, asker)

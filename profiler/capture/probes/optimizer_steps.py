@@ -1,48 +1,63 @@
-"""Notice optimizer steps in a script that we cannot change. Only `profiler run` does this.
+"""Observe optimizers' steps without torch's step hooks, on whose tables compiled code guards.
 
-Torch's public step hooks run inside its `Optimizer.step` range, where a step must not end. So we replace the function
-with which torch adds that range to each optimizer class. Every supported release needs this.
+Torch runs each step inside a range named `Optimizer.step#...`. That range is enough to time a step, and shows every
+optimizer, however old it is. A capture's step must end outside it, and compiled code leaves it out. So `profiler run`,
+which is there before any optimizer, observes the `step` method of each class instead.
 """
 
 import contextlib
-import functools
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
+from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
-from profiler.capture.probes.outermost_call import around_outermost
-from profiler.capture.process.patch import Undo, patch
+from profiler.capture.probes.probe import Call, MethodProbe, Observer, Probe, observe_method, outermost
+from profiler.capture.process.patch import Undo
+
+_RANGE_BEGINS = MethodProbe(lambda: record_function, "__enter__")
+_RANGE_ENDS = MethodProbe(lambda: record_function, "__exit__")
+_NEW_OPTIMIZER = Probe(lambda: Optimizer, "_patch_step_function")
+_OPTIMIZER_FILE = Optimizer.__init__.__code__.co_filename
 
 
-def watch_optimizers(on_first_use: Callable[[], None], after_step: Callable[[Any], None]) -> Undo:
-    add_range, subscriber = Optimizer.profile_hook_step, around_outermost(on_first_use, after_step)
-    without_watching: dict[object, Any] = {}
-
-    def add_range_and_watch(step: Callable[..., Any]) -> Callable[..., Any]:
-        on_first_use()
-        in_range = add_range(step)
-
-        @functools.wraps(in_range)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            return subscriber(in_range, *args, **kwargs)
-
-        without_watching[watched] = in_range
-        return watched
-
-    def unwatch_classes() -> None:
-        for kind in _with_subclasses(Optimizer):
-            if in_range := without_watching.get(vars(kind).get("step")):
-                in_range.hooked = True  # Torch's mark on a method that has its range already.
-                kind.step = in_range
-
-    undo = contextlib.ExitStack()
-    undo.callback(unwatch_classes)
-    undo.callback(patch(Optimizer, "profile_hook_step", staticmethod(add_range_and_watch)))
-    return undo.close
+def before_each_step(activity: str, observer: Observer) -> Undo:
+    return _RANGE_BEGINS.observe(activity, observer, _is_optimizer_step)
 
 
-def _with_subclasses(kind: Any) -> Iterator[Any]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)
+def after_each_step(activity: str, observer: Observer) -> Undo:
+    return _RANGE_ENDS.observe(activity, observer, _is_optimizer_step)
+
+
+def _is_optimizer_step(named_range: Any) -> bool:
+    name = vars(named_range).get("name")
+    return isinstance(name, str) and name.startswith("Optimizer.step#")
+
+
+def stepping_optimizer() -> Any:
+    """For an observer of `before_each_step`. None if other code has opened a range of that name."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != _OPTIMIZER_FILE:
+        frame = frame.f_back
+    optimizer = frame.f_locals.get("self") if frame else None
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def observe_new_optimizers(activity: str, on_new: Callable[[], None], observer: Observer) -> Undo:
+    """`observer` sees the outermost step of each optimizer that is made from now on."""
+    subscriptions = contextlib.ExitStack()
+    observed_classes: set[type] = set()
+    observe_outermost = outermost(observer)
+
+    def observe_its_class(call: Call) -> Iterator[None]:
+        yield
+        kind = type(call.args[0])
+        if call.has_returned and kind not in observed_classes:
+            observed_classes.add(kind)
+            subscriptions.callback(observe_method(kind, "step", activity, observe_outermost))
+        on_new()
+
+    subscriptions.callback(_NEW_OPTIMIZER.observe("Noticing new optimizers", observe_its_class))
+    return subscriptions.close

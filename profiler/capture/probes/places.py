@@ -1,9 +1,10 @@
-"""Every function that we wrap, but for the two that optimizer_steps.py and loader_workers.py wrap in their own way."""
+"""Every function that we wrap, but for those of module_calls.py, optimizer_steps.py and loader_workers.py."""
 
 import sys
 
 import torch
 import torch.distributed as dist
+import torch.fx
 from torch.autograd import profiler as autograd_profiler
 from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
@@ -39,6 +40,9 @@ PROFILER_STARTS = (
 GRAPH_CAPTURE_BEGIN = Probe(lambda: torch.cuda.CUDAGraph, "capture_begin")
 GRAPH_CAPTURE_END = Probe(lambda: torch.cuda.CUDAGraph, "capture_end")
 GRAPH_REPLAY = Probe(lambda: torch.cuda.CUDAGraph, "replay")
+
+# While it traces, torch.fx has a `Module.__call__` of its own in place of ours.
+FX_PATCHES_END = Probe(lambda: torch.fx._symbolic_trace._Patcher, "__exit__")
 
 # transformers' generate() has no hook that works without its caller's help.
 GENERATION_MODULE = "transformers.generation.utils"

@@ -1,81 +1,279 @@
-"""A wrapper around one function of torch. It is there for as long as it has subscribers."""
+"""A probe is our one wrapper around a function of torch. It is there for as long as it has observers.
+
+Observers never call the function themselves. The wrapper does, exactly once, whatever they do or raise. Compiled code
+never runs them.
+"""
 
 import functools
+import operator
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from profiler.capture.process.exit_and_fork import forget_in_child
+from profiler.capture.process.guard import Guard
 from profiler.capture.process.patch import Undo, patch
+from profiler.capture.torch_compat.compiling import (
+    call_outside_graph,
+    dynamo_callback,
+    is_being_traced,
+    is_compiling,
+    never_compile,
+    run_while_compiling,
+)
 
-Subscriber = Callable[..., Any]
-"""Called as `subscriber(function, *args, **kwargs)`. It calls the function, and returns what that returns."""
+
+class Call:
+    """One call of the function. For a method, `args` begins with its object."""
+
+    __slots__ = ("args", "has_returned", "kwargs", "result")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        self.has_returned = False
+        """It stays False if the function raises."""
+        self.result: Any = None
+
+
+Observer = Callable[[Call], Iterator[None] | None]
+"""It runs before the function, on the caller's thread. A generator goes on from its `yield` after the function."""
+
+
+class _Subscription(NamedTuple):
+    observer: Observer
+    guard: Guard
+    applies_to: Callable[[Any], bool] | None
 
 
 class Site:
-    """What one wrapper calls. Another tool that has wrapped ours may keep it alive after we are done."""
+    """Where one wrapper finds its observers. Another tool that has wrapped ours may keep it alive after we are done."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
-        self.original = self.call = original
+        self.original = original
+        self.subscriptions: tuple[_Subscription, ...] = ()
         self.wrapper: Any = None
         self.put_back: Undo = lambda: None
 
-    def retire(self) -> None:
-        """Below another tool's wrapper, ours only passes calls on, and goes when that tool has put it back on top."""
-        self.call = self._leave
-        self.put_back()
+    def begin(self, call: Call) -> list[tuple[Iterator[None], Guard]]:
+        """Returns the observers that wait for the end of the call."""
+        if not self.subscriptions:
+            self.put_back()  # The tool that had wrapped ours has gone, and has left ours on top.
+        waiting = []
+        for observer, guard, applies_to in self.subscriptions:
+            try:
+                if guard.is_on and (applies_to is None or applies_to(call.args[0])):
+                    rest = observer(call)
+                    if rest is not None:
+                        next(rest, None)
+                        waiting.append((rest, guard))
+            except Exception as error:
+                guard.turn_off(error)
+        return waiting
 
-    def _leave(self, *args: Any, **kwargs: Any) -> Any:
-        self.put_back()
-        return self.original(*args, **kwargs)
+
+def _end(waiting: list[tuple[Iterator[None], Guard]]) -> None:
+    for rest, guard in reversed(waiting):
+        try:
+            next(rest, None)
+        except Exception as error:
+            guard.turn_off(error)
 
 
-def _wrap(site: Site) -> Any:
-    @functools.wraps(site.original)
+def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+    @functools.wraps(function)
+    @never_compile
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return site.call(*args, **kwargs)
+        if is_compiling():
+            return function(*args, **kwargs)
+        if dynamo_callback() is None:
+            call = Call(args, kwargs)
+            waiting = site.begin(call)
+        else:
+            call = call_outside_graph(Call, args, kwargs)
+            waiting = call_outside_graph(site.begin, call)
+        try:
+            call.result = function(*args, **kwargs)
+            call.has_returned = True
+            return call.result
+        except BaseException as error:
+            # The job's traceback is as it would be without this frame.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if waiting and dynamo_callback() is None:
+                _end(waiting)
+            elif waiting:
+                call_outside_graph(_end, waiting)
 
     return wrapper
 
 
 class Probe:
-    def __init__(self, find_owner: Callable[[], Any], name: str, wrap: Callable[[Site], Any] = _wrap) -> None:
-        """The owner, a class or a module, is only looked for at the first subscription."""
-        self._find_owner, self._name, self._wrap = find_owner, name, wrap
-        self._subscribers: dict[object, Subscriber] = {}
+    def __init__(self, find_owner: Callable[[], Any], name: str) -> None:
+        """The owner, a class or a module, is only looked for when the first observer comes."""
+        self._find_owner = find_owner
+        self._name = name
+        self._subscriptions: tuple[_Subscription, ...] = ()
         self._site: Site | None = None
 
-    def subscribe(self, subscriber: Subscriber) -> Undo:
-        key = object()
-        with _lock:
-            self._subscribers[key] = subscriber
-            self._install()
-            self._connect()
-        return lambda: self._unsubscribe(key)
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._subscriptions)
 
-    def _unsubscribe(self, key: object) -> None:
+    def observe(self, activity: str, observer: Observer, applies_to: Callable[[Any], bool] | None = None) -> Undo:
+        """`activity` names the observer in the log, should it fail. `applies_to` is given a method's object."""
+        subscription = _Subscription(observer, Guard(activity), applies_to)
         with _lock:
-            if self._subscribers.pop(key, None):
-                self._connect()
+            self._install()
+            self._set_subscriptions((*self._subscriptions, subscription))
+
+        def undo() -> None:
+            with _lock:
+                self._set_subscriptions(tuple(other for other in self._subscriptions if other is not subscription))
+
+        return undo
+
+    def install_again(self) -> None:
+        """After another tool has put torch's own function back in place of ours."""
+        with _lock:
+            if self._subscriptions:
+                self._install()
+
+    def _make_wrapper(self, owner: Any, site: Site) -> Any:
+        return wrap(site.original, site)
 
     def _install(self) -> None:
-        """Unless ours is on top. Otherwise it may be gone, so a new one takes over."""
-        owner, site = self._find_owner(), self._site
-        if site is None or vars(owner).get(self._name) is not site.wrapper:
-            if site:
-                site.retire()
-            site = self._site = Site(getattr(owner, self._name))
-            site.wrapper = self._wrap(site)
-            site.put_back = patch(owner, self._name, site.wrapper)
+        """Install a new wrapper, unless ours is still the outermost."""
+        owner = self._find_owner()
+        if self._site and vars(owner).get(self._name) is self._site.wrapper:
+            return
+        site = Site(getattr(owner, self._name))
+        site.subscriptions = self._subscriptions
+        site.wrapper = self._make_wrapper(owner, site)
+        site.put_back = patch(owner, self._name, site.wrapper)
+        if self._site:
+            self._site.subscriptions = ()
+        self._site = site
 
-    def _connect(self) -> None:
-        if site := self._site:
-            call = site.original
-            for subscriber in dict.fromkeys(self._subscribers.values()):
-                call = functools.partial(subscriber, call)
-            site.call = call
-            if not self._subscribers:
-                site.retire()
+    def _set_subscriptions(self, subscriptions: tuple[_Subscription, ...]) -> None:
+        self._subscriptions = subscriptions
+        if self._site:
+            self._site.subscriptions = subscriptions
+            if not subscriptions:
+                self._site.put_back()
+
+
+class MethodProbe(Probe):
+    """For a class that the job may compile, script or pickle by value, such as that of its model or its optimizer."""
+
+    def _make_wrapper(self, owner: Any, site: Site) -> Any:
+        return _ObservedMethod(owner, self._name, site)
+
+
+class _ObservedMethod:
+    """It stands in the class, and hands out our wrapper only for an object that is observed and is really being run.
+
+    Whoever asks the class gets the original, and so do dynamo and the other tracers. They then build the same graphs
+    with the same guards, whether or not this is in place.
+    """
+
+    def __init__(self, owner: type, name: str, site: Site) -> None:
+        self._owner = owner
+        self._name = name
+        self._site = site
+        self._own_method = vars(owner).get(name)
+        self._wrapped = (site.original, wrap(site.original, site))
+
+    @never_compile
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        method = self._own_method
+        if is_compiling():
+            _note_compiled(self._name)
+            original = method or self._site.original
+            return original if instance is None else functools.partial(original, instance)
+        if method is None:
+            # torch.fx replaces a base class's method while it traces, so an inherited one is looked up each time.
+            method = getattr(super(self._owner, kind or type(instance)), self._name)
+        if instance is None:
+            return method
+        if dynamo_callback() is None:
+            return MethodType(self._choose(method, instance), instance)
+        return MethodType(call_outside_graph(self._choose, method, instance), instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle and dill copy a script's classes whole. The copy gets the original method."""
+        return operator.getitem, ((self._site.original,), 0)
+
+    def _choose(self, method: Callable[..., Any], instance: Any) -> Callable[..., Any]:
+        for _, guard, applies_to in self._site.subscriptions:
+            try:
+                if guard.is_on and (applies_to is None or applies_to(instance)):
+                    return method if is_being_traced() else self._wrapper_of(method)
+            except Exception as error:
+                guard.turn_off(error)
+        return method
+
+    def _wrapper_of(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        wrapped, wrapper = self._wrapped
+        if wrapped is not method:
+            wrapper = wrap(method, self._site)
+            self._wrapped = (method, wrapper)
+        return wrapper
+
+
+compiled_methods: set[str] = set()
+"""The names of observed methods that dynamo has met. Calls of them from inside a graph are not seen."""
+
+
+@run_while_compiling
+def _note_compiled(name: str) -> bool:
+    compiled_methods.add(name)
+    return True
+
+
+_class_probes: dict[tuple[type, str], MethodProbe] = {}
+
+
+def observe_method(
+    kind: type, name: str, activity: str, observer: Observer, applies_to: Callable[[Any], bool] | None = None
+) -> Undo:
+    """On one of the job's own classes. A method that is not a plain function is left alone."""
+    definition = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    if not isinstance(definition, FunctionType | _ObservedMethod):
+        return lambda: None
+    with _lock:
+        probe = _class_probes.setdefault((kind, name), MethodProbe(lambda: kind, name))
+        stop_observing = probe.observe(activity, observer, applies_to)
+
+    def undo() -> None:
+        with _lock:
+            stop_observing()
+            if not probe.is_in_use and _class_probes.get((kind, name)) is probe:
+                del _class_probes[kind, name]
+
+    return undo
+
+
+class Depth(threading.local):
+    value = 0
+
+
+def outermost(observer: Observer) -> Observer:
+    """The same observer, for a thread's outermost call alone, since one optimizer or loader may call another."""
+    depth = Depth()
+
+    def observe_outermost(call: Call) -> Iterator[None]:
+        if depth.value:
+            return
+        depth.value = 1
+        try:
+            yield from observer(call) or (None,)
+        finally:
+            depth.value = 0
+
+    return observe_outermost
 
 
 _lock = threading.RLock()

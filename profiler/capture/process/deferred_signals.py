@@ -4,6 +4,7 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
+from profiler.capture.process.guard import callers_of_signal_handlers
 from profiler.capture.process.native_handlers import python_handler, set_python_handler
 from profiler.capture.process.threads import on_main_thread
 
@@ -42,3 +43,6 @@ def now_or_later(action: Callable[[], object]) -> None:
         action()
     else:
         _waiting.append(action)
+
+
+callers_of_signal_handlers.append(now_or_later)

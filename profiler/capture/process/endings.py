@@ -1,11 +1,14 @@
 """How a job has ended, from the exception that ends it."""
 
+import os
 import re
 import signal
+import sys
 import traceback
 from multiprocessing.connection import wait
 
 from profiler.store.attempt import Failure, Shortage
+from profiler.store.exit_status import STATUS_UNKNOWN
 from profiler.store.journal_notes import STOP_WAS_CALLED, Ended
 from profiler.store.places import printable
 from profiler.user_code import Frame, name_line, own_line
@@ -14,6 +17,9 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit|Timed out waiting|operation timeout"
 )
 _DYING_SECONDS = 1.0
+# A `finally` block can call step() once while an exception is on its way out.
+_STEPS_OF_A_RETRY = 2
+_script_exit: dict[int, SystemExit] = {}
 _SHORTAGES: dict[Shortage, str] = {
     "host": r"^MemoryError|^_ArrayMemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc",
     "device": r"^OutOfMemoryError|(CUDA|HIP|XPU|NPU)( error:)? out of memory",
@@ -28,7 +34,54 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit | StopIteration)
 
 
-def ended_note(reason: str, error: BaseException | None, at: int) -> Ended:
+class HandledError:
+    """Knows an exception that the job has got over, as when it tries a smaller batch inside an `except` block.
+
+    It keeps no reference to it, since its traceback holds the tensors that did not fit.
+    """
+
+    def __init__(self, error_at_start: BaseException | None) -> None:
+        self._error = (id(error_at_start), type(error_at_start))
+        self._steps = _STEPS_OF_A_RETRY
+
+    def note_step(self, error: BaseException) -> None:
+        if self._error != (id(error), type(error)):
+            self._error = (id(error), type(error))
+            self._steps = 0
+        self._steps += 1
+
+    def was_survived(self, error: BaseException) -> bool:
+        return self._error == (id(error), type(error)) and self._steps >= _STEPS_OF_A_RETRY
+
+
+def note_script_exit(error: SystemExit) -> None:
+    """From `profiler run`, which sees how its script ends. Only a failure's traceback is of any use."""
+    _script_exit[os.getpid()] = error if is_failure(error) else SystemExit(0)
+
+
+def forget_script_exit() -> None:
+    """A traceback keeps the script's variables alive, and with them files that it has yet to flush."""
+    _script_exit.clear()
+
+
+def error_at_exit() -> BaseException | None:
+    """For an exit handler. None if the exit status cannot be known: Python has already dropped a SystemExit."""
+    error = sys.exc_info()[1] or _script_exit.get(os.getpid()) or getattr(sys, "last_value", None)
+    if error is not None:
+        return error
+    # A process of multiprocessing ends without C's exit(). Up to Python 3.11 its exception is still being handled.
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        place = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        if place == ("multiprocessing.process", "_bootstrap"):
+            return SystemExit(frame.f_locals.get("exitcode", 0))
+        if place in (("multiprocessing.popen_fork", "_launch"), ("multiprocessing.forkserver", "main")):
+            return SystemExit(frame.f_locals.get("code", 1))
+    return None
+
+
+def ended_note(reason: str, error: BaseException | None, at: int, knows_exit_status: bool) -> Ended:
+    if not knows_exit_status:
+        return Ended(STATUS_UNKNOWN, at, ending="ended")
     if error is None or not is_failure(error):
         return Ended(reason or STOP_WAS_CALLED, at)
     if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):

@@ -59,7 +59,7 @@ def own_frame() -> FrameType:
 def owner_of_caller(attribute: str) -> Any:
     """The nearest `self` with this attribute among the few methods that called the caller, or None."""
     frame: FrameType | None = sys._getframe(2)
-    for _ in range(3):
+    for _ in range(5):
         if frame is None:
             break
         if isinstance(getattr(frame.f_locals.get("self"), attribute, None), list):

@@ -8,6 +8,7 @@ import faulthandler
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from signal import SIGTERM
 from types import FrameType
@@ -24,7 +25,7 @@ from profiler.capture.process.native_handlers import (
     swap_action,
 )
 from profiler.capture.process.sigterm_socket import SigtermSocket
-from profiler.capture.process.threads import Deadline, on_main_thread
+from profiler.capture.process.threads import Deadline, on_main_thread, start_thread
 
 # The job is gone at most 10 s after SIGTERM. The worker outlives it, and finishes what has been exported.
 SAVE_SECONDS, TIMER_SECONDS = 8.0, 9.0
@@ -148,7 +149,7 @@ class _InPlaceOfTheDefault(Guard):
             return
         if self._retries < _MOST_RETRIES and self._is_bad_moment():
             self._retries += 1
-            threading.Timer(_RETRY_SECONDS, os.kill, (os.getpid(), SIGTERM)).start()
+            start_thread("sigterm-retry", _send_again)
             return
         self._is_saving = True
         now_or_later(lambda: self._save_and_die(deadline))
@@ -226,6 +227,11 @@ class _OffTheMainThread(Guard):
                 os.kill(os.getpid(), SIGTERM)
                 self.has_come = False
                 self._is_passed_on.set()
+
+
+def _send_again() -> None:
+    time.sleep(_RETRY_SECONDS)
+    os.kill(os.getpid(), SIGTERM)
 
 
 def _has_fired() -> bool:

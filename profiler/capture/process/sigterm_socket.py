@@ -8,10 +8,10 @@ import contextlib
 import os
 import socket
 import struct
-import threading
 from collections.abc import Callable
 
 from profiler.capture.process import sigterm_timer
+from profiler.capture.process.threads import start_thread
 from profiler.helper_process import HelperProcess
 
 _CREDENTIALS = struct.Struct("iII")
@@ -29,7 +29,7 @@ class SigtermSocket:
         if timer_seconds is not None:
             arguments = ["-I", "-S", sigterm_timer.__file__, str(self._owner), str(timer_seconds)]
             self._timer = HelperProcess(arguments, self._writer.fileno())
-        threading.Thread(target=self._read, args=(on_message,), name="profiler-sigterm", daemon=True).start()
+        start_thread("sigterm", self._read, on_message)
 
     def fileno(self) -> int:
         return self._writer.fileno()

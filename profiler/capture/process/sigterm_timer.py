@@ -14,7 +14,6 @@ _SIGTERM, _LOOK_SECONDS, _INSISTING_SECONDS = 15, 0.1, 10.0
 
 
 def main(job: int, seconds: float) -> None:
-    os.closerange(3, 1 << 16)
     while _wait(job, _LOOK_SECONDS) != HAS_COME:
         if not _has_handler(job):
             os.write(0, IS_IN_DOUBT)  # If the job has only removed the handler, it ends this process.
@@ -38,14 +37,19 @@ def main(job: int, seconds: float) -> None:
 def _wait(job: int, seconds: float) -> bytes | None:
     """For a word from the job. Exits if it has ended."""
     word = os.read(0, 1) if select.select([0], [], [], seconds)[0] else None
-    if word == b"" or os.getppid() != job:
+    if word == b"" or _status(job)[b"State"].startswith(b"Z"):
         sys.exit()
     return word
 
 
 def _has_handler(job: int) -> bool:
+    caught = _status(job).get(b"SigCgt")
+    return caught is None or bool(int(caught, 16) >> _SIGTERM - 1 & 1)
+
+
+def _status(job: int) -> dict[bytes, bytes]:
     with open(f"/proc/{job}/status", "rb") as status:
-        return all(int(line.split()[1], 16) >> _SIGTERM - 1 & 1 for line in status if line.startswith(b"SigCgt:"))
+        return {name: value.strip() for name, _, value in (line.partition(b":") for line in status)}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Which thread this is, a hook for the end of one, and limits on waiting for one.
+"""Our threads in the job: starting them unseen, a hook for the end of one, and limits on waiting for one.
 
 Torch crashes if a recording is stopped from another thread (https://github.com/pytorch/pytorch/issues/64795), so a
 thread that ends must stop its own.
@@ -9,9 +9,46 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from profiler.capture.process.guard import Guard
 
 T = TypeVar("T")
+_threading: Any = threading
+
+
+class _OwnThread(threading.Thread):
+    pass
+
+
+class _JobsThreads(dict[object, threading.Thread]):
+    """Stands in for a table of the threading module, so that `enumerate()` and `active_count()` leave ours out.
+
+    A script may join every thread that it finds there, or wait until it is alone. Looking a thread up works as before.
+    """
+
+    def values(self) -> Any:
+        return [thread for thread in list(super().values()) if not isinstance(thread, _OwnThread)]
+
+    def __len__(self) -> int:
+        return len(self.values())
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
+    """Raises RuntimeError while Python is exiting, since it then starts no thread."""
+    if not isinstance(_threading._active, _JobsThreads):
+        with _threading._active_limbo_lock:
+            _threading._active = _JobsThreads(_threading._active)
+            _threading._limbo = _JobsThreads(_threading._limbo)
+    guard = Guard(f"The profiler's {name} thread")
+    thread = _OwnThread(target=guard.run, args=(target, *arguments), name=f"profiler-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def all_threads() -> list[threading.Thread]:
+    """The job's and ours."""
+    return list(dict.values(_threading._active))
 
 
 def on_main_thread() -> bool:
@@ -43,9 +80,7 @@ def within(seconds: float, action: Callable[[], T]) -> T:
         except Exception as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="profiler-bounded-call", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    start_thread("bounded-call", run).join(seconds)
     if not outcome.done():
         raise TimeoutError(f"no answer in {seconds:g} s")
     return outcome.result()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from profiler.capture.process.threads import Deadline
+from profiler.capture.process.threads import Deadline, start_thread
 from profiler.helper_process import HelperProcess, calling_main
 from profiler.store.journal import WATCHER_IS_UP, Journal
 from profiler.store.journal_notes import LogLine, Message
@@ -36,8 +36,7 @@ class WatcherProcess:
             self._start()
         except OSError as error:
             self._give_up(error)
-        self._thread = threading.Thread(target=self._run, name="profiler-watcher", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("watcher", self._run)
 
     def wake(self) -> None:
         """Have it read the journal now. Safe in a signal handler."""

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
-from profiler.capture.process.threads import Deadline
+from profiler.capture.process.threads import Deadline, start_thread
 from profiler.capture.publishing.export import discard, export_raw, holds_no_operator, holds_no_work
 from profiler.capture.publishing.ledger import Capture, Ledger
 from profiler.capture.publishing.output import Output
@@ -62,7 +62,7 @@ class Exporter:
             stopped.manifest.pause_ms = round(stop_seconds * 1e3, 3)
             self._idle.clear()
             try:
-                threading.Thread(target=self._run, args=(stopped,), name="profiler-export", daemon=True).start()
+                start_thread("export", self._run, stopped)
                 return
             except RuntimeError:  # Python starts no thread while it is exiting.
                 stopped.manifest.pause_ms = None

@@ -8,6 +8,7 @@ from typing import Literal
 
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
+from profiler.capture.process.guard import is_meant_for_the_job
 from profiler.errors import ProfilerError, describe
 from profiler.logs import log
 from profiler.ranks import said_by_rank
@@ -100,10 +101,14 @@ class Ledger:
         try:
             yield
         except Exception as error:
+            if is_meant_for_the_job(error):
+                raise
             log.debug("%s failed", activity, exc_info=True)
             self.fault(f"{activity} failed: {describe(error)}. The job goes on.", f"{activity} {type(error)}")
 
     def raise_if_strict(self) -> None:
         if self._unraised:
             messages, self._unraised = self._unraised, []
-            raise ProfilerError(" ".join(dict.fromkeys(messages)))
+            error = ProfilerError(" ".join(dict.fromkeys(messages)))
+            error.is_for_the_job = True
+            raise error

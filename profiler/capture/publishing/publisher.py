@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from profiler.capture.process.threads import Deadline
+from profiler.capture.process.threads import Deadline, start_thread
 from profiler.capture.publishing.closing_notes import say_where_traces_are
 from profiler.capture.publishing.export import discard
 from profiler.capture.publishing.ledger import Capture, Ledger
@@ -68,8 +68,7 @@ class Publisher:
         self._is_closed = False
         self._hold_seconds = 0.0
         # Started now, since Python starts no thread while it is exiting.
-        self._thread = threading.Thread(target=self._run, name="profiler-publisher", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("publisher", self._run)
 
     @property
     def is_busy(self) -> bool:

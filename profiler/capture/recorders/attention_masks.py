@@ -5,18 +5,20 @@ window has ended and the device has finished. No token is read.
 """
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 
+from profiler.capture.probes.module_calls import modules_of, observe_model
 from profiler.capture.probes.places import LOADER_FETCH
+from profiler.capture.probes.probe import Call
 from profiler.capture.process.frames import own_frame, stack_of
-from profiler.capture.torch_compat.compile_log import has_compiled
-from profiler.capture.torch_compat.compiling import is_compiling, uncompiled
-from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.torch_compat.compiling import uncompiled
 from profiler.capture.torch_compat.tensor_version import version_of
 from profiler.store.manifest import MaskCount
 from profiler.user_code import is_user_code, name_line
@@ -35,23 +37,19 @@ class _Seen(NamedTuple):
 
 class AttentionMasks:
     def __init__(self) -> None:
-        self._hooks = contextlib.ExitStack()
+        self._subscriptions = contextlib.ExitStack()
         self._given: list[_Seen] = []
         self._loaded: list[_Seen] = []
 
     def watch(self, models: Iterable[torch.nn.Module]) -> None:
-        """A DataLoader's batches stand in where the model is not known, or cannot be hooked."""
-        self._hooks.callback(LOADER_FETCH.subscribe(self._on_batch))
+        """A DataLoader's batches stand in where the model is not known, or its calls are not seen."""
+        self._subscriptions.callback(LOADER_FETCH.observe("Looking for masks in batches", self._on_batch))
         for module, names in filter(None, map(_taker_of_masks, models)):
-            hook = EagerHook(
-                lambda _, args, kwargs, names=names: _keep(self._given, dict(zip(names, args, strict=False)) | kwargs)
-            )
-            self._hooks.callback(
-                hide_from_copies(torch.nn.Module.register_forward_pre_hook(module, hook, with_kwargs=True))
-            )
+            observer = functools.partial(self._on_model_call, names)
+            self._subscriptions.callback(observe_model(module, "Looking for masks in the model's inputs", observer))
 
     def unwatch(self) -> None:
-        self._hooks.close()
+        self._subscriptions.close()
         self._given, self._loaded = [], []
 
     def count(self) -> list[MaskCount]:
@@ -69,11 +67,13 @@ class AttentionMasks:
         # An additive mask without padding is all 0.
         return [one if one.real else replace(one, longest=one.width, real=one.rows * one.width) for one in counts]
 
-    def _on_batch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        batch = fetch(*args, **kwargs)
-        if not is_compiling() and isinstance(batch, Mapping):
-            _keep(self._loaded, batch)
-        return batch
+    def _on_model_call(self, names: list[str], call: Call) -> None:
+        _keep(self._given, dict(zip(names, call.args[1:], strict=False)) | call.kwargs)
+
+    def _on_batch(self, call: Call) -> Iterator[None]:
+        yield
+        if isinstance(call.result, Mapping):
+            _keep(self._loaded, call.result)
 
 
 def _repeats_a_buffer(seen: list[_Seen]) -> bool:
@@ -83,18 +83,16 @@ def _repeats_a_buffer(seen: list[_Seen]) -> bool:
 
 
 def _taker_of_masks(model: torch.nn.Module) -> tuple[torch.nn.Module, list[str]] | None:
-    """The outermost module whose forward pass takes a mask, and the names of its arguments.
-
-    A hook inside compiled code could have it compiled again, and one on an encoder layer turns off its fast path.
-    """
-    for _, module in zip(range(_MOST_MODULES), uncompiled(model).modules(), strict=False):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+    """The outermost module whose forward pass takes a mask, and the names of its arguments."""
+    for module in itertools.islice(modules_of(uncompiled(model)), _MOST_MODULES):
+        with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
             names = list(inspect.signature(module.forward).parameters)
-            if not _MASKS.keys().isdisjoint(names):
-                if uncompiled(model) is not model:
-                    return model, names * (module is uncompiled(model))
-                has_fast_path = isinstance(module, torch.nn.TransformerEncoderLayer) and not module.training
-                return None if has_fast_path or has_compiled() else (module, names)
+            if _MASKS.keys().isdisjoint(names):
+                continue
+            if uncompiled(model) is model:
+                return module, names
+            # Calls inside a compiled model are not seen. What it is given by name may still be a mask.
+            return model, names if module is uncompiled(model) else []
     return None
 
 

@@ -84,6 +84,10 @@ class Recorder:
         """Whether another profiler is at work in this process."""
         return False
 
+    def why_unsafe(self) -> str | None:
+        """Why a capture that began now could crash the job, if it could."""
+        return None
+
     def was_displaced(self) -> bool:
         """Whether another profiler has started since `begin`."""
         return False

@@ -17,6 +17,7 @@ from profiler import host_memory
 from profiler.accelerators import used_accelerators
 from profiler.capture import devices
 from profiler.capture.process.exit_and_fork import set_children_would_hang
+from profiler.capture.process.native_exit import skip_native_destructors_at_exit
 from profiler.capture.recorders.attention_masks import AttentionMasks
 from profiler.capture.recorders.base import Ending, Recorder
 from profiler.capture.recorders.collective_notes import CollectiveNotes
@@ -29,14 +30,17 @@ from profiler.capture.torch_compat import profile_internals as internals
 from profiler.capture.torch_compat.compile_log import CompileLog
 from profiler.capture.torch_compat.config_thread import end_config_thread
 from profiler.capture.torch_compat.cupti_teardown import detaching_cupti
+from profiler.capture.torch_compat.flight_recorder import sees_all_host_collectives
 from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
 from profiler.capture.torch_compat.open_ranges import OpenRanges
+from profiler.capture.torch_compat.process_groups import gloo_groups
 from profiler.capture.torch_compat.python_calls import describe_calls
 from profiler.capture.torch_compat.range_names import RangeNames
-from profiler.capture.torch_compat.stranded_profiler import abandon_displaced, stop_recording_in_child
-from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
+from profiler.capture.torch_compat.stranded_profiler import abandon, stop_recording_in_child
+from profiler.capture.torch_compat.thread_state import can_cut_off_work, cut_off_handed_on_work
 from profiler.capture.torch_compat.without_inductor import new_profile
 from profiler.config.schema import StaticParam
+from profiler.errors import ProfilerError
 from profiler.logs import log
 from profiler.schedule import Window
 from profiler.store.layout import RankFiles
@@ -50,6 +54,13 @@ _DEVICE_CAME_LATE = (
     "the job first used its device after the window had opened, so the trace has no kernels. Move the model there "
     "before that, or capture a later step"
 )
+_UNCHECKED_TORCH = f"on torch {torch.__version__}, ending a capture during a gloo or MPI collective could crash the job"
+_STILL_IN_FLIGHT = f"{_UNCHECKED_TORCH}, and one was running. Wait for those before step(), or upgrade step-profiler"
+_CANNOT_SEE_COLLECTIVES = (
+    f"{_UNCHECKED_TORCH}, and no flight recorder shows whether one is running. On gloo, set TORCH_FR_BUFFER_SIZE=2000. "
+    "Otherwise upgrade step-profiler"
+)
+_IN_FLIGHT_SECONDS = 3.0
 
 
 class KinetoRecorder(Recorder):
@@ -61,7 +72,7 @@ class KinetoRecorder(Recorder):
         self._generation, self._masks, self._compile_log = GenerationMarks(), AttentionMasks(), CompileLog()
         self._memory = MemoryNotes()
         self._device_has_finished = True
-        self._said_cpu_is_all = False
+        self._said_cpu_is_all = self._has_given_up = False
         self._sampler: PythonSamples | None = None
         self._window: Window | None = None
         self._step_starts: list[tuple[int, int]] = []
@@ -75,6 +86,13 @@ class KinetoRecorder(Recorder):
 
     def is_taken(self) -> bool:
         return self._others.at_work() or (self._profile is None and internals.is_profiling_this_thread())
+
+    def why_unsafe(self) -> str | None:
+        if self._has_given_up:
+            return "an earlier capture was given up, and its memory cannot be freed"
+        if gloo_groups() and not can_cut_off_work() and not sees_all_host_collectives():
+            return _CANNOT_SEE_COLLECTIVES
+        return None
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
         options, self._others.starts, self._is_paused = window.options, 0, False
@@ -146,13 +164,26 @@ class KinetoRecorder(Recorder):
             ]
             self._profile.toggle_collection_dynamic(True, resumed)
         self._ranges.close_all()
-        if internals.is_profiling_this_thread():
-            cut_off_handed_on_work()
+        if not self._make_safe_to_stop():
+            self._give_up_recording()
+            raise ProfilerError(_STILL_IN_FLIGHT)
         has_cuda = ProfilerActivity.CUDA in self._profile.activities and devices.contexts(torch.cuda)
         detaches = has_cuda and ending.process_may_go_on and ending.device_has_finished
         with _quietly(), detaching_cupti(_call_cuda) if detaches else contextlib.nullcontext():
             self._profile.stop()
         return []
+
+    def _make_safe_to_stop(self) -> bool:
+        if not internals.is_profiling_this_thread() or cut_off_handed_on_work():
+            return True
+        return self._notes.wait_for_work_in_flight(_IN_FLIGHT_SECONDS)
+
+    def _give_up_recording(self) -> None:
+        """Its events are never freed, so that the collective still has them to write to."""
+        self._has_given_up = True
+        skip_native_destructors_at_exit()
+        profile, self._profile = self._profile, None
+        abandon(profile)
 
     def add_notes(self, manifest: Manifest) -> None:
         self._compile_log.update()
@@ -185,7 +216,7 @@ class KinetoRecorder(Recorder):
     def discard_displaced(self) -> None:
         self._ranges.close_all()
         profile, self._profile = self._profile, None
-        abandon_displaced(profile)
+        abandon(profile)
 
     def release(self) -> None:
         sampler, self._sampler = self._sampler, None
@@ -197,6 +228,8 @@ class KinetoRecorder(Recorder):
         self._masks.unwatch()
         self._memory.unwatch()
         self._ranges.close_all()
+        if self._profile is not None and internals.is_running(self._profile) and not self._make_safe_to_stop():
+            self._give_up_recording()
         profile, self._profile = self._profile, None
         if profile is not None:
             internals.stop_if_running(profile)

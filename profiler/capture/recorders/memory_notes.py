@@ -1,42 +1,37 @@
 """What a window with memory events learns of the job's batch and its optimizers."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler.capture.owners import Owners
 from profiler.capture.probes.loader_workers import batch_size_of
+from profiler.capture.probes.module_calls import modules_of, observe_model
+from profiler.capture.probes.optimizer_steps import before_each_step, stepping_optimizer
 from profiler.capture.probes.places import LOADER_FETCH
-from profiler.capture.torch_compat.compile_log import has_compiled
-from profiler.capture.torch_compat.compiling import is_compiling, uncompiled
-from profiler.capture.torch_compat.eager_hook import EagerHook, hide_from_copies
+from profiler.capture.probes.probe import Call
 
 
 class MemoryNotes:
     def __init__(self) -> None:
-        self._hooks, self._is_batch_first = contextlib.ExitStack(), True
-        self._loaded, self._given = set[int](), set[int]()
+        self._subscriptions = contextlib.ExitStack()
+        self._is_batch_first = True
+        self._loaded: set[int] = set()
+        self._given: set[int] = set()
 
     def watch(self, owners: Owners) -> None:
-        self._is_batch_first = all(
-            getattr(one, "batch_first", True) for model in owners.models for one in model.modules()
-        )
-        self._hooks.callback(LOADER_FETCH.subscribe(self._on_batch))
-        if has_compiled():
-            return  # A new hook could have it compiled again.
-        self._hooks.callback(register_optimizer_step_pre_hook(EagerHook(lambda one, *_: owners.add(one))).remove)
+        modules = (module for model in owners.models for module in modules_of(model))
+        self._is_batch_first = all(vars(module).get("batch_first", True) for module in modules)
+        undo = self._subscriptions
+        undo.callback(LOADER_FETCH.observe("Reading the DataLoader's batch size", self._on_batch))
+        undo.callback(before_each_step("Finding the optimizers", lambda _: owners.add(stepping_optimizer())))
         for model in owners.models if self._is_batch_first else ():
-            # A hook would turn off an encoder layer's fast path.
-            if uncompiled(model) is model and not isinstance(model, torch.nn.TransformerEncoderLayer):
-                hook = EagerHook(lambda _, args, kwargs: self._given.update(_first_size((args, kwargs))))
-                handle = torch.nn.Module.register_forward_pre_hook(model, hook, with_kwargs=True)
-                self._hooks.callback(hide_from_copies(handle))
+            undo.callback(observe_model(model, "Reading the model's batch size", self._on_model_call))
 
     def unwatch(self) -> None:
-        self._hooks.close()
+        self._subscriptions.close()
         self._loaded, self._given = set(), set()
 
     @property
@@ -44,14 +39,17 @@ class MemoryNotes:
         """The largest. A DataLoader's is the one that the user sets."""
         return max(self._loaded or self._given, default=None)
 
-    def _on_batch(self, fetch: Callable[..., Any], batches: Any, /) -> Any:
-        batch = fetch(batches)
-        if not is_compiling():
-            # An epoch's last batch can be smaller than the size that was set, and the sequence can come first.
-            size = batch_size_of(batches)
-            is_full = any(size in shape[:2] for shape in _shapes(batch))
-            self._loaded.update({size} if size and is_full else _first_size(batch) if self._is_batch_first else ())
-        return batch
+    def _on_model_call(self, call: Call) -> None:
+        self._given.update(_first_size((call.args[1:], call.kwargs)))
+
+    def _on_batch(self, call: Call) -> Iterator[None]:
+        yield
+        # An epoch's last batch can be smaller than the size that was set, and the sequence can come first.
+        size = batch_size_of(call.args[0])
+        if size and any(size in shape[:2] for shape in _shapes(call.result)):
+            self._loaded.add(size)
+        elif self._is_batch_first:
+            self._loaded.update(_first_size(call.result))
 
 
 def _first_size(batch: object) -> set[int]:

@@ -3,12 +3,13 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.autograd import profiler as autograd_profiler
 
 from profiler.capture.probes.places import PROFILER_STARTS
+from profiler.capture.probes.probe import Call
 
 
 class OtherProfilers:
@@ -25,7 +26,7 @@ class OtherProfilers:
         profile = autograd_profiler.profile
         self._seen.update(other for other in gc.get_referrers(profile) if type(other) is profile)
         for probe in PROFILER_STARTS:
-            self._subscriptions.callback(probe.subscribe(self._before_start))
+            self._subscriptions.callback(probe.observe("Making way for another profiler", self._on_start))
 
     def unwatch(self) -> None:
         self._make_way = None
@@ -39,15 +40,14 @@ class OtherProfilers:
             for other in list(self._seen)
         )
 
-    def _before_start(self, start: Callable[..., Any], other: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_start(self, call: Call) -> Iterator[None]:
+        other = call.args[0]
         if not self._make_way or self._is_ours(other):
-            return start(other, *args, **kwargs)
+            return
         self._seen.add(other)
         self._make_way()
         self.starts += 1
-        try:
-            return start(other, *args, **kwargs)
-        except RuntimeError:  # Older releases refuse it, and then it has taken nothing.
+        yield
+        if not call.has_returned:  # Older releases refuse it, and then it has taken nothing.
             self.starts -= 1
             self._seen.discard(other)
-            raise

@@ -30,7 +30,7 @@ class OtherThreads:
         """Since the last call. `waited_ns` is how long the caller has just had to wait for the lock itself."""
         now, before = time.perf_counter_ns(), self._cpu_ns
         elapsed, self._looked_at = now - self._looked_at, now
-        threads = [thread for thread in threading.enumerate() if not thread.name.startswith("profiler-")]
+        threads = threading.enumerate()
         self._cpu_ns = {thread: _cpu_ns(thread) for thread in threads} if len(threads) > 1 else {}
         own, rival, most = 0, None, _BUSY_SHARE * elapsed
         for thread, total in self._cpu_ns.items():

@@ -12,6 +12,7 @@ from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_l
 from profiler.capture.process.exit_and_fork import forget_in_child
 from profiler.capture.process.frames import current_frames, stack_of
 from profiler.capture.process.patch import Undo
+from profiler.capture.process.threads import all_threads, start_thread
 from profiler.capture.sampling.other_threads import OtherThreads, Rival
 from profiler.logs import log
 from profiler.user_code import Stack
@@ -63,7 +64,7 @@ class StackReader:
         if not stack or stack[-1].function != "_engine_run_backward":
             self._not_autograds = set(frames)
             return []
-        started = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
+        started = {one.ident for one in all_threads() if not one.name.startswith("Dummy-")}
         others = frames.keys() - self._not_autograds - started
         return stack_of(frames[min(others)]) if others else []
 
@@ -94,11 +95,8 @@ class _Sampler:
             if self.subscriptions:
                 # A held lock is much cheaper to wait on than an Event.
                 (ending := threading.Lock()).acquire()
-                arguments = (list(self.subscriptions), ending)
-                thread = threading.Thread(target=_run, args=arguments, name="profiler-sampler", daemon=True)
                 with contextlib.suppress(RuntimeError):  # Python starts no thread while it is exiting.
-                    thread.start()
-                    self._running = thread, ending
+                    self._running = start_thread("sampler", _run, list(self.subscriptions), ending), ending
 
 
 def _run(subscriptions: list[_Subscription], ending: threading.Lock) -> None:

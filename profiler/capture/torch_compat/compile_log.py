@@ -12,20 +12,17 @@ from typing import Any
 
 import msgspec
 
+from profiler.capture.torch_compat.guard_text import guard_without_values, reason_without_values
 from profiler.store.compile_history import CompiledFunction, CompileHistory, GraphBreak
 from profiler.store.places import printable
-from profiler.user_code import OUR_FOLDER, is_user_code, name_line
+from profiler.user_code import OUR_FOLDER, is_user_code, name_line, path_in_torch
 
 _MOST_FUNCTIONS, _MOST_BREAKS, _LONGEST_TEXT = 200, 20, 240
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 _OF_SHAPE = re.compile(r"(size|stride|rank) mismatch|\.(size|stride)\(\)")
-_OF_VALUE = re.compile(r" == -?\d[\d.e+-]*\s*(#|$)")
+_OF_VALUE = re.compile(r" == (-?\d[\d.e+-]*|<number>)$")
 _AT_LIMIT = re.compile(r"(recompile|cache.size).limit", re.IGNORECASE)
 _PLAINER = {"generic_jump": "A branch depends on the value of a tensor"}
-
-
-def has_compiled() -> bool:
-    return bool(_dynamo_list("_compilation_metrics"))
 
 
 class CompileLog:
@@ -57,16 +54,17 @@ class CompileLog:
         if not found or (int(found[1]) not in self._functions and len(self._functions) >= _MOST_FUNCTIONS):
             return
         function = self._functions.setdefault(int(found[1]), CompiledFunction(int(found[1]), None))
-        if metrics.co_filename and "/torch/_dynamo/" not in metrics.co_filename:
+        if metrics.co_filename and not path_in_torch(metrics.co_filename).startswith("_dynamo/"):
             function.where = _named(metrics.co_filename, metrics.co_firstlineno, metrics.co_name)
         if int(found[2]):
             function.recompile_us += metrics.duration_us or 0
             function.recompiles += bool(metrics.co_name)
         if guard := getattr(metrics, "recompile_reason", None):
-            function.guard = _first_line(re.sub(r"^\d+/\d+: |\s+# .*", "", guard))
-            function.change = (
-                "shape" if _OF_SHAPE.search(guard) else "value" if _OF_VALUE.search(function.guard) else "other"
-            )
+            function.guard = _first_line(guard_without_values(guard.strip().partition("\n")[0]))
+            if _OF_SHAPE.search(function.guard):
+                function.change = "shape"
+            else:
+                function.change = "value" if _OF_VALUE.search(function.guard) else "other"
         if _AT_LIMIT.search(f"{metrics.fail_type} {_first_line(metrics.fail_reason or '')}"):
             function.has_hit_limit = True
         elif metrics.fail_user_frame_filename:
@@ -81,7 +79,7 @@ class CompileLog:
 
     def _add_break(self, stack: list[FrameSummary], reason: str) -> None:
         """Torch's optimizers and our own step() break graphs on purpose."""
-        frames = [frame for frame in stack if "/torch/" not in frame.filename or is_user_code(frame.filename)]
+        frames = [frame for frame in stack if not path_in_torch(frame.filename)]
         if not frames or frames[-1].filename.startswith(OUR_FOLDER) or "call_outside_graph" in reason:
             return
         frame = next((frame for frame in reversed(frames) if is_user_code(frame.filename)), frames[-1])
@@ -89,7 +87,7 @@ class CompileLog:
         if len(self._breaks) < _MOST_BREAKS:
             explained = re.search(r"Explanation: (.+?)((?<!e\.g)\. |\.?$)", reason, re.MULTILINE)
             text = _PLAINER.get(reason.partition(" ")[0]) or _first_line(explained[1] if explained else reason)
-            self._breaks.setdefault(where, GraphBreak(where, text))
+            self._breaks.setdefault(where, GraphBreak(where, reason_without_values(text)))
 
 
 def _dynamo_list(name: str) -> list[Any]:

@@ -8,12 +8,14 @@ release needs this.
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._guards import TracingContext
 
 from profiler.capture.torch_compat.native import release
 
+F = TypeVar("F", bound=Callable[..., Any])
 is_compiling = torch.compiler.is_dynamo_compiling
 # Returns None except below a compiled function. It must not be written in Python, which dynamo would compile.
 dynamo_callback: Callable[[], object]
@@ -34,9 +36,36 @@ def call_directly(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def eager_caller() -> Callable[..., Any]:
-    """The one of those two that is needed here."""
-    return call_outside_graph if is_compiling() or dynamo_callback() is not None else call_directly
+def never_compile(function: F) -> F:
+    """Below a compiled function, this one runs as it is. What it calls is compiled just as it would be without it."""
+    return _skip(function, skips_callees=False)
+
+
+def never_compile_below(function: F) -> F:
+    """The same, for a callback of Python's. From torch 2.7 on, what it calls is not compiled either."""
+    return _skip(function, skips_callees=True)
+
+
+def _skip(function: F, skips_callees: bool) -> F:
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if skips_callees else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
+def run_while_compiling(function: F) -> F:
+    """Dynamo calls it once, as it compiles, and leaves it out of the graph. The public decorator imports dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_being_traced() -> bool:
+    """Whether dynamo, torch.export or torch.jit.trace is making a graph of what this thread runs."""
+    return TracingContext.try_get() is not None or torch._C._get_tracing_state() is not None
 
 
 def uncompiled(model: Any) -> Any:

@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 
+from profiler.capture.process.threads import start_thread
 from profiler.capture.torch_compat.native import native_function
 
 _loader = native_function("_ZN9libkineto12ConfigLoader8instanceEv", ctypes.c_void_p)
@@ -30,7 +31,6 @@ def end_config_thread() -> bool:
 @functools.cache
 def _start_ending(_process: int) -> threading.Thread:
     # Kineto's thread can miss the call to end, and then sleeps for minutes. So the job does not make the call itself.
-    ending = threading.Thread(target=_stop_thread, args=(ctypes.c_void_p(_loader()),), daemon=True)
-    ending.start()
+    ending = start_thread("kineto-config", _stop_thread, ctypes.c_void_p(_loader()))
     ending.join(0.5)
     return ending

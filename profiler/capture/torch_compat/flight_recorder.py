@@ -38,6 +38,12 @@ def gloo_entries() -> list[dict[str, Any]]:
     return _entries("_dump_fr_trace")
 
 
+def sees_all_host_collectives() -> bool:
+    """Gloo's recorder lists the process groups only while it is on. MPI has no recorder."""
+    has_mpi = any("mpi" in backend_names(group) for group in groups_with_members())
+    return not has_mpi and bool(_dump("_dump_fr_trace").get("pg_config"))
+
+
 def _read(backends: set[str]) -> list[list[dict[str, Any]]]:
     """From 2.15 each backend has a recorder under its own name, and "nccl" stands for "nccl2"."""
     names = backends - {"gloo"} | ({"nccl2"} if "nccl" in backends else set())
@@ -48,6 +54,10 @@ def _read(backends: set[str]) -> list[list[dict[str, Any]]]:
 
 
 def _entries(function: str, **options: str) -> list[dict[str, Any]]:
+    return _dump(function, **options).get("entries", [])
+
+
+def _dump(function: str, **options: str) -> dict[str, Any]:
     dump = getattr(torch._C._distributed_c10d, function, None)
     # This process has just made the pickle. It is half the cost of the JSON.
-    return pickle.loads(dump(includeStackTraces=False, **options)).get("entries", []) if dump else []
+    return pickle.loads(dump(includeStackTraces=False, **options)) if dump else {}

@@ -37,8 +37,10 @@ def may_be_inside_an_operator() -> bool:
     return False
 
 
-def may_interrupt() -> bool:
+def is_tracing() -> bool:
     """Stopping runs operators, which a tracer would put in its graph."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
-        return False
-    return not (callable(dynamo_callback()) or may_be_inside_an_operator())
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing())
+
+
+def may_interrupt() -> bool:
+    return not (is_tracing() or callable(dynamo_callback()) or may_be_inside_an_operator())

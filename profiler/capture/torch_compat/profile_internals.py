@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from profiler.capture.torch_compat.thread_state import cut_off_handed_on_work
-
 
 def is_profiling_this_thread() -> bool:
     return bool(torch.autograd._profiler_enabled())
@@ -42,11 +40,14 @@ def was_taken_over(profile: Any) -> bool:
     return profile.profiler.kineto_results.trace_start_ns() == 0
 
 
+def is_running(profile: Any) -> bool:
+    inner = profile.profiler
+    return inner is not None and inner.kineto_results is None and is_profiling_this_thread()
+
+
 def stop_if_running(profile: Any) -> None:
     """A fault may have left it running, and torch crashes at exit if it stays so."""
-    inner = profile.profiler
-    if inner is not None and inner.kineto_results is None and is_profiling_this_thread():
-        cut_off_handed_on_work()
+    if is_running(profile):
         torch.autograd._disable_profiler()
         torch.autograd.profiler._run_on_profiler_stop()
 

@@ -1,6 +1,6 @@
-"""Let go of a torch profiler that cannot be stopped: one inherited by a fork, or one that another profiler displaced.
+"""Let go of a torch profiler that cannot be stopped: stopping it would crash or hang, and no release can drop one.
 
-Stopping either would crash or hang, and no release has a way to drop one.
+It may have been inherited by a fork or displaced by another profiler, or a collective may still be writing to it.
 """
 
 import sys
@@ -23,8 +23,8 @@ def stop_recording_in_child(profile: Any) -> None:
         take_profiler_from_thread()
 
 
-def abandon_displaced(profile: Any) -> None:
-    """Stopping would crash on the trace that the other profiler took away, so the thread just lets go of it."""
+def abandon(profile: Any) -> None:
+    """The thread just lets go of it."""
     profile.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])
     profile.profiler.entered = False
     torch.autograd.profiler._run_on_profiler_stop()

@@ -5,14 +5,10 @@ carries a reference to the same node.
 """
 
 import ctypes
-import functools
 import time
-
-import torch
 
 from profiler.capture.torch_compat.native import SharedPointer, native_function, release
 from profiler.capture.torch_compat.process_groups import gloo_groups
-from profiler.logs import log
 
 # `_Node` has been checked against the header c10/util/ThreadLocalDebugInfo.h of each of these releases.
 _CHECKED_RELEASES = {(2, minor) for minor in range(6, 17)}
@@ -30,30 +26,22 @@ class _Node(ctypes.Structure):
     _fields_ = [("state", ctypes.c_void_p), ("state_owner", ctypes.c_void_p), ("kind", ctypes.c_void_p)]
 
 
-def cut_off_handed_on_work() -> None:
-    """Call just before the profiler stops.
+def can_cut_off_work() -> bool:
+    return release() in _CHECKED_RELEASES and all((_current, _replace, _get, _pop, _push))
+
+
+def cut_off_handed_on_work() -> bool:
+    """Call just before the profiler stops. False if work that is still in flight could then crash the job.
 
     A collective on gloo or MPI that ends after the stop would write its end time into freed memory. So this thread
     gets a new node, and the old one is emptied: the collective then finds no profiler, and writes nothing. That holds
     however it was begun, from Python, by DDP or as a functional collective.
     """
-    if gloo_groups() and not (release() in _CHECKED_RELEASES and _empty_the_node()):
-        _warn_once()
-
-
-@functools.cache
-def _warn_once() -> None:
-    log.warning(
-        "On torch %s, a gloo or MPI collective that is still running when a capture ends can crash the job. "
-        "Wait for asynchronous collectives before step().",
-        torch.__version__,
-    )
+    return not gloo_groups() or (can_cut_off_work() and _empty_the_node())
 
 
 def _empty_the_node() -> bool:
     """False if this build does not look as expected, and nothing was changed."""
-    if not all((_current, _replace, _get, _pop, _push)):
-        return False
     old = _current()
     node = _Node.from_address(old.words[0]) if old.words[0] else None
     is_as_expected = bool(node and node.state and _get(ctypes.c_void_p(node.kind)) == node.state)

@@ -67,6 +67,8 @@ def status_verdict(state: State, ranks: list[RankLine], run: MonitoredRun | None
             else "A silent rank is dead, frozen, or cut off from the control folder."
         )
         return f"{who}: silent. {why} {current}".strip()
+    if state == "ended":
+        return f"{who} has ended. Its exit status is not known, so it may have failed. {current}".strip()
     if state == "finished":
         return f"The job has finished. {current}".strip()
     if state == "hung":

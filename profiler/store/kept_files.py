@@ -1,0 +1,140 @@
+"""The user's files as they were before `profiler compare --command` let a job write to them.
+
+The folder has one entry for each path that a job has changed. An entry holds that path in a file named `path`, and what
+was there in `content`: a copy of the file, the same symbolic link, an empty folder, or nothing if the path was free.
+Several processes add entries at once, and may be stopped or killed at any point, so they take no lock.
+"""
+
+import contextlib
+import filecmp
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from typing import NamedTuple
+
+_UNFINISHED = "unfinished-"
+
+
+class Entry(NamedTuple):
+    path: str
+    content: str
+    """Where its copy is. There is none if the path was free."""
+
+    @property
+    def is_new(self) -> bool:
+        return not os.path.lexists(self.content)
+
+
+class KeptFiles:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._is_new: dict[str, bool] = {}
+
+    def keep(self, path: str, with_contents: bool = False) -> None:
+        """Call before the first change. `path` is absolute. `with_contents` is for a folder that is moved whole."""
+        if path not in self._is_new and not self._is_below_a_new_folder(path):
+            self._add(path)
+        if with_contents and not self._is_new.get(path, True) and _is_folder(path):
+            for name in os.listdir(path):
+                self.keep(os.path.join(path, name), with_contents=True)
+
+    def entries(self) -> list[Entry]:
+        """A folder comes before what is in it."""
+        found = []
+        for name in os.listdir(self.folder):
+            if not name.startswith(_UNFINISHED):
+                with open(os.path.join(self.folder, name, "path"), "rb") as file:
+                    found.append(Entry(os.fsdecode(file.read()), os.path.join(self.folder, name, "content")))
+        return sorted(found)
+
+    def put_back(self) -> dict[Entry, OSError]:
+        """Call while no job runs. Returns what could not be put back, and why. It can be called again."""
+        failures = {}
+        for entry in self.entries():
+            try:
+                if not entry.is_new:
+                    _put_back(entry)
+            except OSError as error:
+                failures[entry] = error
+        return failures
+
+    def _entry_folder(self, path: str) -> str:
+        return os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest())
+
+    def _is_below_a_new_folder(self, path: str) -> bool:
+        parent = os.path.dirname(path)
+        if parent == path:
+            return False
+        if parent not in self._is_new and os.path.isdir(entry := self._entry_folder(parent)):
+            self._is_new[parent] = not os.path.lexists(os.path.join(entry, "content"))
+        return self._is_new.get(parent, False) or self._is_below_a_new_folder(parent)
+
+    def _add(self, path: str) -> None:
+        """The first process to finish its copy wins. Until then none has written, so that copy is the original."""
+        entry = self._entry_folder(path)
+        if not os.path.isdir(entry):
+            unfinished = tempfile.mkdtemp(prefix=_UNFINISHED, dir=self.folder)
+            try:
+                with open(os.path.join(unfinished, "path"), "wb") as file:
+                    file.write(os.fsencode(path))
+                if not _copy(path, os.path.join(unfinished, "content")):
+                    return
+                os.rename(unfinished, entry)
+            except OSError:
+                if not os.path.isdir(entry):
+                    raise
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
+        self._is_new[path] = not os.path.lexists(os.path.join(entry, "content"))
+
+
+def _copy(path: str, copy: str) -> bool:
+    """False for a pipe, a socket or a device, which hold nothing to keep."""
+    try:
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    if stat.S_ISDIR(mode):
+        os.mkdir(copy)
+        shutil.copymode(path, copy)
+    elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+        shutil.copy2(path, copy, follow_symlinks=False)
+    else:
+        return False
+    return True
+
+
+def _put_back(entry: Entry) -> None:
+    original = os.lstat(entry.content)
+    now = None
+    with contextlib.suppress(FileNotFoundError):
+        now = os.lstat(entry.path)
+    if now and _is_unchanged(entry, original, now):
+        return
+    # A file is written over where that can be done, so that it keeps its owner and its other names.
+    is_written_over = now and stat.S_ISREG(now.st_mode) and stat.S_ISREG(original.st_mode)
+    if now and stat.S_ISDIR(now.st_mode):
+        shutil.rmtree(entry.path)
+    elif now and not (is_written_over and os.access(entry.path, os.W_OK)):
+        os.unlink(entry.path)
+    os.makedirs(os.path.dirname(entry.path), exist_ok=True)
+    _copy(entry.content, entry.path)
+
+
+def _is_unchanged(entry: Entry, original: os.stat_result, now: os.stat_result) -> bool:
+    if stat.S_IFMT(original.st_mode) != stat.S_IFMT(now.st_mode):
+        return False
+    if stat.S_ISLNK(now.st_mode):
+        return os.readlink(entry.content) == os.readlink(entry.path)
+    if stat.S_ISDIR(now.st_mode):
+        return True
+    filecmp.clear_cache()
+    # A job that writes through a memory map, or copies with the times, leaves the size and the time as they were.
+    is_alike = (original.st_mode, original.st_size, original.st_mtime_ns) == (now.st_mode, now.st_size, now.st_mtime_ns)
+    return is_alike and filecmp.cmp(entry.content, entry.path, shallow=False)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)

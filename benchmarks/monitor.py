@@ -90,7 +90,8 @@ def memory(folder):
                     with prof.span("work"):
                         prof.step()
                 time.sleep(0.01)
-            sizes.append([one.memory_info().rss / 1e6 for one in (psutil.Process(), *psutil.Process().children())])
+            watcher = psutil.Process(prof._session.watcher._process._process.pid)
+            sizes.append([one.memory_info().rss / 1e6 for one in (psutil.Process(), watcher)])
     for name, own in zip(("job", "watcher"), zip(*sizes, strict=True), strict=True):
         score(
             f"{name}: memory after a million more steps, of before",

@@ -1,7 +1,7 @@
 """One job of the monitor benchmark: monitor_job.py TOOL STEP_MS FOLDER
 
 It writes three CPU times for one step, in microseconds: of the training thread outside the products that fill the step,
-of all other threads, and of the job's child processes.
+of all other threads, and of the tool's own processes.
 """
 
 import contextlib
@@ -56,9 +56,17 @@ def train():
     return time.thread_time() - began - filling
 
 
+def helpers():
+    """Ours are not the job's children. The watcher's parent is the parent of them all."""
+    if tool != "ours":
+        return psutil.Process().children()
+    parent = psutil.Process(prof._session.watcher._process._process.pid).parent()
+    return [parent, *parent.children()]
+
+
 def others_and_children():
     # Linux numbers a process's CPU clock like this.
-    children = sum(time.clock_gettime(~child.pid << 3 | 2) for child in psutil.Process().children())
+    children = sum(time.clock_gettime(~helper.pid << 3 | 2) for helper in helpers())
     return time.process_time() - time.thread_time(), children
 
 

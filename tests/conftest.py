@@ -28,7 +28,7 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def nothing_compiled():
-    """A capture adds no hooks in a process that has compiled, so an earlier test's compilations must not count."""
+    """A capture reports the compilations of its whole process, so an earlier test's must not count."""
     if dynamo := sys.modules.get("torch._dynamo.utils"):
         dynamo.clear_compilation_metrics()
 

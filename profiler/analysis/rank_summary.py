@@ -314,6 +314,8 @@ class RankSummary(Struct, kw_only=True):
     """How far this rank's clock is ahead of the first rank's."""
     measured_steps: int = 1
     """The complete steps. A trace without step marks counts as one."""
+    is_part_of_a_step: bool = False
+    """The capture ended inside its first step. Figures for a step are then for the part that it has."""
     step_us: float = 0.0
     """The mean of the measured steps. So are `breakdown` and `wait_us`."""
     breakdown: Breakdown

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from profiler import host_memory as memory
 from profiler.capture.process.threads import start_thread
+from profiler.capture.torch_compat.backward import autograd_nodes_made
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
 
@@ -35,6 +36,8 @@ _STOP_BYTES_PER_BYTE = (6, 10)
 _PAUSE_SECONDS_PER_MB = (0.07, 0.15)
 # Growth beyond this rate cannot be events, so it adds nothing to the stop.
 _MAX_EVENT_BYTES_PER_CPU_SECOND = 600 * MB
+# What a training step records for each node of autograd's graph.
+_EVENT_BYTES_PER_NODE = 5000
 # A backward pass makes about this many times the events of its forward pass.
 _BACKWARD_EVENTS = 1.5
 # Recording makes a step take at most about this many times as long.
@@ -82,6 +85,7 @@ class WindowBudget:
         self._warm_up: list[tuple[float, _Level]] = []
         self._warm_up_at_backward: _Level | None = None
         self._step_began = self._checked_at = time.monotonic()
+        self._nodes_at_first = autograd_nodes_made()
         self._events_after_backward = 0.0
         self._began: tuple[float, float] | None = None
         self._steps = 0
@@ -92,6 +96,10 @@ class WindowBudget:
         self._baseline = _Level.now()
         self._step_began = time.monotonic()
         self._began = (self._step_began, time.process_time())
+        # The graph of a step with this many operators is made of small allocations too, which would hide the events.
+        nodes = autograd_nodes_made() - self._nodes_at_first
+        if nodes * _EVENT_BYTES_PER_NODE * _STOP_BYTES_PER_BYTE[self._stacks] > self._allowed:
+            self._warm_up.clear()
 
     def excess_after_step(self) -> str | None:
         """Why the window cannot afford another step like those so far, if it cannot."""
@@ -147,7 +155,7 @@ class WindowBudget:
 
     def _usual_level(self, in_step: float) -> _Level:
         """The most that the job held in its warm-up, around where it is likely to be this far into a recorded step."""
-        margin = 4 * _LOOK_SECONDS
+        margin = 2 * _LOOK_SECONDS
         earliest = in_step / _MAX_SLOWDOWN - margin
         latest = in_step * 1.25 + margin
         levels = [level for at, level in self._warm_up if earliest <= at <= latest]

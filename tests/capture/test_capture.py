@@ -2,17 +2,17 @@ import gzip
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
+from helpers import helpers_of
 from support import ROOT, job_file, load, manifests, names, python, python_path, steps_in, torchrun, traces
 
 import profiler
 from profiler import ConfigError, Profiler
 from profiler.capture.position import Position, agree_on_run, find_position
+from profiler.capture.process.threads import all_threads
 
 
 def run(config, steps, first=0, body=lambda prof: None):
@@ -123,12 +123,12 @@ def test_trigger_captures_the_next_steps():
 def test_an_idle_rank_has_no_thread_process_or_file(config, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    threads, children = set(threading.enumerate()), set(psutil.Process().children())
+    threads, helpers = set(all_threads()), set(helpers_of(os.getpid()))
 
     def body(prof):
         prof.trigger()
-        assert set(threading.enumerate()) <= threads
-        assert set(psutil.Process().children()) <= children
+        assert set(all_threads()) <= threads
+        assert set(helpers_of(os.getpid())) <= helpers
 
     assert run({**window(1, 2), **config}, 4, body=body).captures == []
     assert os.listdir() == []

@@ -136,7 +136,7 @@ def test_a_model_saved_or_copied_after_attach_holds_nothing_of_ours():
         torch.save([model, optimizer], saved)
         twin = copy.deepcopy(model)
         theirs.remove()
-        assert len(model._forward_hooks) == 1
+        assert not model._forward_hooks
     assert b"profiler" not in saved.getvalue()
     assert (list(twin._forward_hooks.values()), twin._forward_pre_hooks, vars(twin._forward_hooks)) == ([print], {}, {})
     assert (model._forward_hooks, vars(model._forward_hooks)) == ({}, {})

@@ -1,6 +1,7 @@
 """Every patch of torch and of the process comes off again."""
 
 import json
+from functools import partial
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,12 +15,12 @@ def test_every_patch_is_made_and_undone():
     assert dict(map(json.loads, result.stdout.splitlines())) == {
         "in a window": sorted(
             [
-                *("ProcessGroup", "Work", "emit_itt", "emit_nvtx", "profile", "record_function"),
-                *("backward", "loader", "gc", "hooks", "signals", "sigterm", "threads", "wakeup", "worker loop"),
+                *("ProcessGroup", "Work", "emit_itt", "emit_nvtx", "profile", "record_function", "the model's class"),
+                *("backward", "loader", "gc", "signals", "sigterm", "threads", "wakeup", "worker loop"),
             ]
         ),
         "after stop": [],
-        "under the launcher": ["Optimizer", "global hooks", "loader"],
+        "under the launcher": ["Module", "Optimizer", "loader"],
         "after the launcher": [],
         "before an import": ["builtins", "meta_path"],
         "after it": [],
@@ -36,12 +37,16 @@ def test_subscribers_and_other_tools_come_and_go_in_any_order(actions):
     original, probe = Loader.fetch, Probe(lambda: Loader, "fetch")
     subscribed, found = {}, []
 
+    def add_to_result(number, call):
+        yield
+        call.result.append(number)
+
     def unwrap():
         Loader.fetch = found.pop()
 
     for action, number in actions:
         if action == "subscribe" and number not in subscribed:
-            subscribed[number] = probe.subscribe(lambda fetch, loader, number=number: [*fetch(loader), number])
+            subscribed[number] = probe.observe("Counting", partial(add_to_result, number))
             # Each is called once, through one wrapper of ours, whatever lies above or below it.
             assert sorted(Loader().fetch()) == sorted(subscribed)
         elif action == "unsubscribe" and number in subscribed:

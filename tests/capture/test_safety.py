@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from helpers import helpers_of
 from support import (
     cli,
     job,
@@ -203,7 +204,7 @@ def test_the_worker_of_a_killed_job_finishes_and_ends():
     with serving() as start:
         process = start([job_file("safety/waits_to_be_killed")], stdout=subprocess.PIPE)
         process.stdout.readline()
-        (worker,) = psutil.Process(process.pid).children()
+        (worker,) = helpers_of(process.pid, "worker")
         worker.resume(), process.kill()
         wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert [steps_in(trace) for trace in traces()] == [[1], [4]]

@@ -72,6 +72,7 @@ class StepWindows:
                 and not table.is_cut
                 and self.numbers[-1] != table.meta("stepProfiler", "unfinished_step", int)
             )
+        self.is_part_of_a_step = self.numbers == [table.meta("stepProfiler", "unfinished_step", int)]
         self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
         """What begins from here on is left out of figures for each step."""
         self.own_start, self.own_end = self._follow_device(activity)

@@ -59,6 +59,8 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
     operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources | locator.compiled)
     memory = MemoryAccount(activity, windows, locator, modules)
     rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
+    # The pace of whole steps says nothing of a part of one.
+    unrecorded_step_ms = None if windows.is_part_of_a_step else table.meta("stepProfiler", "unrecorded_step_ms", float)
     return RankSummary(
         rank=rank,
         trace=trace,
@@ -73,6 +75,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         origin_ns=table.origin_ns + table.base_ns,
         base_ns=table.base_ns,
         measured_steps=len(measured),
+        is_part_of_a_step=windows.is_part_of_a_step,
         step_us=fmean(step.duration_us for step in measured),
         own_step_us=windows.measured.total / 1e3 / len(measured),
         breakdown=Breakdown(*(fmean(step.breakdown.of(phase) for step in measured) for phase in PHASES)),
@@ -94,7 +97,7 @@ def summarise_rank(table: EventTable, trace: str) -> RankSummary:
         step_flops=step_flops or None,
         is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
         groups=groups,
-        unrecorded_step_us=_positive(table.meta("stepProfiler", "unrecorded_step_ms", float), 1e3),
+        unrecorded_step_us=_positive(unrecorded_step_ms, 1e3),
         unrecorded_wait_us=_positive(table.meta("stepProfiler", "unrecorded_wait_ms", float), 1e3),
         core_use=table.noted("core_use", CoreUse),
         optimizer=optimizer,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from profiler.analysis.problems import Problem
 from profiler.analysis.rank_facts import RankFacts
-from profiler.analysis.rank_summary import Place
+from profiler.analysis.rank_summary import Place, RankSummary
 from profiler.figures import duration, ranks_label
 
 Words = tuple[str, list[str]]
@@ -41,7 +41,7 @@ class Job:
     has_ranks: bool
     """A single process is never called rank 0."""
     unit: str = "step"
-    """`step`, or `block` for what record() was given, or `trace` where no steps were found."""
+    """`step`, or `block` for what record() was given, or `trace` where no steps were found, or a part of a step."""
     device: str = "GPU"
     has_traces: bool = True
     basis: str | None = None
@@ -53,7 +53,7 @@ class Job:
         assert trace is not None
         return cls(
             has_ranks=len(ranks) > 1 or trace.number > 0 or (trace.world_size or 1) > 1,
-            unit="block" if trace.source == "record" else "step" if trace.steps else "trace",
+            unit=_unit_of(trace),
             device="accelerator" if _NOT_A_GPU.search(trace.device_name or "") else "GPU",
         )
 
@@ -71,6 +71,14 @@ class Job:
 
     def subject(self, ranks: list[int]) -> str:
         return ranks_label(ranks) if self.has_ranks else "The job"
+
+
+def _unit_of(trace: RankSummary) -> str:
+    if trace.source == "record":
+        return "block"
+    if trace.is_part_of_a_step:
+        return "recorded part of the step"
+    return "step" if trace.steps else "trace"
 
 
 def at(place: Place | None) -> str:

@@ -97,6 +97,8 @@ def not_checked(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[st
     if _may_outrun_workers(capture):
         lines.append("whether the DataLoader's workers can feed a shorter step. Profile again after the fix.")
     lines += memory.not_checked(ranks)
+    if ranks[0].is_part_of_a_step:
+        lines.append("the rest of the step, which was not recorded.")
     if job.unit == "step" and ranks[0].measured_steps == 1:
         lines.append("whether other steps are like this one. Capture five or more.")
     if (

@@ -8,7 +8,7 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
+from helpers import helpers_of
 
 from profiler import Profiler
 from profiler.store.control import find_jobs
@@ -19,7 +19,7 @@ def watcher_of(prof):
     """Once it is up, and has written a record."""
     while not (prof._clock.words[WATCHER_IS_UP] and prof._clock.words[HAS_RECORD]):
         time.sleep(0.01)
-    (watcher,) = psutil.Process().children()
+    (watcher,) = helpers_of(os.getpid(), "watcher")
     return watcher
 
 
@@ -44,10 +44,10 @@ def both_killed(prof):
 def watcher_killed(prof):
     for _ in range(2):
         steps(prof, 20), (watcher := watcher_of(prof)).kill()
-        while watcher.is_running() or not psutil.Process().children():
+        while watcher.is_running() or not helpers_of(os.getpid(), "watcher"):
             time.sleep(0.01)
     watcher_of(prof), prof.stop()
-    assert not psutil.Process().children()
+    assert not helpers_of(os.getpid())
 
 
 def suspended(prof):

@@ -6,7 +6,6 @@ import gc
 import json
 import signal
 import sys
-import threading
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler import Profiler, load_config
 from profiler.capture.process.import_hook import after_import
+from profiler.capture.process.threads import all_threads
 from profiler.cli.builtin_profile import tolerating_profile_decorator
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.stepper import Stepper
@@ -29,6 +29,7 @@ CLASSES = {
     "Optimizer": torch.optim.Optimizer,
     "loader": _BaseDataLoaderIter,
     "Module": torch.nn.Module,
+    "the model's class": torch.nn.Linear,
 }
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Linear(2, 2)
@@ -55,7 +56,7 @@ def state():
         "global hooks": [dict(modules._global_forward_hooks), dict(modules._global_forward_pre_hooks)],
         "meta_path": [finder for finder in sys.meta_path if type(finder).__module__.startswith("profiler")],
         "builtins": set(vars(builtins)),
-        "threads": {thread.name for thread in threading.enumerate()} - {"profiler-sigterm", "profiler-budget"},
+        "threads": {thread.name for thread in all_threads()} - {"profiler-sigterm", "profiler-budget"},
     }
 
 
@@ -90,7 +91,7 @@ model(torch.ones(2))
 report("under the launcher")
 stepper.finder.unwatch()
 report("after the launcher")
-assert "outermost_call" not in torch.optim.Adam.step.__code__.co_filename
+assert vars(torch.optim.Adam)["step"] is torch.optim.Adam.step
 adam.step()
 
 with tolerating_profile_decorator():

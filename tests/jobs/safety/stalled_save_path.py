@@ -4,8 +4,8 @@ import os
 import sys
 import threading
 
-import psutil
 from common import loop, make, show
+from helpers import helpers_of
 
 is_stalled = threading.Event()
 
@@ -18,7 +18,7 @@ def stall(_event, arguments):
 
 sys.addaudithook(stall)
 with make(top={"monitor": {"enable": True, "flush_seconds": 0.01}, "stop_timeout": 5}) as prof:
-    psutil.Process().children()[0].suspend()
+    helpers_of(os.getpid(), "watcher")[0].suspend()
     is_stalled.set()
     loop(prof, 8)
 show(prof)

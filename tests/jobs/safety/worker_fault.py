@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 
-import psutil
 from common import loop, make, show
+from helpers import helpers_of
 
 from profiler.capture.publishing import publisher
 
@@ -29,4 +29,4 @@ publisher.WorkerProcess = spawn_and_signal
 with make(top=top) as prof:
     loop(prof, 6)
 show(prof)
-assert not psutil.Process().children()
+assert not helpers_of(os.getpid())

@@ -85,6 +85,8 @@ class WindowBudget:
         self._warm_up: list[tuple[float, _Level]] = []
         self._warm_up_at_backward: _Level | None = None
         self._step_began = self._checked_at = time.monotonic()
+        self._lowest: _Level | None = None
+        """For a step that is known not to fit. Its own graph could hide the events, so all growth counts."""
         self._nodes_at_first = autograd_nodes_made()
         self._events_after_backward = 0.0
         self._began: tuple[float, float] | None = None
@@ -96,10 +98,9 @@ class WindowBudget:
         self._baseline = _Level.now()
         self._step_began = time.monotonic()
         self._began = (self._step_began, time.process_time())
-        # The graph of a step with this many operators is made of small allocations too, which would hide the events.
         nodes = autograd_nodes_made() - self._nodes_at_first
         if nodes * _EVENT_BYTES_PER_NODE * _STOP_BYTES_PER_BYTE[self._stacks] > self._allowed:
-            self._warm_up.clear()
+            self._lowest = self._baseline
 
     def excess_after_step(self) -> str | None:
         """Why the window cannot afford another step like those so far, if it cannot."""
@@ -145,7 +146,9 @@ class WindowBudget:
                 continue
             if time.monotonic() > self._read_spare_at:
                 self._read_spare_memory(level.above(self._baseline).resident)
-            usual = self._usual_level(in_step)
+            if self._lowest:
+                self._lowest = _Level(self._lowest.resident, min(self._lowest.allocated, level.allocated))
+            usual = self._lowest or self._usual_level(in_step)
             events = self._events(level.above(usual))
             # Events pile up from look to look, while a large temporary comes at once. Allow for one more look.
             by_next_look = min(2 * events - min(events_before, events), 3 * events_before)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from fake_job import MAIN, THREAD, FakeJob
 
+from profiler import analyse
 from profiler.store.journal_notes import CaptureWanted, IgnoredStep, Namesakes
 from profiler.user_code import Frame
 from profiler.watcher import wall_clock
@@ -97,7 +98,25 @@ def test_a_job_that_cannot_run_python_is_placed_from_outside_or_by_its_last_samp
     job.train(30)
     job.runs_python, job.stacks_from_outside = False, outside
     job.spend(10, PARSE)
-    assert words in job.end().verdict
+    assert words in analyse("out").runs[0].verdict
+
+
+def test_a_job_that_has_finished_is_not_hung_whatever_it_did_after_its_last_step():
+    job = FakeJob(hang_seconds=5)
+    job.train(30), job.spend(10, PARSE)
+    run = job.end()
+    assert run.state == "finished" and not any(finding.is_ongoing_hang for finding in run.findings)
+
+
+@pytest.mark.parametrize("environment", ["base", "torch"])
+def test_an_idle_server_is_not_hung_whatever_its_environment_is_called(environment):
+    job = FakeJob(hang_seconds=5)
+    job.train(30)
+    job.stack_below = [Frame(f"/opt/conda/envs/{environment}/lib/python3.11/selectors.py", 415, "select")]
+    job.spend(10, Frame("/home/me/torch/ml-packages/serve.py", 9, "serve"))
+    (run,) = analyse("out").runs
+    assert (run.state, run.findings) == ("running", [])
+    assert "waiting for a request since step 30, at serve.py:9" in run.warnings[0]
 
 
 def test_a_killed_job_has_its_last_steps():

@@ -50,18 +50,17 @@ class _Subscription(NamedTuple):
 class Site:
     """Where one wrapper finds its observers. Another tool that has wrapped ours may keep it alive after we are done."""
 
-    def __init__(self, original: Callable[..., Any]) -> None:
+    def __init__(self, original: Callable[..., Any], name: str) -> None:
         self.original = original
+        self._name = name
         self.subscriptions: tuple[_Subscription, ...] = ()
         self.wrapper: Any = None
         self.put_back: Undo = lambda: None
 
     def begin(self, call: Call) -> list[tuple[Iterator[None], Guard]]:
         """Returns the observers that wait for the end of the call."""
-        if not self.subscriptions:
-            self.put_back()  # The tool that had wrapped ours has gone, and has left ours on top.
         waiting = []
-        for observer, guard, applies_to in self.subscriptions:
+        for observer, guard, applies_to in self.subscriptions or self._after_retiring(call):
             try:
                 if guard.is_on and (applies_to is None or applies_to(call.args[0])):
                     rest = observer(call)
@@ -71,6 +70,12 @@ class Site:
             except Exception as error:
                 guard.turn_off(error)
         return waiting
+
+    def _after_retiring(self, call: Call) -> tuple[_Subscription, ...]:
+        self.put_back()  # A tool that had wrapped ours may have gone, and left ours on top.
+        # The job may have kept a method, as generate() keeps `model.__call__`, that another probe now observes.
+        successor = _class_probes.get((type(call.args[0]), self._name)) if call.args else None
+        return successor.subscriptions if successor else ()
 
 
 def _end(waiting: list[tuple[Iterator[None], Guard]]) -> None:
@@ -115,30 +120,26 @@ class Probe:
         """The owner, a class or a module, is only looked for when the first observer comes."""
         self._find_owner = find_owner
         self._name = name
-        self._subscriptions: tuple[_Subscription, ...] = ()
+        self.subscriptions: tuple[_Subscription, ...] = ()
         self._site: Site | None = None
-
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._subscriptions)
 
     def observe(self, activity: str, observer: Observer, applies_to: Callable[[Any], bool] | None = None) -> Undo:
         """`activity` names the observer in the log, should it fail. `applies_to` is given a method's object."""
         subscription = _Subscription(observer, Guard(activity), applies_to)
         with _lock:
             self._install()
-            self._set_subscriptions((*self._subscriptions, subscription))
+            self._set_subscriptions((*self.subscriptions, subscription))
 
         def undo() -> None:
             with _lock:
-                self._set_subscriptions(tuple(other for other in self._subscriptions if other is not subscription))
+                self._set_subscriptions(tuple(other for other in self.subscriptions if other is not subscription))
 
         return undo
 
     def install_again(self) -> None:
         """After another tool has put torch's own function back in place of ours."""
         with _lock:
-            if self._subscriptions:
+            if self.subscriptions:
                 self._install()
 
     def _make_wrapper(self, owner: Any, site: Site) -> Any:
@@ -149,8 +150,8 @@ class Probe:
         owner = self._find_owner()
         if self._site and vars(owner).get(self._name) is self._site.wrapper:
             return
-        site = Site(getattr(owner, self._name))
-        site.subscriptions = self._subscriptions
+        site = Site(getattr(owner, self._name), self._name)
+        site.subscriptions = self.subscriptions
         site.wrapper = self._make_wrapper(owner, site)
         site.put_back = patch(owner, self._name, site.wrapper)
         if self._site:
@@ -158,7 +159,7 @@ class Probe:
         self._site = site
 
     def _set_subscriptions(self, subscriptions: tuple[_Subscription, ...]) -> None:
-        self._subscriptions = subscriptions
+        self.subscriptions = subscriptions
         if self._site:
             self._site.subscriptions = subscriptions
             if not subscriptions:
@@ -250,7 +251,7 @@ def observe_method(
     def undo() -> None:
         with _lock:
             stop_observing()
-            if not probe.is_in_use and _class_probes.get((kind, name)) is probe:
+            if not probe.subscriptions and _class_probes.get((kind, name)) is probe:
                 del _class_probes[kind, name]
 
     return undo

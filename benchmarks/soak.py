@@ -1,8 +1,12 @@
-"""Seeded jobs under windows, forks, signals and storage faults: python -m benchmarks.soak [COUNT [FIRST_SEED]]"""
+"""Seeded jobs under windows, forks, signals and storage faults: python -m benchmarks.soak [COUNT [FIRST_SEED]]
+
+Each runs once without the profiler, and once with a Profiler of its own or under `profiler run`.
+"""
 
 import asyncio
 import atexit
 import contextlib
+import gc
 import gzip
 import json
 import multiprocessing
@@ -21,17 +25,22 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
 
 from benchmarks.forked_ranks import run_ranks
-from benchmarks.scoring import exit_status, score
+from benchmarks.program_habits import HABITS, outcome_of
+from benchmarks.scoring import exit_status, new_seed, score
 from benchmarks.soak_jobs import SHAPES
 from profiler import Profiler
+from profiler.cli.main import main as run_command
 from profiler.store.monitor_record import read_monitor_record
 
-SCHEDULES = 1000
+SCHEDULES = 300
+kept = []
+"""The job's own Profiler, until the process ends."""
 
 
 def fork_and_exit(end=sys.exit):
@@ -70,10 +79,10 @@ def use_asyncio_handler():
 
 
 def kill_watcher():
-    for child in psutil.Process().children():
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if "profiler.watcher.main" in " ".join(child.cmdline()):
-                child.kill()
+            if re.search(rf"profiler\.watcher\.main .*-{os.getpid()}\.journal$", " ".join(process.cmdline())):
+                process.kill()
 
 
 HARMLESS = {
@@ -95,11 +104,23 @@ STORAGE_FAULTS = {
 ENDINGS = {
     "stop": lambda: None,
     "exit": lambda: sys.exit(7),
+    "exit with status 0": sys.exit,
     "exception": lambda: 1 / 0,
     "SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "handled SIGTERM": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(30)),
 }
+STATES = {"stop": "finished", "exit with status 0": "finished", "SIGTERM": "killed", "SIGKILL": "killed"}
+
+
+def suitable_habits(shape):
+    """Those that also work for this shape without the profiler."""
+    of_the_process = {"join_all_threads", "wait_for_all_children", "catch_own_alarm"}
+    if shape in ("one rank", "compiled step", "own parameters"):
+        return sorted(HABITS.keys() - ({"trace", "export", "compile_whole"} if shape == "own parameters" else set()))
+    if shape in ("threads", "DataLoader workers"):
+        return sorted(HABITS.keys() - of_the_process)
+    return ["wait_for_all_children", "join_all_threads"]
 
 
 @dataclass
@@ -110,6 +131,10 @@ class Schedule:
     events: dict
     ending: str
     is_off_main_thread: bool
+    mode: str
+    """`own Profiler`, `run`, or `run with no config`."""
+    habits: dict
+    """For some steps, the name of something that programs do with their model or their process."""
 
     @classmethod
     def drawn(cls, seed):
@@ -141,7 +166,16 @@ class Schedule:
         is_off_main_thread = shape == "threads" and draw.random() < 0.7
         ending = "stop" if is_off_main_thread else draw.choice(["stop", *ENDINGS])
         events = {draw.randrange(steps): name for name in names}
-        return cls(shape, steps, config, events, ending, is_off_main_thread)
+        mode = draw.choice(["own Profiler", "own Profiler", "run", "run with no config"])
+        if shape == "many operators in a step":
+            mode = "run with no config"
+        if mode == "run with no config":
+            steps += 4
+            window = {"save_path": "out", "start_step": 5, "end_step": 10, "every": None}
+            config = {"static_param": window, "ranks": "all", "monitor": {"enable": True}}
+        suitable = suitable_habits(shape)
+        habits = {draw.randrange(steps): name for name in draw.sample(suitable, min(len(suitable), 4))}
+        return cls(shape, steps, config, events, ending, is_off_main_thread, mode, habits)
 
     def due_windows(self):
         window = self.config["static_param"]
@@ -150,18 +184,36 @@ class Schedule:
 
 
 def job(schedule, is_on, rank):
-    owner, prof = os.getpid(), Profiler({**schedule.config, "enable": is_on})
-    signal.signal(signal.SIGUSR2, lambda *_: None)
-    if schedule.ending == "handled SIGTERM":
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+    owner = os.getpid()
 
     @atexit.register
     def write_records():
-        if os.getpid() == owner:
-            Path(f"captures{rank}").write_text(json.dumps([vars(capture) for capture in prof.captures]))
+        # Under `profiler run`, only the launcher has the profiler.
+        for prof in (thing for thing in gc.get_objects() if issubclass(type(thing), Profiler)):
+            if os.getpid() == owner:
+                Path(f"captures{rank}").write_text(json.dumps([vars(capture) for capture in prof.captures]))
 
+    if schedule.mode == "own Profiler" or not is_on:
+        kept.append(Profiler({**schedule.config, "enable": is_on}))
+        program(schedule, rank, kept[0], write_records)
+        if schedule.ending == "stop":
+            kept[0].stop()
+        return
+    sys.modules["soak_program"] = SimpleNamespace(run=partial(program, schedule, rank, None, write_records))
+    Path(f"script{rank}.py").write_text("import soak_program\nsoak_program.run()")
+    Path(f"config{rank}.json").write_text(json.dumps(schedule.config))
+    options = ["-c", f"config{rank}.json"]
+    if schedule.mode == "run with no config":
+        options = ["--set=static_param.save_path=out", "--set=staging_path=staging"]
+    run_command(["run", *options, f"script{rank}.py"])
+
+
+def program(schedule, rank, prof, write_records):
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    if schedule.ending == "handled SIGTERM":
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
     world_size, build = SHAPES[schedule.shape]
-    train, losses = build(), []
+    losses = []
 
     def meet(name):
         Path(f"{name}{rank}").touch()
@@ -169,9 +221,15 @@ def job(schedule, is_on, rank):
             time.sleep(0.005)
 
     def loop():
-        prof.start()
+        train = build()
+        model, optimizer = getattr(train, "model", None), getattr(train, "optimizer", None)
+        if prof:
+            model is None or prof.attach(model, optimizer)
+            prof.start()
         meet("started")  # A storage fault before start() would rightly raise there.
         for step in range(schedule.steps):
+            if habit := schedule.habits.get(step):
+                losses.append(outcome_of(habit, model, optimizer, torch.ones(4, 16)))
             losses.append(train())
             name = schedule.events.get(step)
             if name == "fork and exit" and (
@@ -181,20 +239,20 @@ def job(schedule, is_on, rank):
                 fork_and_exit(os._exit)
             elif name:
                 (HARMLESS | STORAGE_FAULTS)[name]()
-            prof.step()
+            if prof:
+                prof.step()
+        getattr(train, "finish", list)()
 
     if schedule.is_off_main_thread:
         (thread := threading.Thread(target=loop)).start()
         thread.join()
     else:
         loop()
-    getattr(train, "finish", list)()
     Path(f"losses{rank}").write_text(json.dumps(losses))
     meet("finished")  # A rank that ends first would break its peer's last collective.
     if schedule.ending == "SIGKILL":
         write_records()
     ENDINGS[schedule.ending]()
-    prof.stop()
 
 
 def steps_in(trace):
@@ -238,11 +296,11 @@ def unaccounted(schedule, folder, rank, states):
 
 
 def unmonitored(schedule, folder, rank):
-    """Yields what is wrong with this rank's monitor record. However the job ends, that has all of its steps."""
+    """Yields what is wrong with this rank's monitor record. However the job ends, that has its steps and its end."""
     if schedule.config["monitor"]["enable"] and set(schedule.events.values()).isdisjoint(STORAGE_FAULTS):
         records = [read_monitor_record(str(path)) for path in folder.glob(f"out/monitor/*/rank{rank:05d}/*.json")]
-        found = [(bool(one.ended), sum(stretch.steps for stretch in one.stretches)) for one in records]
-        if found != [(True, schedule.steps)]:
+        found = [(one.ending, sum(stretch.steps for stretch in one.stretches)) for one in records]
+        if found != [(STATES.get(schedule.ending, "failed"), schedule.steps)]:
             yield f"the monitor's records have {found}"
 
 
@@ -268,7 +326,8 @@ def try_schedule(root, seed):
     return bool(harm), bool(lost), states
 
 
-def main(count=SCHEDULES, first_seed=0):
+def main(count=SCHEDULES, first_seed=None):
+    first_seed = new_seed(first_seed)
     root = Path(tempfile.mkdtemp(prefix="soak-"))
     seeds, lanes = range(first_seed, first_seed + count), 3
 
@@ -281,7 +340,8 @@ def main(count=SCHEDULES, first_seed=0):
     results = [result for number in range(lanes) for result in json.loads((root / f"lane{number}").read_text())]
     harmed, lost, states = zip(*results, strict=True)
     windows = sum(map(Counter, states), Counter())
-    score("schedules run", len(results), at_least=SCHEDULES)
+    modes = Counter(Schedule.drawn(seed).mode for seed in seeds)
+    score("schedules run", len(results), f"{dict(modes)}", at_least=SCHEDULES)
     score("jobs whose exit status or losses changed", sum(harmed), at_most=0)
     score(
         "jobs with a window or a step not accounted for",

@@ -28,6 +28,7 @@ def training(model, next_batch=lambda: torch.randn(4, 16)):
         optimizer.step()
         return loss.item()
 
+    step.model, step.optimizer = model, optimizer
     return step
 
 
@@ -49,6 +50,42 @@ def threads():
 
     threading.Thread(target=keep_busy, daemon=True).start()
     return training(network())
+
+
+def compiled():
+    """The optimizer's step is inside the compiled function. A recompile changes the count of graphs in the result."""
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @torch.compile(backend="eager")
+    def train(batch):
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def step():
+        return train(torch.randn(4, 16)).item(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    step.model, step.optimizer = model, optimizer
+    return step
+
+
+class HeadOnly(nn.Sequential):
+    """It gives `parameters` a meaning of its own."""
+
+    def parameters(self):
+        return list(self[2].parameters())
+
+
+class Recurrent(nn.Sequential):
+    """A step has too many operators for a default capture."""
+
+    def forward(self, batch):
+        for _ in range(900):
+            batch = super().forward(batch)
+        return batch
 
 
 def tensor_parallel():
@@ -89,6 +126,9 @@ SHAPES = {
     "one rank": (1, lambda: training(network())),
     "DataLoader workers": (1, loader),
     "threads": (1, threads),
+    "compiled step": (1, compiled),
+    "own parameters": (1, lambda: training(HeadOnly(*network()))),
+    "many operators in a step": (1, lambda: training(Recurrent(*network()))),
     "DDP": (2, lambda: training(nn.parallel.DistributedDataParallel(network()))),
     "FSDP2": (2, lambda: training(fully_shard(network(), mesh=init_device_mesh("cpu", (2,))))),
     "tensor parallel": (2, tensor_parallel),

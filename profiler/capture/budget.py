@@ -23,8 +23,8 @@ DEFAULT_CAPTURE_PAUSE_SECONDS = 5.0
 
 # The smallest operators make 15 MB of events in this time.
 _LOOK_SECONDS = 0.025
-# Asking the allocator takes longer as its heap grows. Looks are this many times as far apart as they are long.
-_TIMES_A_LOOK = 20
+# Asking the allocator takes longer as its heap grows. Looks are between this many times their length apart.
+_TIMES_A_LOOK = (2, 20)
 # Reading the host's spare memory opens many files, and each read takes the GIL from the job.
 _SPARE_MEMORY_SECONDS = 1.0
 _DEFAULT_WINDOW_SECONDS = 600.0
@@ -138,7 +138,7 @@ class WindowBudget:
         while not self._closed.wait(interval):
             began = time.thread_time()
             level = _Level.now()
-            interval = max(_LOOK_SECONDS, (time.thread_time() - began) * _TIMES_A_LOOK)
+            interval = self._until_next_look(time.thread_time() - began, events_before)
             in_step = time.monotonic() - self._step_began
             if self._began is None:
                 if len(self._warm_up) < _MAX_WARM_UP_LOOKS:
@@ -155,6 +155,13 @@ class WindowBudget:
             events_before = events
             if reason := self._excess(usual, by_next_look):
                 self._on_excess(reason)
+
+    def _until_next_look(self, look_seconds: float, events: float) -> float:
+        """Slow looks are spaced out, but not so far that the fastest job could use up its budget in between."""
+        room = self._allowed / (1 + _STOP_BYTES_PER_BYTE[self._stacks]) - events
+        safe_seconds = room / _MAX_EVENT_BYTES_PER_CPU_SECOND / 2
+        least, most = (look_seconds * times for times in _TIMES_A_LOOK)
+        return max(min(safe_seconds, most), least, _LOOK_SECONDS)
 
     def _usual_level(self, in_step: float) -> _Level:
         """The most that the job held in its warm-up, around where it is likely to be this far into a recorded step."""

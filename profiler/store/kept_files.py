@@ -11,7 +11,6 @@ import hashlib
 import os
 import shutil
 import stat
-import tempfile
 from typing import NamedTuple
 
 _UNFINISHED = "unfinished-"
@@ -75,7 +74,9 @@ class KeptFiles:
         """The first process to finish its copy wins. Until then none has written, so that copy is the original."""
         entry = self._entry_folder(path)
         if not os.path.isdir(entry):
-            unfinished = tempfile.mkdtemp(prefix=_UNFINISHED, dir=self.folder)
+            # Not tempfile: the job may be inside it at this moment, and hold its lock.
+            unfinished = os.path.join(self.folder, _UNFINISHED + os.urandom(8).hex())
+            os.mkdir(unfinished)
             try:
                 with open(os.path.join(unfinished, "path"), "wb") as file:
                     file.write(os.fsencode(path))

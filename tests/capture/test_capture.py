@@ -147,6 +147,9 @@ def test_an_idle_rank_has_no_thread_process_or_file(config, monkeypatch):
             {"SLURM_PROCID": "0", "SLURM_NTASKS": "1", "OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4"},
             Position(2, 4),
         ),
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, Position(0, 1)),
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0"}, Position(0, 8)),
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "2"}, Position(0, 2)),
         ({"RANK": "", "PMI_RANK": "5"}, Position(5, 6, size_is_known=False)),
     ],
 )

@@ -1,6 +1,7 @@
 """Ascend, Nsight Systems and the device allocator. We lack the hardware, so these check calls and their order."""
 
 import contextlib
+import json
 import pickle
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import job
 
 from profiler import ConfigError, Profiler
 from profiler.capture import devices
@@ -193,3 +195,7 @@ def test_memory_profile_without_an_accelerator_says_so_once(caplog):
     run({"memory_profile": {"enable": True}}, 5, [])
     assert caplog.text.count("memory_profile needs an accelerator") == 1
     assert not list(Path().iterdir())
+
+
+def test_the_monitors_events_are_never_destroyed_in_a_fork_and_end_with_stop():
+    assert json.loads(job("gpu/forks_beside_events").stdout) == [0, 0, 0]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import job, manifests, names, shown, states, steps_in, traces, wait_for
+from support import cli, job, job_file, manifests, names, shown, states, steps_in, traces, wait_for
 
 from profiler import ConfigError, Profiler
 from profiler.capture.publishing import output
@@ -58,6 +58,15 @@ def test_each_budget_ends_a_window_early_and_names_its_key():
     for capture, key in zip(captures, keys, strict=True):
         assert capture["state"] == "partial" and key in capture["error"]
         assert "aten::ones" in names(capture["paths"][0])
+
+
+@pytest.mark.parametrize("thread", ["main", "thread"])
+def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_names_a_line(thread):
+    result = cli("run", job_file("safety/huge_steps"), 4000, thread)
+    before, after = map(float, result.stdout.split())
+    assert after - before < 500
+    assert "The recorded part of the step takes" in result.stderr and "huge_steps.py:16" in result.stderr
+    assert "A step takes" not in result.stderr
 
 
 def test_a_budget_that_asks_twice_does_not_hang_a_capture_with_stacks():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import helpers_of
 from support import (
     cli,
@@ -121,6 +122,19 @@ def test_a_collective_may_be_in_flight_when_a_window_ends():
     python(*torchrun(2), job_file("safety/collective_in_flight"), env={"MALLOC_MMAP_THRESHOLD_": "4096"})
     assert [steps_in(trace) for trace in traces()] == [[step] for step in range(0, 24, 3) for _ in range(2)]
     assert [names(trace).count("aten::linear") for trace in traces()] == [1] * 16
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="gloo has no flight recorder")
+def test_on_an_unchecked_torch_a_collective_in_flight_is_awaited_or_the_capture_given_up():
+    result = job("safety/unchecked_torch", ranks=2, env={"MALLOC_MMAP_THRESHOLD_": "4096"})
+    assert states(result) == ["published", "failed", "skipped"]
+    assert "could crash the job, and one was running" in shown(result)[1]["error"]
+
+
+def test_on_an_unchecked_torch_nothing_is_captured_where_collectives_cannot_be_seen():
+    result = job("safety/unchecked_torch", ranks=2, env={"TORCH_FR_BUFFER_SIZE": "0"})
+    assert states(result) == ["skipped"] * 3
+    assert "TORCH_FR_BUFFER_SIZE=2000" in result.stderr
 
 
 def test_other_threads():

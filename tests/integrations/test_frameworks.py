@@ -45,6 +45,41 @@ def check_training(folder, steps):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_lightning_can_script_its_model_inside_a_window():
+    import lightning
+
+    from profiler.integrations.lightning import ProfilerCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def forward(self, batch):
+            return self.layer(batch)
+
+        def training_step(self, batch):
+            assert self.to_torchscript()(batch).equal(self(batch))
+            return self(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    callback = ProfilerCallback(
+        {"static_param": {"save_path": "out", "start_step": 1, "end_step": 3, "with_memory": True}}
+    )
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = lightning.Trainer(max_steps=4, accelerator="cpu", callbacks=[callback], **quiet)
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(8, 4)))
+    assert steps_in(traces()[0]) == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_lightning_with_accumulation_epochs_validation_and_resume():
     import lightning
 

@@ -50,6 +50,30 @@ def test_without_a_config_one_rank_gives_the_answer_for_all():
     assert result.stderr.count("A step takes") == 1 and "1. Rank 1 holds back the others" in result.stderr
 
 
+def test_the_first_rank_does_not_wait_for_a_rank_that_writes_to_another_disk():
+    Path("job.py").write_text(
+        "import os\n"
+        "from profiler.cli.main import main\n"
+        "os.mkdir(os.environ['RANK']), os.chdir(os.environ['RANK'])\n"
+        f"main(['run', {str(job_file('launcher/warms_up'))!r}, '12', '0'])  # It has an optimizer.\n"
+    )
+    told = python("job.py", ranks=2).stderr
+    assert "Rank 1: no trace" in told and "A step takes" in told and "Waiting" not in told
+
+
+def test_an_optimizer_that_is_wholly_compiled_is_counted_by_the_backward_pass():
+    Path("job.py").write_text(
+        "import torch\n"
+        "class Own(torch.optim.Optimizer):\n"
+        "    def step(self): weight.data.mul_(0.9)\n"
+        "optimizer = Own([weight := torch.ones(1, requires_grad=True)], {})\n"
+        "update = torch.compile(lambda: optimizer.step(), fullgraph=True, backend='eager')\n"
+        "for _ in range(8): weight.sum().backward(), update()\n"
+    )
+    cli("run", *WINDOW, "job.py")
+    assert steps_in(traces()[0]) == [2, 3]
+
+
 def test_the_example_under_torchrun_with_the_monitor():
     result = python(
         *torchrun(2),

@@ -15,6 +15,7 @@ from built_traces import write_job
 from support import cli
 
 from profiler import Profiler, analyse
+from profiler.capture.torch_compat.guard_text import guard_without_values, reason_without_values
 from profiler.store.staging import claim_default_staging, default_stagings
 from profiler.urls import set_credentials_aside, with_credentials
 
@@ -112,3 +113,44 @@ def test_a_staging_folder_that_is_not_ours_alone_is_not_used(trap, caplog):
 
 def test_a_wrong_call_does_not_repeat_a_password():
     assert "hunter2" not in cli("analyse", "one", "http://me:hunter2@127.0.0.1:1/two.json", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("guard", "stored"),
+    [
+        ("0/1: note == 'a # private sample'  # return x  # train.py:3 in f", "note == <text>"),
+        ("""0/1: L['note'] == "it's private" """, "note == <text>"),
+        ("0/1: note == 'private, and cut sho", "note == <text>"),
+        ("0/1: KeyError on counts['private']", "KeyError on counts[<text>]"),
+        ("0/1: words == ['private', 'words']", "words == <value>"),
+        ("0/1: sample == Sample(private)", "sample == <value>"),
+        ("0/1: customer == 123456789", "customer == <number>"),
+        ("0/1: rate == 0.000951229", "rate == 0.000951"),
+        ("0/3: len(batch) == 3  # for item in batch", "len(batch) == 3"),
+        ("0/1: 2 <= x.size()[0] <= 200000", "2 <= x.size()[0] <= 200000"),
+        (
+            "0/1: tensor 'x['private']' size mismatch at index 0. expected 250000, actual 5",
+            "tensor 'x[<text>]' size mismatch at index 0. expected 250000, actual 5",
+        ),
+    ],
+)
+def test_a_guard_keeps_shapes_and_small_numbers_and_no_text(guard, stored):
+    assert guard_without_values(guard).strip() == stored
+
+
+def test_a_graph_break_keeps_types_and_no_text():
+    reason = "Dynamo can't call `f` with ['str'] on ConstantVariable(str: 'private')"
+    assert reason_without_values(reason) == reason.replace("'private'", "<text>")
+
+
+def test_no_file_holds_the_text_that_a_compiled_function_was_given():
+    Path("job.py").write_text(
+        "import torch\n"
+        "optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 0.1)\n"
+        "loss_of = torch.compile(lambda note: weight.sum() * (note != ''), backend='eager')\n"
+        "for step in range(12):\n"
+        "    loss_of('private'.upper() + str(step)).backward(), optimizer.step()\n"
+    )
+    assert "note == <text>" in cli("run", "job.py").stderr
+    for path in filter(Path.is_file, Path("profiling").rglob("*")):
+        assert b"PRIVATE" not in (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes())

@@ -1,17 +1,20 @@
 """The state of real jobs, in `status`, `analyse` and the metrics."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from fake_job import FakeJob
-from support import cli, job_file, wait_for
+from support import cli, job_file, python, wait_for
 
-from profiler import analyse
+from profiler import Profiler, analyse
 from profiler.store.starting import StartingFile
+from profiler.watcher import job_process
 
 MONITOR = [f"--set={one}" for one in ("monitor.enable=true", "profile_type=dynamic", "static_param.save_path=out")]
 
@@ -73,3 +76,45 @@ def test_a_watch_follows_a_restart_and_leaves_no_healthy_behind():
         finally:
             watch.terminate()
     assert metric("healthy") == 0
+
+
+def monitored(folder):
+    return Profiler({"profile_type": "dynamic", "monitor": {"enable": True}, "static_param": {"save_path": folder}})
+
+
+def test_a_retry_inside_an_except_block_has_finished_and_a_stop_in_finally_has_failed():
+    outer, failing = monitored("outer").start(), monitored("failing").start()
+    try:
+        raise torch.OutOfMemoryError
+    except torch.OutOfMemoryError:
+        with monitored("with"):
+            pass
+        monitored("inside").start().stop()
+        outer.step(), outer.step(), outer.stop()
+    with pytest.raises(ValueError):
+        try:
+            raise ValueError
+        finally:
+            failing.step(), failing.stop()
+    found = [analyse(folder).runs[0].state for folder in ("with", "inside", "outer", "failing")]
+    assert found == ["finished"] * 3 + ["failed"]
+
+
+def test_a_job_whose_exit_status_is_lost_has_only_ended():
+    Path("job.py").write_text(
+        "import atexit, os, profiler\n"
+        "atexit.register(os._exit, 3)\n"
+        "profiler.Profiler({'monitor': {'enable': True}}).start().step()\n"
+    )
+    python("job.py", status=3)
+    assert analyse("profiling").runs[0].state == "ended"
+    assert "exit status is not known" in cli("status", "profiling", "--check", status=3).stdout
+
+
+def test_an_exit_code_of_0_in_proc_is_not_trusted(monkeypatch):
+    """A stand-in for gVisor, which shows that for a job that was killed."""
+    monkeypatch.setattr(job_process, "_REAPING_SECONDS", 0)
+    monkeypatch.setattr(job_process.JobProcess, "_stat", lambda _: [b"Z", *[b"0"] * 49])
+    process = job_process.JobProcess(os.getpid())
+    process.has_hung_up = True
+    assert process.death(0).ending == "ended"

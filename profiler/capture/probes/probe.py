@@ -194,11 +194,14 @@ class _ObservedMethod:
             _note_compiled(self._name)
             original = method or self._site.original
             return original if instance is None else functools.partial(original, instance)
-        if method is None:
-            # torch.fx replaces a base class's method while it traces, so an inherited one is looked up each time.
-            method = getattr(super(self._owner, kind or type(instance)), self._name)
+        # An inherited method is looked up each time, since torch.fx or another probe may have replaced it for now.
         if instance is None:
-            return method
+            return method or getattr(super(self._owner, kind), self._name)
+        if method is None:
+            inherited = getattr(super(self._owner, instance), self._name)
+            if not isinstance(inherited, MethodType):
+                return inherited
+            method = inherited.__func__
         if dynamo_callback() is None:
             return MethodType(self._choose(method, instance), instance)
         return MethodType(call_outside_graph(self._choose, method, instance), instance)

@@ -17,7 +17,7 @@ _TEXT = "<text>"
 
 def guard_without_values(guard: str) -> str:
     """`guard` is one line, such as `0/1: note == 'a sample'  # the line of code`."""
-    guard = re.sub(r"^\d+/\d+: ", "", guard)
+    guard = re.sub(r"^\d+/\d+: ", "", guard.strip())
     if about_a_tensor := _ABOUT_A_TENSOR.match(guard):
         return f"tensor '{_without_text(about_a_tensor[1])}' {_without_text(about_a_tensor[2])}".strip()
     guard = re.sub(r"\s+# .*", "", _without_text(guard))

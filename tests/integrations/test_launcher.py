@@ -119,7 +119,7 @@ def test_inference_steps_at_each_top_level_forward():
 def test_a_compiled_training_step_is_counted_and_never_recompiled():
     job = job_file("launcher/compiled_step")
     cli("run", *WINDOW, job)
-    assert steps_in(traces()[0]) == [2, 3]
+    assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
 
 
 def test_errors_come_before_the_script():

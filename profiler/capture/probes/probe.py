@@ -185,16 +185,17 @@ class _ObservedMethod:
         self._name = name
         self._site = site
         self._own_method = vars(owner).get(name)
-        self._wrapped = (site.original, wrap(site.original, site))
+        self._first_wrapper = wrap(site.original, site)
+        self._wrapped = (site.original, self._first_wrapper)
 
     @never_compile
     def __get__(self, instance: Any, kind: Any = None) -> Any:
-        method = self._own_method
         if is_compiling():
             _note_compiled(self._name)
-            original = method or self._site.original
-            return original if instance is None else functools.partial(original, instance)
+            # In a graph the wrapper only passes the call on. Where the method breaks the graph, it runs as usual.
+            return self._site.original if instance is None else functools.partial(self._first_wrapper, instance)
         # An inherited method is looked up each time, since torch.fx or another probe may have replaced it for now.
+        method = self._own_method
         if instance is None:
             return method or getattr(super(self._owner, kind), self._name)
         if method is None:

@@ -1,4 +1,4 @@
-"""Trains with a compiled step, and fails if that is compiled again."""
+"""Trains with a compiled step that accumulates gradients, and fails if that is compiled again."""
 
 import torch
 
@@ -8,6 +8,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
 @torch.compile(backend="eager")
 def train():
+    model(torch.ones(2)).sum().backward()
     model(torch.ones(2)).sum().backward()
     optimizer.step(), optimizer.zero_grad()
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from profiler.errors import ConfigError, ProfilerError
     from profiler.recording import record
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "ConfigError",
     "Profiler",

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from profiler import host_memory as memory
+from profiler.capture.process.frames import is_still_in_torch_call
 from profiler.capture.process.threads import start_thread
 from profiler.capture.torch_compat.backward import autograd_nodes_made
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
@@ -38,6 +39,7 @@ _PAUSE_SECONDS_PER_MB = (0.07, 0.15)
 _MAX_EVENT_BYTES_PER_CPU_SECOND = 600 * MB
 # What a training step records for each node of autograd's graph.
 _EVENT_BYTES_PER_NODE = 5000
+_EVENT_BYTES_PER_GRAPH_BYTE = 3
 # A backward pass makes about this many times the events of its forward pass.
 _BACKWARD_EVENTS = 1.5
 # Recording makes a step take at most about this many times as long.
@@ -88,18 +90,32 @@ class WindowBudget:
         self._lowest: _Level | None = None
         """For a step that is known not to fit. Its own graph could hide the events, so all growth counts."""
         self._nodes_at_first = autograd_nodes_made()
+        self._thread = threading.get_ident()
+        self._allocated_at_call = self._baseline.allocated
+        self._most_gained_in_one_call = 0.0
         self._events_after_backward = 0.0
         self._began: tuple[float, float] | None = None
         self._steps = 0
         self._closed = threading.Event()
         start_thread("budget", self._watch)
 
+    def why_nothing_fits(self) -> str | None:
+        """After the warm-up. No window can end inside a native call, such as a GRU's loop over a long sequence."""
+        of_forward = self._events_of_warm_up() / (1 + _BACKWARD_EVENTS)
+        events = min(of_forward, self._most_gained_in_one_call * _EVENT_BYTES_PER_GRAPH_BYTE)
+        needed = events * (1 + _STOP_BYTES_PER_BYTE[self._stacks])
+        if needed <= self._allowed:
+            return None
+        return (
+            f"one call runs so many operators that recording it would need about {needed / MB:,.0f} MB of memory, and "
+            f"the budget is {self._allowed / MB:,.0f} MB. Raise max_window_mb and max_pause_seconds"
+        )
+
     def begin_recording(self) -> None:
         self._baseline = _Level.now()
         self._step_began = time.monotonic()
         self._began = (self._step_began, time.process_time())
-        nodes = autograd_nodes_made() - self._nodes_at_first
-        if nodes * _EVENT_BYTES_PER_NODE * _STOP_BYTES_PER_BYTE[self._stacks] > self._allowed:
+        if self._events_of_warm_up() * _STOP_BYTES_PER_BYTE[self._stacks] > self._allowed:
             self._lowest = self._baseline
 
     def excess_after_step(self) -> str | None:
@@ -141,8 +157,7 @@ class WindowBudget:
             interval = self._until_next_look(time.thread_time() - began, events_before)
             in_step = time.monotonic() - self._step_began
             if self._began is None:
-                if len(self._warm_up) < _MAX_WARM_UP_LOOKS:
-                    self._warm_up.append((in_step, level))
+                self._note_warm_up(in_step, level)
                 continue
             if time.monotonic() > self._read_spare_at:
                 self._read_spare_memory(level.above(self._baseline).resident)
@@ -155,6 +170,20 @@ class WindowBudget:
             events_before = events
             if reason := self._excess(usual, by_next_look):
                 self._on_excess(reason)
+
+    def _note_warm_up(self, in_step: float, level: _Level) -> None:
+        if len(self._warm_up) < _MAX_WARM_UP_LOOKS:
+            self._warm_up.append((in_step, level))
+        if self._warm_up_at_backward is None:
+            if not is_still_in_torch_call(self._thread):
+                self._allocated_at_call = level.allocated
+            self._most_gained_in_one_call = max(
+                self._most_gained_in_one_call, level.allocated - self._allocated_at_call
+            )
+
+    def _events_of_warm_up(self) -> float:
+        """On the thread that steps. It is 0 for a step without gradients."""
+        return (autograd_nodes_made() - self._nodes_at_first) * _EVENT_BYTES_PER_NODE
 
     def _until_next_look(self, look_seconds: float, events: float) -> float:
         """Slow looks are spaced out, but not so far that the fastest job could use up its budget in between."""

@@ -258,6 +258,10 @@ class WindowDriver:
             recording.other_threads_stepped = True
         elif recording is None and step >= window.end:
             self.close(step, None)  # Other threads' steps have passed it during its warm-up.
+        elif recording is None and step >= window.start and self._budget and (cause := self._budget.why_nothing_fits()):
+            self.has_cut_a_capture = True
+            self.close(step, None)
+            self._give_up(window, "skipped", cause)
         elif recording and (step >= window.end or self._reason_to_end(recording)):
             self.close(step, recording.end_asked, job_goes_on=True)
         else:

@@ -74,8 +74,8 @@ class _Keeper:
         self._keep(path, None, follows_links=True)
 
     def _before_database(self, database: Any) -> None:
-        path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
-        if path not in ("", ":memory:"):
+        path, _, options = os.fsdecode(database).removeprefix("file:").partition("?")
+        if path not in ("", ":memory:") and "mode=ro" not in options:
             for suffix in ("", "-wal", "-journal"):
                 self.before_write(path + suffix)
 

@@ -137,20 +137,15 @@ class JournalWriter(Journal):
         for name in _FIXED_NAMES:
             self.number_of(name)
 
-    def close(self) -> None:
-        with self._names_lock, self._notes_lock:
-            super().close()
-
     def number_of(self, name: str) -> int:
         """Of a timer's name. Spans beyond a limit share one."""
         if name not in self._names:
             if len(self._names) >= _MOST_NAMES and name.startswith("span/"):
                 return _OTHER_SPANS
             with self._names_lock:
-                if self.memory.closed:
-                    return _OTHER_SPANS
                 if name not in self._names:
-                    self._add_line(name[:_LONGEST_NAME].encode(errors="replace").decode())
+                    with contextlib.suppress(ValueError):  # Another thread has just closed the journal.
+                        self._add_line(name[:_LONGEST_NAME].encode(errors="replace").decode())
                     self._names[name] = len(self._names)
         return self._names[name]
 
@@ -161,6 +156,8 @@ class JournalWriter(Journal):
             try:
                 while self._unwritten:
                     self._write_note(self._unwritten.popleft())
+            except ValueError:
+                pass  # Another thread has just closed the journal.
             finally:
                 self._notes_lock.release()
 
@@ -170,7 +167,7 @@ class JournalWriter(Journal):
         self.words[_LINES_END] += len(line)
 
     def _write_note(self, note: bytes) -> None:
-        if len(note) > _NOTE_BYTES // 2 or self.memory.closed:
+        if len(note) > _NOTE_BYTES // 2:
             return
         data, start = _LENGTH.pack(len(note)) + note, self.words[_NOTES_END]
         self._note_starts.append(start)

@@ -6,6 +6,7 @@ Several processes add entries at once, and may be stopped or killed at any point
 """
 
 import contextlib
+import errno
 import filecmp
 import hashlib
 import os
@@ -14,6 +15,7 @@ import stat
 from typing import NamedTuple
 
 _UNFINISHED = "unfinished-"
+_MAX_SHARE_OF_FREE_DISK = 0.8
 
 
 class Entry(NamedTuple):
@@ -70,6 +72,12 @@ class KeptFiles:
             self._is_new[parent] = not os.path.lexists(os.path.join(entry, "content"))
         return self._is_new.get(parent, False) or self._is_below_a_new_folder(parent)
 
+    def _require_room_for(self, path: str) -> None:
+        """A dataset may be opened for writing too, and its copy must not fill the disk."""
+        size = os.path.getsize(path) if os.path.isfile(path) else 0
+        if size and size > shutil.disk_usage(self.folder).free * _MAX_SHARE_OF_FREE_DISK:
+            raise OSError(errno.ENOSPC, f"it has {size / 1e6:,.0f} MB, and {self.folder} has too little room")
+
     def _add(self, path: str) -> None:
         """The first process to finish its copy wins. Until then none has written, so that copy is the original."""
         entry = self._entry_folder(path)
@@ -80,6 +88,7 @@ class KeptFiles:
             try:
                 with open(os.path.join(unfinished, "path"), "wb") as file:
                     file.write(os.fsencode(path))
+                self._require_room_for(path)
                 if not _copy(path, os.path.join(unfinished, "content")):
                     return
                 os.rename(unfinished, entry)

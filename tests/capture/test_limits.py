@@ -69,6 +69,12 @@ def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_nam
     assert "A step takes" not in result.stderr
 
 
+def test_a_default_capture_is_skipped_where_one_call_would_be_too_large():
+    result = cli("run", job_file("safety/huge_steps"), 20_000, "one call")
+    before, after = map(float, result.stdout.split())
+    assert after - before < 500 and "skipped: one call runs so many operators" in result.stderr
+
+
 def test_a_budget_that_asks_twice_does_not_hang_a_capture_with_stacks():
     assert job("safety/interrupts_itself").stdout == "went on\n"
 

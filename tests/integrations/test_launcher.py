@@ -122,6 +122,17 @@ def test_a_compiled_training_step_is_counted_and_never_recompiled():
     assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
 
 
+def test_steps_are_still_counted_once_another_tool_has_wrapped_the_optimizers_step():
+    Path("job.py").write_text(
+        "import torch\n"
+        "optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 0.1)\n"
+        "torch.optim.SGD.step = lambda self, step=torch.optim.SGD.step: step(self)\n"
+        "for _ in range(8): weight.sum().backward(), optimizer.step()\n"
+    )
+    cli("run", *WINDOW, "job.py")
+    assert steps_in(traces()[0]) == [2, 3]
+
+
 def test_errors_come_before_the_script():
     job = job_file("launcher/prints_ran")
     assert "does not exist" in cli("run", "absent.py", status=2).stderr

@@ -261,6 +261,12 @@ def observe_method(
     return undo
 
 
+def observe_methods_again() -> None:
+    """A tool that wraps a method asks the class for it, gets the original, and so replaces ours. Dynamo does."""
+    for probe in list(_class_probes.values()):
+        probe.install_again()
+
+
 class Depth(threading.local):
     value = 0
 

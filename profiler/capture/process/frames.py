@@ -10,7 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 from profiler.store.places import printable
-from profiler.user_code import FileNames, Frame, Stack, is_user_code
+from profiler.user_code import FileNames, Frame, Stack, is_user_code, path_in_torch
 
 MOST_DEPTH = 200
 NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
@@ -50,6 +50,19 @@ def _without_collections(read: Callable[[], T]) -> T:
     by_state = {True: (gc.disable, read, gc.enable), False: (int, read, int)}
     calls = itertools.chain.from_iterable(map(by_state.__getitem__, map(_call, [gc.isenabled])))
     return cast(T, list(map(_call, calls))[1])
+
+
+def is_still_in_torch_call(thread: int) -> bool:
+    """Whether the thread's innermost frame is torch's, and is the very one that it had when this was last asked.
+
+    Keeping the frame would keep its tensors alive, so it is marked with a flag that only a debugger reads.
+    """
+    frame = current_frames().get(thread)
+    if frame is None or not path_in_torch(frame.f_code.co_filename):
+        return False
+    is_marked = not frame.f_trace_lines
+    frame.f_trace_lines = False
+    return is_marked
 
 
 def own_frame() -> FrameType:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._guards import TracingContext
+from torch.fx import _symbolic_trace
 
 from profiler.capture.torch_compat.native import release
 
@@ -64,8 +65,10 @@ def run_while_compiling(function: F) -> F:
 
 
 def is_being_traced() -> bool:
-    """Whether dynamo, torch.export or torch.jit.trace is making a graph of what this thread runs."""
-    return TracingContext.try_get() is not None or torch._C._get_tracing_state() is not None
+    """Whether dynamo, torch.export, torch.jit.trace or torch.fx is making a graph of what this thread runs."""
+    if TracingContext.try_get() is not None or torch._C._get_tracing_state() is not None:
+        return True
+    return bool(getattr(_symbolic_trace, "_is_fx_tracing_flag", False))
 
 
 def uncompiled(model: Any) -> Any:

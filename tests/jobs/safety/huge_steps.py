@@ -1,4 +1,4 @@
-"""Each step is too large for a default capture. It prints its peak memory in MB: huge_steps.py LOOPS [thread]"""
+"""Has steps too large for a default capture, and prints its peak MB: huge_steps.py LOOPS main|thread|'one call'"""
 
 import resource
 import sys
@@ -8,12 +8,13 @@ import torch
 
 
 def train():
-    cell = torch.nn.LSTMCell(4, 8)
+    cell = torch.nn.GRU(4, 8) if (is_one_call := "one call" in sys.argv) else torch.nn.LSTMCell(4, 8)
     optimizer = torch.optim.SGD(cell.parameters(), 0.001)
     for step in range(7):
-        state = None
-        for _ in range(int(sys.argv[1]) if step > 3 else 1):
+        state, loops = None, int(sys.argv[1]) if step > 3 else 1
+        for _ in range(loops * (not is_one_call)):
             state = cell(torch.ones(2, 4), state)
+        state = state or cell(torch.ones(loops, 2, 4))
         state[0].sum().backward(), optimizer.step()
         if step == 4:
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)

@@ -8,9 +8,9 @@ from typing import Any
 
 from profiler.capture.devices import is_capturing_graph
 from profiler.capture.probes.module_calls import ModelSearch
-from profiler.capture.probes.optimizer_steps import observe_new_optimizers
+from profiler.capture.probes.optimizer_steps import compiled_steps, observe_new_optimizers
 from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
-from profiler.capture.probes.probe import Call, Depth, compiled_methods, observe_methods_again, outermost
+from profiler.capture.probes.probe import Call, Depth, outermost
 from profiler.capture.process.exit_and_fork import forget_in_child
 from profiler.capture.torch_compat.backward import in_backward
 from profiler.capture.torch_compat.compiling import uncompiled
@@ -70,10 +70,9 @@ class StepFinder:
         if in_backward():
             return
         self._iterations.note_work()
-        observe_methods_again()
         yield
         # An optimizer that is wholly inside a compiled graph runs no Python, so its backward pass stands for it.
-        if call.has_returned and (self._step_is_due or (not self.seen and "step" in compiled_methods)):
+        if call.has_returned and (self._step_is_due or (not self.seen and compiled_steps)):
             self._step_is_due = False
             self._step()
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from profiler.capture.probes.method_probe import MethodProbe, observe_method
 from profiler.capture.probes.places import FX_PATCHES_END
-from profiler.capture.probes.probe import Call, Depth, MethodProbe, Observer, observe_method
+from profiler.capture.probes.probe import Call, Depth, Observer
 from profiler.capture.process.patch import Undo
 
 ANY_MODULE_CALL = MethodProbe(lambda: torch.nn.Module, "__call__")

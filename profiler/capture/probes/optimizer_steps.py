@@ -6,6 +6,8 @@ which is there before any optimizer, observes the `step` method of each class in
 """
 
 import contextlib
+import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -14,13 +16,17 @@ from typing import Any
 from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 
-from profiler.capture.probes.probe import Call, MethodProbe, Observer, Probe, observe_method, outermost
+from profiler.capture.probes.method_probe import MethodProbe
+from profiler.capture.probes.probe import Call, Observer, Probe, Site, outermost, wrap
 from profiler.capture.process.patch import Undo
+from profiler.capture.torch_compat.compiling import is_compiling, never_compile, run_while_compiling
 
 _RANGE_BEGINS = MethodProbe(lambda: record_function, "__enter__")
 _RANGE_ENDS = MethodProbe(lambda: record_function, "__exit__")
 _NEW_OPTIMIZER = Probe(lambda: Optimizer, "_patch_step_function")
 _OPTIMIZER_FILE = Optimizer.__init__.__code__.co_filename
+compiled_steps: list[bool] = []
+"""Not empty once dynamo has met an optimizer's step. One that is wholly inside a graph is not seen."""
 
 
 def before_each_step(activity: str, observer: Observer) -> Undo:
@@ -56,8 +62,47 @@ def observe_new_optimizers(activity: str, on_new: Callable[[], None], observer: 
         kind = type(call.args[0])
         if call.has_returned and kind not in observed_classes:
             observed_classes.add(kind)
-            subscriptions.callback(observe_method(kind, "step", activity, observe_outermost))
+            subscriptions.callback(_StepProbe(lambda: kind, "step").observe(activity, observe_outermost))
         on_new()
 
     subscriptions.callback(_NEW_OPTIMIZER.observe("Noticing new optimizers", observe_its_class))
     return subscriptions.close
+
+
+class _StepProbe(Probe):
+    """Its wrapper is a plain function, which every release of dynamo can trace, and which stays until the job ends.
+
+    cloudpickle and dill copy a script's own optimizer class whole, with that function. So it refers to nothing of ours
+    but one object, which is pickled as the original method.
+    """
+
+    def _make_wrapper(self, owner: Any, site: Site) -> Any:
+        original = site.original
+        observed = _PickledAs(wrap(original, site))
+        observed.replacement = original
+
+        @run_while_compiling
+        def note_compiled() -> bool:
+            compiled_steps.append(True)
+            return True
+
+        @functools.wraps(original)
+        @never_compile
+        def step(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                note_compiled()
+                return original(*args, **kwargs)
+            try:
+                return observed(*args, **kwargs)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+
+        return step
+
+
+class _PickledAs(functools.partial[Any]):
+    replacement: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.replacement,), 0)

@@ -5,10 +5,8 @@ never runs them.
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from profiler.capture.process.exit_and_fork import forget_in_child
@@ -17,10 +15,8 @@ from profiler.capture.process.patch import Undo, patch
 from profiler.capture.torch_compat.compiling import (
     call_outside_graph,
     dynamo_callback,
-    is_being_traced,
     is_compiling,
     never_compile,
-    run_while_compiling,
 )
 
 
@@ -41,7 +37,7 @@ Observer = Callable[[Call], Iterator[None] | None]
 """It runs before the function, on the caller's thread. A generator goes on from its `yield` after the function."""
 
 
-class _Subscription(NamedTuple):
+class Subscription(NamedTuple):
     observer: Observer
     guard: Guard
     applies_to: Callable[[Any], bool] | None
@@ -50,10 +46,11 @@ class _Subscription(NamedTuple):
 class Site:
     """Where one wrapper finds its observers. Another tool that has wrapped ours may keep it alive after we are done."""
 
-    def __init__(self, original: Callable[..., Any], name: str) -> None:
+    def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
-        self._name = name
-        self.subscriptions: tuple[_Subscription, ...] = ()
+        self.subscriptions: tuple[Subscription, ...] = ()
+        self.successors: Callable[[Call], tuple[Subscription, ...]] = lambda _: ()
+        """Who observes a call that still comes here once this site has no observers."""
         self.wrapper: Any = None
         self.put_back: Undo = lambda: None
 
@@ -71,11 +68,9 @@ class Site:
                 guard.turn_off(error)
         return waiting
 
-    def _after_retiring(self, call: Call) -> tuple[_Subscription, ...]:
+    def _after_retiring(self, call: Call) -> tuple[Subscription, ...]:
         self.put_back()  # A tool that had wrapped ours may have gone, and left ours on top.
-        # The job may have kept a method, as generate() keeps `model.__call__`, that another probe now observes.
-        successor = _class_probes.get((type(call.args[0]), self._name)) if call.args else None
-        return successor.subscriptions if successor else ()
+        return self.successors(call)
 
 
 def _end(waiting: list[tuple[Iterator[None], Guard]]) -> None:
@@ -120,12 +115,12 @@ class Probe:
         """The owner, a class or a module, is only looked for when the first observer comes."""
         self._find_owner = find_owner
         self._name = name
-        self.subscriptions: tuple[_Subscription, ...] = ()
+        self.subscriptions: tuple[Subscription, ...] = ()
         self._site: Site | None = None
 
     def observe(self, activity: str, observer: Observer, applies_to: Callable[[Any], bool] | None = None) -> Undo:
         """`activity` names the observer in the log, should it fail. `applies_to` is given a method's object."""
-        subscription = _Subscription(observer, Guard(activity), applies_to)
+        subscription = Subscription(observer, Guard(activity), applies_to)
         with _lock:
             self._install()
             self._set_subscriptions((*self.subscriptions, subscription))
@@ -136,8 +131,14 @@ class Probe:
 
         return undo
 
+    def take_off(self) -> None:
+        """Until `install_again`. The observers stay."""
+        with _lock:
+            if self._site:
+                self._site.put_back()
+
     def install_again(self) -> None:
-        """After another tool has put torch's own function back in place of ours."""
+        """After `take_off`, or after another tool has put torch's own function back in place of ours."""
         with _lock:
             if self.subscriptions:
                 self._install()
@@ -150,7 +151,7 @@ class Probe:
         owner = self._find_owner()
         if self._site and vars(owner).get(self._name) is self._site.wrapper:
             return
-        site = Site(getattr(owner, self._name), self._name)
+        site = Site(getattr(owner, self._name))
         site.subscriptions = self.subscriptions
         site.wrapper = self._make_wrapper(owner, site)
         site.put_back = patch(owner, self._name, site.wrapper)
@@ -158,113 +159,12 @@ class Probe:
             self._site.subscriptions = ()
         self._site = site
 
-    def _set_subscriptions(self, subscriptions: tuple[_Subscription, ...]) -> None:
+    def _set_subscriptions(self, subscriptions: tuple[Subscription, ...]) -> None:
         self.subscriptions = subscriptions
         if self._site:
             self._site.subscriptions = subscriptions
             if not subscriptions:
                 self._site.put_back()
-
-
-class MethodProbe(Probe):
-    """For a class that the job may compile, script or pickle by value, such as that of its model or its optimizer."""
-
-    def _make_wrapper(self, owner: Any, site: Site) -> Any:
-        return _ObservedMethod(owner, self._name, site)
-
-
-class _ObservedMethod:
-    """It stands in the class, and hands out our wrapper only for an object that is observed and is really being run.
-
-    Whoever asks the class gets the original, and so do dynamo and the other tracers. They then build the same graphs
-    with the same guards, whether or not this is in place.
-    """
-
-    def __init__(self, owner: type, name: str, site: Site) -> None:
-        self._owner = owner
-        self._name = name
-        self._site = site
-        self._own_method = vars(owner).get(name)
-        self._first_wrapper = wrap(site.original, site)
-        self._wrapped = (site.original, self._first_wrapper)
-
-    @never_compile
-    def __get__(self, instance: Any, kind: Any = None) -> Any:
-        if is_compiling():
-            _note_compiled(self._name)
-            # In a graph the wrapper only passes the call on. Where the method breaks the graph, it runs as usual.
-            return self._site.original if instance is None else functools.partial(self._first_wrapper, instance)
-        # An inherited method is looked up each time, since torch.fx or another probe may have replaced it for now.
-        method = self._own_method
-        if instance is None:
-            return method or getattr(super(self._owner, kind), self._name)
-        if method is None:
-            inherited = getattr(super(self._owner, instance), self._name)
-            if not isinstance(inherited, MethodType):
-                return inherited
-            method = inherited.__func__
-        if dynamo_callback() is None:
-            return MethodType(self._choose(method, instance), instance)
-        return MethodType(call_outside_graph(self._choose, method, instance), instance)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle and dill copy a script's classes whole. The copy gets the original method."""
-        return operator.getitem, ((self._site.original,), 0)
-
-    def _choose(self, method: Callable[..., Any], instance: Any) -> Callable[..., Any]:
-        for _, guard, applies_to in self._site.subscriptions:
-            try:
-                if guard.is_on and (applies_to is None or applies_to(instance)):
-                    return method if is_being_traced() else self._wrapper_of(method)
-            except Exception as error:
-                guard.turn_off(error)
-        return method
-
-    def _wrapper_of(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        wrapped, wrapper = self._wrapped
-        if wrapped is not method:
-            wrapper = wrap(method, self._site)
-            self._wrapped = (method, wrapper)
-        return wrapper
-
-
-compiled_methods: set[str] = set()
-"""The names of observed methods that dynamo has met. Calls of them from inside a graph are not seen."""
-
-
-@run_while_compiling
-def _note_compiled(name: str) -> bool:
-    compiled_methods.add(name)
-    return True
-
-
-_class_probes: dict[tuple[type, str], MethodProbe] = {}
-
-
-def observe_method(
-    kind: type, name: str, activity: str, observer: Observer, applies_to: Callable[[Any], bool] | None = None
-) -> Undo:
-    """On one of the job's own classes. A method that is not a plain function is left alone."""
-    definition = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    if not isinstance(definition, FunctionType | _ObservedMethod):
-        return lambda: None
-    with _lock:
-        probe = _class_probes.setdefault((kind, name), MethodProbe(lambda: kind, name))
-        stop_observing = probe.observe(activity, observer, applies_to)
-
-    def undo() -> None:
-        with _lock:
-            stop_observing()
-            if not probe.subscriptions and _class_probes.get((kind, name)) is probe:
-                del _class_probes[kind, name]
-
-    return undo
-
-
-def observe_methods_again() -> None:
-    """A tool that wraps a method asks the class for it, gets the original, and so replaces ours. Dynamo does."""
-    for probe in list(_class_probes.values()):
-        probe.install_again()
 
 
 class Depth(threading.local):

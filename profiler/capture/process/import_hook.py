@@ -1,4 +1,4 @@
-"""Act as soon as a module has been imported. Only `profiler run` and `profiler compare` do this."""
+"""Act as soon as a module has been imported."""
 
 import importlib.util
 import sys
@@ -10,7 +10,7 @@ from profiler.capture.process.guard import Guard
 from profiler.capture.process.own_imports import own_imports
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], object]) -> None:
     """The finder that this puts on `sys.meta_path` takes itself off again."""
     if name in sys.modules:
         _act(action)
@@ -25,7 +25,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 class _Finder:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.actions: list[Callable[[], None]] = []
+        self.actions: list[Callable[[], object]] = []
         self._is_finding = False
 
     def find_spec(self, fullname: str, *_: Any) -> Any:
@@ -52,6 +52,6 @@ class _Finder:
         return spec
 
 
-def _act(action: Callable[[], None]) -> None:
+def _act(action: Callable[[], object]) -> None:
     with own_imports():
         Guard("Setting up the profiler").run(action)

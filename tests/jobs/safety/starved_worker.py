@@ -10,6 +10,7 @@ from common import make, many_operators, show
 from profiler.capture.publishing import publisher
 
 set_priority, spawn, priorities = os.setpriority, publisher.WorkerProcess, []
+core = {min(os.sched_getaffinity(0))}
 
 
 def only_lower(which, pid, niceness):
@@ -20,13 +21,13 @@ def only_lower(which, pid, niceness):
 
 def spawn_and_note(*arguments):
     worker = spawn(*arguments)
+    os.sched_setaffinity(worker.pid, core)
     priorities.append(psutil.Process(worker.pid).nice() - psutil.Process().nice())
     return worker
 
 
 os.setpriority, publisher.WorkerProcess = only_lower, spawn_and_note
 with make(0, 1, analyse_flag=True, top={"background_export": False}) as prof:
-    os.sched_setaffinity(prof._session.publisher._thread.native_id, core := {min(os.sched_getaffinity(0))})
     many_operators()
     busy = subprocess.Popen([sys.executable, "-c", "import os\np = os.getppid()\nwhile os.getppid() == p: pass"])
     os.sched_setaffinity(busy.pid, core)

@@ -1,7 +1,9 @@
 """Compiles in several ways, before the profiler starts and after, and prints dynamo's counts: compiles.py MODE"""
 
+import subprocess
 import sys
 
+import cloudpickle
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
@@ -20,6 +22,13 @@ class Net(nn.Module):
         return batch.relu()
 
 
+class Layer(Net):
+    """As the layers of transformers do, it has a `__call__` of its own."""
+
+    def __call__(self, batch):
+        return super().__call__(batch)
+
+
 class OwnOptimizer(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})
@@ -35,7 +44,7 @@ def compiled(function, **options):
 
 
 torch.manual_seed(0)
-models = whole, in_place, broken, hooked, trained = Net(), Net(), Net(breaks=True), Net(), Net()
+models = whole, in_place, broken, hooked, trained = Net(), Net(), Net(breaks=True), Layer(), Net()
 in_place.compile(backend="eager")
 hooked.register_forward_hook(lambda *_: None)
 optimizer, own_optimizer = torch.optim.Adam(trained.parameters()), OwnOptimizer(hooked.parameters())
@@ -74,4 +83,7 @@ for step in range(16):
     if prof:
         prof.stop() if step == 13 else prof.step()
     print(counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()), len(fused_calls))
+# A copy with its classes works where the profiler is not installed.
+load = "import pickle, sys; sys.modules['profiler'] = None; pickle.load(sys.stdin.buffer)[1].step()"
+subprocess.run([sys.executable, "-E", "-c", load], input=cloudpickle.dumps([hooked, own_optimizer]), check=True)
 print(trained.layer.weight.tolist(), hooked.layer.weight.tolist())

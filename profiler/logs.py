@@ -25,6 +25,13 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+def keep_out_of_the_scripts_log() -> None:
+    """Under `profiler run`, the script's log files are as they would be without us. Our lines go to standard error."""
+    log.propagate = False
+    if "profiler" not in sys.modules:  # The script has a module of that name, whose logger has that name too.
+        logging.Logger.manager.loggerDict.pop(log.name, None)
+
+
 def say_what_to_run(news: str, save_path: str) -> None:
     """The job's one closing message."""
     folder = shlex.quote(save_path)

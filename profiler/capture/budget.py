@@ -5,17 +5,19 @@ events, from which follow the memory and the time that stopping will take. Its r
 gained, which can be far more: events lie between freed tensors, whose space the allocator then cannot use again.
 """
 
+import operator
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from profiler import host_memory as memory
-from profiler.capture.process.frames import is_still_in_torch_call
+from profiler.capture.process.frames import current_frames, is_still_in_torch_call, stack_of
 from profiler.capture.process.threads import start_thread
 from profiler.capture.torch_compat.backward import autograd_nodes_made
 from profiler.capture.torch_compat.process_groups import shortest_group_timeout
 from profiler.config.schema import ProfilerConfig, StaticParam
+from profiler.user_code import name_line, own_line
 
 MB = 1e6
 # What a capture may add if nobody has asked for its steps.
@@ -24,6 +26,7 @@ DEFAULT_CAPTURE_PAUSE_SECONDS = 5.0
 
 # The smallest operators make 15 MB of events in this time.
 _LOOK_SECONDS = 0.025
+_ASK_AGAIN_SECONDS = 0.005
 # Asking the allocator takes longer as its heap grows. Looks are between this many times their length apart.
 _TIMES_A_LOOK = (2, 20)
 # Reading the host's spare memory opens many files, and each read takes the GIL from the job.
@@ -45,6 +48,7 @@ _BACKWARD_EVENTS = 1.5
 # Recording makes a step take at most about this many times as long.
 _MAX_SLOWDOWN = 4
 _MAX_WARM_UP_LOOKS = 4000
+_allocated = operator.attrgetter("allocated")
 
 
 class _Level(NamedTuple):
@@ -93,6 +97,9 @@ class WindowBudget:
         self._thread = threading.get_ident()
         self._allocated_at_call = self._baseline.allocated
         self._most_gained_in_one_call = 0.0
+        self._largest_call = ""
+        self._backward_passes = 0
+        self._events_of_a_backward_pass = 0.0
         self._events_after_backward = 0.0
         self._began: tuple[float, float] | None = None
         self._steps = 0
@@ -107,14 +114,17 @@ class WindowBudget:
         if needed <= self._allowed:
             return None
         return (
-            f"one call runs so many operators that recording it would need about {needed / MB:,.0f} MB of memory, and "
-            f"the budget is {self._allowed / MB:,.0f} MB. Raise max_window_mb and max_pause_seconds"
+            f"one call, at {self._largest_call}, runs so many operators that recording it would need about "
+            f"{needed / MB:,.0f} MB of memory, and the budget is {self._allowed / MB:,.0f} MB. "
+            "Raise max_window_mb and max_pause_seconds"
         )
 
     def begin_recording(self) -> None:
         self._baseline = _Level.now()
         self._step_began = time.monotonic()
         self._began = (self._step_began, time.process_time())
+        in_backward = self._events_of_warm_up() * _BACKWARD_EVENTS / (1 + _BACKWARD_EVENTS)
+        self._events_of_a_backward_pass = in_backward / max(self._backward_passes, 1)
         if self._events_of_warm_up() * _STOP_BYTES_PER_BYTE[self._stacks] > self._allowed:
             self._lowest = self._baseline
 
@@ -132,16 +142,19 @@ class WindowBudget:
 
     def excess_before_backward(self) -> str | None:
         """Nothing can end a window inside a backward pass, so there must be room for all of it."""
-        if time.monotonic() - self._step_began < _LOOK_SECONDS:
+        if self._began is None:
+            self._backward_passes += 1
+            if self._warm_up_at_backward is None or time.monotonic() - self._step_began > _LOOK_SECONDS:
+                level = _Level.now()
+                self._warm_up_at_backward = max(level, self._warm_up_at_backward or level, key=_allocated)
+            return None
+        is_small = time.monotonic() - self._step_began < _LOOK_SECONDS and self._lowest is None
+        if is_small or self._warm_up_at_backward is None:
             return None
         level = _Level.now()
-        if self._began is None:
-            self._warm_up_at_backward = max(level, self._warm_up_at_backward or level, key=lambda one: one.allocated)
-            return None
-        if self._warm_up_at_backward is None:
-            return None
         events = self._events(level.above(self._warm_up_at_backward))
-        of_backward = max(events - self._events_after_backward, 0) * _BACKWARD_EVENTS
+        # With activation checkpoints, it runs far more operators than the forward pass has.
+        of_backward = max((events - self._events_after_backward) * _BACKWARD_EVENTS, self._events_of_a_backward_pass)
         self._events_after_backward = events + of_backward
         return self._excess(self._warm_up_at_backward, events + of_backward)
 
@@ -170,6 +183,9 @@ class WindowBudget:
             events_before = events
             if reason := self._excess(usual, by_next_look):
                 self._on_excess(reason)
+                # The thread may be where it cannot be interrupted, and adds events until it is caught elsewhere.
+                while not self._closed.wait(_ASK_AGAIN_SECONDS):
+                    self._on_excess(reason)
 
     def _note_warm_up(self, in_step: float, level: _Level) -> None:
         if len(self._warm_up) < _MAX_WARM_UP_LOOKS:
@@ -177,9 +193,10 @@ class WindowBudget:
         if self._warm_up_at_backward is None:
             if not is_still_in_torch_call(self._thread):
                 self._allocated_at_call = level.allocated
-            self._most_gained_in_one_call = max(
-                self._most_gained_in_one_call, level.allocated - self._allocated_at_call
-            )
+            gained = level.allocated - self._allocated_at_call
+            if gained > self._most_gained_in_one_call and (stack := stack_of(current_frames().get(self._thread))):
+                self._most_gained_in_one_call = gained
+                self._largest_call = name_line(*own_line(stack))
 
     def _events_of_warm_up(self) -> float:
         """On the thread that steps. It is 0 for a step without gradients."""

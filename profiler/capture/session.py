@@ -70,6 +70,7 @@ class Session:
         self._abandoned: AbandonedWindows | None = None
         self._undo_at_close = contextlib.ExitStack()
         self._knows_exit_status = True
+        self._warns_of_no_step = publishing.warns_of_no_step
         captures_here = config.enable and is_selected(config.ranks, position.rank)
         if captures_here or (config.enable and config.monitor.enable):
             with contextlib.ExitStack() as undo:
@@ -331,6 +332,7 @@ class Session:
                     self.driver.exporter.close(deadline)
                     self.driver.recorder.detach()
                     is_first = select_ranks(config.ranks, self._position.world_size)[:1] == [self._position.rank]
+                    is_first &= self._warns_of_no_step or self._clock.step > self._first_step
                     note_windows_not_reached(
                         ledger, self._schedule, config, self._first_step, self._clock.step, is_first
                     )

@@ -15,7 +15,8 @@ _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"(?<![\w.-]){_SECRET_NAME}={_VALUE}",
-        rf"(?<!\S)--?{_SECRET_NAME}\s+(?!-){_VALUE}",
+        # A flag, or a key such as WANDB.API_KEY in a list of keys and values.
+        rf"(?<!\S)(?:--?|(?=[a-z]\w*[._])){_SECRET_NAME}\s+(?!-){_VALUE}",
         rf"""(?<![\w.-]){_SECRET_NAME}\\?["']?\s*:\s*(?:bearer\s+|basic\s+|token\s+)?{_VALUE}""",
         rf"\b(?:wandb\s+login|bearer)\s+(?!-){_VALUE}",
         # These are known by their form: those of Hugging Face, GitHub, GitLab, OpenAI, Slack, W&B and AWS.
@@ -29,11 +30,11 @@ _MIN_LENGTH_ANYWHERE = 6
 def hide_secrets(text: str, command: str) -> str:
     """`text` is the command itself, or something that it has printed, which may repeat its arguments."""
     values = {found[1].strip("\"'") for pattern in _SECRETS for found in pattern.finditer(command)}
-    for pattern in _SECRETS:
-        text = pattern.sub(_hide_value, text)
     for value in sorted(values, key=len, reverse=True):
         if len(value) >= _MIN_LENGTH_ANYWHERE and not value.startswith("$"):
             text = text.replace(value, _HIDDEN)
+    for pattern in _SECRETS:
+        text = pattern.sub(_hide_value, text)
     return without_secrets(text)
 
 

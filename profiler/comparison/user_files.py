@@ -31,6 +31,7 @@ _OFFLINE_TRACKERS = {
 }
 _MAX_LISTED = 20
 _MAX_SCANNED, _SCAN_SECONDS = 50_000, 2.0
+_MAX_SPARE_BYTES = 200_000_000
 _ENDING_SECONDS = 10.0
 
 
@@ -40,6 +41,8 @@ class UserFiles:
         self._kept = KeptFiles(os.path.join(self._folder, "kept"))
         os.mkdir(self._kept.folder)
         self._before = _scan_working_folder()
+        self._spare = KeptFiles(self._kept.spare_folder)
+        self._make_spare_copies()
         # If this process is killed, that one finds its standard input closed, and puts the files back.
         self._stand_in = subprocess.Popen(
             [sys.executable, *calling_main(__name__, self._kept.folder)], stdin=subprocess.PIPE, start_new_session=True
@@ -70,6 +73,28 @@ class UserFiles:
         for line in lines:
             tell(line)
 
+    def _make_spare_copies(self) -> None:
+        """Of the working folder's smaller files, in case a shell or native code changes one unseen."""
+        os.mkdir(self._spare.folder)
+        sizes = sorted((size, path) for path, (size, _) in (self._before or {}).items())
+        room = _MAX_SPARE_BYTES
+        until = time.monotonic() + _SCAN_SECONDS
+        for size, path in sizes:
+            room -= size
+            if room < 0 or time.monotonic() > until:
+                return
+            with contextlib.suppress(OSError):
+                self._spare.keep(path)
+
+    def _rescue(self, changed: list[str]) -> Iterator[str]:
+        """They are not put back, since the user may have edited them meanwhile, or another job may be writing them."""
+        copies = [entry for entry in self._spare.entries() if entry.path in changed]
+        if copies:
+            folder = tempfile.mkdtemp(prefix="files-before-compare-")
+            for entry in copies:
+                os.renames(entry.content, os.path.join(folder, os.path.relpath(entry.path)))
+            yield f"For {len(copies)} of them, a copy from before the comparison is in {folder}"
+
     def _dismiss_stand_in(self) -> None:
         self._stand_in.kill()
         self._stand_in.communicate()
@@ -86,7 +111,8 @@ class UserFiles:
         if self._before is not None and after is not None:
             new += unseen - self._before.keys()
             changed = [path for path in self._before.keys() - seen if after.get(path) != self._before[path]]
-            yield from _listed("warning: Something other than Python changed these, and they were not kept", changed)
+            yield from _listed("warning: Something other than Python changed these, so they are not put back", changed)
+            yield from self._rescue(changed)
         yield from _listed("The jobs left these new files", new)
 
 

@@ -35,6 +35,7 @@ _NATIVE_WRITERS = (
     ("torch", "_C.ScriptModule._save_for_mobile", 1, "filename"),
     ("torch", "_C.ScriptFunction.save", 1, "filename"),
     ("safetensors", "serialize_file", 1, "filename"),
+    ("tokenizers", "Tokenizer.save", 1, "path"),
     ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where"),
 )
 
@@ -52,6 +53,7 @@ def keep_files_before_writes(folder: str) -> None:
     after_import("torch", lambda: _hide_from_compiler(on_event))
     for module, function, position, keyword in _NATIVE_WRITERS:
         after_import(module, functools.partial(_wrap_writer, keeper, module, function, position, keyword))
+    after_import("tokenizers", lambda: _wrap_vocabulary_writer(keeper))
     after_import("h5py", lambda: _wrap_h5py(keeper))
 
 
@@ -63,8 +65,11 @@ class _Keeper:
 
     def before_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _CHANGES_OF_NAMES:
-            for path, folder in _CHANGES_OF_NAMES[event]:
-                self._keep(arguments[path], arguments[folder], follows_links=False, is_move=event == "os.rename")
+            is_move = event == "os.rename"
+            places = _CHANGES_OF_NAMES[event]
+            paths = [self._keep(arguments[path], arguments[folder], False, is_move) for path, folder in places]
+            if is_move and paths[0] and paths[1]:
+                self._files.note_move(paths[0], paths[1])
         elif event == "sqlite3.connect":
             self._before_database(arguments[0])
         elif event != "open" or arguments[2] & _WRITING_FLAGS:
@@ -79,15 +84,18 @@ class _Keeper:
             for suffix in ("", "-wal", "-journal"):
                 self.before_write(path + suffix)
 
-    def _keep(self, given: object, folder: int | None, follows_links: bool, is_move: bool = False) -> None:
+    def _keep(self, given: object, folder: int | None, follows_links: bool, is_move: bool = False) -> str | None:
+        """Returns the full path, if that is one to keep."""
         # A file that is already open has been kept. What we write in order to keep one is not the job's.
         if not isinstance(given, str | bytes | os.PathLike) or getattr(self._thread, "is_keeping", False):
-            return
+            return None
         self._thread.is_keeping = True
         try:
             path = _real_path(os.fsdecode(given), folder, follows_links)
             if path and not path.startswith(self._ours) and "__pycache__" not in path.split(os.sep):
                 self._files.keep(path, with_contents=is_move)
+                return path
+            return None
         except OSError as error:
             remedy = "Set TMPDIR to a folder with room for a copy, or give --allow-writes"
             raise PermissionError(f"profiler compare cannot keep {given!r} as it is ({error}). {remedy}.") from None
@@ -127,6 +135,21 @@ def _wrap_writer(keeper: _Keeper, module: str, function: str, position: int, key
         return write(*args, **kwargs)
 
     setattr(owner, name, keep_and_write)
+
+
+def _wrap_vocabulary_writer(keeper: _Keeper) -> None:
+    """It is given a folder, and names the files itself."""
+    model_class = sys.modules["tokenizers"].models.Model
+    save = model_class.save
+
+    @functools.wraps(save)
+    def keep_and_save(model: Any, folder: str, prefix: str | None = None, name: str | None = None) -> Any:
+        start = f"{prefix or name}-" if prefix or name else ""
+        for file in ("vocab.json", "vocab.txt", "merges.txt", "unigram.json"):
+            keeper.before_write(os.path.join(folder, start + file))
+        return save(model, folder, prefix or name)
+
+    model_class.save = keep_and_save
 
 
 def _wrap_h5py(keeper: _Keeper) -> None:

@@ -97,7 +97,7 @@ class Stepper:
                 if self._is_child:
                     profiler.start_in_child(step, self._orders.notes_folder)
                 else:
-                    profiler.start()
+                    profiler.start_in_launcher()
         except ProfilerError as error:
             if profiler.config.strict:
                 error.is_for_the_job = True

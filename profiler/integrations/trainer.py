@@ -75,6 +75,11 @@ class TrainerProfiler(Profiler):
             error.is_for_the_job = True
             raise
 
+    def start_in_launcher(self) -> None:
+        """`profiler run` itself says so if there is no step, since it knows whether the script's children made any."""
+        self._publishing = PublishingOptions(warns_of_no_step=False)
+        self.start()
+
     def start_in_child(self, step: int, notes_folder: str) -> None:
         """Below `profiler run`, which gives the one closing message for all of its processes."""
         self._publishing = PublishingOptions(has_closing_message=False)

@@ -15,6 +15,7 @@ import stat
 from typing import NamedTuple
 
 _UNFINISHED = "unfinished-"
+_MOVED = "moved"
 _MAX_SHARE_OF_FREE_DISK = 0.8
 
 
@@ -31,6 +32,8 @@ class Entry(NamedTuple):
 class KeptFiles:
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self.spare_folder = folder + "-spare"
+        """Entries that were made before any job ran. Native code may change a file before Python touches it."""
         self._is_new: dict[str, bool] = {}
 
     def keep(self, path: str, with_contents: bool = False) -> None:
@@ -40,6 +43,11 @@ class KeptFiles:
         if with_contents and not self._is_new.get(path, True) and _is_folder(path):
             for name in os.listdir(path):
                 self.keep(os.path.join(path, name), with_contents=True)
+
+    def note_move(self, source: str, destination: str) -> None:
+        """After both are kept. Once the source has been put back, a new destination would only be a second copy."""
+        if self._is_new.get(destination) and self._is_new.get(source) is False:
+            os.makedirs(os.path.join(self._entry_folder(destination), _MOVED), exist_ok=True)
 
     def entries(self) -> list[Entry]:
         """A folder comes before what is in it."""
@@ -53,12 +61,18 @@ class KeptFiles:
     def put_back(self) -> dict[Entry, OSError]:
         """Call while no job runs. Returns what could not be put back, and why. It can be called again."""
         failures = {}
+        moved = []
         for entry in self.entries():
             try:
                 if not entry.is_new:
                     _put_back(entry)
+                elif os.path.isdir(os.path.join(os.path.dirname(entry.content), _MOVED)):
+                    moved.append(entry.path)
             except OSError as error:
                 failures[entry] = error
+        for path in () if failures else moved:
+            with contextlib.suppress(OSError):
+                (shutil.rmtree if _is_folder(path) else os.unlink)(path)
         return failures
 
     def _entry_folder(self, path: str) -> str:
@@ -81,6 +95,8 @@ class KeptFiles:
     def _add(self, path: str) -> None:
         """The first process to finish its copy wins. Until then none has written, so that copy is the original."""
         entry = self._entry_folder(path)
+        with contextlib.suppress(OSError):  # Mostly there is none, or another process has taken it.
+            os.rename(os.path.join(self.spare_folder, os.path.basename(entry)), entry)
         if not os.path.isdir(entry):
             # Not tempfile: the job may be inside it at this moment, and hold its lock.
             unfinished = os.path.join(self.folder, _UNFINISHED + os.urandom(8).hex())

@@ -60,19 +60,19 @@ def test_each_budget_ends_a_window_early_and_names_its_key():
         assert "aten::ones" in names(capture["paths"][0])
 
 
-@pytest.mark.parametrize("thread", ["main", "thread"])
-def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_names_a_line(thread):
-    result = cli("run", job_file("safety/huge_steps"), 4000, thread)
+@pytest.mark.parametrize("way", ["main", "thread", "checkpoints"])
+def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_names_a_line(way):
+    result = cli("run", job_file("safety/huge_steps"), 4000, way)
     before, after = map(float, result.stdout.split())
     assert after - before < 500
-    assert "The recorded part of the step takes" in result.stderr and "huge_steps.py:16" in result.stderr
+    assert "The recorded part of the step takes" in result.stderr and ", at huge_steps.py:" in result.stderr
     assert "A step takes" not in result.stderr
 
 
 def test_a_default_capture_is_skipped_where_one_call_would_be_too_large():
     result = cli("run", job_file("safety/huge_steps"), 20_000, "one call")
     before, after = map(float, result.stdout.split())
-    assert after - before < 500 and "skipped: one call runs so many operators" in result.stderr
+    assert after - before < 500 and "skipped: one call, at huge_steps.py:" in result.stderr
 
 
 def test_a_budget_that_asks_twice_does_not_hang_a_capture_with_stacks():

@@ -14,7 +14,8 @@ from profiler.comparison.command_secrets import hide_secrets
 from profiler.store.kept_files import KeptFiles
 
 WRITES = f"{sys.executable} {job_file('comparison/writes')}"
-FILES = ("last.pt", "best.pt", "scripted.pt", "model.safetensors", "train.log", "state.json", "../outside.npy")
+FILES = ("last.pt", "best.pt", "scripted.pt", "model.safetensors", "train.log", "state.json")
+FILES += ("../outside.npy", "../tokenizer.json", "../vocab.json", "changed-unseen-and-then-moved")
 
 
 @pytest.fixture
@@ -54,11 +55,12 @@ def test_files_are_as_they_were_however_the_comparison_is_ended(project, number)
         process.send_signal(number)
         told = process.stderr.read()  # It ends once the files are back.
     assert project() == before
+    assert not Path("run.bak").exists()
     assert os.readlink("best-through-a-link.pt") == "best.pt"
     assert not list(Path(os.environ["TMPDIR"]).glob("compare-files-*"))
     if number == signal.SIGINT:
         restored, _, new = told.partition("The jobs left these new files:\n")
-        assert {"logs/", "run.bak/"} <= set(new.split()) and "events" not in new
+        assert "logs/" in new.split() and "events" not in new
         assert "  last.pt\n" in restored and "warning" not in told
 
 
@@ -79,7 +81,8 @@ def test_a_failing_job_shows_no_secret_and_what_could_not_be_kept_is_named():
     text = "API_KEY=opensesame1; echo lost > results.csv; echo the key is $API_KEY; exit 3"
     told = cli("compare", "--command", text, "--command", text, status=2).stderr
     assert "opensesame1" not in told and "the key is ***" in told
-    assert "they were not kept:\n  results.csv" in told
+    assert "so they are not put back:\n  results.csv" in told
+    assert Path(told.partition("comparison is in ")[2].split()[0], "results.csv").read_text() == "mine"
 
 
 def test_a_command_that_would_shut_the_comparison_out_is_refused():
@@ -109,6 +112,7 @@ def test_a_copy_is_not_lost_when_it_cannot_be_put_back():
         "python train.py --data 'https://store/shard?sig={}&v=1'",
         "curl -H 'Authorization: Bearer {}' x && python train.py",
         """python train.py --options '{{"secret": "{}"}}'""",
+        "python train.py --opts SOLVER.LR 1 WANDB.API_KEY {}",
         "wandb login {} && python train.py",
         "python train.py hf_{}",
     ],
@@ -117,6 +121,10 @@ def test_secrets_are_hidden(command):
     secret = "s3cretS3cret0123456789"
     shown = hide_secrets(text := command.format(secret), text)
     assert secret not in shown and "***" in shown and "train.py" in shown
+
+
+def test_a_secret_of_several_words_is_hidden_in_the_jobs_output():
+    assert hide_secrets("unknown: --password open sesame", "x --password 'open sesame'") == "unknown: --password ***"
 
 
 def test_other_arguments_are_shown():

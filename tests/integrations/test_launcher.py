@@ -133,6 +133,16 @@ def test_steps_are_still_counted_once_another_tool_has_wrapped_the_optimizers_st
     assert steps_in(traces()[0]) == [2, 3]
 
 
+def test_nothing_goes_into_the_scripts_log_and_no_step_is_said_once():
+    Path("job.py").write_text(
+        "import logging, torch\n"
+        "logging.basicConfig(filename='train.log', level=logging.INFO)\n"
+        "torch.optim.SGD([torch.ones(1)])\n"
+    )
+    told = cli("run", *WINDOW, "job.py").stderr
+    assert (told.count("[profiler]"), "No step was ever seen" in told, Path("train.log").read_text()) == (1, True, "")
+
+
 def test_errors_come_before_the_script():
     job = job_file("launcher/prints_ran")
     assert "does not exist" in cli("run", "absent.py", status=2).stderr

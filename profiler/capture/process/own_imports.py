@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+from profiler.logs import keep_out_of_the_scripts_log
+
 _set_aside: dict[str, ModuleType] = {}
 _python_path: list[str] = []
 """The import path without the script's folder."""
@@ -25,6 +27,7 @@ def make_way_for_script(folders: list[str], imported_by_python: Iterable[str]) -
     _python_path[:] = sys.path[1:] if sys.path[:1] == folders else sys.path
     _imported_by_python.update(imported_by_python)
     _set_aside.update(_remove(name for name in _names_in(folders) if _is_another_file(name, folders)))
+    keep_out_of_the_scripts_log()
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ _LOOK_SECONDS = 0.25
 @dataclass(frozen=True)
 class PublishingOptions:
     has_closing_message: bool = True
+    warns_of_no_step: bool = True
     finish_in_process: Callable[[list[RankFiles]], object] | None = None
     """In place of the worker, for a caller that would only wait for it."""
 

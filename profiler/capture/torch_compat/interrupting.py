@@ -9,7 +9,7 @@ import torch
 from profiler.capture.torch_compat.compiling import dynamo_callback
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-# Torch's Python that calls operators, and is never called by one. The last two wrap our own calls.
+# Torch's Python that calls operators, and is never called while one writes its event. The last two wrap our own calls.
 _ABOVE_OPERATORS = tuple(
     _TORCH + part
     for part in (
@@ -17,6 +17,11 @@ _ABOVE_OPERATORS = tuple(
         "optim/",
         "utils/data/",
         "utils/_contextlib",
+        "utils/checkpoint.py",
+        "autograd/function.py",
+        "autograd/grad_mode.py",
+        "distributions/",
+        "functional.py",
         "multiprocessing/",
         "_compile.py",
         "_dynamo/eval_frame",

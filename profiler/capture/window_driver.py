@@ -258,7 +258,7 @@ class WindowDriver:
             recording.other_threads_stepped = True
         elif recording is None and step >= window.end:
             self.close(step, None)  # Other threads' steps have passed it during its warm-up.
-        elif recording is None and step >= window.start and self._budget and (cause := self._budget.why_nothing_fits()):
+        elif recording is None and step >= window.start and self._budget and (cause := self._budget.end_warm_up()):
             self.has_cut_a_capture = True
             self.close(step, None)
             self._give_up(window, "skipped", cause)
@@ -281,7 +281,8 @@ class WindowDriver:
         return self._budget
 
     def _on_backward(self, _: object) -> None:
-        budget, recording = self._budget, self._recording
+        budget = self._budget
+        recording = self._recording
         if budget is None or in_backward() or (recording and not self.records_this_thread):
             return
         if (reason := budget.excess_before_backward()) and recording:

@@ -182,7 +182,8 @@ class KinetoRecorder(Recorder):
         """Its events are never freed, so that the collective still has them to write to."""
         self._has_given_up = True
         skip_native_destructors_at_exit()
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         abandon(profile)
 
     def add_notes(self, manifest: Manifest) -> None:

@@ -44,6 +44,15 @@ def test_a_checkpoint_of_the_first_release_opens_and_its_objects_work():
     assert {"augment", "aten::addmm"} <= {operator.name for operator in analyse("out").captures[0].ranks[0].operators}
 
 
+def test_a_hook_that_the_last_release_left_in_a_saved_model_opens_and_does_nothing():
+    Path("load.py").write_text(
+        "import pickle\n"
+        "hook = pickle.loads(b'cprofiler.capture.torch_compat.eager_hook\\nEagerHook\\n)R.')\n"
+        "assert hook(None, (), None) is None\n"
+    )
+    python("load.py", fresh=True)
+
+
 def test_a_program_written_against_the_first_release_runs():
     """With the one upgrade step of CHANGELOG.md that it needs."""
     program = (STORED / "1" / "programs" / "use_everything.py").read_text()

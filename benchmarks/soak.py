@@ -39,6 +39,8 @@ from profiler.cli.main import main as run_command
 from profiler.store.monitor_record import read_monitor_record
 
 SCHEDULES = 300
+# A job may wait for its traces for stop_timeout, which is 120 s.
+HANG_SECONDS = 180
 kept = []
 """The job's own Profiler, until the process ends."""
 
@@ -310,7 +312,7 @@ def try_schedule(root, seed):
     ranks = range(SHAPES[schedule.shape][0])
     outcomes = []
     for folder in (root / str(seed) / "off", root / str(seed) / "on"):
-        statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"), seconds=60)
+        statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"), seconds=HANG_SECONDS)
         outcomes.append((statuses, [path.read_text() for path in sorted(folder.glob("losses?"))]))
     is_same = outcomes[0] == outcomes[1] and len(outcomes[0][1]) == len(ranks) and None not in outcomes[0][0]
     harm = [] if is_same else [f"off and on gave {outcomes}"]

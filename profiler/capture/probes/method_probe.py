@@ -6,17 +6,25 @@ the class instead, and hands out our wrapper only for an object that is observed
 
 import functools
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
+
 from profiler.capture.probes.probe import Call, Observer, Probe, Site, Subscription, wrap
 from profiler.capture.process.import_hook import after_import
 from profiler.capture.process.patch import Undo
 from profiler.capture.torch_compat.compiling import call_outside_graph, dynamo_callback, is_being_traced, never_compile
 
+# These look at a module's `__call__` before they trace, to see whether it is torch's own.
+_COMPILERS = tuple(
+    os.path.join(os.path.dirname(torch.__file__), folder, "")
+    for folder in ("_dynamo", "_export", "export", "fx", "jit")
+)
 _TRACER_MODULE = "torch._dynamo.symbolic_convert"
 _DYNAMO_TRACES = Probe(lambda: sys.modules[_TRACER_MODULE].InstructionTranslator, "run")
 _probes: weakref.WeakSet["MethodProbe"] = weakref.WeakSet()
@@ -71,6 +79,10 @@ class _ObservedMethod:
         # An inherited method is looked up each time, since torch.fx or another probe may have replaced it for now.
         if instance is None:
             return method or getattr(super(self._owner, kind), self._name)
+        asker = sys._getframe(1).f_code
+        # A compiled module's own `__call__` is running the model, and not looking at it.
+        if asker.co_filename.startswith(_COMPILERS) and asker.co_name != "__call__":
+            return MethodType(method or getattr(super(self._owner, type(instance)), self._name), instance)
         if method is None:
             inherited = getattr(super(self._owner, instance), self._name)
             if not isinstance(inherited, MethodType):

@@ -40,6 +40,9 @@ if sys.argv[1] == "attach":
         }
     )
     prof.attach(model, optimizer)
+# Under `profiler run`, the model has yet to be found.
+for name in ("export", "trace_with_fx", "trace", "script"):
+    print(name, outcome_of(name, model, optimizer, torch.ones(4, 8)))
 with prof or contextlib.nullcontext():
     for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(56, 8), 4)):
         optimizer.zero_grad()

@@ -107,6 +107,13 @@ def test_names_with_bare_quotes_come_out_intact(name):
     assert trace["traceEvents"][1]["name"] == name
 
 
+def test_the_events_after_a_repaired_one_are_read_in_bulk_again():
+    stream = EventStream(io.BytesIO(TEXT.replace(b"aten::op0", b'say "so"', 1)))
+    sizes = [len(batch) for batch in stream.batches(msgspec.json.decode)]
+    assert sum(sizes) == len(EVENTS)
+    assert max(sizes) > len(EVENTS) - 5
+
+
 @pytest.mark.parametrize(
     ("data", "repair", "kept"),
     [

@@ -62,6 +62,7 @@ class EventStream:
         while not self._is_over:
             if len(self._text) - self._position < BLOCK_BYTES // 2:
                 self._read_more()
+            self._position = _FILLER.match(self._text, self._position).end()  # type: ignore[union-attr]
             yield from self._many(decode) or self._one(decode)
 
     def _find_events(self) -> None:
@@ -116,7 +117,6 @@ class EventStream:
             reach *= 16
 
     def _one(self, decode: Callable[[bytes], T]) -> list[T]:
-        self._position = _FILLER.match(self._text, self._position).end()  # type: ignore[union-attr]
         parser = ForgivingParser(self._text, self._position)
         try:
             if parser.peek() == b"]" and self._end_events():

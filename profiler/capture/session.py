@@ -13,7 +13,7 @@ from profiler.capture.devices import is_capturing_graph
 from profiler.capture.owners import Owners
 from profiler.capture.position import Position
 from profiler.capture.process import guard, sigterm
-from profiler.capture.process.deferred_signals import deferring_signals
+from profiler.capture.process.deferred_signals import deferring_child_signal, deferring_signals
 from profiler.capture.process.endings import ended_note, error_at_exit, is_failure, shortage_in
 from profiler.capture.process.exit_and_fork import ProcessHooks
 from profiler.capture.process.native_exit import skip_native_destructors_at_exit
@@ -116,6 +116,7 @@ class Session:
             self.stop(STOP_WAS_CALLED)
         self.ledger.raise_if_strict()
 
+    @deferring_child_signal()
     def stop(self, reason: str) -> None:
         """Called again by whoever can end a recording that this thread could not."""
         with self._exclusively() as may_act:
@@ -315,17 +316,17 @@ class Session:
         config, ledger, deadline = self._config, self.ledger, Deadline(self._config.stop_timeout)
         sigterm.wait_until_passed_on()
         self._hooks.remove()
-        if self._abandoned:
-            self._abandoned.close()
-        if self.watcher:
-            with ledger.absorbing("Stopping the monitor"):
-                self.watcher.end_monitor()
-                if self.error and shortage_in(self.error):
-                    self.watcher.note_shortage(self.owners.measure(self._position.world_size))
-        with ledger.absorbing("Writing the memory snapshot"):
-            if self._snapshots:
-                self._snapshots.close()
         try:
+            if self._abandoned:
+                self._abandoned.close()
+            if self.watcher:
+                with ledger.absorbing("Stopping the monitor"):
+                    self.watcher.end_monitor()
+                    if self.error and shortage_in(self.error):
+                        self.watcher.note_shortage(self.owners.measure(self._position.world_size))
+            with ledger.absorbing("Writing the memory snapshot"):
+                if self._snapshots:
+                    self._snapshots.close()
             with ledger.absorbing("Publishing"):
                 if self.driver:
                     self.driver.stop_timing_steps()

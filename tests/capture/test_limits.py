@@ -26,6 +26,11 @@ def test_the_signals_and_exit_handlers_of_the_job_and_its_children_stay_theirs()
     assert result.stdout.count("exit handler ran") == 2
 
 
+def test_a_handler_of_sigchld_that_raises_waits_until_stop_is_done():
+    assert states(job("safety/child_dies_during_stop")) == ["published"]
+    assert "finished" in cli("status", "out").stdout
+
+
 @pytest.mark.parametrize(
     ("thread", "status"), [("stepping", -signal.SIGTERM), ("handled", 42), ("stuck", -signal.SIGTERM)]
 )

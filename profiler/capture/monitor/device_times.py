@@ -111,7 +111,10 @@ class DeviceTimes:
         while self._unread and self._unread[0][0].query() and self._unread[0][1].event.query():
             event, anchor, on_host, action = self._unread.popleft()
             anchor = self._corrected(anchor)
-            at = max(anchor.at + int(anchor.event.elapsed_time(event) * 1e6), on_host)
+            since_anchor = int(anchor.event.elapsed_time(event) * 1e6)
+            at = max(anchor.at + since_anchor, on_host)
+            # No event happens before the host has recorded it. One that seems to shows that its anchor had to wait.
+            self._read_anchor = _Anchor(anchor.event, at - since_anchor)
             action(at, on_host)
 
     def _corrected(self, anchor: _Anchor) -> _Anchor:
@@ -120,5 +123,4 @@ class DeviceTimes:
         if before.event is not anchor.event:
             between = before.event.elapsed_time(anchor.event) * 1e6
             before = _Anchor(anchor.event, max(anchor.at, before.at + int(between * (1 - _MOST_DRIFT))))
-        self._read_anchor = before
         return before

@@ -122,6 +122,13 @@ def test_a_compiled_training_step_is_counted_and_never_recompiled():
     assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
 
 
+def test_one_call_of_a_compiled_function_is_never_in_two_captures():
+    options = ["--set=static_param.every=2", "--set=static_param.warmup_steps=0"]
+    result = cli("run", *WINDOW, *options, job_file("launcher/compiled_step"))
+    assert "inside the same call of a compiled function" in result.stderr
+    assert [steps_in(trace) for trace in traces()] == [[2, 3], [6, 7]]
+
+
 def test_steps_are_still_counted_once_another_tool_has_wrapped_the_optimizers_step():
     Path("job.py").write_text(
         "import torch\n"

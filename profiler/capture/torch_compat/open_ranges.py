@@ -8,6 +8,8 @@ Wrapping `__enter__` instead would break TorchScript, which compiles that method
 """
 
 import contextlib
+import sys
+import traceback
 import weakref
 from typing import Any
 
@@ -15,6 +17,14 @@ import torch
 from torch.autograd.profiler import record_function
 
 from profiler.capture.process.patch import patch
+
+
+def is_below_compiled_function() -> bool:
+    """There torch holds a native range open, which we cannot close. So one call cannot be in two captures."""
+    return any(
+        frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "cleanups" in frame.f_code.co_varnames
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class OpenRanges:

@@ -1,28 +1,30 @@
-"""The diagnosis benchmark's faults across ranks, with the monitor alone: python -m benchmarks.always_on [COUNT [SEED]]
+"""The diagnosis benchmark's faults across ranks, with the monitor alone.
 
 Each job runs with the default settings. Its verdict is what `profiler status` says while it is still running.
 """
 
 import itertools
-import shutil
-import sys
-import tempfile
 import time
-from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from benchmarks.diagnosis import FAULTY_JOBS, HEALTHY_SHARE, draw_faults
+from benchmarks.diagnosis import draw_faults, kinds_of, run_job
 from benchmarks.diagnosis_jobs import SHAPES, agreed, faulty_training
-from benchmarks.forked_ranks import run_ranks
-from benchmarks.scoring import exit_status, new_seed, score
+from benchmarks.running.figures import Median, Rate
 from profiler import Profiler
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.analysis.summary import Finding
 from profiler.store.control import find_jobs
 
+MINUTES = 15
+KINDS = kinds_of(shape for shape, ranks in SHAPES.items() if ranks > 1)
+FIGURES = [
+    Rate("right", "The right rank within 30 s", at_least=0.95),
+    Median("seconds", "The time until it is named", unit=" s"),
+    Rate("alarm", "Healthy jobs with an alarm", at_most=0),
+]
 MOST_SECONDS, LOOK_SECONDS = 30, 3
 ALARMS = ("straggler", "imbalance", "hang", "stall", "slowdown")
 
@@ -46,13 +48,10 @@ def job(shape, faults, rank):
             prof.step()
 
 
-def cases(count, first_seed):
-    shapes = list(SHAPES)
-    drawn = ((seed, shapes[seed % len(shapes)]) for seed in itertools.count(first_seed))
-    across = ((seed, shape, draw_faults(seed, shape)) for seed, shape in drawn if SHAPES[shape] > 1)
-    # Slow transfer has no guilty rank.
-    yield from itertools.islice((case for case in across if case[2][0].kind != "communication"), count)
-    yield from ((seed, shape, []) for seed, shape, _ in itertools.islice(across, round(count * HEALTHY_SHARE)))
+def faults_of_ranks(seed, shape):
+    """Slow transfer has no guilty rank, so it is drawn again."""
+    drawn = (draw_faults(own_seed, shape) for own_seed in itertools.count(seed))
+    return next(faults for faults in drawn if faults[0].kind != "communication")
 
 
 def is_right(faults, findings):
@@ -64,28 +63,13 @@ def is_right(faults, findings):
     return findings[0].id == "straggler" and named <= {fault.rank for fault in faults}
 
 
-def main(count=FAULTY_JOBS, first_seed=None):
-    first_seed = new_seed(first_seed)
-    root, misses, alarms, times = Path(tempfile.mkdtemp(prefix="always-on-")), Counter(), Counter(), []
-    for seed, shape, faults in cases(count, first_seed):
-        folder = root / str(seed)
-        if any(status != 0 for status in run_ranks(folder, SHAPES[shape], partial(job, shape, faults))):
-            sys.exit(f"The job in {folder} failed.")
-        seconds, findings = msgspec.json.decode(
-            (folder / "verdict.json").read_bytes(), type=tuple[float, list[Finding]]
-        )
-        if is_right(faults, findings):
-            times += [seconds] * bool(faults)
-            shutil.rmtree(folder)
-        else:
-            (misses if faults else alarms)[shape] += 1
-            print(f"seed {seed} misses: {shape}, {faults}: {[one.message for one in findings]}", flush=True)
-    score("jobs with faults", count, f"and {round(count * HEALTHY_SHARE)} healthy ones", at_least=FAULTY_JOBS)
-    detail = f"after {sorted(times)[len(times) // 2]:.0f} s at the median; misses: {dict(misses)}"
-    score("right rank within 30 s, share of jobs", 1 - misses.total() / count, detail, at_least=0.95)
-    score("healthy jobs with an alarm", alarms.total(), str(dict(alarms)), at_most=0)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
-    sys.exit(exit_status())
+def trial(kind, seed, folder):
+    shape, _, health = kind.partition(", ")
+    faults = faults_of_ranks(seed, shape) if health == "faulty" else []
+    run_job(folder / "job", shape, partial(job, shape, faults))
+    verdict = (folder / "job" / "verdict.json").read_bytes()
+    seconds, findings = msgspec.json.decode(verdict, type=tuple[float, list[Finding]])
+    if is_right(faults, findings):
+        return {"right": True, "seconds": seconds} if faults else {"alarm": False}
+    miss = f"{faults}: {[finding.message for finding in findings]}"
+    return {"right": False, "miss": miss} if faults else {"alarm": True, "miss": miss}

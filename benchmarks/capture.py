@@ -1,18 +1,45 @@
 """What capturing costs the job, beside stock torch.profiler."""
 
+import functools
 import gc
-import sys
-import tempfile
+import random
 import timeit
 from statistics import fmean, median
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.scoring import exit_status, score, timed
+from benchmarks.running.figures import Median
+from benchmarks.timing import timed
 from benchmarks.workload import idle_stock_profiler, training_step
 from profiler import Profiler
 
-STEPS, ROUNDS, NORMAL_STEPS = 5, 9, 15
+MINUTES = 8
+KINDS = {"idle": 1, "level0": 2, "level1": 2}
+FIGURES = [
+    Median("idle ns", "Idle `step()`", unit=" ns"),
+    Median("idle static", "Times cheaper than stock's, in static mode", at_least=25),
+    Median("idle dynamic", "The same in dynamic mode", at_least=25),
+    Median("idle monitor", "The same with the monitor on", at_least=5),
+    Median("level0 pause", "Pause at level0", unit=" s"),
+    Median("level0 plain", "Of the plain handler's", at_most=0.5),
+    Median("level0 at once", "The same without what later steps lose"),
+    Median("level0 gzip", "Of the gzip handler's", at_most=0.25),
+    Median("level1 pause", "Pause at level1", unit=" s"),
+    Median("level1 plain", "Of the plain handler's", at_most=0.75),
+    Median("level1 at once", "The same without what later steps lose"),
+    Median("level1 gzip", "Of the gzip handler's", at_most=0.25),
+    Median("level0 step", "A recorded step at level0, of stock's", at_most=1.05),
+    Median("level1 step", "A recorded step at level1, of stock's", at_most=1.05),
+]
+STEPS = 5
+NORMAL_STEPS = 15
+
+
+class Window(NamedTuple):
+    step: float
+    pause: float
+    pause_at_once: float
 
 
 def step_cost(profiler, calls):
@@ -24,19 +51,9 @@ def step_cost(profiler, calls):
 def idle_step(folder):
     stock = step_cost(idle_stock_profiler(), 50_000)
     window = {"save_path": folder, "start_step": 10**9, "end_step": 10**9 + 1}
-    modes = {
-        "static": ({}, 25),
-        "dynamic": ({"profile_type": "dynamic"}, 25),
-        "monitor on": ({"monitor": {"enable": True}}, 5),
-    }
-    for name, (config, target) in modes.items():
-        ours = step_cost(Profiler({**config, "static_param": window}), 2_000_000)
-        score(
-            f"idle step(), {name}: times cheaper",
-            stock / ours,
-            f"{ours * 1e9:.0f} ns against {stock * 1e9:.0f} ns",
-            at_least=target,
-        )
+    modes = {"static": {}, "dynamic": {"profile_type": "dynamic"}, "monitor": {"monitor": {"enable": True}}}
+    ours = {name: step_cost(Profiler({**config, "static_param": window}), 2_000_000) for name, config in modes.items()}
+    return {"idle ns": ours["static"] * 1e9} | {f"idle {name}": stock / cost for name, cost in ours.items()}
 
 
 def one_window(profiler, train):
@@ -58,10 +75,10 @@ def one_window(profiler, train):
         else:
             lost += timed(lambda: setattr(profiler, "profiler", None))
     normal += [timed(train) for _ in range(NORMAL_STEPS)]
-    return median(steps), lost + max(sum(after) - len(after) * fmean(normal), 0), lost
+    return Window(median(steps), lost + max(sum(after) - len(after) * fmean(normal), 0), lost)
 
 
-def pause(folder, train, level):
+def pause(folder, train, level, seed):
     def stock(use_gzip):
         return torch.profiler.profile(
             schedule=torch.profiler.schedule(wait=0, warmup=1, active=STEPS, repeat=1),
@@ -75,35 +92,27 @@ def pause(folder, train, level):
         "plain": lambda: stock(False),
         "gzip": lambda: stock(True),
     }
-    runs = {name: [] for name in makers}
-    for round_ in range(ROUNDS):
-        for name in [*makers, *makers][round_ % 3 :][:3]:
-            runs[name].append(one_window(makers[name](), train))
-    steps, pauses = ({name: median(run[at] for run in runs[name]) for name in runs} for at in (0, 1))
-
-    def ratio(peer, at):
-        """Within each round, since the machine's speed drifts between them."""
-        return median(ours[at] / theirs[at] for ours, theirs in zip(runs["ours"], runs[peer], strict=True))
-
-    for peer, target in (("plain", {"level0": 0.5, "level1": 0.75}[level]), ("gzip", 0.25)):
-        score(
-            f"pause at {level}, of the {peer} handler's",
-            ratio(peer, 1),
-            f"{pauses['ours']:.2f} s against {pauses[peer]:.2f} s",
-            at_most=target,
-        )
-    score("the same without the later steps' loss, of the plain handler's", ratio("plain", 2))
-    score(
-        f"recorded step at {level}, of stock's",
-        ratio("plain", 0),
-        f"{steps['ours'] * 1e3:.1f} ms against {steps['plain'] * 1e3:.1f} ms",
-        at_most=1.05,
-    )
+    windows = {name: one_window(makers[name](), train) for name in random.Random(seed).sample(list(makers), 3)}
+    ours = windows["ours"]
+    return {
+        f"{level} pause": ours.pause,
+        f"{level} plain": ours.pause / windows["plain"].pause,
+        f"{level} gzip": ours.pause / windows["gzip"].pause,
+        f"{level} at once": ours.pause_at_once / windows["plain"].pause_at_once,
+        f"{level} step": ours.step / windows["plain"].step,
+    }
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        idle_step(scratch)
-        for level_name in ("level0", "level1"):
-            pause(scratch, training_step(), level_name)
-    sys.exit(exit_status())
+@functools.cache
+def warm_training_step():
+    """A process's first capture imports hundreds of modules, which would count against whichever tool came first."""
+    train = training_step()
+    with torch.profiler.profile():
+        train()
+    return train
+
+
+def trial(kind, seed, folder):
+    if kind == "idle":
+        return idle_step(str(folder))
+    return pause(str(folder), warm_training_step(), kind, seed)

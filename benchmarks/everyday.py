@@ -1,13 +1,22 @@
 """`record()` beside stock torch.profiler's table."""
 
-import sys
 from functools import partial
 
 import torch
 
 import profiler
-from benchmarks.scoring import exit_status, score, timed
+from benchmarks.running.figures import Median
+from benchmarks.timing import timed
 from benchmarks.workload import training_step
+
+MINUTES = 2
+KINDS = {"a small and a large block": 1}
+FIGURES = [
+    Median("small seconds", "`record()` of one small layer", unit=" s"),
+    Median("small", "Of stock's time", at_most=5),
+    Median("large seconds", "`record()` of three steps of the workload", unit=" s"),
+    Median("large", "Of stock's time", at_most=1),
+]
 
 
 def ours(block):
@@ -22,16 +31,17 @@ def stock(block):
     return profile.key_averages().table()
 
 
-def one_off():
-    layer, batch, train = torch.nn.Linear(64, 64), torch.ones(8, 64), training_step()
-    small, large = partial(layer, batch), lambda: [train() for _ in range(3)]
-    score("a small block, the first time, seconds", timed(partial(ours, small)))
-    times = [min(timed(partial(tool, small)) for _ in range(5)) for tool in (ours, stock)]
-    score("a small block, seconds", times[0], f"against stock's {times[1]:.3f}")
-    times = [min(timed(partial(tool, large)) for _ in range(2)) for tool in (ours, stock)]
-    score("a large block, of stock's time", times[0] / times[1], f"{times[0]:.2f} s against {times[1]:.2f}", at_most=1)
+def trial(_kind, _seed, _folder):
+    small = partial(torch.nn.Linear(64, 64), torch.ones(8, 64))
+    train = training_step()
 
+    def large():
+        for _ in range(3):
+            train()
 
-if __name__ == "__main__":
-    one_off()
-    sys.exit(exit_status())
+    values = {}
+    for name, block, repeats in (("small", small, 5), ("large", large, 1)):
+        own, theirs = (min(timed(partial(tool, block)) for _ in range(repeats)) for tool in (ours, stock))
+        values[f"{name} seconds"] = own
+        values[name] = own / theirs
+    return values

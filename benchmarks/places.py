@@ -1,23 +1,31 @@
 """What sampling stacks costs a recorded step, and whether our shares of a Trainer job are py-spy's."""
 
 import gc
-import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import torch
 
-from benchmarks.scoring import exit_status, score, timed
+from benchmarks.py_spy import read_stacks, spy_command
+from benchmarks.running.figures import Median
+from benchmarks.timing import output_of, timed
 from benchmarks.workload import training_step
 from profiler import analyse
 from profiler.capture.recorders.python_samples import PythonSamples
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "slow_trainer.py"
 FUNCTIONS = ("tokenise", "similarity_metric", "on_log", "_save_checkpoint")
-WINDOWS, PAIRS = 40, 5
+WINDOWS = 8
+PAIRS = 5
+
+MINUTES = 5
+KINDS = {"cost": 2, "shares": 1}
+FIGURES = [
+    Median("cost", "A recorded step with stack samples, of one without", at_most=1.03),
+    *(Median(name, f"The share of `{name}`, apart from py-spy's", at_most=5, unit=" points") for name in FUNCTIONS),
+]
 
 
 def sampling_cost():
@@ -39,31 +47,23 @@ def sampling_cost():
             for _ in range(PAIRS):
                 seconds = {is_sampled: step(is_sampled) for is_sampled in (len(ratios) % 2, 1 - len(ratios) % 2)}
                 ratios.append(seconds[1] / seconds[0])
-    low, _, high = quantiles(ratios)
-    score(
-        "recorded step with samples, of one without", median(ratios), f"quartiles {low:.3f}, {high:.3f}", at_most=1.03
-    )
+    return {"cost": median(ratios)}
 
 
 def shares(folder):
-    spy = [Path(sys.executable).with_name("py-spy"), "record", "--idle", "--format=raw", "--output=spy.txt", "--"]
-    for command in ([sys.executable, EXAMPLE], [*spy, sys.executable, EXAMPLE, "--no-profiler"]):
-        subprocess.run(command, cwd=folder, capture_output=True, check=command[0] == sys.executable)
-    stacks = [line.rpartition(" ") for line in Path(folder, "spy.txt").read_text().splitlines()]
-    in_loop = [(stack, int(count)) for stack, _, count in stacks if "_inner_training_loop (" in stack]
-    findings = analyse(Path(folder, "profiling")).captures[0].findings
+    output_of([sys.executable, EXAMPLE])
+    # py-spy's own status is often 1 when its child has ended well.
+    subprocess.run([*spy_command("spy.txt"), "--", sys.executable, EXAMPLE, "--no-profiler"], capture_output=True)
+    in_loop = [stack for stack in read_stacks(folder / "spy.txt") if stack.has_function("_inner_training_loop")]
+    samples = sum(stack.samples for stack in in_loop)
+    findings = analyse(folder / "profiling").captures[0].findings
+    values = {}
     for function in FUNCTIONS:
-        theirs = sum(count for stack, count in in_loop if re.search(rf"[;.]{function} \(", stack)) / sum(
-            one[1] for one in in_loop
-        )
+        theirs = sum(stack.samples for stack in in_loop if stack.has_function(function)) / samples
         found = [finding for finding in findings if (finding.where or "").endswith(f" in {function}")]
-        ours = sum(finding.share for finding in found)
-        detail = f"{ours:.1%} against {theirs:.1%}, at {found[0].where if found else 'no place'}"
-        score(f"{function}: points from py-spy's share", abs(ours - theirs) * 100 if found else 100, detail, at_most=5)
+        values[function] = 100 * abs(sum(finding.share for finding in found) - theirs) if found else 100
+    return values
 
 
-if __name__ == "__main__":
-    sampling_cost()
-    with tempfile.TemporaryDirectory() as scratch:
-        shares(scratch)
-    sys.exit(exit_status())
+def trial(kind, _seed, folder):
+    return sampling_cost() if kind == "cost" else shares(folder)

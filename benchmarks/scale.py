@@ -3,20 +3,29 @@
 import gzip
 import json
 import random
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 from isal import igzip
 
-from benchmarks.scoring import exit_status, score, timed, whole_process
-from profiler import analyse
-from profiler.analysis.loading.stored import save_summary, summarise_file
+from benchmarks.blame import blame_of, summarise_on_its_node
+from benchmarks.running.figures import Median, Rate
+from benchmarks.timing import output_of, timed
 from profiler.store.layout import RankFiles
 
+MINUTES = 10
+KINDS = {"128 and 1,024 ranks": 1}
+FIGURES = [
+    Rate("named", "The slow rank alone is named, at both sizes", at_least=1),
+    Median("reading", "Reading 1,024 traces, in one process", unit=" s"),
+    Median("reading growth", "Its time for each rank, of 128 ranks'", at_most=1.2),
+    Median("combining", "Combining their summaries", unit=" s"),
+    Median("combining growth", "Its time for each rank, of 128 ranks'", at_most=1.2),
+    Median("gigabytes", "Its peak memory", at_most=1, unit=" GB"),
+]
+FEW = 128
+MANY = 1024
 VARIANTS = 16
 
 
@@ -50,15 +59,11 @@ def simulate(folder, ranks, straggler, healthy, slow):
         RankFiles(folder, rank).trace.write_bytes(gzip.compress(f'{head[:-1]}, "traceEvents": '.encode()) + body)
 
 
-def summarise_on_its_node(folder, rank):
-    files = RankFiles(folder, rank)
-    save_summary(str(files.summary), summarise_file(str(files.trace)), files.trace.stat().st_size)
-
-
-def main(folder):
-    subprocess.run([sys.executable, "-m", "profiler", "demo", "-o", folder / "demo"], check=True, capture_output=True)
+def trial(_kind, seed, folder):
+    output_of([sys.executable, "-m", "profiler", "demo", "-o", folder / "demo"])
     healthy, slow = (list(variants(trace)) for trace in sorted(folder.rglob("*.pt.trace.json.gz")))
-    stragglers = {128: 89, 1024: 716}
+    draw = random.Random(seed)
+    stragglers = {ranks: draw.randrange(ranks) for ranks in (FEW, MANY)}
     for ranks, straggler in stragglers.items():
         simulate(folder / str(ranks), ranks, straggler, healthy, slow)
 
@@ -66,24 +71,14 @@ def main(folder):
     reading = Counter()
     turns = sorted((rank / ranks, ranks, rank) for ranks in stragglers for rank in range(ranks))
     for _, ranks, rank in turns:
-        reading[ranks] += timed(partial(summarise_on_its_node, folder / str(ranks), rank))
-    combining, peaks = {}, {}
-    for ranks, straggler in stragglers.items():
-        capture = folder / str(ranks)
-        combining[ranks], peaks[ranks] = min(whole_process("-m", "profiler", "analyse", capture) for _ in range(3))
-        (found,) = [finding for finding in analyse(capture).captures[0].findings if finding.id == "straggler"]
-        score(f"{ranks} ranks: the planted straggler is named", found.ranks == [straggler], found.message, at_least=1)
-    for stage, seconds in (("reading every trace", reading), ("combining the summaries", combining)):
-        score(
-            f"{stage}: time for each rank, of 128's",
-            seconds[1024] / seconds[128] / 8,
-            f"{seconds[1024]:.1f} s against {seconds[128]:.1f} s",
-            at_most=1.2,
-        )
-    score("combining 1,024 summaries, GB", peaks[1024] / 1e9, at_most=1)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
-    sys.exit(exit_status())
+        reading[ranks] += timed(partial(summarise_on_its_node, RankFiles(folder / str(ranks), rank)))
+    few_named, few_seconds, _ = blame_of(folder / str(FEW))
+    many_named, seconds, peak = blame_of(folder / str(MANY))
+    return {
+        "named": few_named == [[stragglers[FEW]]] and many_named == [[stragglers[MANY]]],
+        "reading": reading[MANY],
+        "reading growth": reading[MANY] / reading[FEW] * FEW / MANY,
+        "combining": seconds,
+        "combining growth": seconds / few_seconds * FEW / MANY,
+        "gigabytes": peak / 1e9,
+    }

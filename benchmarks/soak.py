@@ -1,4 +1,4 @@
-"""Seeded jobs under windows, forks, signals and storage faults: python -m benchmarks.soak [COUNT [FIRST_SEED]]
+"""Seeded jobs under windows, forks, signals and storage faults.
 
 Each runs once without the profiler, and once with a Profiler of its own or under `profiler run`.
 """
@@ -18,7 +18,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -32,13 +31,19 @@ import torch
 
 from benchmarks.forked_ranks import run_ranks
 from benchmarks.program_habits import HABITS, outcome_of
-from benchmarks.scoring import exit_status, new_seed, score
+from benchmarks.running.figures import Rate
 from benchmarks.soak_jobs import SHAPES
 from profiler import Profiler
 from profiler.cli.main import main as run_command
 from profiler.store.monitor_record import read_monitor_record
 
-SCHEDULES = 300
+MINUTES = 8
+AT_ONCE = 3
+KINDS = {"own Profiler": 2, "run": 1, "run with no config": 1}
+FIGURES = [
+    Rate("harmed", "Jobs whose exit status or losses changed", at_most=0, is_promise=True),
+    Rate("lost", "Jobs with a window or a step that is not accounted for", at_most=0),
+]
 # A job may wait for its traces for stop_timeout, which is 120 s.
 HANG_SECONDS = 180
 kept = []
@@ -139,7 +144,7 @@ class Schedule:
     """For some steps, the name of something that programs do with their model or their process."""
 
     @classmethod
-    def drawn(cls, seed):
+    def drawn(cls, mode, seed):
         draw = random.Random(seed)
         shape, steps, length = draw.choice(list(SHAPES)), draw.randint(5, 10), draw.randint(1, 3)
         start = draw.randint(0, 4)
@@ -168,7 +173,6 @@ class Schedule:
         is_off_main_thread = shape == "threads" and draw.random() < 0.7
         ending = "stop" if is_off_main_thread else draw.choice(["stop", *ENDINGS])
         events = {draw.randrange(steps): name for name in names}
-        mode = draw.choice(["own Profiler", "own Profiler", "run", "run with no config"])
         if shape == "many operators in a step":
             mode = "run with no config"
         if mode == "run with no config":
@@ -306,12 +310,12 @@ def unmonitored(schedule, folder, rank):
             yield f"the monitor's records have {found}"
 
 
-def try_schedule(root, seed):
-    """Returns what went wrong with the job, what went wrong with its windows, and the windows' states."""
-    schedule, states = Schedule.drawn(seed), Counter()
+def trial(mode, seed, root):
+    schedule = Schedule.drawn(mode, seed)
+    states = Counter()
     ranks = range(SHAPES[schedule.shape][0])
     outcomes = []
-    for folder in (root / str(seed) / "off", root / str(seed) / "on"):
+    for folder in (root / "off", root / "on"):
         statuses = run_ranks(folder, len(ranks), partial(job, schedule, folder.name == "on"), seconds=HANG_SECONDS)
         outcomes.append((statuses, [path.read_text() for path in sorted(folder.glob("losses?"))]))
     is_same = outcomes[0] == outcomes[1] and len(outcomes[0][1]) == len(ranks) and None not in outcomes[0][0]
@@ -321,40 +325,7 @@ def try_schedule(root, seed):
     capturing = [] if harm else ranks if schedule.config["ranks"] == "all" else [0]
     lost = [fault for rank in capturing for fault in unaccounted(schedule, folder, rank, states)]
     lost += [fault for rank in ranks for fault in unmonitored(schedule, folder, rank) if not harm]
+    values = {"harmed": bool(harm), "lost": bool(lost), "windows": states.total()}
     if harm or lost:
-        print(f"seed {seed}, in {root / str(seed)}: {schedule}: {harm + lost}", flush=True)
-    else:
-        shutil.rmtree(root / str(seed), ignore_errors=True)
-    return bool(harm), bool(lost), states
-
-
-def main(count=SCHEDULES, first_seed=None):
-    first_seed = new_seed(first_seed)
-    root = Path(tempfile.mkdtemp(prefix="soak-"))
-    seeds, lanes = range(first_seed, first_seed + count), 3
-
-    def lane(number):
-        (root / f"lane{number}").write_text(json.dumps([try_schedule(root, seed) for seed in seeds[number::lanes]]))
-        os._exit(0)
-
-    for pid in [os.fork() or lane(number) for number in range(lanes)]:
-        os.waitpid(pid, 0)
-    results = [result for number in range(lanes) for result in json.loads((root / f"lane{number}").read_text())]
-    harmed, lost, states = zip(*results, strict=True)
-    windows = sum(map(Counter, states), Counter())
-    modes = Counter(Schedule.drawn(seed).mode for seed in seeds)
-    score("schedules run", len(results), f"{dict(modes)}", at_least=SCHEDULES)
-    score("jobs whose exit status or losses changed", sum(harmed), at_most=0)
-    score(
-        "jobs with a window or a step not accounted for",
-        sum(lost),
-        f"{windows.total()} windows: {dict(windows)}",
-        at_most=0,
-    )
-    if not any(harmed + lost):
-        shutil.rmtree(root)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
-    sys.exit(exit_status())
+        values["miss"] = f"{harm + lost} in {schedule}"
+    return values

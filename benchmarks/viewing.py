@@ -1,4 +1,4 @@
-"""Our tab beside torch-tb-profiler, and the single file with a million events. Needs Chromium."""
+"""Our tab beside torch-tb-profiler, and the single file with a million events. It needs Chromium."""
 
 import contextlib
 import json
@@ -6,19 +6,27 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
-from pathlib import Path
 from statistics import median
 
 import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks.big_traces import repeat_trace
-from benchmarks.scoring import exit_status, score, whole_process
+from benchmarks.running.figures import Median
+from benchmarks.timing import whole_process
 from benchmarks.workload import write_trace
 
+MINUTES = 5
+KINDS = {"first view": 3, "single file": 1}
+FIGURES = [
+    Median("seconds", "Our tab's first view of a 100 MB trace", unit=" s"),
+    Median("sooner", "Times sooner than torch-tb-profiler's server has loaded it", at_least=5),
+    Median("megabytes", "The single file for 1.2 million events, with a thinned timeline", at_most=15, unit=" MB"),
+    Median("frame", "A frame of that timeline while zooming and panning, without a GPU", unit=" ms"),
+    Median("slow frame", "The same at the 95th percentile", at_most=33.3, unit=" ms"),
+]
 # TensorBoard with one plugin, so that neither's work delays the other.
 SERVER = """
 import importlib, sys
@@ -79,40 +87,29 @@ def ours_shown(page, logdir):
         return elapsed
 
 
-def main(folder, page):
-    (folder / "log").mkdir()
-    trace = write_trace(folder / "log" / "w.pt.trace.json", steps=10)
-    theirs, ours = (
-        median(theirs_loaded(trace.parent) for _ in range(3)),
-        median(ours_shown(page, trace.parent) for _ in range(3)),
-    )
-    score(
-        "100 MB: first view, times sooner than theirs is loaded",
-        theirs / ours,
-        f"{ours:.2f} s against {theirs:.1f} s",
-        at_least=5,
-    )
+def first_view(page, trace):
+    theirs = theirs_loaded(trace.parent)
+    ours = ours_shown(page, trace.parent)
+    return {"seconds": ours, "sooner": theirs / ours}
 
+
+def single_file(page, trace, folder):
     report = folder / "report.html"
     whole_process("-m", "profiler", "report", repeat_trace(trace, folder / "big" / "w.pt.trace.json", 5), "-o", report)
     page.goto(report.as_uri())
-    events = page.get_by_text(" events").inner_text().split(" · ")[1]
-    score("the single file, MB", report.stat().st_size / 1e6, events, at_most=15)
     page.get_by_role("tab", name="Timeline").click()
     page.get_by_text("Showing").wait_for()
     frames = page.evaluate(FRAME_TIMES)
-    score(
-        "timeline: 95th percentile frame, of a 60 Hz frame",
-        frames[len(frames) * 95 // 100] / 16.7,
-        f"median {median(frames):.1f} ms, without a GPU",
-        at_most=2,
-    )
+    slow_frame = frames[len(frames) * 95 // 100]
+    return {"megabytes": report.stat().st_size / 1e6, "frame": median(frames), "slow frame": slow_frame}
 
 
-if __name__ == "__main__":
+def trial(kind, _seed, folder):
     if not (chromium := shutil.which("chromium")):
-        sys.exit("This benchmark needs chromium on PATH.")
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        raise RuntimeError("This benchmark needs chromium on PATH.")
+    (folder / "log").mkdir()
+    trace = write_trace(folder / "log" / "w.pt.trace.json", steps=10)
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-        main(Path(scratch), browser.new_page(viewport={"width": 1400, "height": 900}))
-    sys.exit(exit_status())
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        return first_view(page, trace) if kind == "first view" else single_file(page, trace, folder)

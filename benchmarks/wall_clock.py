@@ -1,4 +1,4 @@
-"""Is every second accounted for, and is the job's state right? python -m benchmarks.wall_clock [SEED [JOBS]]
+"""Is every second accounted for, and is the job's state right?
 
 Each job notes what it really does. One that fails is started again, as Slurm would.
 """
@@ -9,25 +9,34 @@ import random
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.scoring import exit_status, new_seed, score
+from benchmarks.running.figures import Median, Rate
 from profiler import analyse
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.store.control import find_jobs
 
-JOB, HANG_SECONDS, AT_ONCE = Path(__file__).with_name("wall_clock_job.py"), 4, 3
+MINUTES = 15
+AT_ONCE = 3
+KINDS = {"plain": 1, "lightning": 1, "transformers": 1}
+FIGURES = [
+    Rate("accounted", "Every activity is within 3% of the wall clock", at_least=0.95),
+    Median("error", "A job's worst activity is off by", unit="%"),
+    Rate("states", "Every attempt's state is right", at_least=1),
+    Rate("hang found", "Planted hangs that are found", at_least=1),
+    Rate("false hang", "Jobs with a hang that was not planted", at_most=0),
+]
+JOB = Path(__file__).with_name("wall_clock_job.py")
+HANG_SECONDS = 4
 FINAL_STATE = {None: "finished", "crash": "failed", "kill": "killed", "hang": "killed"}
 
 
-def draw_plan(draw, number):
+def draw_plan(draw, framework):
     fault, epoch_steps = draw.choice([None, None, "crash", "kill", "hang"]), draw.randint(25, 45)
     return {
-        "framework": ("plain", "lightning", "transformers")[number % 3],
+        "framework": framework,
         "ranks": draw.choice([1, 1, 2]),
         "startup_seconds": draw.uniform(0, 4),
         "epochs": 3,
@@ -112,59 +121,38 @@ def true_seconds(plan, truth, began, killed_at, is_last):
     return seconds, reached
 
 
-def trial(seed, number):
-    plan = draw_plan(random.Random(f"{seed} {number}"), number)
-    plans = [plan, *[plan | {"fault": None, "epochs": 1}] * bool(plan["fault"])]
-    with tempfile.TemporaryDirectory(prefix="wall-clock-") as name:
-        folder, truth, hangs, reached = Path(name), Counter(), [], None
-        for own in plans:
-            began, is_hung, killed_at = attempt(own, folder)
-            truth["down"] += began - (reached or began)
-            seconds, reached = true_seconds(own, read_truth(folder), began, killed_at, own is plans[-1])
-            truth.update(seconds)
-            hangs.append(is_hung)
-        summary = analyse(folder / "out")
+def trial(framework, seed, folder):
+    plan = draw_plan(random.Random(seed), framework)
+    plans = [plan, plan | {"fault": None, "epochs": 1}] if plan["fault"] else [plan]
+    truth = Counter()
+    hangs = []
+    reached = None
+    for own in plans:
+        began, is_hung, killed_at = attempt(own, folder)
+        truth["down"] += began - (reached or began)
+        seconds, reached = true_seconds(own, read_truth(folder), began, killed_at, own is plans[-1])
+        truth.update(seconds)
+        hangs.append(is_hung)
+    summary = analyse(folder / "out")
     clock = summary.wall_clock
     errors = {name: clock.seconds_in(name) - truth[name] for name in {*truth, *(part.activity for part in clock.parts)}}
     worst = max(errors, key=lambda name: abs(errors[name]))
-    error, states = abs(errors[worst]) / truth.total(), [one.state for one in clock.attempts]
-    has_false_hang = any(hangs[plan["fault"] == "hang" :]) or sum(
-        any(one.id == "hang" and one.fix != "find_cause_of_death" for one in run.findings) for run in summary.runs
-    ) > (plan["fault"] == "hang")
-    kind = f"{plan['framework']} on {plan['ranks']}, {plan['fault']} in {plan['fault_in']}"
-    print(f"{number} {kind}: {truth.total():.0f} s, {states}, hung {hangs}, {worst} {errors[worst]:+.2f} s", flush=True)
-    return (
-        error,
-        states == [FINAL_STATE[own["fault"]] for own in plans],
-        plan["fault"] == "hang",
-        hangs[0],
-        has_false_hang,
+    error = abs(errors[worst]) / truth.total()
+    states = [own.state for own in clock.attempts]
+    planted_hangs = int(plan["fault"] == "hang")
+    told_hangs = sum(
+        any(finding.id == "hang" and finding.fix != "find_cause_of_death" for finding in run.findings)
+        for run in summary.runs
     )
-
-
-def main(seed=None, jobs=60):
-    seed, jobs = new_seed(seed), int(jobs)
-    with ThreadPoolExecutor(AT_ONCE) as threads:
-        errors, are_right, planted, found, false = zip(
-            *threads.map(lambda number: trial(seed, number), range(jobs)), strict=True
-        )
-    score(
-        "every activity within 3% of the wall clock, share of jobs",
-        sum(one <= 0.03 for one in errors) / jobs,
-        f"of {jobs}",
-        at_least=0.95,
-    )
-    score("the worst activity's error, median share of the wall clock", sorted(errors)[jobs // 2])
-    score("every attempt's state is right, share of jobs", sum(are_right) / jobs, at_least=1)
-    score(
-        "planted hangs that were missed",
-        sum(one and not seen for one, seen in zip(planted, found, strict=True)),
-        f"of {sum(planted)}",
-        at_most=0,
-    )
-    score("jobs with a false hang", sum(false), at_most=0)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
-    sys.exit(exit_status())
+    values = {
+        "accounted": error <= 0.03,
+        "error": 100 * error,
+        "states": states == [FINAL_STATE[own["fault"]] for own in plans],
+        "false hang": any(hangs[planted_hangs:]) or told_hangs > planted_hangs,
+    }
+    if planted_hangs:
+        values["hang found"] = hangs[0]
+    if values["false hang"] or not (values["accounted"] and values["states"] and values.get("hang found", True)):
+        job = f"{plan['ranks']} ranks, {plan['fault']} in {plan['fault_in']}, {truth.total():.0f} s"
+        values["miss"] = f"{job}: {states}, hung {hangs}, and {worst} is off by {errors[worst]:+.2f} s."
+    return values

@@ -2,23 +2,34 @@ GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard .venv/dev),.venv/bin/python,python3
 PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
-PYTEST = $(BIN)/pytest
+BENCH_BIN := .venv-bench/bin
+PARALLEL := -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
+GPU_RECORDINGS ?= gpu-recordings
 
-.PHONY: demo test coverage lint bench test-install test-models test-torch test-gpu
+.PHONY: demo test test-slow test-all coverage recordings lint bench bench-tables test-install test-models test-torch test-gpu
 
 demo: .venv/base
 	$(BIN)/profiler demo
 
 test: .venv/dev
-	$(PYTEST) -n 2 --dist worksteal -m 'not real_models and not alone'
-	$(BIN)/pytest -m alone
+	$(PYTEST) -m 'not slow and not real_models'
 
-# The same tests, then the share of each file's lines that they ran. Tests that read real step times run unmeasured.
+test-slow: .venv/dev
+	$(PYTEST) -m 'slow and not real_models'
+
+test-all: .venv/dev
+	$(PYTEST)
+
+# All of the tests, then the share of each file's lines that they ran.
 coverage: .venv/dev
 	$(BIN)/coverage erase
-	$(MAKE) test PYTEST='COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage run -m pytest'
+	COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage run -m pytest $(PARALLEL)
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report
+
+recordings: .venv/dev
+	$(BIN)/python tests/recordings.py $(ONLY)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -26,12 +37,17 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: .venv-bench/installed
+	$(BENCH_BIN)/python -m benchmarks $(ONLY) $(if $(MINUTES),--minutes $(MINUTES))
+
+bench-tables: .venv/dev
+	$(BIN)/python -m benchmarks.publish $(ONLY)
 
 # It installs nothing, so that it runs where the GPU is. That Python needs our dependencies, pytest and hypothesis.
+# The tests keep to 430 s by themselves, and `timeout` is there for a pytest that is stuck in the driver.
 test-gpu:
-	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m pytest tests/gpu -m gpu
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} GPU_RECORDINGS='$(GPU_RECORDINGS)' HF_HUB_OFFLINE=1 \
+		timeout --foreground --kill-after=5 470 $(GPU_PYTHON) -m pytest tests/gpu -m gpu --verbose
 
 # What a user gets: the wheel, outside the checkout, with the newest release of every dependency but torch.
 test-install:
@@ -44,7 +60,7 @@ test-models: .venv/dev
 test-torch:
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
 	.venv-torch-$(TORCH)/bin/pip install -q 'torch==$(TORCH)' -e '.[test]'
-	.venv-torch-$(TORCH)/bin/pytest -n 2 --dist worksteal -m 'not alone' tests/capture tests/watcher
+	.venv-torch-$(TORCH)/bin/pytest $(PARALLEL) tests/capture tests/watcher
 
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -53,4 +69,10 @@ test-torch:
 
 .venv/dev: .venv/base
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# The libraries of the benchmarks change what transformers imports, so the tests do without them.
+.venv-bench/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH_BIN)/pip install -q -c constraints.txt -e '.[peers,field]'
 	touch $@

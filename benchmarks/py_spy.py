@@ -23,10 +23,17 @@ class Stack(NamedTuple):
         return any(frame.function.rpartition(".")[2] == name for frame in self.frames)
 
 
-def spy_command(output):
-    """It samples threads that wait too, since a wait takes the job's time like anything else."""
+def spy_command(output, with_waits=True):
+    """A wait takes a job's time like anything else, so threads that wait are sampled too."""
     spy = Path(sys.executable).with_name("py-spy")
-    return [spy, "record", "--idle", "--full-filenames", "--format=raw", f"--output={output}"]
+    return [
+        spy,
+        "record",
+        "--full-filenames",
+        "--format=raw",
+        f"--output={output}",
+        *(["--idle"] if with_waits else []),
+    ]
 
 
 def read_stacks(path):

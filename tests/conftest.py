@@ -1,9 +1,8 @@
-import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import JOBS, cli, free_port, python_path, serving
+from support import cli, free_port, prepare_environment, serving
 
 pytest_plugins = ["object_store"]
 
@@ -12,9 +11,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KINETO_LOG_LEVEL="6", PYTHONPATH=python_path(JOBS))
-for variable in ("PROFILER_CONFIG", "RANK", "WORLD_SIZE", "SLURM_PROCID"):
-    os.environ.pop(variable, None)
+prepare_environment()
 
 
 @pytest.fixture(autouse=True)

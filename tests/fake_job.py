@@ -51,7 +51,8 @@ def describe_job(**changes):
 class FakeJob(Process):
     def __init__(self, job=None, **monitor):
         described = describe_job(monitor=MonitorParam(enable=True, **monitor), **job or {})
-        self.journal, self.now = JournalWriter(Path(f"{described.run}.journal"), described), described.began_ns
+        self.journal = JournalWriter(Path(f"{described.run}-{described.rank}.journal"), described)
+        self.now = described.began_ns
         self.stack_below = []
         self.messages, self.stack, self.stacks_from_outside = [], [MAIN, TRAIN], {}
         self.runs_python, self.suspended, self.died = True, False, None
@@ -87,10 +88,14 @@ class FakeJob(Process):
 
     def end(self):
         """Returns the run, as analysis has it."""
+        self.stop()
+        return analyse("out").runs[0]
+
+    def stop(self):
         if not self.died:
             self.journal.add_note(Ended(STOP_WAS_CALLED, self.now))
-        self.watcher.look(self.now), self.watcher.finish()
-        return analyse("out").runs[0]
+        self.watcher.look(self.now)
+        self.watcher.finish()
 
     def events(self):
         return [(one.kind, one.step) for one in self.messages if isinstance(one, News)]

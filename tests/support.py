@@ -26,23 +26,36 @@ SHARED_TRACES = ROOT.parent / "shared" / "traces"
 needs_gpu_traces = pytest.mark.skipif(
     not SHARED_TRACES.is_dir(), reason=f"the real GPU traces are not in {SHARED_TRACES}"
 )
+job_seconds = 360
+"""How long one job may take. `make test-gpu` lowers it."""
+
+
+def prepare_environment():
+    """For this process, and so for every job that it starts."""
+    os.environ.update(OMP_NUM_THREADS="1", KINETO_LOG_LEVEL="6", PYTHONPATH=python_path(JOBS))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    for variable in ("PROFILER_CONFIG", "RANK", "WORLD_SIZE", "SLURM_PROCID"):
+        os.environ.pop(variable, None)
 
 
 def python(*arguments, status=0, env=None, cwd=None, ranks=1, fresh=False):
-    """`fresh` asks for an interpreter of its own, where what happens before `import torch` matters."""
+    """`fresh` asks for an interpreter of its own, where what happens before `import torch` matters.
+
+    With `status=None`, any exit status will do.
+    """
     arguments, environment = list(map(str, arguments)), {**os.environ, **(env or {})}
     is_ours = arguments[:2] == ["-m", "profiler"] or arguments[0].endswith(".py")
     if fresh or not is_ours or environment.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
         command = [sys.executable, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=360, env=environment, cwd=cwd)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=job_seconds, env=environment, cwd=cwd)
     else:
         script = Path(cwd or ".", arguments[0])
         needs_compiler = not script.is_file() or re.search(
             r"optim|compile|transformers|_functional", script.read_text()
         )
         modules = WITH_COMPILER if needs_compiler else LIGHT
-        result = run_forked(arguments, [environment | one for one in rank_variables(ranks)], cwd, modules, timeout=360)
-    assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
+        result = run_forked(arguments, [environment | one for one in rank_variables(ranks)], cwd, modules, job_seconds)
+    assert status in (None, result.returncode), f"{result.stdout}\n{result.stderr}"
     return result
 
 

@@ -100,6 +100,7 @@ def test_generation_has_its_first_token_and_its_rate(beams):
     assert next(iter(found.prefill_causes)) == "python"
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_a_table_and_survives_a_cell_that_fails():
     manager = KernelManager(transport="ipc", ip=os.path.join(tempfile.gettempdir(), "k"))
     manager.start_kernel()

@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-EPOCHS = 2
+EPOCHS = 4
 
 accelerator = Accelerator(cpu=True)
 layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2)

@@ -3,7 +3,7 @@
 import reporting
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 
-IMAGES = 6
+IMAGES = 16
 DEFAULT_DENOISING_STEPS = 50
 
 model = UNet2DModel(

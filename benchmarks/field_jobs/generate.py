@@ -6,7 +6,7 @@ from transformers import LlamaForCausalLM
 
 tokenizer = texts.make_tokenizer()
 model = LlamaForCausalLM(texts.decoder_config()).eval()
-prompts = texts.sentences(30)
+prompts = texts.sentences(100)
 answers = []
 with reporting.loop(lambda: len(answers) / len(prompts)):
     for prompt in prompts:

@@ -6,7 +6,7 @@ from torch_geometric.datasets import FakeDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN, global_mean_pool
 
-EPOCHS = 16
+EPOCHS = 60
 
 graphs = FakeDataset(num_graphs=640, avg_num_nodes=40, avg_degree=4, num_classes=4, task="graph")
 loader = DataLoader(graphs, batch_size=32, shuffle=True)

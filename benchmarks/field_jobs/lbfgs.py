@@ -4,11 +4,11 @@ import reporting
 import torch
 from torch import nn
 
-UPDATES = 20
+UPDATES = 40
 
 model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
 optimizer = torch.optim.LBFGS(model.parameters())
-points = torch.rand(2000, 1, requires_grad=True)
+points = torch.rand(4000, 1, requires_grad=True)
 ends = torch.tensor([[0.0], [1.0]])
 evaluations = []
 losses = []
@@ -18,7 +18,7 @@ def closure():
     optimizer.zero_grad()
     (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
     (curvature,) = torch.autograd.grad(slope.sum(), points, create_graph=True)
-    loss = (curvature + torch.sin(20 * points)).square().mean() + model(ends).square().mean()
+    loss = (curvature + 400 * torch.sin(20 * points)).square().mean() + model(ends).square().mean()
     loss.backward()
     evaluations.append(loss.item())
     return loss

@@ -39,7 +39,7 @@ def digits(count):
 training = DataLoader(digits(3200), batch_size=64, shuffle=True)
 validation = DataLoader(digits(640), batch_size=64)
 model = Classifier()
-trainer = lightning.Trainer(max_epochs=4)
-with reporting.loop(lambda: trainer.global_step / 200):
+trainer = lightning.Trainer(max_epochs=8)
+with reporting.loop(lambda: trainer.global_step / 400):
     trainer.fit(model, training, validation)
 reporting.report(model.parameters(), updates=trainer.global_step)

@@ -3,7 +3,7 @@
 import reporting
 from stable_baselines3 import DQN
 
-TIMESTEPS = 10_000
+TIMESTEPS = 20_000
 
 agent = DQN("MlpPolicy", "CartPole-v1", seed=reporting.SEED)
 with reporting.loop(lambda: agent.num_timesteps / TIMESTEPS):

@@ -3,7 +3,7 @@
 import reporting
 from stable_baselines3 import PPO
 
-TIMESTEPS = 4 * 2048
+TIMESTEPS = 8 * 2048
 
 agent = PPO("MlpPolicy", "CartPole-v1", seed=reporting.SEED)
 with reporting.loop(lambda: agent.num_timesteps / TIMESTEPS):

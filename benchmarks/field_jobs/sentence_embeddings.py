@@ -8,7 +8,7 @@ from transformers import BertModel
 BertModel(texts.encoder_config()).save_pretrained("encoder")
 texts.make_tokenizer().save_pretrained("encoder")
 model = SentenceTransformer("encoder")
-files = [texts.sentences(320) for _ in range(20)]
+files = [texts.sentences(320) for _ in range(32)]
 embeddings = []
 with reporting.loop(lambda: len(embeddings) / len(files)):
     for sentences in files:

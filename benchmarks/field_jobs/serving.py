@@ -11,7 +11,7 @@ import uvicorn
 from pydantic import BaseModel
 from torch import nn
 
-REQUESTS = 600
+REQUESTS = 1600
 answers = []
 """Each request's number and scores, in the order in which they came."""
 

@@ -134,11 +134,8 @@ class Run:
     def _keep(self, lane):
         values = lane.answer()
         seconds = time.monotonic() - lane.began
+        values = {key: _for_publishing(value, lane.folder) for key, value in values.items()}
         miss = values.pop("miss", "")
-        # These lines get published, so they hold no path of this machine.
-        for folder in (lane.folder, sys.prefix, sys.base_prefix, ROOT):
-            miss = miss.replace(f"{folder}/", "").replace(str(folder), ".")
-        values = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in values.items()}
         date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         short_miss = miss[:MAX_MISS_CHARACTERS]
         trial = Trial(self._commit, self._machine, date, lane.kind, lane.seed, round(seconds, 1), values, short_miss)
@@ -151,3 +148,13 @@ class Run:
             print(f"{lane.kind}, with the seed {lane.seed}: {miss}\n  Its files are in {kept}", flush=True)
         else:
             shutil.rmtree(lane.folder, ignore_errors=True)
+
+
+def _for_publishing(value, trial_folder):
+    """A number gets four digits, and a text loses the paths of this machine."""
+    if isinstance(value, float):
+        return float(f"{value:.4g}")
+    if isinstance(value, str):
+        for folder in (trial_folder, trial_folder.parent, sys.prefix, sys.base_prefix, ROOT):
+            value = value.replace(f"{folder}/", "")
+    return value

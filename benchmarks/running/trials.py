@@ -26,7 +26,7 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     seed: int
     seconds: float
-    values: dict[str, bool | int | float]
+    values: dict[str, bool | int | float | str]
     miss: str = ""
 
 

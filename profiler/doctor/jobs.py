@@ -26,15 +26,18 @@ _STEP_SECONDS, _PACE_SECONDS, _MONITORED_STEPS = 0.04, 3.0, 80
 
 
 class Training:
-    """Large matmuls, repeated until a step takes about 40 ms on this device."""
+    """Large matmuls, repeated until a step takes about that long on this device. It has nothing to find."""
 
-    def __init__(self, device: Any) -> None:
-        width = 512 if device.type == "cpu" else 2048
+    def __init__(self, device: Any, step_seconds: float = _STEP_SECONDS) -> None:
+        width = 512 if device.type == "cpu" else 8192
+        self.dtype = _fastest_dtype(device)
         self.wait = synchronizer(device) or (lambda: None)
-        self._model = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Linear(width, width)).to(device)
+        layers = [torch.nn.Linear(width, width, device=device, dtype=self.dtype) for _ in range(2)]
+        self._model = torch.nn.Sequential(*layers)
         self._optimizer = torch.optim.SGD(self._model.parameters(), 1e-6)
-        self._batch, self._repeats = torch.randn(width, width, device=device), 1
-        self._repeats = max(round(_STEP_SECONDS / self.seconds(self.step)), 1)
+        self._batch = torch.randn(width, width, device=device, dtype=self.dtype)
+        self._repeats = 1
+        self._repeats = max(round(step_seconds / self.seconds(self.step)), 1)
 
     def step(self) -> None:
         for _ in range(self._repeats):
@@ -51,6 +54,14 @@ class Training:
             action()
             lengths.append(time.perf_counter() - began)
         return median(lengths)
+
+
+def _fastest_dtype(device: Any) -> Any:
+    """In fp32, an accelerator's slow matmuls would be a finding of their own, and outrank a planted fault."""
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
 def machine(device: Any, _folder: str) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import inf
 from statistics import median_low
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from profiler.store.attempt import Seconds
 from profiler.store.held_memory import Bytes, HeldMemory
@@ -57,7 +57,8 @@ class MemoryHistory(Struct, kw_only=True):
     """What is still growing."""
     host_limit: Bytes | None = None
     """This rank's memory and all that is still free, on the host and in its cgroups."""
-    dev_shm_limit: Bytes | None = None
+    dev_shm_limit: Annotated[int, Meta(ge=0)] | None = None
+    """Where /dev/shm has no limit, gVisor gives a size of nearly 2**63."""
     device_limit: Bytes | None = None
     device_reserved: Bytes | None = None
     has_oom_counter: bool = False

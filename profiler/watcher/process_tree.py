@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from profiler.store.memory_history import Level
 
-_FIGURE = re.compile(rb"^(VmHWM|VmSwap|Rss\w+|Private_\w+):\s+(\d+) kB", re.MULTILINE)
+_FIGURE = re.compile(rb"^(VmHWM|VmRSS|VmSwap|Rss\w+|Private_\w+):\s+(\d+) kB", re.MULTILINE)
 _SHARED_TENSOR = re.compile(rb"^(\w+)-(\w+) .* /dev/shm/torch_", re.MULTILINE)
 _WORKER_NAME = b"Name:\tpt_data_worker"
 # Telling a child's own pages from shared ones walks its page tables, so that gets this share of the time.
@@ -32,17 +33,17 @@ class ProcessTree:
     def read(self, seconds: float, step: int) -> Level | None:
         """None once the job is gone."""
         own = _figures(_read(f"/proc/{self._pid}/status"))
-        if b"RssAnon" not in own:
+        if not own[b"VmRSS"]:
             return None
-        self.peak_bytes = own[b"VmHWM"]
-        level = Level(seconds, step, own[b"RssAnon"] + own[b"RssFile"] + own[b"VmSwap"], own[b"RssShmem"])
+        self.peak_bytes = max(self.peak_bytes, own[b"VmHWM"], own[b"VmRSS"])
+        level = Level(seconds, step, own[b"VmRSS"] - own[b"RssShmem"] + own[b"VmSwap"], own[b"RssShmem"])
         statuses = {child: _read(f"/proc/{child}/status") for child in self._descendants(self._pid)}
         self._inherited = {child: size for child, size in self._inherited.items() if child in statuses}
         self._parent_threads = {one: self._parent_threads.get(one, []) for one in (self._pid, *statuses)}
         due = next(iter(self._inherited), None) if time.monotonic() > self._walk_at else None
         for child, status in statuses.items():
             figures = _figures(status)
-            resident = figures.get(b"RssAnon", 0) + figures.get(b"RssShmem", 0)
+            resident = figures[b"RssAnon"] + figures[b"RssShmem"]
             if child == due or child not in self._inherited:
                 self._walk(child, resident)
             private = max(resident - self._inherited[child], 0)
@@ -65,7 +66,7 @@ class ProcessTree:
     def _walk(self, child: int, resident: int) -> None:
         """Writing to an inherited page copies it, which the resident size does not show."""
         began = time.thread_time()
-        private = _figures(_read(f"/proc/{child}/smaps_rollup")).get(b"Private_Dirty", 0)
+        private = _figures(_read(f"/proc/{child}/smaps_rollup"))[b"Private_Dirty"]
         self._inherited.pop(child, None)
         self._inherited[child] = max(resident - private, 0)
         self._walk_at = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_TIME
@@ -109,5 +110,6 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _figures(text: bytes) -> dict[bytes, int]:
-    return {b"VmSwap": 0} | {name: int(kilobytes) * 1024 for name, kilobytes in _FIGURE.findall(text)}
+def _figures(text: bytes) -> Counter[bytes]:
+    """A figure that is missing reads as 0. Of those that we use, gVisor has only VmRSS."""
+    return Counter({name: int(kilobytes) * 1024 for name, kilobytes in _FIGURE.findall(text)})

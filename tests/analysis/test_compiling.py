@@ -14,6 +14,7 @@ def compiled(tmp_path_factory):
     return lambda name: analyse(folder / name)
 
 
+@pytest.mark.slow
 def test_a_capture_names_the_guard_and_each_break(compiled):
     findings = {one.id: one for one in compiled("shapes").captures[0].findings}
     again, broken = findings["recompile"], findings["graph_break"]

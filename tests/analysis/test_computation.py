@@ -245,6 +245,7 @@ def test_damaged_inputs_give_no_cost_and_no_error(name, parts):
     assert cost is None or abs(cost.flops) < float("inf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_is_waste_only_with_memory_to_spare(reentrant, monkeypatch):
     layers, inputs = [nn.Linear(512, 512) for _ in range(3)], torch.randn(1024, 512, requires_grad=True)

@@ -1,31 +1,46 @@
-"""Each finding on a real job with the fault planted, and again without. GPU findings use built traces."""
+"""Each finding on a real job with the fault planted, and again without. GPU findings use built traces.
+
+A busy machine adds faults of its own, so which findings come first, and that no others come, is judged on recordings.
+"""
 
 import pytest
 from built_traces import event, launch, step, write
-from support import job
+from recordings import copy_of, run_live
 
 from profiler import analyse
 
+FAULTS_OF_ONE_RANK = ("data_loading", "small_ops", "copies", "gc_pause", "recompile", "memory_growth")
+LATE_RANKS = (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "python"))
+SLEEPING_RANKS = (("tensor x data", 2), ("separate groups", 3), ("pipeline", 1))
+
 
 def findings(path):
-    return {finding.id: finding for finding in analyse(path).captures[0].findings}
+    """By their ids. Of two with the same id, the first counts."""
+    found = {}
+    for finding in analyse(path).captures[0].findings:
+        found.setdefault(finding.id, finding)
+    return found
 
 
-@pytest.mark.alone
-def test_faults_of_one_rank():
-    job("findings/faults_of_one_rank")
-    for fault in ("data_loading", "small_ops", "copies", "gc_pause", "recompile", "memory_growth"):
-        found = findings(fault)
+def test_faults_of_one_rank(tmp_path_factory):
+    folder = copy_of("faults_of_one_rank", tmp_path_factory)
+    for fault in FAULTS_OF_ONE_RANK:
+        found = findings(folder / fault)
         assert next(iter(found), None) == fault
         assert found[fault].advice
         assert found[fault].fix
-        assert findings(f"{fault}-removed") == {}
+        assert findings(folder / f"{fault}-removed") == {}
 
 
-@pytest.mark.alone
-def test_faults_across_ranks():
-    job("findings/faults_across_ranks", ranks=2)
-    for folder, rank, cause in (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "python")):
+@pytest.mark.slow
+def test_faults_of_one_rank_are_found_in_a_live_job(tmp_path):
+    run_live("faults_of_one_rank", tmp_path)
+    assert [fault for fault in FAULTS_OF_ONE_RANK if fault not in findings(fault)] == []
+
+
+def test_faults_across_ranks(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(copy_of("faults_across_ranks", tmp_path_factory))
+    for folder, rank, cause in LATE_RANKS:
         found = findings(folder)
         assert (found["straggler"].ranks, found["straggler"].cause) == ([rank], cause)
         assert "communication" not in found  # Waiting is not transfer.
@@ -35,15 +50,31 @@ def test_faults_across_ranks():
     assert {name: finding.ranks for name, finding in findings("even").items()} == {"python": [0, 1]}
 
 
-@pytest.mark.alone
-def test_blame_in_subgroups_and_pipelines():
-    job("findings/subgroups_and_pipelines", ranks=4)
-    for folder, rank in (("tensor x data", 2), ("separate groups", 3), ("pipeline", 1)):
+@pytest.mark.slow
+def test_faults_across_ranks_are_found_in_a_live_job(tmp_path):
+    run_live("faults_across_ranks", tmp_path)
+    for folder, rank, cause in LATE_RANKS:
+        straggler = findings(folder)["straggler"]
+        assert (straggler.ranks, straggler.cause) == ([rank], cause)
+    assert "communication" in findings("communication")
+
+
+def test_blame_in_subgroups_and_pipelines(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(copy_of("subgroups_and_pipelines", tmp_path_factory))
+    for folder, rank in SLEEPING_RANKS:
         (capture,) = analyse(folder).captures
         assert [finding.ranks for finding in capture.findings if finding.id in ("straggler", "python")] == [[rank]] * 2
-        assert all(call.wait_us is not None for one in capture.ranks for call in one.collectives)
     assert "communication" not in findings("pipeline")
     assert next(iter(findings("in turn"))) == "imbalance"
+
+
+@pytest.mark.slow
+def test_a_live_jobs_collectives_are_matched_in_subgroups_and_pipelines(tmp_path):
+    run_live("subgroups_and_pipelines", tmp_path)
+    for folder, rank in SLEEPING_RANKS:
+        (capture,) = analyse(folder).captures
+        assert [rank] in [finding.ranks for finding in capture.findings if finding.id == "straggler"]
+        assert all(call.wait_us is not None for one in capture.ranks for call in one.collectives)
 
 
 def busy_device(until):

@@ -1,24 +1,31 @@
-"""Findings name the user's line. The jobs mark each line that a test expects with a comment."""
+"""Findings name the user's line. The jobs mark each line that a test expects with a comment.
+
+Shares of real time are judged on recordings. The live jobs show that the same lines and ranges are still recorded.
+"""
 
 import gzip
 import json
 from collections import defaultdict
 from pathlib import Path
 
+import msgspec
 import pytest
 from built_traces import event, launch, step, write
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli, job, job_file, load, python, traces
+from recordings import copy_of, run_live
+from support import cli, load, python, traces
 
 from profiler import analyse
 from profiler.worker.nesting import Nesting
 
 
-def line(script, mark, function):
-    lines = job_file(f"places/{script}").read_text().splitlines()
-    (number,) = [at for at, text in enumerate(lines, 1) if text.endswith(f"# marks: {mark}")]
-    return f"{script}.py:{number} in {function}"
+def line(folder, mark, function):
+    return f"{json.loads((folder / 'marks.json').read_text())[mark]} in {function}"
+
+
+def all_places(capture):
+    return {place.where for found in capture.ranks[0].places.values() for place in found}
 
 
 def first_capture(path):
@@ -42,44 +49,60 @@ def crossings(events):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("places")
-    job("places/one_rank", cwd=folder)
-    return folder
+    return copy_of("one_rank", tmp_path_factory)
 
 
-@pytest.mark.alone
+@pytest.fixture(scope="module")
+def live_jobs(tmp_path_factory):
+    return run_live("one_rank", tmp_path_factory.mktemp("places"))
+
+
 def test_python_at_two_places_is_two_findings_with_their_own_gains(jobs):
     capture = first_capture(jobs / "two places")
     spin, log = capture.findings
-    assert (spin.id, spin.where.partition(" in ")[2], log.where) == ("python", "spin", line("one_rank", "log", "记录"))
+    assert (spin.id, spin.where.partition(" in ")[2], log.where) == ("python", "spin", line(jobs, "log", "记录"))
     assert (spin.gain_us, log.gain_us) == pytest.approx((60_000, 30_000), rel=0.25)
     assert "in work, from one_rank.py" in " ".join(log.evidence)
-    product = line("one_rank", "product", "work")
+    product = line(jobs, "product", "work")
     assert {part.where for part in capture.critical_path} >= {spin.where, log.where, product}
     assert sum(part.time_us for part in capture.critical_path) == pytest.approx(capture.step_us)
     assert {one.name: one.source for one in capture.ranks[0].operators}["aten::mm"] == product
     assert log.where in cli("analyse", jobs / "two places").stdout
 
 
-@pytest.mark.alone
 def test_stretches_shorter_than_pythons_switch_interval_are_placed(jobs):
     assert first_capture(jobs / "short stretches").findings[0].where.endswith(" in spin")
 
 
-@pytest.mark.alone
 def test_a_native_call_that_holds_the_lock_does_not_take_the_time_of_what_follows(jobs):
     places = {place.where: place.time_us for place in first_capture(jobs / "native").ranks[0].places["python"]}
-    assert places[line("one_rank", "log", "记录")] == pytest.approx(30_000, rel=0.25)
+    assert places[line(jobs, "log", "记录")] == pytest.approx(30_000, rel=0.25)
 
 
-@pytest.mark.alone
+@pytest.mark.slow
+def test_a_live_job_has_its_lines_modules_and_threads(live_jobs):
+    log = line(live_jobs, "log", "记录")
+    assert log in all_places(first_capture(live_jobs / "two places"))
+    assert log in all_places(first_capture(live_jobs / "native"))
+    for folder in ("two places", "short stretches", "stock.json.gz"):
+        assert any(where.endswith(" in spin") for where in all_places(first_capture(live_jobs / folder)))
+    (rank,) = first_capture(live_jobs / "modules").ranks
+    (checkpointed,) = [module for module in rank.modules if module.name == "layers.2.mlp"]
+    # A sleep is never shorter than it was asked to be.
+    assert min(checkpointed.forward_host_us, checkpointed.recompute_host_us) >= 60_000
+    assert (checkpointed.kind, checkpointed.count, checkpointed.backward_host_us >= 240_000) == ("Mlp", 6, True)
+    assert rank.memory[0].holders[0].where == line(live_jobs, "kept", "forward")
+    assert "in encode_metrics" in json.dumps(msgspec.to_builtins(first_capture(live_jobs / "lock")))
+    assert "contention" in [finding.id for finding in first_capture(live_jobs / "crowded").findings]
+    assert any("asyncio_0" in text for text in first_capture(live_jobs / "executor").warnings)
+
+
 def test_another_tools_stacks_give_functions_and_no_line(jobs):
-    capture = first_capture(jobs / "stock.json")
+    capture = first_capture(jobs / "stock.json.gz")
     assert capture.findings[0].where == "one_rank.py in spin"
     assert {one.name: one.source for one in capture.ranks[0].operators}["aten::mm"] == "one_rank.py in work"
 
 
-@pytest.mark.alone
 def test_modules_have_the_users_names_and_three_phases(jobs):
     (rank,) = first_capture(jobs / "modules").ranks
     modules = {one.name: one for one in rank.modules}
@@ -96,11 +119,10 @@ def test_modules_have_the_users_names_and_three_phases(jobs):
     assert (holder.operator, holder.module, holder.where) == (
         "aten::empty",
         "Net_0",
-        line("one_rank", "kept", "forward"),
+        line(jobs, "kept", "forward"),
     )
 
 
-@pytest.mark.alone
 def test_contention_names_the_thread_that_holds_the_lock_and_no_other(jobs):
     finding = first_capture(jobs / "lock").findings[0]
     assert finding.id == "contention"
@@ -112,29 +134,27 @@ def test_contention_names_the_thread_that_holds_the_lock_and_no_other(jobs):
     assert "set_num_threads(1)" in crowded.advice
 
 
-@pytest.mark.alone
 def test_a_model_on_another_thread_is_unknown_time_with_a_remedy(jobs):
     capture = first_capture(jobs / "executor")
     assert capture.critical_path[0].cause == "unknown"
     assert any("asyncio_0" in text and "Call start() and step()" in text for text in capture.warnings)
 
 
-@pytest.mark.alone
-def test_deep_recursion_and_thousands_of_threads_give_bounded_samples(jobs):
-    (trace,) = traces(jobs / "deep and wide")
+@pytest.mark.slow
+def test_deep_recursion_and_thousands_of_threads_give_bounded_samples(live_jobs):
+    (trace,) = traces(live_jobs / "deep and wide")
     assert 0 < len(load(trace)["stepProfiler"]["samples"]["stacks"]["frames"]) < 2000
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["modules", "coroutines"])
-def test_published_ranges_nest(jobs, folder):
-    events = load(traces(jobs / folder)[0])["traceEvents"]
+def test_published_ranges_nest(live_jobs, folder):
+    events = load(traces(live_jobs / folder)[0])["traceEvents"]
     assert crossings(events) == []
-    counts = {one.name: one.count for one in first_capture(jobs / folder).ranks[0].operators}
+    counts = {one.name: one.count for one in first_capture(live_jobs / folder).ranks[0].operators}
     assert {count for name, count in counts.items() if name.startswith(("work", "request"))} == {6}
 
 
-@pytest.mark.alone
 @pytest.mark.parametrize("damage", [{"stack": [0]}, {"stacks": {"frames": [[5, 0, 1, "f"]]}}, {"after_ns": "x"}])
 def test_damaged_samples_cost_only_the_lines(jobs, damage):
     trace = load(traces(jobs / "two places")[0])
@@ -159,9 +179,8 @@ def test_any_ranges_are_made_to_nest_and_keep_their_times(spans, width):
     assert sum(one["dur"] for one in events if one["name"] == "call") == pytest.approx(4 * width, abs=0.1)
 
 
-@pytest.mark.alone
-def test_a_wait_for_data_is_followed_into_the_worker():
-    job("places/loaders")
+def test_a_wait_for_data_is_followed_into_the_worker(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(copy_of("loaders", tmp_path_factory))
     kinds = {"few_workers": None, "spawned": "few_workers", "slow_sample": None, "one_long_wait": "slow_sample"}
     assert first_capture("one_short_wait").ranks[0].loader.kind == "few_workers"
     for folder, kind in kinds.items():
@@ -169,11 +188,22 @@ def test_a_wait_for_data_is_followed_into_the_worker():
         assert capture.ranks[0].loader.kind == (kind or folder)
         assert (capture.findings[0].id, capture.findings[0].where) == (
             "data_loading",
-            line("loaders", "decode", "decode"),
+            line(Path(), "decode", "decode"),
         )
     assert [one.gain_us for one in first_capture("spawned").findings if one.id == "python"] == [0]
     assert "persistent_workers" in first_capture("epoch_start").findings[0].advice
     assert "call start() before" in first_capture("not_followed").findings[0].evidence[0]
+    assert "RuntimeError" in first_capture("dies").ranks[0].partial
+
+
+@pytest.mark.slow
+def test_a_live_jobs_wait_for_data_is_followed_into_the_worker(tmp_path):
+    run_live("loaders", tmp_path)
+    for folder in ("few_workers", "spawned", "slow_sample", "one_long_wait"):
+        found = [(finding.id, finding.where) for finding in first_capture(folder).findings]
+        assert ("data_loading", line(tmp_path, "decode", "decode")) in found
+    assert any("persistent_workers" in finding.advice for finding in first_capture("epoch_start").findings)
+    assert any("call start() before" in " ".join(one.evidence) for one in first_capture("not_followed").findings)
     assert "RuntimeError" in first_capture("dies").ranks[0].partial
 
 
@@ -197,11 +227,18 @@ def test_without_stacks_the_enclosing_range_is_the_place():
     assert first_capture(write("trace.json", events)).findings[0].where == "the range log"
 
 
-@pytest.mark.alone
-def test_the_trainer_example_gets_all_four_causes():
-    python(ROOT / "examples" / "slow_trainer.py", env={"HF_HUB_OFFLINE": "1"})
-    places = {finding.where.rpartition(" in ")[2] for finding in first_capture("profiling").findings if finding.where}
-    assert places >= {"tokenise", "similarity_metric", "on_log", "_save_checkpoint"}
+TRAINER_CAUSES = {"tokenise", "similarity_metric", "on_log", "_save_checkpoint"}
+
+
+def test_the_trainer_example_gets_all_four_causes(tmp_path_factory):
+    capture = first_capture(copy_of("slow_trainer", tmp_path_factory) / "profiling")
+    assert {finding.where.rpartition(" in ")[2] for finding in capture.findings if finding.where} >= TRAINER_CAUSES
+
+
+@pytest.mark.slow
+def test_the_trainer_example_has_all_four_places_when_it_runs(tmp_path):
+    capture = first_capture(run_live("slow_trainer", tmp_path) / "profiling")
+    assert {where.rpartition(" in ")[2] for where in all_places(capture)} >= TRAINER_CAUSES
 
 
 def test_two_files_of_one_name_are_two_places():
@@ -214,5 +251,4 @@ def test_two_files_of_one_name_are_two_places():
         f"import audio.utils, text.utils, profiler, torch\nwith profiler.Profiler({config}) as prof:\n{loop}"
     )
     python("train.py")
-    places = {place.where for found in analyse("out").captures[0].ranks[0].places.values() for place in found}
-    assert places >= {"audio/utils.py:3 in load", "text/utils.py:3 in load"}
+    assert all_places(first_capture("out")) >= {"audio/utils.py:3 in load", "text/utils.py:3 in load"}

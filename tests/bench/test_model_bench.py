@@ -18,6 +18,8 @@ from profiler.bench.models.options import BenchOptions, load_options
 from profiler.bench.models.subject import Subject
 from profiler.bench.models.sweep import Sweep
 
+pytestmark = pytest.mark.slow
+
 BERT = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 MODELS = {
     "classification": lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**BERT)),

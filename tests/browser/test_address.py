@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
 from browsing import FRAME, TABS, choose, is_open, open_report, show, timeline_of
 from built_traces import write_job
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_address_holds_the_view(chromium, page, open_either):

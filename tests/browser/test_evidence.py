@@ -13,6 +13,8 @@ import profiler
 from profiler import analyse
 from profiler.report import html
 
+pytestmark = pytest.mark.slow
+
 H100 = [{"id": 0, "name": "NVIDIA H100 80GB HBM3", "numSms": 132, "computeMajor": 9, "computeMinor": 0}]
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import pytest
 from browsing import choose, is_open, open_report, open_tab, show
 from built_traces import event, step, write, write_job
 from playwright.sync_api import expect
@@ -14,6 +15,8 @@ from support import job_file, serving, wait_for
 
 from profiler.store.files import write_atomic
 from profiler.store.monitor_record import MonitorRecord, Stretch
+
+pytestmark = pytest.mark.slow
 
 
 def write_record(**fields):

@@ -17,6 +17,8 @@ from support import free_port, get, is_listening, load, python, serving, traces,
 
 from benchmarks.simulated_records import write_job as write_records
 
+pytestmark = pytest.mark.slow
+
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
 
 

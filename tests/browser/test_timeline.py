@@ -4,11 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from browsing import open_report, pixels, show, timeline_of
 from built_traces import event, launch, many_events, step, write, write_job
 from playwright.sync_api import expect
 
 from profiler.report import html
+
+pytestmark = pytest.mark.slow
 
 IS_PATH = "r == 208 && g == 20 && b == 60"
 

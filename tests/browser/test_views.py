@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import pytest
 import torch
 from browsing import TABS, choose, is_open, open_report, pixels, show, timeline_of
 from built_recordings import write_dumps, write_snapshot
@@ -19,6 +20,8 @@ from benchmarks.simulated_records import write_job as write_records
 from profiler import analyse
 from profiler.store.files import write_atomic
 from profiler.store.monitor_record import MonitorRecord, Stretch
+
+pytestmark = pytest.mark.slow
 
 HOSTILE = "</script><img src=x onerror=window.hacked=1>{{ 7 * 7 }}"
 

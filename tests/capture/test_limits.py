@@ -50,6 +50,7 @@ def test_a_handler_installed_between_windows_is_called_once_and_loses_no_capture
     assert "torch cannot stop recording" in result.stderr
 
 
+@pytest.mark.slow
 def test_each_budget_ends_a_window_early_and_names_its_key():
     captures = shown(job("safety/budgets"))
     keys = [
@@ -65,7 +66,9 @@ def test_each_budget_ends_a_window_early_and_names_its_key():
         assert "aten::ones" in names(capture["paths"][0])
 
 
-@pytest.mark.parametrize("way", ["main", "thread", "checkpoints"])
+@pytest.mark.parametrize(
+    "way", ["main", *(pytest.param(way, marks=pytest.mark.slow) for way in ("thread", "checkpoints"))]
+)
 def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_names_a_line(way):
     result = cli("run", job_file("safety/huge_steps"), 4000, way)
     before, after = map(float, result.stdout.split())
@@ -74,6 +77,7 @@ def test_a_default_capture_of_a_step_that_is_too_large_adds_under_500_mb_and_nam
     assert "A step takes" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_default_capture_is_skipped_where_one_call_would_be_too_large():
     result = cli("run", job_file("safety/huge_steps"), 20_000, "one call")
     before, after = map(float, result.stdout.split())
@@ -101,12 +105,14 @@ def test_a_cgroups_limit_counts_wherever_it_is_set(tmp_path):
     assert list(cgroup_spare_bytes(tmp_path / "membership", tmp_path)) == [80, 350]
 
 
+@pytest.mark.slow
 @exports_in_background
 def test_the_job_goes_on_during_an_export_and_gets_its_memory_back():
     assert states(job("safety/during_an_export", "go on")) == ["published"] * 2
     assert [names(trace).count("aten::ones") for trace in traces()] == [40_000] * 3
 
 
+@pytest.mark.slow
 @exports_in_background
 @pytest.mark.parametrize(("ending", "status"), [("exit", 7), ("sigterm", -signal.SIGTERM)])
 def test_a_job_that_ends_during_an_export_keeps_it(ending, status):
@@ -144,6 +150,7 @@ def test_two_users_share_a_save_path():
     assert job("safety/two_users").stdout.strip() == "2"
 
 
+@pytest.mark.slow
 def test_stop_does_not_wait_for_a_worker_at_low_priority():
     assert states(job("safety/starved_worker")) == ["published"]
 

@@ -118,6 +118,7 @@ def test_a_range_may_span_captures():
     assert {"long", "ours"} <= set(names(traces()[0]))
 
 
+@pytest.mark.slow
 def test_a_collective_may_be_in_flight_when_a_window_ends():
     python(*torchrun(2), job_file("safety/collective_in_flight"), env={"MALLOC_MMAP_THRESHOLD_": "4096"})
     assert [steps_in(trace) for trace in traces()] == [[step] for step in range(0, 24, 3) for _ in range(2)]
@@ -224,6 +225,7 @@ def test_the_worker_of_a_killed_job_finishes_and_ends():
     assert [steps_in(trace) for trace in traces()] == [[1], [4]]
 
 
+@pytest.mark.slow
 def test_memory_and_disk_are_flat_over_200_captures():
     Path("out/earlier_step00000001").mkdir(parents=True)
     Path("out/earlier_step00000001/rank00000.pt.trace.json.gz").write_text("not ours")

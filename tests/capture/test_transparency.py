@@ -37,6 +37,7 @@ def test_all_that_programs_do_gives_the_same_before_inside_and_after_a_window():
     assert steps_in(traces("run")[0]) == steps_in(traces("attach")[0]) == [5, 6, 7, 8, 9]
 
 
+@pytest.mark.slow
 def test_compiled_code_has_the_same_graphs_and_breaks_and_is_never_compiled_again():
     plain, launched, attached = run_each_way("transparency/compiles")
     assert launched == plain
@@ -45,6 +46,7 @@ def test_compiled_code_has_the_same_graphs_and_breaks_and_is_never_compiled_agai
     assert steps_in(traces("run")[0]) == steps_in(traces("attach")[0]) == [5, 6, 7, 8, 9]
 
 
+@pytest.mark.slow
 def test_each_way_to_end_keeps_its_status_and_gets_its_state():
     plain, launched, attached = (job("transparency/ends", mode).stdout for mode in ("plain", "run", "attach"))
     assert launched == plain
@@ -74,6 +76,7 @@ def test_under_strict_the_next_step_raises_an_observers_fault():
             prof.step()
 
 
+@pytest.mark.slow
 def test_a_callback_that_raises_is_turned_off_and_a_wrong_config_still_raises(caplog, monkeypatch):
     from profiler.integrations.transformers import ProfilerCallback
 
@@ -126,6 +129,7 @@ def test_stop_closes_the_journal_and_keeps_the_metrics():
     assert prof.metrics()["step"] == 20 and "step_ms/p50" in prof.metrics()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["itself", "subprocess", "spawn"])
 def test_a_script_gets_its_own_modules_whatever_their_names(start):
     for name in ("resource", "statistics", "yaml"):

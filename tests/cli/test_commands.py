@@ -46,6 +46,7 @@ def test_torch_tb_profiler_shows_both_workers_and_the_loader(demo, tensorboard):
     assert loader_shares[1] > 5 * loader_shares[0]
 
 
+@pytest.mark.slow
 def test_holistic_trace_analysis_finds_both_ranks(demo):
     assert "{0: True, 1: True}" in job("commands/holistic_trace_analysis", traces(demo[0])[0].parent).stdout
 

@@ -40,6 +40,7 @@ def nothing_is_left():
     wait_for(lambda: not is_anything_left(), 10)
 
 
+@pytest.mark.slow
 def test_the_answer_its_reason_and_a_gate(monkeypatch, capsys):
     monkeypatch.setattr("profiler.comparison.compare.LEAST_LAUNCHES", 3)
     monkeypatch.setattr(result, "LEAST_LAUNCHES", 3)
@@ -56,6 +57,7 @@ def test_the_answer_its_reason_and_a_gate(monkeypatch, capsys):
     assert not Path("own").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_does_not_get_ahead_while_its_job_waits():
     loaders = [sleeper("step=0.04", "load=0.05"), sleeper("step=0.005", "load=0.2", "load_every=4")]
     _, timings = one_round(*loaders)
@@ -70,6 +72,7 @@ def test_a_job_with_threads_of_its_own_gets_long_turns_and_a_wider_interval():
     assert comparison.results["b"].high == pytest.approx(comparison.results["b"].ratio / 0.96)
 
 
+@pytest.mark.slow
 def test_two_torchrun_jobs_are_alive_together_and_a_slow_start_is_left_out():
     launcher = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
     runner, (_, late) = one_round(sleeper(launcher=launcher), sleeper("slow_until=25", launcher=launcher))
@@ -77,6 +80,7 @@ def test_two_torchrun_jobs_are_alive_together_and_a_slow_start_is_left_out():
     assert late.first_step >= 20
 
 
+@pytest.mark.slow
 def test_jobs_that_cannot_be_alive_together_alternate_and_short_ones_are_launched_again():
     runner, timings = one_round(*[sleeper("exclusive=1", "steps=8")] * 2)
     assert "BlockingIOError" in runner.why_apart
@@ -104,6 +108,7 @@ def test_a_command_that_fails_or_never_steps_is_told_with_its_output(text, words
     assert [word for word in words if word not in told] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_an_interrupted_comparison(number):
     with serving() as start:

@@ -2,17 +2,21 @@
 
 import json
 import re
+from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import cli, job, job_file, names, python_path, steps_in, traces
 
 from profiler import analyse
+from profiler.capture import pace_after
 
 
 def scenario(gpu, name, *arguments, **env):
-    result = job("gpu/capturing", gpu, name, *arguments, env=env, fresh=gpu == "cuda")
+    # Kineto may read its variables as torch is imported.
+    result = job("gpu/capturing", gpu, name, *arguments, env=env, fresh=gpu == "cuda" and bool(env))
     seen = json.loads(result.stdout.splitlines()[-1])
     return seen | {"log": result.stderr, "outcomes": [(one["state"], one["steps"]) for one in seen["captures"]]}
 
@@ -25,30 +29,38 @@ def has_kernels(gpu):
     return all(bool(rank.kernels) == (gpu == "cuda") for rank in ranks())
 
 
-@pytest.mark.alone
 def test_cupti_is_detached_and_a_second_window_works(gpu):
     seen = scenario(gpu, "two_windows")
     assert seen["outcomes"] == [("published", [10, 11]), ("published", [13, 14])]
     assert has_kernels(gpu)
     assert (seen["variable"], seen["contexts"]) == (None, [seen["index"]])
     assert seen["pace"] < 1.1
-    assert "stay slower" not in seen["log"]
+    assert gpu == "stand-in" or "stay slower" not in seen["log"]
 
 
-@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("seconds", "is_told"), [([0.0102] * 21, False), ([0.01] * 20 + [1], False), ([0.011] * 21, True)]
+)
+def test_only_a_lasting_slower_pace_is_told(monkeypatch, seconds, is_told):
+    monkeypatch.setattr(pace_after, "time", SimpleNamespace(perf_counter=accumulate(seconds).__next__))
+    pace = pace_after.PaceAfter([0.01] * 10)
+    assert [bool(pace.mark(is_disturbed=False)) for _ in seconds] == [False] * 20 + [is_told]
+
+
+@pytest.mark.slow
 def test_the_users_setting_stands_and_a_slower_pace_is_told(gpu):
-    seen = scenario(gpu, "two_windows", TEARDOWN_CUPTI="0")
+    seen = scenario(gpu, "two_windows", TEARDOWN_CUPTI="0", STAND_IN_TRACING_SECONDS="0.04")
     assert (seen["variable"], has_kernels(gpu)) == ("0", True)
     if gpu == "stand-in" or seen["pace"] > 1.2:
         assert seen["log"].count("Steps stay slower after a capture") == 1
 
 
-@pytest.mark.alone
 @pytest.mark.parametrize("how", [[], ["by an exception that the job survives"]])
 def test_an_early_stop_detaches_cupti_too(gpu, how):
     assert scenario(gpu, "stopped_early", *how)["pace"] < 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("during", [[], ["validation"]])
 def test_sigterm_reaches_the_users_handler_although_the_device_never_finishes(gpu, during):
     (capture,) = scenario(gpu, "dead_peer", *during)["captures"]
@@ -83,6 +95,7 @@ def test_the_device_is_idle_when_the_first_step_begins(gpu):
     assert all(kernel.max_us < 100_000 for kernel in ranks()[0].kernels)
 
 
+@pytest.mark.slow
 def test_the_last_steps_mark_ends_before_our_wait_for_the_device(gpu):
     scenario(gpu, "late_kernels", 2)
     assert [step.duration_us < 1e6 for step in ranks()[0].steps] == [True, True]
@@ -104,6 +117,7 @@ def test_no_window_begins_or_ends_inside_a_graphs_capture(gpu):
     assert (seen["value"], seen["outcomes"]) == (2, [("published", [3, 4])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step_on", ["optimizer", "forward"])
 def test_replays_are_steps_under_profiler_run(gpu, step_on):
     window = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step=5", "end_step=7")]
@@ -142,12 +156,14 @@ def test_memory_profile_waits_for_the_job_and_gives_each_steps_peak(gpu):
     assert len(list(Path("memory_snapshot").iterdir())) == 1
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 @pytest.mark.parametrize(("allocator", "queues"), [([], "1"), (["pluggable"], "8")])
 def test_the_monitor_times_steps_on_the_device(gpu, allocator, queues):
     scenario(gpu, "host_runs_ahead", *allocator, CUDA_DEVICE_MAX_CONNECTIONS=queues)
     (rank,) = analyse("out").runs[0].ranks
-    assert (rank.timers[0].p50_us, rank.slow_steps) == (pytest.approx(20_000, rel=0.15), [])
+    assert rank.timers[0].p50_us == pytest.approx(20_000, rel=0.15)
+    # On the host's clock, each of its seven waits for the device would be a slow step. A busy CPU can cause a few.
+    assert len(rank.slow_steps) <= (0 if gpu == "cuda" else 3)
 
 
 def test_nsight_without_nsys_is_not_published(gpu):

@@ -6,8 +6,8 @@ from support import job
 
 
 def scenario(gpu, name):
-    options = {"env": {"TORCH_FR_BUFFER_SIZE": "2000"}, "fresh": gpu == "cuda"}
-    return json.loads(job("gpu/monitored", gpu, name, **options).stdout.splitlines()[-1])
+    result = job("gpu/monitored", gpu, name, env={"TORCH_FR_BUFFER_SIZE": "2000"})
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def test_a_devices_collectives_are_seen_and_never_read_beside_a_graphs_capture(gpu):

@@ -13,6 +13,8 @@ from support import ROOT, cli, free_port, get, job, names, python, serving, step
 
 from profiler import Profiler, analyse
 
+pytestmark = pytest.mark.slow
+
 STATIC = ROOT / "configs/static.yaml"
 
 

@@ -35,6 +35,7 @@ def test_the_script_cannot_tell(program, status):
     assert "No step was ever seen" in launched.stderr.removeprefix(alone.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "slow_steps"), [(12, 1), (45, 12)], ids=["a dozen steps", "settles late"])
 def test_without_a_config_the_answer_for_settled_steps_ends_the_job(steps, slow_steps):
     result = cli("run", job_file("launcher/warms_up"), steps, slow_steps)
@@ -50,6 +51,7 @@ def test_without_a_config_one_rank_gives_the_answer_for_all():
     assert result.stderr.count("A step takes") == 1 and "1. Rank 1 holds back the others" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_first_rank_does_not_wait_for_a_rank_that_writes_to_another_disk():
     Path("job.py").write_text(
         "import os\n"
@@ -74,6 +76,7 @@ def test_an_optimizer_that_is_wholly_compiled_is_counted_by_the_backward_pass():
     assert steps_in(traces()[0]) == [2, 3]
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun_with_the_monitor():
     result = python(
         *torchrun(2),
@@ -102,6 +105,7 @@ def test_the_example_under_torchrun_with_the_monitor():
         assert {timer.name for timer in rank.timers} >= {"step", "data", "forward", "backward", "optimizer"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("only", "forwards"), [([], 2), (["--optimizer", "Outer"], 2), (["--only", "0"], 2)])
 def test_one_optimizer_of_several(only, forwards):
     job = job_file("launcher/two_optimizers")
@@ -157,6 +161,7 @@ def test_errors_come_before_the_script():
     assert (refused.stdout, "cannot be written" in refused.stderr) == ("", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["groups", "adversarial", "hooks"])
 def test_a_step_is_an_iteration(pattern):
     cli("run", *WINDOW, job_file("launcher/optimizer_patterns"), pattern)
@@ -177,6 +182,7 @@ def test_iterations_survive_a_rare_optimizer_and_ones_that_are_replaced():
     assert ends(range(100)) >= 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "ranks"), [("spawn", [2]), ("fork", [1, 1]), ("subprocess", [1, 1]), ("ray", [1, 1])])
 def test_processes_that_the_script_starts_are_profiled_and_it_speaks_once(way, ranks):
     Path("site").mkdir()

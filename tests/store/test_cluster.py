@@ -15,6 +15,8 @@ from support import cli, job, job_file, serving, shown, states, wait_for
 from profiler import analyse
 from profiler.urls import without_secrets
 
+pytestmark = pytest.mark.slow
+
 
 def staged_files():
     return [path for path in Path("staging").rglob("*") if path.is_file()]

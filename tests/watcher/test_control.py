@@ -40,6 +40,7 @@ def edit(**keys):
     Path("out/profiler_config.json").write_text(json.dumps(keys))
 
 
+@pytest.mark.slow
 def test_three_ranks_capture_the_same_steps_however_they_are_asked():
     os.mkdir("out")
     edit(start_step=-1, active=9)  # Left by an earlier job.

@@ -163,6 +163,7 @@ def test_pages_that_a_child_shares_count_once_until_it_copies_them():
     assert tree.read(0, 0) is None
 
 
+@pytest.mark.slow
 def test_a_leak_asks_for_one_capture_which_names_its_line():
     job("monitor/memory", "leak")
     summary = analyse("out")

@@ -57,6 +57,7 @@ def test_the_record_is_bounded_and_its_percentiles_are_close():
     )
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_named_and_a_lasting_slowdown_is_captured_once():
     script = job_file("monitor/slow_step_then_slowdown")
     assert "steps have slowed" in python(script, ranks=2).stderr

@@ -14,7 +14,7 @@ from support import cli, job_file, python, wait_for
 
 from profiler import Profiler, analyse
 from profiler.store.starting import StartingFile
-from profiler.watcher import job_process
+from profiler.watcher import job_process, process_tree
 
 MONITOR = [f"--set={one}" for one in ("monitor.enable=true", "profile_type=dynamic", "static_param.save_path=out")]
 
@@ -109,6 +109,18 @@ def test_a_job_whose_exit_status_is_lost_has_only_ended():
     python("job.py", status=3)
     assert analyse("profiling").runs[0].state == "ended"
     assert "exit status is not known" in cli("status", "profiling", "--check", status=3).stdout
+
+
+def test_memory_is_read_as_gvisor_shows_it(monkeypatch):
+    """A stand-in for its /proc, which has only VmRSS, and for its /dev/shm, which has no limit."""
+    status = b"Name:\tpython\nVmSize:\t11100 kB\nVmRSS:\t3684 kB\nVmData:\t360 kB\n"
+    monkeypatch.setattr(process_tree, "_read", lambda path: status if path.endswith("/status") else b"")
+    tree = process_tree.ProcessTree(os.getpid())
+    assert (tree.read(0, 0).host, tree.peak_bytes) == (3684 * 1024, 3684 * 1024)
+    job = FakeJob()
+    job.dev_shm_size = lambda: 9223372036854771712
+    job.train(20)
+    assert job.end().state == "finished"
 
 
 def test_an_exit_code_of_0_in_proc_is_not_trusted(monkeypatch):

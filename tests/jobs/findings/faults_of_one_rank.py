@@ -10,15 +10,15 @@ from workload import train
 
 for is_planted in (True, False):
     suffix = "" if is_planted else "-removed"
-    train("data_loading" + suffix, delay=0.15 * is_planted)
+    train("data_loading" + suffix, delay=0.1 * is_planted)
 
-    rows = list(torch.ones(20_000, 4))
+    rows = list(torch.ones(9000, 4))
     block = torch.stack(rows)
-    train("small_ops" + suffix, (lambda: sum(rows * 8)) if is_planted else block.neg, level="level0")
+    train("small_ops" + suffix, (lambda: sum(rows)) if is_planted else block.neg, level="level0")
     rows.clear()
 
     big = torch.ones(4000, 4000)
-    train("copies" + suffix, (lambda: [big.t().contiguous() for _ in range(8)]) if is_planted else big.t)
+    train("copies" + suffix, (lambda: [big.t().contiguous() for _ in range(2)]) if is_planted else big.t)
 
     garbage = [[] for _ in range(1_000_000)]
     train("gc_pause" + suffix, gc.collect if is_planted else lambda: None)

@@ -12,10 +12,10 @@ net = torch.nn.Sequential(torch.nn.Linear(768, 768), torch.nn.ReLU(), torch.nn.L
 
 class Data(torch.utils.data.Dataset):
     def __init__(self, delay):
-        self.delay, self.batch = delay, torch.randn(1024, 768)
+        self.delay, self.batch = delay, torch.randn(384, 768)
 
     def __len__(self):
-        return 7
+        return 6
 
     def __getitem__(self, index):
         time.sleep(self.delay)
@@ -25,7 +25,7 @@ class Data(torch.utils.data.Dataset):
 def train(name, extra=lambda: None, delay=0, net=net, **options):
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     gc.collect()
-    with make(2, 7, save_path=name, **options) as prof:
+    with make(2, 6, save_path=name, **options) as prof:
         for batch in torch.utils.data.DataLoader(Data(delay), batch_size=None):
             extra()
             net(batch).mean().backward()

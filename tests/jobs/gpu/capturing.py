@@ -10,12 +10,14 @@ from statistics import median
 
 import torch
 from common import make, wait_until_settled, work
-from gpu.hardware import choose
+from gpu.hardware import choose, keep_journals
 
 from profiler import Profiler
 from profiler.bench import measure
 
-gpu, seen = choose(sys.argv[1]), {}
+gpu = choose(sys.argv[1])
+seen = {}
+keep_journals()
 
 
 def run(prof, steps, action=lambda _: gpu.busy(0.002)):
@@ -25,6 +27,9 @@ def run(prof, steps, action=lambda _: gpu.busy(0.002)):
 
 
 def pace():
+    """The stand-in is asked whether it is attached, since a busy machine would skew its pace."""
+    if gpu.is_tracing() is not None:
+        return 2 if gpu.is_tracing() else 1
     lengths = []
     for _ in range(60):
         began = time.perf_counter()

@@ -1,10 +1,14 @@
 """What the jobs do to a device, on a real GPU and on the stand-in. Each job uses the last device."""
 
 import contextlib
+import os
 import subprocess
 import time
+from pathlib import Path
 
 import torch
+
+from profiler.store.journal import JournalWriter
 
 
 class Cuda:
@@ -56,6 +60,10 @@ class Cuda:
     def capturing(self, graph):
         return torch.cuda.graph(graph)
 
+    def is_tracing(self):
+        """Whether CUPTI is attached. A real one does not say."""
+        return
+
     def contexts(self):
         return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
 
@@ -78,6 +86,9 @@ class StandIn(Cuda):
         time.sleep(0.01)
         self.busy(0)
 
+    def is_tracing(self):
+        return self._gpu.state.is_attached
+
     def break_device(self):
         self._gpu.state.is_broken = True
 
@@ -95,6 +106,18 @@ class StandIn(Cuda):
         graph.capture_begin()
         yield
         graph.capture_end()
+
+
+def keep_journals():
+    """The watcher deletes a journal when its job has ended. A second name keeps it, for `make test-gpu`'s folder."""
+    create = JournalWriter.__init__
+
+    def create_and_link(journal, path, job):
+        create(journal, path, job)
+        os.makedirs("journals", exist_ok=True)
+        os.link(path, Path("journals", path.name))
+
+    JournalWriter.__init__ = create_and_link
 
 
 def choose(name):

@@ -4,9 +4,11 @@ import json
 import sys
 
 import torch
+from gpu.hardware import keep_journals
 
 from profiler import Profiler
 
+keep_journals()
 model = torch.nn.Sequential(
     *(layer for _ in range(8) for layer in (torch.nn.Linear(2000, 2000), torch.nn.GELU()))
 ).cuda()

@@ -8,7 +8,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from gpu.hardware import choose
+from gpu.hardware import choose, keep_journals
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from profiler import Profiler, analyse
@@ -20,6 +20,7 @@ CONFIG = {
     "static_param": {"save_path": "out"},
     "monitor": {"enable": True, "max_captures": 0},
 }
+keep_journals()
 gpu.begin()
 held = torch.ones(8, device=gpu.device, requires_grad=True)
 

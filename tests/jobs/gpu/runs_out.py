@@ -4,9 +4,11 @@ import sys
 
 import stand_in
 import torch
+from gpu.hardware import keep_journals
 
 from profiler import Profiler
 
+keep_journals()
 if is_real := sys.argv[1] == "cuda":
     held = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
 else:

@@ -18,6 +18,8 @@ state = SimpleNamespace(
     is_initialized=False, contexts=set(), busy_until={}, is_broken=False, capturing=None, is_full=False, deferred=[]
 )
 vars(state).update(is_attached=False, detach=threading.Event(), has_statistics=True, allocated=0, peak=0, seed=0)
+state.tracing_seconds = float(os.environ.get("STAND_IN_TRACING_SECONDS", 0.004))
+"""What CUPTI adds to each launch while it is attached."""
 
 
 def use(index=None):
@@ -48,7 +50,7 @@ def synchronize(device=None):
 
 def launch(seconds=0.0, index=None):
     index = use(index)
-    time.sleep(0.004 * state.is_attached)
+    time.sleep(state.tracing_seconds * state.is_attached)
     state.busy_until[index] = max(state.busy_until.get(index, 0), time.perf_counter()) + seconds
 
 

@@ -1,11 +1,14 @@
-"""Real training on a device or the CPU: training.py cuda|cpu. Each part writes into a folder of its name.
+"""Real training on a device or the CPU: training.py cuda|cpu [PART ...]. Each part writes into a folder of its name.
 
 A fault is captured, and then captured again fixed, so that the predicted gain can be set against the real one.
 """
 
+import json
 import sys
 import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import torch
 from common import many_operators
@@ -15,14 +18,18 @@ from profiler.capture.recorders.kineto_result import KinetoResult
 from profiler.doctor.jobs import Training
 
 device = torch.device(sys.argv[1])
-training, tiny, large = Training(device), torch.ones(8, device=device), torch.ones(100 << 20, dtype=torch.uint8)
+# On the CPU, short steps keep the recording of this job small.
+training = Training(device, step_seconds=0.04 if device.type == "cuda" else 0.01)
+tiny = torch.ones(8, device=device)
+large = torch.ones((100 if device.type == "cuda" else 40) << 20, dtype=torch.uint8)
 usual = training.seconds(training.step)
 
 
 def capture(folder, step, **top):
-    window = {"save_path": folder, "start_step": 2, "end_step": 6, "analyse_flag": False}
+    """The steps before the window tell how much recording slows the job."""
+    window = {"save_path": folder, "start_step": 8, "end_step": 12, "analyse_flag": False}
     with Profiler({"static_param": window, "strict": True, **top}) as prof:
-        for _ in range(6):
+        for _ in range(12):
             step()
             prof.step()
 
@@ -43,7 +50,12 @@ def against_stock():
 
 def export_in_background():
     export = KinetoResult.export
-    KinetoResult.export = lambda *given: print("exported on", threading.current_thread().name) or export(*given)
+
+    def note_thread(*given):
+        Path("export_thread.json").write_text(json.dumps(threading.current_thread().name))
+        return export(*given)
+
+    KinetoResult.export = note_thread
     capture("background", lambda: (training.step(), many_operators()), background_export=True)
     KinetoResult.export = export
 
@@ -57,20 +69,61 @@ class SlowData(torch.utils.data.Dataset):
         return 0
 
 
-def faults():
-    def launches():
-        for _ in range(50):
-            tiny.neg()
+def square_to_read_from():
+    """A GPU needs longer for its product than the host needs to launch it, so only a wait can leave the GPU idle."""
+    if device.type == "cpu":
+        return torch.ones(64, 64)
+    square = torch.randn(1024, 1024, device=device, dtype=training.dtype)
+    while training.seconds(partial(multiply_ten_times, square)) < 10 * 80e-6:
+        square = torch.randn(len(square) + 512, len(square) + 512, device=device, dtype=training.dtype)
+    return square
 
-    square = torch.ones(*[64 if device.type == "cpu" else 1024] * 2, device=device)
-    batches, counts = iter(torch.utils.data.DataLoader(SlowData())), {}
-    for name, action in {"launches": launches, "copies": lambda: large.to(device, copy=True)}.items():
-        counts[name] = times_in_a_step(action)
-        capture(name, lambda action=action, name=name: ([action() is None for _ in counts[name]], training.step()))
+
+def multiply_ten_times(square):
+    for _ in range(10):
+        square @ square
+    training.wait()
+
+
+def launch_small_operators():
+    for _ in range(50):
+        tiny.neg()
+
+
+def copy_to_the_device():
+    large.to(device, copy=True)
+
+
+def capture_with(name, action, then):
+    """The action is repeated until it takes as long as a usual step."""
+    repeats = times_in_a_step(action)
+
+    def step():
+        for _ in repeats:
+            action()
+        then()
+
+    capture(name, step)
+
+
+def faults():
+    square = square_to_read_from()
+    batches = iter(torch.utils.data.DataLoader(SlowData()))
+    # Training ends with a wait for the GPU. That wait would keep the launches from overlapping, and rightly come first.
+    capture_with("launches", launch_small_operators, training.step if device.type == "cpu" else lambda: None)
+    capture_with("copies", copy_to_the_device, training.step)
     capture("starved", lambda: (next(batches), training.step()))
     capture("fixed", training.step)
     for name, read in {"item": torch.Tensor.item, "no item": id}.items():
-        capture(name, lambda read=read: ([read((square @ square)[0, 0]) for _ in range(400)], training.wait()))
+        capture(
+            name,
+            lambda read=read: (
+                [read((square @ square)[0, 0]) for _ in range(400 if square.is_cuda else 40)],
+                training.wait(),
+            ),
+        )
 
 
-against_stock(), export_in_background(), faults()
+parts = {"faults": faults, "against_stock": against_stock, "export_in_background": export_in_background}
+for part in sys.argv[2:] or parts:
+    parts[part]()

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -90,4 +91,4 @@ with Profiler({"static_param": {"save_path": "out", "start_step": 6, "end_step":
     for _ in range(9):
         seconds(wasteful)
         prof.step()
-print(json.dumps(gain))
+Path("true_gain.json").write_text(json.dumps(gain))

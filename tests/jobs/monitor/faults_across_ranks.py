@@ -1,8 +1,9 @@
 """Three ranks with the monitor alone. Each fault is monitored into a folder of its name."""
 
-import contextlib
 import ctypes
+import os
 import queue
+import threading
 import time
 
 import torch
@@ -19,30 +20,35 @@ outer_pair = dist.new_group([0, 2])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
 
 
-def monitor(folder, step, steps=60):
+def monitor(folder, step, steps=30):
     options = {"enable": True, "hang_seconds": 2, "max_captures": 0, "ignore_steps": 2}
     with Profiler({"profile_type": "dynamic", "monitor": options, "static_param": {"save_path": folder}}) as prof:
         for number in range(steps):
-            time.sleep(0.01)
             step(number)
             prof.step()
     dist.barrier()
 
 
-def augment(seconds):
-    time.sleep(seconds)
+def augment(is_late):
+    """It is nearly all of the step, so that no busy machine can hide it."""
+    time.sleep(0.08 * is_late)
 
 
-def read_shard(seconds):
-    time.sleep(seconds)
+def until_all_have_noticed(folder):
+    """A shell command. Each rank's watcher writes its record when it has noticed that its rank stands still."""
+    records_with_a_hang = f"grep -rlF --include='*.monitor.json' '\"hangs\":[{{' '{folder}'"
+    return f"until [ $({records_with_a_hang} | wc -l) = 3 ]; do sleep 0.05; done"
 
 
-def tokenise(seconds):
-    time.sleep(seconds)
+def read_shard(folder, is_stuck):
+    if is_stuck:
+        os.system(until_all_have_noticed(folder))
 
 
-def 解析(seconds):
-    ctypes.PyDLL(None).sleep(seconds)
+def 解析(folder, is_stuck):
+    """It holds the GIL meanwhile."""
+    if is_stuck:
+        ctypes.PyDLL(None).system(until_all_have_noticed(folder).encode())
 
 
 def train(_=None):
@@ -54,7 +60,7 @@ def reduce(group=tp):
 
 
 def chain(_):
-    augment(0.03 * (rank == 2))
+    augment(rank == 2)
     for group, members in ((second_pair, (1, 2)), (first_pair, (0, 1))):
         if rank in members:
             reduce(group)
@@ -62,7 +68,7 @@ def chain(_):
 
 def waits_later(_):
     """Rank 0 begins a collective with rank 1, makes another, and only then needs the first, outside Python."""
-    augment(0.03 * (rank == 1))
+    augment(rank == 1)
     result = functional.all_reduce(torch.ones(4), "sum", first_pair) if rank < 2 else None
     if rank != 1:
         reduce(outer_pair)
@@ -73,33 +79,50 @@ def waits_later(_):
 def pipeline(_):
     if rank:
         dist.recv(torch.ones(4), rank - 1)
-    augment(0.03 * (rank == 1))
+    augment(rank == 1)
     if rank < 2:
         dist.send(torch.ones(4), rank + 1)
 
 
 def stuck_stage(number):
-    read_shard(4 * ((rank, number) == (0, 15)))
+    read_shard("stuck stage", (rank, number) == (0, 15))
     pipeline(number)
 
 
-def take_request(number):
-    with contextlib.suppress(queue.Empty):
-        queue.Queue().get(timeout=3.5 * ((rank, number) == (0, 15)))
+def take_request(folder, is_idle):
+    if is_idle:
+        requests = queue.Queue()
+        threading.Thread(target=lambda: requests.put(os.system(until_all_have_noticed(folder)))).start()
+        requests.get()
 
 
-monitor("idle server", lambda number: (take_request(number), dist.broadcast(torch.ones(4), 0)), steps=20)
-monitor("stuck queue", lambda number: (take_request(number), reduce(None)), steps=20)
-monitor("healthy", train)
-monitor("straggler", lambda _: (augment(0.03 * (rank == 1)), train()))
-monitor("hidden", lambda _: ((augment, read_shard, tokenise)[rank](0.03), train()))
-monitor("chain", chain)
-monitor("waits later", waits_later)
-monitor("pipeline", pipeline)
-monitor("imbalance", lambda number: (augment(0.03 * (number % 3 == rank)), train()))
-monitor("stall", lambda number: (read_shard(0.4 * (rank == 2 and number % 20 == 19)), train()), steps=100)
-monitor("slowdown", lambda number: (augment(0.012 * (rank == 0 and number >= 60)), train()), steps=180)
-monitor("hang", lambda number: (read_shard(4 * ((rank, number) == (1, 15))), reduce()), steps=20)
-monitor("native", lambda number: (解析(4 * ((rank, number) == (2, 15))), train()), steps=20)
-monitor("stuck stage", stuck_stage, steps=20)
+def idle_server(number):
+    take_request("idle server", (rank, number) == (0, 15))
+    dist.broadcast(torch.ones(4), 0)
+
+
+def stuck_queue(number):
+    take_request("stuck queue", (rank, number) == (0, 15))
+    reduce(None)
+
+
+def straggler(_):
+    augment(rank == 1)
+    train()
+
+
+def hang(number):
+    read_shard("hang", (rank, number) == (1, 15))
+    reduce()
+
+
+def native(number):
+    解析("native", (rank, number) == (2, 15))
+    train()
+
+
+for scenario in (straggler, chain, waits_later, pipeline):
+    monitor(scenario.__name__.replace("_", " "), scenario)
+for scenario in (idle_server, stuck_queue, hang, native, stuck_stage):
+    monitor(scenario.__name__.replace("_", " "), scenario, steps=20)
 dist.destroy_process_group()

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from statistics import fmean, median
 from types import SimpleNamespace
 
 import torch
@@ -17,7 +18,7 @@ from profiler.capture import devices
 
 
 def monitored(folder, **options):
-    options = {"enable": True, "hang_seconds": 1, "max_captures": 0, "ignore_steps": 0, **options}
+    options = {"enable": True, "hang_seconds": 2, "max_captures": 0, "ignore_steps": 0, **options}
     return Profiler({"profile_type": "dynamic", "monitor": options, "static_param": {"save_path": folder}})
 
 
@@ -30,7 +31,7 @@ def idle_server():
 
     def client():
         for number in range(40):
-            time.sleep(2 if number == 30 else 0.01)
+            time.sleep(3 if number == 30 else 0.01)
             requests.put(number)
 
     threading.Thread(target=client).start()
@@ -42,16 +43,20 @@ def idle_server():
 
 def threaded_server():
     def serve():
-        for _ in range(12):
+        for _ in range(20):
+            began = time.perf_counter()
             time.sleep(0.1)
             prof.step()
+            lengths.append(time.perf_counter() - began)
 
+    lengths = []
     with monitored("threads") as prof:
         threads = [threading.Thread(target=serve) for _ in range(3)]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
+    Path("threads.json").write_text(json.dumps([median(lengths) * 1e6, len(threads) / fmean(lengths)]))
 
 
 class Device:
@@ -108,19 +113,34 @@ def events():
     prof.on_event(lambda _: threading.Event().wait())
     prof.on_event(seen.append)
     before = prof.metrics()
+
+    def has_seen(kind):
+        return any(event.kind == kind for event in seen)
+
+    def step(seconds):
+        began = time.perf_counter()
+        time.sleep(seconds)
+        torch.ones(4).sum()
+        prof.step()
+        lengths.append(time.perf_counter() - began)
+
+    lengths = []
     with prof:
-        for step in range(90):
-            time.sleep(0.01 if step < 50 else 0.018)
-            if step == 20:
+        for number in range(50):
+            step(0.01)
+            if number == 20:
                 save_weights()
-            if step == 30:
-                time.sleep(1.8)
-            if step == 85:
-                prof.trigger()
-            metrics = prof.metrics()
-            torch.ones(4).sum()
-            prof.step()
-    Path("events.json").write_text(json.dumps([before, metrics, [vars(event) for event in seen]]))
+            while number == 30 and not has_seen("hang"):
+                time.sleep(0.01)
+        while not (metrics := prof.metrics()).get("step_ms/p50"):
+            step(0.01)
+        median_ms = median(lengths) * 1e3
+        while not has_seen("slowdown"):
+            step(0.06)
+        prof.trigger()
+        while not has_seen("capture"):
+            step(0.06)
+    Path("events.json").write_text(json.dumps([before, metrics, [vars(event) for event in seen], median_ms]))
 
 
 idle_server()

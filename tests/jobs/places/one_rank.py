@@ -25,8 +25,9 @@ def capture(folder, step, steps=6, **options):
 
 def spin(seconds):
     until = time.perf_counter() + seconds
-    while time.perf_counter() < until:  # marks: spin
-        pass
+    while time.perf_counter() < until:
+        for _ in range(5000):  # A trace with stacks has an event for each call, so there are few.
+            pass
 
 
 def 记录():
@@ -166,7 +167,7 @@ capture("executor", on_an_executor)
 capture("coroutines", coroutines, with_stack=True)
 with torch.profiler.profile(with_stack=True) as stock:
     two_places(None)()
-stock.export_chrome_trace("stock.json")
+stock.export_chrome_trace("stock.json.gz")
 sys.setrecursionlimit(30_000)
 for name, job in {
     "lock": beside(encode_metrics),

@@ -1,6 +1,7 @@
 """Loops that others wrote, with nothing planted: is `profiler run` harmless to them, and is its answer true?"""
 
 import importlib.util
+import itertools
 import random
 import re
 from collections import Counter
@@ -63,12 +64,13 @@ def judge_steps(run, capture, plain, profiled):
 
 
 def our_lines(capture):
-    """The share of the step at each file and line."""
+    """The share of the recorded step at each file and line, on the first rank."""
     shares = Counter()
-    for part in capture.critical_path if capture else []:
-        if place := re.match(r"(.+):(\d+) in ", part.where or ""):
-            time_us = part.time_us if part.unrecorded_us is None else part.unrecorded_us
-            shares[place[1], int(place[2])] += time_us / capture.told_step_us
+    places = itertools.chain.from_iterable(capture.ranks[0].places.values()) if capture else []
+    for place in places:
+        for where, time_us in place.lines:
+            if line := re.match(r"(.+):(\d+) in ", where):
+                shares[line[1], int(line[2])] += time_us / capture.step_us
     return shares
 
 

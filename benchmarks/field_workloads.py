@@ -24,13 +24,15 @@ class Workload:
 
 
 _NOTHING_IS_VALIDATED = {"validate_less_often": DOES_NOT_APPLY}
+# What we may take for a start-up there is the job itself.
+_INFERENCE = {"prepare_before_the_job": DOES_NOT_APPLY, **_NOTHING_IS_VALIDATED}
 _FUSED_IN_SB3 = ('"CartPole-v1",', '"CartPole-v1", policy_kwargs={"optimizer_kwargs": {"fused": True}},')
 _SB3 = Workload(
     ("stable_baselines3",),
     model="agent.policy",
     edits={"fused_optimizer": _FUSED_IN_SB3, "run_less_often": DOES_NOT_APPLY, **_NOTHING_IS_VALIDATED},
 )
-_SERVER = Workload(("fastapi", "uvicorn"), is_server=True, edits=_NOTHING_IS_VALIDATED)
+_SERVER = Workload(("fastapi", "uvicorn"), is_server=True, edits=_INFERENCE)
 
 WORKLOADS = {
     "lightning_classifier": Workload(
@@ -49,13 +51,13 @@ WORKLOADS = {
     ),
     "sb3_ppo": _SB3,
     "sb3_dqn": _SB3,
-    "sentence_embeddings": Workload(("sentence_transformers",), edits=_NOTHING_IS_VALIDATED),
-    "generate": Workload(("transformers",), edits=_NOTHING_IS_VALIDATED),
+    "sentence_embeddings": Workload(("sentence_transformers",), edits=_INFERENCE),
+    "generate": Workload(("transformers",), edits=_INFERENCE),
     "graph_classifier": Workload(
         ("torch_geometric",),
         edits={"faster_samples": ("losses = []", "loader = list(loader)\nlosses = []"), **_NOTHING_IS_VALIDATED},
     ),
-    "diffusion_sampling": Workload(("diffusers",), model="pipeline.unet", edits=_NOTHING_IS_VALIDATED),
+    "diffusion_sampling": Workload(("diffusers",), model="pipeline.unet", edits=_INFERENCE),
     "skorch_classifier": Workload(
         ("skorch",),
         model_is_used_at="net = ",

@@ -61,8 +61,9 @@ class Rate(Figure):
 
     def show(self, value):
         percent = 100 * value
-        digits = 0 if 2 <= percent <= 98 or percent in (0, 100) else 1
-        return f"{percent:.{digits}f}%"
+        # Near the ends, a whole number would read as none or all.
+        digits = 0 if 2 <= percent <= 98 else 2 if min(percent, 100 - percent) < 0.1 else 1
+        return f"{round(percent, digits):g}%"
 
     def target(self):
         if self.at_most == 0:

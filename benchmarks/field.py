@@ -71,20 +71,22 @@ def our_lines(capture):
         for where, time_us in place.lines:
             if line := re.match(r"(.+):(\d+) in ", where):
                 shares[line[1], int(line[2])] += time_us / capture.step_us
-    return shares
+    # A line can stand under two causes, and saying more than the whole step must not raise the score.
+    whole = max(shares.total(), 1)
+    return Counter({line: share / whole for line, share in shares.items()})
 
 
 def spied_lines(stacks, script, first_line, ours):
     """A sample goes to its innermost line that is in the script, or that we have named in a library."""
     samples = Counter()
     for stack in stacks:
-        own = [frame for frame in stack.frames if frame.file.rpartition("/")[2] == script]
+        own = [frame for frame in stack.frames if frame.file in (script.name, str(script))]
         if not own or (own[0].function == "<module>" and own[0].line < first_line):
             continue
         for frame in reversed(stack.frames):
             named = [(file, line) for file, line in ours if line == frame.line and frame.file.endswith(f"/{file}")]
             if named or frame in own:
-                samples[named[0] if named else (script, frame.line)] += stack.samples
+                samples[named[0] if named else (script.name, frame.line)] += stack.samples
                 break
     return Counter({line: count / samples.total() for line, count in samples.items()})
 
@@ -148,7 +150,7 @@ def trial(name, seed, folder):
     capture = summary.captures[-1] if summary.captures else None
     values |= judge_steps(run, capture, plain, profiled)
     ours = our_lines(capture)
-    theirs = spied_lines(read_stacks(spied.folder / "spy.txt"), spied.script.name, spied.outcome["first_line"], ours)
+    theirs = spied_lines(read_stacks(spied.folder / "spy.txt"), spied.script, spied.outcome["first_line"], ours)
     values |= judge_lines(ours, theirs)
     values |= follow_advice(
         name, seed, folder, [*(run.findings if run else []), *(capture.findings if capture else [])]

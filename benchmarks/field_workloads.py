@@ -61,10 +61,18 @@ WORKLOADS = {
     "skorch_classifier": Workload(
         ("skorch",),
         model_is_used_at="net = ",
-        edits={"fused_optimizer": ("NeuralNetClassifier(model", "NeuralNetClassifier(model, optimizer__fused=True")},
+        edits={
+            "fused_optimizer": ("NeuralNetClassifier(model", "NeuralNetClassifier(model, optimizer__fused=True"),
+            "loader_workers": ("NeuralNetClassifier(model", "NeuralNetClassifier(model, iterator_train__num_workers=1"),
+        },
     ),
     "accelerate_two_ranks": Workload(("accelerate",), ranks=2, edits=_NOTHING_IS_VALIDATED),
-    "lbfgs": Workload((), edits={"fused_optimizer": DOES_NOT_APPLY, **_NOTHING_IS_VALIDATED}),
+    "lbfgs_fit": Workload(
+        (),
+        # Its only Python loop is inside torch's optimizer.
+        edits=dict.fromkeys(["fused_optimizer", "foreach_operators", "speed_up_python"], DOES_NOT_APPLY)
+        | _NOTHING_IS_VALIDATED,
+    ),
     "fastapi_sync": _SERVER,
     "fastapi_async": _SERVER,
 }

@@ -195,7 +195,7 @@ def test_py_spys_samples_go_to_the_innermost_line_of_the_script_or_of_our_answer
         Stack([loop, step, forward, Frame("linear", "/env/site-packages/torch/nn.py", 7)], 60),
     ]
     ours = Counter({("trainer.py", 7): 0.7, ("train.py", 5): 0.3})
-    theirs = field.spied_lines(stacks, "train.py", 19, ours)
+    theirs = field.spied_lines(stacks, Path("/job/train.py"), 19, ours)
     assert theirs == {("train.py", 20): 0.1, ("trainer.py", 7): 0.3, ("train.py", 5): 0.6}
     assert field.judge_lines(ours, theirs) == {"lines": pytest.approx(60), "top line": False}
 

@@ -30,7 +30,7 @@ from profiler.capture.publishing.output import Output
 from profiler.capture.publishing.publisher import Publisher
 from profiler.capture.recorders.base import Ending, Recorder
 from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.open_ranges import is_below_compiled_function
+from profiler.capture.torch_compat.open_ranges import is_in_recorded_compiled_call, note_recording_ends
 from profiler.capture.unrecorded_pace import STEPS_AFTER, TIMED_STEPS, UnrecordedPace
 from profiler.config.schema import ProfilerConfig
 from profiler.errors import ProfilerError, describe
@@ -108,8 +108,6 @@ class WindowDriver:
         self._budget_observers = contextlib.ExitStack()
         self._is_guarding = False
         self._opening_seconds = 0.0
-        self._compiled_call_until = -1
-        """The last step that may begin inside the compiled function in which a recording has ended."""
         self._pace, self._pace_after = UnrecordedPace(output.position.world_size), PaceAfter([])
         self._first_step: int | None = None
         self._awaiting_pace: _AwaitingPace | None = None
@@ -160,8 +158,8 @@ class WindowDriver:
         if is_displaced and self.recorder.is_taken():
             return  # Stopping now would crash the other profiler.
         self._stop_timing_collections()
-        if recording and is_below_compiled_function():
-            self._compiled_call_until = step if reason is None else step + 1
+        if recording:
+            note_recording_ends()
         with deferring_signals(interrupts=True):
             try:
                 if recording is None:
@@ -245,7 +243,7 @@ class WindowDriver:
         return True
 
     def _obstacle(self, step: int, is_due: bool) -> str | None:
-        if step <= self._compiled_call_until:
+        if is_in_recorded_compiled_call():
             return "the capture before it ended inside the same call of a compiled function. Leave a step between them"
         # The job would rather lose a warm-up step than wait. For the window itself it waits, up to half a pause.
         if self.exporter.is_busy and not self.exporter.wait(pause_budget(self._config) / 2 * is_due):

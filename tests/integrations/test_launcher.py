@@ -133,6 +133,12 @@ def test_one_call_of_a_compiled_function_is_never_in_two_captures():
     assert [steps_in(trace) for trace in traces()] == [[2, 3], [6, 7]]
 
 
+def test_a_profiler_may_be_stopped_and_another_started_inside_one_call_of_a_compiled_function():
+    result = python(job_file("safety/restart_in_compiled_code"))
+    assert "inside the same call of a compiled function" in result.stderr
+    assert result.stdout == "done\n"
+
+
 def test_steps_are_still_counted_once_another_tool_has_wrapped_the_optimizers_step():
     Path("job.py").write_text(
         "import torch\n"

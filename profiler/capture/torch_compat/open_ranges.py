@@ -11,6 +11,8 @@ import contextlib
 import sys
 import traceback
 import weakref
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,12 +21,24 @@ from torch.autograd.profiler import record_function
 from profiler.capture.process.patch import patch
 
 
-def is_below_compiled_function() -> bool:
-    """There torch holds a native range open, which we cannot close. So one call cannot be in two captures."""
-    return any(
-        frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "cleanups" in frame.f_code.co_varnames
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+def note_recording_ends() -> None:
+    """A compiled function holds a native range open, which we cannot close. So one call cannot be in two captures.
+
+    Keeping its frame would keep the job's tensors alive, so the frame is marked, with a flag for debuggers.
+    """
+    for frame in _calls_of_compiled_functions():
+        frame.f_trace_lines = False
+
+
+def is_in_recorded_compiled_call() -> bool:
+    """Whether a recording, of any Profiler, has ended inside a call of a compiled function that is still going on."""
+    return any(not frame.f_trace_lines for frame in _calls_of_compiled_functions())
+
+
+def _calls_of_compiled_functions() -> Iterator[FrameType]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "cleanups" in frame.f_code.co_varnames:
+            yield frame
 
 
 class OpenRanges:

@@ -47,7 +47,9 @@ def without_this_machine(data, folder, keeps_length=False):
         return stand_in.ljust(len(found[0]), b"/")[: len(found[0])] if keeps_length else stand_in
 
     longest_first = b"|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True)))
-    data = re.sub(rb"(?<![\w.-])(%s)(?![\w.-])" % longest_first, lambda found: fitted(stand_ins[found[0]], found), data)
+    # In a journal, any byte may stand next to a path.
+    pattern = longest_first if keeps_length else rb"(?<![\w.-])(%s)(?![\w.-])" % longest_first
+    data = re.sub(pattern, lambda found: fitted(stand_ins[found[0]], found), data)
     data = re.sub(rb"GPU-[0-9a-f-]{36}", b"GPU-00000000-0000-0000-0000-000000000000", data)
     host = re.escape(socket.gethostname().encode())
     # A host can have a name such as `cuda`, which stands in a trace for other reasons too.

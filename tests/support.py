@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -122,9 +123,12 @@ def torchrun(ranks):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, which any connection could take before the server has started."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_for(condition, seconds=120):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from support import ROOT, python, python_path, serving, wait_for
 
 from benchmarks import field, field_workloads, publish
@@ -80,7 +81,7 @@ def has_ended(pid):
 def test_an_interrupted_run_loses_nothing_and_the_next_goes_on_with_new_seeds(run_toy):
     assert run_toy(3) == command.INTERRUPTED
     wait_for(lambda: has_ended(int(Path("child").read_text())))
-    assert run_toy(8) == command.INTERRUPTED
+    assert run_toy(99, "right", "aaaaaaa", "--trials=5") == command.FINE
     assert [trial.kind for trial in trials()].count("rare") == 2
     assert len({trial.seed for trial in trials()}) == 8
     assert {trial.commit for trial in trials()} == {"aaaaaaa"}
@@ -136,6 +137,11 @@ def test_only_more_than_chance_is_worse(figure, before, now, is_worse):
     assert figure.got_worse(with_values(*before), with_values(*now)) == is_worse
 
 
+def test_numbers_from_another_kind_of_machine_are_not_compared():
+    elsewhere = [replace(trial, machine="another") for trial in with_values(1.0, 1.1, 0.9)]
+    assert not Median("key", "", at_most=0).got_worse(elsewhere, with_values(2.0, 2.1))
+
+
 def test_publishing_takes_the_last_commit_adds_up_its_runs_and_survives_half_a_line(capsys):
     runs = Path("runs.jsonl")
     published = Path("published/toy.jsonl")
@@ -176,7 +182,9 @@ def test_a_real_benchmark_keeps_its_trials_when_it_is_terminated():
     assert (first["kind"], first["values"]["hang"]) == ("ddp, hang", True)
 
 
-@pytest.mark.parametrize("arguments", [["nothing"], ["--minutes=0"], ["--minutes=nan"], ["soak", "--seed=1"]])
+@pytest.mark.parametrize(
+    "arguments", [["nothing"], ["--minutes=0"], ["--trials=0"], ["--minutes=nan"], ["soak", "--seed=1"]]
+)
 def test_wrong_calls_are_refused(arguments):
     with pytest.raises(SystemExit) as ending:
         command.parse(arguments)

@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import importlib
+import itertools
 import math
 import random
 import signal
@@ -35,6 +36,12 @@ def minutes(text):
     return value
 
 
+def count(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("Ask for one trial or more.")
+    return int(text)
+
+
 def parse(arguments):
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -43,6 +50,7 @@ def parse(arguments):
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(NAMES)}")
     parser.add_argument("--minutes", type=minutes, help="the budget of each, in place of its own")
+    parser.add_argument("--trials", type=count, help="end after this many, if the budget has not ended it")
     parser.add_argument("--kind", action="append", help="only this kind of trial")
     parser.add_argument("--seed", type=int, help="repeat the one trial with this --kind and seed")
     parser.add_argument("--runs", type=Path, default=RUNS, help="the folder for the trials' lines")
@@ -71,7 +79,8 @@ def measure(benchmark, options, published_folder=PUBLISHED):
     published_path = published_folder / f"{name}.jsonl"
     published = read_trials(published_path)
     earlier = [] if is_repeat else trials_of(commit, machine, published_path, path)
-    seeds = iter([options.seed]) if is_repeat else iter(lambda: random.SystemRandom().randrange(10**9), None)
+    new_seeds = iter(lambda: random.SystemRandom().randrange(10**9), None)
+    seeds = iter([options.seed]) if is_repeat else itertools.islice(new_seeds, options.trials)
 
     print(f"\n## {name}, at {commit}, for at most {budget:g} minutes. Its trials go to {path}", flush=True)
     run = Run(benchmark, path, commit, machine, earlier, published)

@@ -9,7 +9,8 @@ from scipy import stats
 
 # A benchmark has up to 16 figures, and an unchanged product should seldom fail on any of them.
 WORSE_BY_CHANCE = 0.005
-MIN_WORSENING = 0.05
+# Two runs differ by more than the trials within one run do.
+MIN_WORSENING = 0.1
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,11 @@ class Median(Figure):
             return f"{self.show(values[0])} (one trial)"
         spread = f"{three_digits(min(values))} to {three_digits(max(values))}"
         return f"{self.show(self.summarise(values))} ({spread} in {len(values):,} trials)"
+
+    def got_worse(self, before, now):
+        """Even a ratio to a peer depends on the machine."""
+        machines = {trial.machine for trial in now}
+        return super().got_worse([trial for trial in before if trial.machine in machines], now)
 
     def differs(self, old, new, direction):
         """Student's test, which needs three trials in all."""

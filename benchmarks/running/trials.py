@@ -52,12 +52,12 @@ def current_machine():
 
 def read_trials(path):
     trials = []
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = path.read_text("utf-8-sig", errors="replace").split("\n") if path.exists() else []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
-            trials.append(msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=Trial))
+            trials.append(msgspec.json.decode(line, type=Trial))
         except ValueError as error:
             print(f"Line {number} of {path} is left out, since it is not a whole trial: {error}", file=sys.stderr)
     return trials

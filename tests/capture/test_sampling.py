@@ -2,17 +2,21 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
-from profiler.capture.recorders.python_samples import PythonSamples
-from profiler.capture.sampling.sampler import StackReader
+from profiler.capture.recorders import python_samples
 
 
 def intervals_ms(monkeypatch, costs_ms):
-    """What follows each sample, where the samples take those times of the sampler's CPU."""
-    samples, reader, used = PythonSamples(), StackReader(), itertools.accumulate([1, *costs_ms])
+    """What follows each sample, where the samples take those times of the sampler's CPU. No real one is taken."""
+    monkeypatch.setattr(python_samples, "sample_stacks", lambda *_: lambda: None)
+    samples = python_samples.PythonSamples()
     samples.end()
-    monkeypatch.setattr(time, "thread_time_ns", lambda: int(next(used) * 1e6))
-    return [(samples.when_due(reader, 0) - time.monotonic_ns()) / 1e6 for _ in range(len(costs_ms) + 1)]
+    sample = SimpleNamespace(at=time.monotonic_ns(), late_ns=0, stack=[], rival=None, loader=None)
+    reader = SimpleNamespace(read=lambda *_: sample)
+    used = itertools.accumulate([1, *costs_ms])
+    monkeypatch.setattr(python_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))
+    return [(samples.when_due(reader, 0) - sample.at) / 1e6 for _ in range(len(costs_ms) + 1)]
 
 
 def test_a_garbage_collection_inside_one_sample_does_not_end_the_sampling(monkeypatch):

@@ -150,13 +150,16 @@ def trial(name, seed, folder):
     capture = summary.captures[-1] if summary.captures else None
     values |= judge_steps(run, capture, plain, profiled)
     ours = our_lines(capture)
+    if workload.runs_the_loop:
+        # That all of the time is in `trainer.fit()` is true, and tells nothing.
+        del ours[spied.script.name, spied.outcome["first_line"] + 1]
     theirs = spied_lines(read_stacks(spied.folder / "spy.txt"), spied.script, spied.outcome["first_line"], ours)
     values |= judge_lines(ours, theirs)
     values |= follow_advice(
         name, seed, folder, [*(run.findings if run else []), *(capture.findings if capture else [])]
     )
     wrong = [key for key in ("same", "step count", "step time", "top line") if values.get(key) is False]
-    wrong += [key for key in ("misapplied", "harmful", "without an edit") if values.get(key)]
+    wrong += [key for key in ("misapplied", "harmful") if values.get(key)]
     if wrong:
         values["miss"] = f"Wrong: {', '.join(wrong)}. Our lines: {_costliest(ours)}. py-spy's: {_costliest(theirs)}."
     return values
@@ -177,13 +180,13 @@ def details(trials):
         seconds = f"{_median(own, 'added seconds'):+.1f} s on {_median(own, 'plain seconds'):.0f} s"
         memory = f"{_median(own, 'added memory'):+.0f} MB"
         steps = [_how_often(own, "step count"), _how_often(own, "step time")]
-        lines = f"{_median(own, 'lines'):.0f}%"
+        lines = f"{_median(own, 'lines'):.0f}%" if any("lines" in values for values in own) else "Cannot tell"
         rows.append([f"`{name}`", _how_often(own, "same"), seconds, memory, *steps, lines, _advice_in_words(own[-1])])
     return markdown_table(header, rows)
 
 
 def _median(rows, key):
-    return median(values.get(key, 0) for values in rows)
+    return median(values[key] for values in rows if key in values)
 
 
 def _how_often(rows, key):
@@ -196,6 +199,8 @@ def _how_often(rows, key):
 
 
 def _advice_in_words(values):
+    if "has advice" not in values:
+        return "Cannot tell"
     sentences = []
     if "gain" in values:
         cost = f", after {values['one-off seconds']:.0f} s once" if values["one-off seconds"] >= 3 else ""

@@ -17,6 +17,8 @@ class Workload:
     model: str = "model"
     model_is_used_at: str = "with reporting.loop("
     """The beginning of the line before which a user would change the model."""
+    runs_the_loop: bool = False
+    """The whole loop is one call of the library, in the line after `reporting.loop`."""
     ranks: int = 1
     is_server: bool = False
     edits: dict = field(default_factory=dict)
@@ -30,19 +32,26 @@ _FUSED_IN_SB3 = ('"CartPole-v1",', '"CartPole-v1", policy_kwargs={"optimizer_kwa
 _SB3 = Workload(
     ("stable_baselines3",),
     model="agent.policy",
+    runs_the_loop=True,
     edits={"fused_optimizer": _FUSED_IN_SB3, "run_less_often": DOES_NOT_APPLY, **_NOTHING_IS_VALIDATED},
 )
-_SERVER = Workload(("fastapi", "uvicorn"), is_server=True, edits=_INFERENCE)
+_SERVER = Workload(("fastapi", "uvicorn"), runs_the_loop=True, is_server=True, edits=_INFERENCE)
 
 WORKLOADS = {
     "lightning_classifier": Workload(
-        ("lightning",), edits={"validate_less_often": ("Trainer(", "Trainer(check_val_every_n_epoch=5, ")}
+        ("lightning",),
+        runs_the_loop=True,
+        edits={"validate_less_often": ("Trainer(", "Trainer(check_val_every_n_epoch=5, ")},
     ),
     "trainer_with_peft": Workload(
-        ("transformers", "peft", "datasets"), model_is_used_at="trainer = ", edits=_NOTHING_IS_VALIDATED
+        ("transformers", "peft", "datasets"),
+        runs_the_loop=True,
+        model_is_used_at="trainer = ",
+        edits=_NOTHING_IS_VALIDATED,
     ),
     "trl_sft": Workload(
         ("trl",),
+        runs_the_loop=True,
         model_is_used_at="trainer = ",
         edits={
             "remove_checkpointing": ("use_cpu=True", "use_cpu=True, gradient_checkpointing=False"),
@@ -60,6 +69,7 @@ WORKLOADS = {
     "diffusion_sampling": Workload(("diffusers",), model="pipeline.unet", edits=_INFERENCE),
     "skorch_classifier": Workload(
         ("skorch",),
+        runs_the_loop=True,
         model_is_used_at="net = ",
         edits={
             "fused_optimizer": ("NeuralNetClassifier(model", "NeuralNetClassifier(model, optimizer__fused=True"),

@@ -4,33 +4,46 @@ import argparse
 import importlib
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import msgspec
 
 from benchmarks import NAMES
 from benchmarks.running.figures import table_of
-from benchmarks.running.trials import PUBLISHED, ROOT, RUNS, read_trials, trials_of
+from benchmarks.running.trials import PUBLISHED, ROOT, RUNS, distinct, read_trials
+from profiler.plurals import counted
 
 PAGE = ROOT / "docs" / "performance.md"
 
 
-def publish_latest(runs_path, published_path):
-    """The trials of the commit that was measured last take the place of the published ones, or add to them."""
-    committed = [trial for trial in read_trials(runs_path) if "+" not in trial.commit]
+def publish_latest(runs_path, published_path, kinds):
+    """For each kind, the trials of the commit that was measured last. A short run leaves those of other kinds."""
     published = read_trials(published_path)
-    latest = max([*committed, *published], key=lambda trial: trial.date, default=None)
-    if latest:
-        trials = trials_of(latest.commit, latest.machine, published_path, runs_path)
+    committed = [trial for trial in read_trials(runs_path) if "+" not in trial.commit]
+    known = distinct([*published, *committed])
+    chosen = []
+    for kind in kinds:
+        own = [trial for trial in known if trial.kind == kind]
+        measured = [trial for trial in own if not trial.values.get("broke")]
+        if latest := max(measured, key=lambda trial: trial.date, default=None):
+            chosen += [trial for trial in own if (trial.commit, trial.machine) == (latest.commit, latest.machine)]
+    chosen.sort(key=lambda trial: trial.date)
+    if chosen != published:
         published_path.parent.mkdir(exist_ok=True)
-        published_path.write_bytes(msgspec.json.Encoder().encode_lines(trials))
+        published_path.write_bytes(msgspec.json.Encoder().encode_lines(chosen))
 
 
 def section_of(benchmark, trials):
     if not trials:
         return "This benchmark has no published trials."
-    count = "One trial" if len(trials) == 1 else f"{len(trials):,} trials"
-    return f"{table_of(benchmark, trials)}\n\n{count} of commit {trials[0].commit}, on {trials[0].machine}."
+    counts = Counter((trial.commit, trial.machine) for trial in trials)
+    sources = [
+        f"{counted(count, 'trial')} of commit {commit}, on {machine}." for (commit, machine), count in counts.items()
+    ]
+    if missing := len(benchmark.KINDS.keys() - {trial.kind for trial in trials}):
+        sources.append(f"They leave out {missing} of the {len(benchmark.KINDS)} kinds of trial.")
+    return f"{table_of(benchmark, trials)}\n\n{' '.join(sources)}"
 
 
 def with_section(page, name, section):
@@ -48,18 +61,21 @@ def main():
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.names if name not in NAMES]:
         parser.error(f"There is no benchmark named {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
+    if options.runs != RUNS and not options.runs.is_dir():
+        parser.error(f"{options.runs} is no folder. Give the one that --runs named when the benchmarks ran.")
     page = PAGE.read_text()
     changed = []
     for name in options.names or NAMES:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
         runs_path = options.runs / f"{name}.jsonl"
         published_path = PUBLISHED / f"{name}.jsonl"
         if not options.check:
-            publish_latest(runs_path, published_path)
+            publish_latest(runs_path, published_path, benchmark.KINDS)
             if any("+" in trial.commit for trial in read_trials(runs_path)[-1:]):
                 print(
                     f"The last run of {name} is left out, since its code was not committed. Commit, and run it again."
                 )
-        section = section_of(importlib.import_module(f"benchmarks.{name}"), read_trials(published_path))
+        section = section_of(benchmark, read_trials(published_path))
         updated = with_section(page, name, section)
         if updated != page:
             changed.append(name)

@@ -254,7 +254,7 @@ def program(schedule, rank, prof, write_records):
         thread.join()
     else:
         loop()
-    Path(f"losses{rank}").write_text(json.dumps(losses))
+    Path(f"losses{rank}").write_text(json.dumps([*losses, gc.isenabled()]))
     meet("finished")  # A rank that ends first would break its peer's last collective.
     if schedule.ending == "SIGKILL":
         write_records()

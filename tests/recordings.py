@@ -25,7 +25,7 @@ _LEFT_OUT = re.compile(r"summary\.json$|(^|/)control/")
 _ONLY_JUDGED_LIVE = ("coroutines", "deep and wide")
 
 
-def without_this_machine(data, folder, keeps_length=False):
+def without_this_machine(data, folder, keeps_length=False, is_prose=False):
     """`folder` is the one in which the job ran. A journal points into itself, so its texts must keep their lengths."""
     places = {
         sys.base_prefix: "/python",
@@ -51,11 +51,12 @@ def without_this_machine(data, folder, keeps_length=False):
     pattern = longest_first if keeps_length else rb"(?<![\w.-])(%s)(?![\w.-])" % longest_first
     data = re.sub(pattern, lambda found: fitted(stand_ins[found[0]], found), data)
     data = re.sub(rb"GPU-[0-9a-f-]{36}", b"GPU-00000000-0000-0000-0000-000000000000", data)
-    host = re.escape(socket.gethostname().encode())
-    # A host can have a name such as `cuda`, which stands in a trace for other reasons too.
-    data = re.sub(rb'("host\w*": ?")(%s)"' % host, lambda found: found[1] + b"h" * len(found[2]) + b'"', data)
-    if not socket.gethostname().isalpha():
-        data = re.sub(rb"(?<![A-Za-z0-9])%s(?![A-Za-z0-9])" % host, lambda found: b"h" * len(found[0]), data)
+    for host in (socket.gethostname(), socket.gethostname().partition(".")[0]):
+        name = re.escape(host.encode())
+        data = re.sub(rb'("host\w*": ?")(%s)"' % name, lambda found: found[1] + b"h" * len(found[2]) + b'"', data)
+        # A host can have a name such as `cuda`, which stands in a trace for other reasons too.
+        if is_prose or not host.isalpha():
+            data = re.sub(rb"(?<![A-Za-z0-9])%s(?![A-Za-z0-9])" % name, lambda found: b"h" * len(found[0]), data)
     return data
 
 
@@ -67,7 +68,10 @@ def keep(folder, target):
         if _LEFT_OUT.search(name):
             continue
         is_packed = path.suffix == ".gz"
-        data = gzip.decompress(path.read_bytes()) if is_packed else path.read_bytes()
+        try:
+            data = gzip.decompress(path.read_bytes()) if is_packed else path.read_bytes()
+        except (EOFError, OSError):
+            continue  # Its job was ended while it was written.
         data = without_this_machine(data, folder, keeps_length=path.suffix == ".journal")
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_bytes(gzip.compress(data, mtime=0) if is_packed else data)

@@ -130,6 +130,7 @@ def test_a_rate_has_its_exact_interval():
         (Median("key", "", at_most=0), [1.0, 1.5, 0.6], [1.4, 1.2], False),
         (Median("key", "", at_most=0), [1.0, 1.0], [1.01, 1.01], False),
         (Median("key", "", at_most=0), [1.0], [9.0], False),
+        (Median("key", "", at_most=300, summarise=max), [150.0, 160.0, 60.0], [150.0, 60.0, 5000.0], True),
         (Median("key", ""), [1.0, 1.1, 0.9], [2.0, 2.1], False),
     ],
 )
@@ -137,27 +138,36 @@ def test_only_more_than_chance_is_worse(figure, before, now, is_worse):
     assert figure.got_worse(with_values(*before), with_values(*now)) == is_worse
 
 
+def test_each_kind_is_set_against_itself():
+    before = [replace(trial, kind=str(trial.values)) for trial in with_values(30.0, 50.0, 70.0, 95.0)]
+    now = [replace(trial, values={"key": trial.values["key"] - 20 + at}) for at, trial in enumerate(before)]
+    assert Median("key", "", at_least=80).got_worse(before, now)
+    assert not Median("key", "", at_least=80).got_worse(now, before)
+
+
 def test_numbers_from_another_kind_of_machine_are_not_compared():
     elsewhere = [replace(trial, machine="another") for trial in with_values(1.0, 1.1, 0.9)]
     assert not Median("key", "", at_most=0).got_worse(elsewhere, with_values(2.0, 2.1))
 
 
-def test_publishing_takes_the_last_commit_adds_up_its_runs_and_survives_half_a_line(capsys):
+def test_publishing_takes_each_kinds_last_commit_adds_up_its_runs_and_survives_half_a_line(capsys):
     runs = Path("runs.jsonl")
     published = Path("published/toy.jsonl")
 
-    def add(commit, seed):
-        append_trial(runs, Trial(commit, "m", f"2020-01-0{seed}", "kind", seed, 0, {}))
+    def add(commit, seed, kind="common", broke=False):
+        append_trial(runs, Trial(commit, "m", f"2020-01-0{seed}", kind, seed, 0, {"broke": broke}))
 
-    add("old", 1)
-    add("new", 2)
-    publish.publish_latest(runs, published)
-    runs.write_bytes(runs.read_bytes() + b'{"commit": "ne')
+    add("old", 1, "rare")
+    add("old", 2)
     add("new", 3)
-    add("new+changed", 4)
-    publish.publish_latest(runs, published)
-    assert [trial.seed for trial in read_trials(published)] == [2, 3]
-    assert "Line 3 of runs.jsonl is left out" in capsys.readouterr().err
+    publish.publish_latest(runs, published, ["common", "rare"])
+    runs.write_bytes(runs.read_bytes() + b'{"commit": "ne')
+    add("new", 4)
+    add("new+changed", 5)
+    add("broken", 6, broke=True)
+    publish.publish_latest(runs, published, ["common", "rare"])
+    assert [trial.seed for trial in read_trials(published)] == [1, 3, 4]
+    assert "Line 4 of runs.jsonl is left out" in capsys.readouterr().err
 
 
 @pytest.mark.slow

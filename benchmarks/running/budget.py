@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import math
 import os
 import random
 import selectors
@@ -21,6 +22,7 @@ from benchmarks.running.trials import ROOT, Trial, append_trial
 
 MAX_ERRORS_IN_A_ROW = 3
 MAX_MISS_CHARACTERS = 600
+LONG_TRIAL_SECONDS = 20
 
 
 class Lane:
@@ -60,9 +62,13 @@ class Lane:
         return {"broke": True, "miss": f"The benchmark's process ended with the status {self.process.wait()}."}
 
     def end(self):
+        """With all that it has started. The profiler's helpers are not its children, but they have its TMPDIR."""
         members = []
         with contextlib.suppress(psutil.NoSuchProcess):
             members = [self.process, *self.process.children(recursive=True)]
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("TMPDIR") == str(self._scratch):
+                members.append(process)
         for member in members:
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
@@ -134,7 +140,9 @@ class Run:
     def _keep(self, lane):
         values = lane.answer()
         seconds = time.monotonic() - lane.began
-        values = {key: _for_publishing(value, lane.folder) for key, value in values.items()}
+        # JSON has no way to write a number that is not finite.
+        finite = {key: value for key, value in values.items() if isinstance(value, str) or math.isfinite(value)}
+        values = {key: _for_publishing(value, lane.folder) for key, value in finite.items()}
         miss = values.pop("miss", "")
         date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         short_miss = miss[:MAX_MISS_CHARACTERS]
@@ -148,6 +156,8 @@ class Run:
             print(f"{lane.kind}, with the seed {lane.seed}: {miss}\n  Its files are in {kept}", flush=True)
         else:
             shutil.rmtree(lane.folder, ignore_errors=True)
+            if seconds > LONG_TRIAL_SECONDS:
+                print(f"{lane.kind} has ended after {seconds:.0f} s.", flush=True)
 
 
 def _for_publishing(value, trial_folder):
@@ -155,6 +165,6 @@ def _for_publishing(value, trial_folder):
     if isinstance(value, float):
         return float(f"{value:.4g}")
     if isinstance(value, str):
-        for folder in (trial_folder, trial_folder.parent, sys.prefix, sys.base_prefix, ROOT):
+        for folder in (trial_folder, trial_folder.parent, sys.prefix, sys.base_prefix, ROOT, Path.home()):
             value = value.replace(f"{folder}/", "")
     return value

@@ -19,14 +19,15 @@ from benchmarks.running.trials import (
     RUNS,
     current_commit,
     current_machine,
+    distinct,
     read_trials,
-    trials_of,
 )
 
 FINE = 0
 WORSE = 1
 NOT_MEASURED = 2
 INTERRUPTED = 130
+FEW_TRIALS = 6
 
 
 def minutes(text):
@@ -78,7 +79,8 @@ def measure(benchmark, options, published_folder=PUBLISHED):
     path = options.runs.absolute() / (f"{name}-repeated.jsonl" if is_repeat else f"{name}.jsonl")
     published_path = published_folder / f"{name}.jsonl"
     published = read_trials(published_path)
-    earlier = [] if is_repeat else trials_of(commit, machine, published_path, path)
+    known = [] if is_repeat else distinct([*published, *read_trials(path)])
+    earlier = [trial for trial in known if (trial.commit, trial.machine) == (commit, machine)]
     new_seeds = iter(lambda: random.SystemRandom().randrange(10**9), None)
     seeds = iter([options.seed]) if is_repeat else itertools.islice(new_seeds, options.trials)
 
@@ -90,7 +92,9 @@ def measure(benchmark, options, published_folder=PUBLISHED):
         print(f"Interrupted. The {len(run.trials)} trials that had ended are kept.", file=sys.stderr)
         return INTERRUPTED
     if all(trial.values["broke"] for trial in run.trials):
-        remedy = "The errors are above." if run.trials else "Give it more --minutes."
+        remedy = (
+            "The errors are above." if run.trials else "Give it more --minutes, on a machine that is otherwise idle."
+        )
         print(f"No trial of {name} came to its end. {remedy}", file=sys.stderr)
         return NOT_MEASURED
 
@@ -103,6 +107,10 @@ def measure(benchmark, options, published_folder=PUBLISHED):
     before = [trial for trial in published if trial.kind in shared_kinds]
     now = [trial for trial in unpublished if trial.kind in shared_kinds]
     worse = worse_figures(benchmark, before, now)
+    if not worse:
+        counts = f"{len(now)} trials against {len(before)} published ones of the same kinds"
+        caveat = " With so few, even a large change may not show." if min(len(now), len(before)) < FEW_TRIALS else ""
+        print(f"\nNo figure is shown to be worse, in {counts}.{caveat}")
     for figure in worse:
         print(f"Worse than published: {figure.label}: {figure.row(now)[1]}, against {figure.row(before)[1]}.")
     return WORSE if worse else FINE
@@ -111,6 +119,8 @@ def measure(benchmark, options, published_folder=PUBLISHED):
 def main(arguments=None):
     options = parse(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     # As pip does on installing. The peers have their bytecode too.
     compileall.compile_dir(ROOT / "profiler", quiet=1)
     statuses = []

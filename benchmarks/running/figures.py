@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean, median, variance
+from statistics import fmean, median, pvariance
 
+import numpy
 from scipy import stats
 
 # A benchmark has up to 16 figures, and an unchanged product should seldom fail on any of them.
 WORSE_BY_CHANCE = 0.005
 # Two runs differ by more than the trials within one run do.
 MIN_WORSENING = 0.1
+# One trial can spoil a figure that is the largest of all, and a test of means would not notice.
+MAX_GROWTH_OF_LARGEST = 2
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,8 @@ class Figure:
     """The target also says which way is worse. A figure without one is only shown."""
 
     def values_in(self, trials):
-        return [trial.values[self.key] for trial in trials if self.key in trial.values]
+        values = (trial.values.get(self.key) for trial in trials)
+        return [value for value in values if isinstance(value, int | float)]
 
     def row(self, trials):
         values = self.values_in(trials)
@@ -43,11 +47,7 @@ class Figure:
         return ""
 
     def got_worse(self, before, now):
-        old = self.values_in(before)
-        new = self.values_in(now)
-        if not old or not new or not self.target():
-            return False
-        return self.differs(old, new, "greater" if self.at_least is None else "less")
+        return bool(self.target() and self.values_in(before) and self.values_in(now) and self.differs(before, now))
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,14 @@ class Rate(Figure):
         low = self.show(interval.low).removesuffix("%")
         return f"{sum(values):,} of {len(values):,} ({low} to {self.show(interval.high)})"
 
-    def differs(self, old, new, direction):
-        failure = direction == "greater"
+    def differs(self, before, now):
+        failure = self.at_least is None
+        old = self.values_in(before)
+        new = self.values_in(now)
         if self.is_promise and failure in new and failure not in old:
             return True
-        counts = [[sum(values), len(values) - sum(values)] for values in (new, old)]
-        return stats.fisher_exact(counts, alternative=direction).pvalue < WORSE_BY_CHANCE
+        counts = [[values.count(failure), values.count(not failure)] for values in (new, old)]
+        return stats.fisher_exact(counts, alternative="greater").pvalue < WORSE_BY_CHANCE
 
 
 @dataclass(frozen=True)
@@ -105,15 +107,29 @@ class Median(Figure):
         machines = {trial.machine for trial in now}
         return super().got_worse([trial for trial in before if trial.machine in machines], now)
 
-    def differs(self, old, new, direction):
-        """Student's test, which needs three trials in all."""
-        freedom = len(old) + len(new) - 2
-        worsening = fmean(new) - fmean(old) if direction == "greater" else fmean(old) - fmean(new)
-        if freedom < 1 or worsening <= MIN_WORSENING * abs(fmean(old)):
+    def differs(self, before, now):
+        """Student's test of the change within each kind, since kinds differ by more than a change would."""
+        sign = 1 if self.at_least is None else -1
+        old = self.values_in(before)
+        if self.summarise is max and max(self.values_in(now)) > max(self.at_most, MAX_GROWTH_OF_LARGEST * max(old)):
+            return True
+        changes = []
+        weights = []
+        squares = 0
+        freedom = -1
+        for kind in {trial.kind for trial in now}:
+            sides = [self.values_in(trial for trial in trials if trial.kind == kind) for trials in (before, now)]
+            if all(sides):
+                changes.append(sign * (fmean(sides[1]) - fmean(sides[0])))
+                weights.append(1 / (1 / len(sides[0]) + 1 / len(sides[1])))
+                squares += sum(pvariance(values) * len(values) for values in sides)
+                freedom += len(sides[0]) + len(sides[1]) - 1
+        if freedom < 1:
             return False
-        pooled = sum(variance(values) * (len(values) - 1) for values in (old, new) if len(values) > 1) / freedom
-        error = math.sqrt(pooled * (1 / len(old) + 1 / len(new)))
-        return worsening > stats.t.isf(WORSE_BY_CHANCE, freedom) * error
+        worsening = numpy.average(changes, weights=weights)
+        squares += numpy.dot(weights, (numpy.array(changes) - worsening) ** 2)
+        chance = stats.t.isf(WORSE_BY_CHANCE, freedom) * math.sqrt(squares / freedom / sum(weights))
+        return worsening > max(chance, MIN_WORSENING * abs(fmean(old)))
 
 
 BROKE = Rate("broke", "Trials that ended in an error", at_most=0, is_promise=True)

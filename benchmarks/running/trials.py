@@ -71,7 +71,6 @@ def append_trial(path, trial):
         file.write((b"\n" if is_cut else b"") + msgspec.json.encode(trial) + b"\n")
 
 
-def trials_of(commit, machine, *paths):
-    """A trial that stands in several of the files counts once."""
-    found = {msgspec.json.encode(trial): trial for path in paths for trial in read_trials(path)}
-    return [trial for trial in found.values() if (trial.commit, trial.machine) == (commit, machine)]
+def distinct(trials):
+    """A published trial is also among those of the checkout that ran it, and must count once."""
+    return list({msgspec.json.encode(trial): trial for trial in trials}.values())

@@ -1,10 +1,16 @@
 """How often a window samples the stack."""
 
+import gc
 import itertools
+import threading
 import time
 from types import SimpleNamespace
 
+import pytest
+
+from profiler.capture.process import frames
 from profiler.capture.recorders import python_samples
+from profiler.capture.sampling.sampler import StackReader
 
 
 def intervals_ms(monkeypatch, costs_ms):
@@ -25,3 +31,22 @@ def test_a_garbage_collection_inside_one_sample_does_not_end_the_sampling(monkey
 
 def test_samples_that_always_cost_much_are_taken_less_often(monkeypatch):
     assert intervals_ms(monkeypatch, [100] * 5)[-1] > 1000
+
+
+def test_sampling_a_thread_that_has_ended_leaves_the_garbage_collector_on():
+    thread = threading.Thread(target=list)
+    thread.start()
+    thread.join()
+    assert StackReader().read(thread.ident, 0).stack == []
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_frame_that_cannot_be_read_leaves_the_garbage_collector_as_it_was(is_on):
+    gc.enable() if is_on else gc.disable()
+    try:
+        with pytest.raises(AttributeError):
+            frames.locals_of("no frame")
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()

@@ -79,4 +79,4 @@ def pytest_runtest_logreport(report):
     if _KEPT_IN and (report.when == "call" or not report.passed):
         text = f"{report.outcome} {report.nodeid} in {report.duration:.1f} s\n{report.longreprtext}\n"
         with open(_KEPT_IN / "results.txt", "ab") as results:
-            results.write(recordings.without_this_machine(text.encode(errors="replace"), Path.cwd()))
+            results.write(recordings.without_this_machine(text.encode(errors="replace"), Path.cwd(), is_prose=True))

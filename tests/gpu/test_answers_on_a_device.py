@@ -71,6 +71,7 @@ def test_our_trace_holds_what_a_stock_one_does(device, recorded_job):
     def counts(rank):
         return {one.name: one.count for one in [*rank.kernels, *rank.operators] if not one.name.startswith("cu")}
 
+    assert [path.name.partition(".")[0] for path in (folder / "stock").glob("*.trace.json")] == ["stock"]
     assert (counts(ours), bool(ours.kernels)) == (counts(stock), device == "cuda")
 
 

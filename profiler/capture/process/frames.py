@@ -28,7 +28,9 @@ def current_frames() -> dict[int, FrameType]:
 
 
 def frames_from(frame: FrameType | None, most: int = MOST_DEPTH) -> list[FrameType]:
-    """It and its callers, innermost first. The frame may be another thread's."""
+    """It and its callers, innermost first. The frame may be another thread's. A thread that has ended has none."""
+    if frame is None:
+        return []
     outwards = itertools.accumulate(itertools.repeat("f_back", most - 1), getattr, initial=frame)
     frames = cast(Iterator[FrameType], itertools.takewhile(bool, outwards))
     return _without_collections(functools.partial(list, frames))
@@ -49,7 +51,13 @@ def _without_collections(read: Callable[[], T]) -> T:
         return read()
     by_state = {True: (gc.disable, read, gc.enable), False: (int, read, int)}
     calls = itertools.chain.from_iterable(map(by_state.__getitem__, map(_call, [gc.isenabled])))
-    return cast(T, list(map(_call, calls))[1])
+    results: list[Any] = []
+    try:
+        results.extend(map(_call, calls))
+    finally:
+        if results == [None]:  # The collector has been turned off, and then `read` has raised.
+            gc.enable()
+    return cast(T, results[1])
 
 
 def is_still_in_torch_call(thread: int) -> bool:

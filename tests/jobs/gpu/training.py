@@ -41,7 +41,8 @@ def times_in_a_step(action):
 def against_stock():
     capture("ours", training.step)
     schedule = torch.profiler.schedule(wait=1, warmup=1, active=4, repeat=1)
-    export = torch.profiler.tensorboard_trace_handler("stock")
+    # By default the file would be named after the host.
+    export = torch.profiler.tensorboard_trace_handler("stock", worker_name="stock")
     with torch.profiler.profile(schedule=schedule, record_shapes=True, on_trace_ready=export) as profile:
         for _ in range(6):
             training.step()

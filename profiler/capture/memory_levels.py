@@ -9,7 +9,7 @@ import threading
 from typing import NamedTuple
 
 from profiler import host_memory
-from profiler.capture.process.frames import current_frames, is_still_in_torch_call, stack_of
+from profiler.capture.process.frames import is_still_in_torch_call, stack_of_thread
 from profiler.capture.torch_compat.backward import autograd_nodes_made
 from profiler.user_code import name_line, own_line
 
@@ -79,7 +79,7 @@ class WarmUp:
         if not is_still_in_torch_call(self._thread):
             self._allocated_before_call = level.allocated
         gained = level.allocated - self._allocated_before_call
-        if gained > self._gained_in_largest_call and (stack := stack_of(current_frames().get(self._thread))):
+        if gained > self._gained_in_largest_call and (stack := stack_of_thread(self._thread)):
             self._gained_in_largest_call = gained
             self.largest_call = name_line(*own_line(stack))
 

@@ -1,16 +1,19 @@
-"""How often a window samples the stack."""
+"""How often a window samples the stack, and that a sample leaves the job as it was."""
 
 import gc
 import itertools
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from profiler.capture.process import frames
 from profiler.capture.recorders import python_samples
 from profiler.capture.sampling.sampler import StackReader
+from profiler.user_code import Frame
 
 
 def intervals_ms(monkeypatch, costs_ms):
@@ -50,3 +53,30 @@ def test_a_frame_that_cannot_be_read_leaves_the_garbage_collector_as_it_was(is_o
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
+
+
+def test_a_sampler_that_is_held_up_keeps_none_of_the_jobs_tensors_alive(monkeypatch):
+    """The job's function returns while the sampler is in the middle of a sample, as if it had lost its core."""
+    has_begun = threading.Event()
+    may_return = threading.Event()
+    tensors = weakref.WeakSet()
+    alive = []
+
+    def forward():
+        activation = torch.ones(1)
+        tensors.add(activation)
+        has_begun.set()
+        may_return.wait()
+
+    def name_a_frame_slowly(*frame):
+        may_return.set()
+        thread.join()
+        alive.append(len(tensors))
+        return Frame(*frame)
+
+    thread = threading.Thread(target=forward)
+    thread.start()
+    has_begun.wait()
+    monkeypatch.setattr(frames, "_frame", name_a_frame_slowly)
+    assert "forward" in [frame.function for frame in StackReader().read(thread.ident, 0).stack]
+    assert set(alive) == {0}

@@ -15,14 +15,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from profiler.capture.probes.probe import Probe, Site, wrap
-from profiler.capture.process.frames import current_frames, frames_from, locals_of, stack_of
+from profiler.capture.process.frames import current_frames, frames_from, locals_of, stack_of_thread
 from profiler.capture.process.guard import Guard
 from profiler.capture.process.patch import Undo
 from profiler.capture.process.threads import start_thread
@@ -106,7 +105,7 @@ def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
         question, asker = listener.recvfrom(64)
         with contextlib.suppress(OSError):
             if question.startswith(secret):
-                lines = stack_of(current_frames().get(thread))
+                lines = stack_of_thread(thread)
                 # A forked worker has its parent's frames above its own.
                 first = max((at for at, line in enumerate(lines) if line[0] == __file__), default=-1) + 1
                 first += any(line.file.startswith(OUR_FOLDER) for line in lines[first : first + 1])
@@ -121,9 +120,11 @@ def batch_size_of(batches: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def awaited_loader(frame: FrameType | None) -> AwaitedLoader | None:
-    """None unless the thread with this innermost frame is waiting for workers."""
-    for caller in frames_from(frame, _MOST_FRAMES_BELOW_THE_WAIT):
+def awaited_loader(thread: int, stack: Stack) -> AwaitedLoader | None:
+    """None unless the thread, which has just had this stack, is waiting for workers."""
+    if not any(frame.function == _WAITS_FOR_WORKERS.co_name for frame in stack[-_MOST_FRAMES_BELOW_THE_WAIT:]):
+        return None
+    for caller in frames_from(current_frames().get(thread), _MOST_FRAMES_BELOW_THE_WAIT):
         if caller.f_code is _WAITS_FOR_WORKERS:
             with contextlib.suppress(AttributeError, LookupError, ValueError):  # The thread has gone on meanwhile.
                 batches = locals_of(caller)["self"]

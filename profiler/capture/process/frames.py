@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 from profiler.store.places import printable
@@ -15,6 +15,8 @@ from profiler.user_code import FileNames, Frame, Stack, is_user_code, path_in_to
 MOST_DEPTH = 200
 NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
 _call = operator.methodcaller("__call__")
+_code_and_line = operator.attrgetter("f_code", "f_lineno")
+CodeAndLine = tuple[CodeType, int | None]
 T = TypeVar("T")
 
 
@@ -90,11 +92,37 @@ def owner_of_caller(attribute: str) -> Any:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
+    return _stack(lambda most: list(map(_code_and_line, frames_from(frame, most))))
+
+
+def stack_of_thread(thread: int) -> Stack:
+    """Empty if the thread has ended.
+
+    A frame that has returned keeps its tensors alive for as long as we hold it, which on a busy host can be for many
+    steps. So this takes the frames and lets them go within one call of C code, during which no other thread runs.
+    """
+
+    def read(most: int) -> list[CodeAndLine]:
+        innermost = map(operator.methodcaller("get", thread), map(_call, [sys._current_frames]))
+        outwards = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back", most - 1)), getattr)
+        lines = map(_code_and_line, itertools.takewhile(bool, outwards))
+        return _without_collections(functools.partial(list, lines))
+
+    return _stack(read)
+
+
+def running_threads() -> set[int]:
+    """Those that are in Python code. As above, none of their frames is held."""
+    threads = itertools.chain.from_iterable(map(_call, [sys._current_frames]))
+    return _without_collections(functools.partial(set, threads))
+
+
+def _stack(read: Callable[[int], list[CodeAndLine]]) -> Stack:
     """Of a very deep stack, only the innermost part, and the user's innermost frame if that lies outside it."""
-    frames = frames_from(frame)
-    if len(frames) == MOST_DEPTH and not any(is_user_code(one.f_code.co_filename) for one in frames):
-        frames += [one for one in frames_from(frames[-1], 20 * MOST_DEPTH) if is_user_code(one.f_code.co_filename)][:1]
-    return [_frame(one.f_code.co_filename, one.f_lineno or 0, one.f_code.co_name) for one in frames][::-1]
+    lines = read(MOST_DEPTH)
+    if len(lines) == MOST_DEPTH and not any(is_user_code(code.co_filename) for code, _ in lines):
+        lines += [(code, line) for code, line in read(21 * MOST_DEPTH) if is_user_code(code.co_filename)][:1]
+    return [_frame(code.co_filename, line or 0, code.co_name) for code, line in reversed(lines)]
 
 
 def namesakes() -> list[str]:

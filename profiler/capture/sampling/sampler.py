@@ -5,12 +5,11 @@ import operator
 import threading
 from dataclasses import dataclass, field
 from time import monotonic_ns
-from types import FrameType
 from typing import NamedTuple, Protocol
 
 from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_loader
 from profiler.capture.process.exit_and_fork import forget_in_child
-from profiler.capture.process.frames import current_frames, stack_of
+from profiler.capture.process.frames import running_threads, stack_of_thread
 from profiler.capture.process.patch import Undo
 from profiler.capture.process.threads import all_threads, start_thread
 from profiler.capture.sampling.other_threads import OtherThreads, Rival
@@ -48,25 +47,25 @@ class StackReader:
         self._not_autograds: set[int] = set()
 
     def read(self, thread: int, late_ns: int) -> Sample:
-        now, frames, rival = monotonic_ns(), current_frames(), self._others.busiest(thread, late_ns)
-        stack, loader = stack_of(frames.get(thread)), awaited_loader(frames.get(thread))
-        stack += self._below_backward(stack, frames)
-        rival_stack = stack_of(frames.get(rival.thread.ident or 0)) if rival else []
-        # A frame that has returned keeps its variables alive for as long as we hold it.
-        del frames
+        now = monotonic_ns()
+        stack = stack_of_thread(thread)
+        rival = self._others.busiest(thread, late_ns)
+        loader = awaited_loader(thread, stack)
+        stack += self._below_backward(stack)
+        rival_stack = stack_of_thread(rival.thread.ident or 0) if rival else []
         return Sample(now, late_ns, stack, rival, rival_stack, loader and self._workers.ask(loader))
 
     def close(self) -> None:
         self._workers.close()
 
-    def _below_backward(self, stack: Stack, frames: dict[int, FrameType]) -> Stack:
+    def _below_backward(self, stack: Stack) -> Stack:
         """Beside a device, hooks and recomputation run on a thread of autograd, which has no frames at other times."""
         if not stack or stack[-1].function != "_engine_run_backward":
-            self._not_autograds = set(frames)
+            self._not_autograds = running_threads()
             return []
         started = {one.ident for one in all_threads() if not one.name.startswith("Dummy-")}
-        others = frames.keys() - self._not_autograds - started
-        return stack_of(frames[min(others)]) if others else []
+        others = running_threads() - self._not_autograds - started
+        return stack_of_thread(min(others)) if others else []
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from profiler.capture.process.frames import current_frames, stack_of
+from profiler.capture.process.frames import stack_of_thread
 
 sys.setswitchinterval(1e-5)
 gc.set_threshold(5)
@@ -27,7 +27,7 @@ def work():
 
 
 (thread := threading.Thread(target=work)).start()
-names = {frame.function for _ in range(1500) for frame in stack_of(current_frames().get(thread.ident))}
+names = {frame.function for _ in range(1500) for frame in stack_of_thread(thread.ident)}
 is_over = True
 thread.join()
 assert {"wide", "narrow"} <= names and gc.isenabled()

@@ -86,3 +86,8 @@ def operator_kind(name: str) -> str:
 
 def _first_found(patterns: dict[str, str], name: str) -> str:
     return next((key for key, pattern in patterns.items() if re.search(pattern, name, re.IGNORECASE)), "")
+
+
+def only_wraps_a_product(name: str) -> bool:
+    """Time of its own is time in which its thread had no core or no GIL. The operator inside it does the work."""
+    return bool(re.fullmatch(r"aten::(linear|matmul|conv\dd)", name))

@@ -198,6 +198,23 @@ def test_a_graphs_kernels_get_their_operators(origin):
     assert capture.ranks[0].kernels[0].operator == "aten::mm"
 
 
+def test_a_slow_first_call_counts_for_the_models_flops():
+    shapes = {"Input Dims": [[512, 512], [512, 512]], "Input type": ["float"] * 2}
+    events = [step(1, 1000, 60_000), event("aten::mm", 1000, 50_000, **shapes)]
+    for number in (2, 3):
+        began = 41_000 + 10_000 * number
+        events += [step(number, began, 10_000), event("aten::mm", began, 5000, **shapes)]
+    capture = analyse(write("t.json", events)).captures[0]
+    assert "startup" in [part.cause for part in capture.critical_path]
+    assert capture.ranks[0].roofline.model_flops == 2 * 512**3
+
+
+def test_a_matmul_counts_although_its_thread_was_held_up_in_the_layer_around_it():
+    shapes = {"Input Dims": [[512, 512], [512, 512]], "Input type": ["float"] * 2}
+    events = [step(1, 1000, 20_000), event("aten::linear", 1000, 17_000), event("aten::mm", 15_000, 3000, **shapes)]
+    assert analyse(write("t.json", events)).captures[0].ranks[0].roofline.model_flops == 2 * 512**3
+
+
 def test_the_models_flops_are_torchs_without_what_is_recomputed():
     model, inputs = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU()), torch.randn(512, 512)
     with FlopCounterMode(display=False) as counter:

@@ -26,7 +26,9 @@ class Computation:
     def __init__(self, activity: Activity, windows: StepWindows, causes: Causes) -> None:
         table = activity.table
         self._causes, self._measured = causes, windows.measured
-        work = self._work = Work(activity, windows, causes.of("compute") | causes.of("copies"))
+        self._windows = windows
+        self._computing = causes.of("compute") | causes.of("copies")
+        work = self._work = Work(activity, windows, self._computing)
         rates = self._rates = find_rates(work, table.noted("cpu_rates", CpuRates))
         launched = np.append(table.start[activity.host.rows], -1)[work.owner]
         in_optimizer = optimizer_time(activity).holds(launched)
@@ -54,7 +56,14 @@ class Computation:
         return own | ({"unfused": self._unfused} if self._unfused.time_us else {})
 
     def roofline(self) -> Roofline | None:
-        return draw_roofline(self._work, self._rates, self.recomputed.is_chosen)
+        roofline = draw_roofline(self._work, self._rates, self.recomputed.is_chosen)
+        one_off = self._causes.of("startup")
+        if roofline and roofline.model_flops and not self._work.on_device and one_off.total:
+            # A first call that was slow is not set against the limit, but its FLOPs are the model's all the same.
+            whole = Work(self._work.activity, self._windows, self._computing | one_off)
+            is_models = (whole.flops > 0) & ~find_recomputed(whole, None).is_chosen
+            roofline.model_flops = float(whole.flops[is_models].sum() / whole.steps)
+        return roofline
 
     def decoding(self, passes: Intervals) -> Decoding | None:
         return find_decoding(self._work, self._rates, passes & self._measured)

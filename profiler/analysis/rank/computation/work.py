@@ -45,6 +45,7 @@ class Work:
             replay = np.where(np.append(activity.host_named(classify.is_graph_launch), False)[launch], launch, -1)
         else:
             works_itself = (host.kind == Kind.OPERATOR) & (2 * activity.self_time > host.duration)
+            works_itself &= ~activity.host_named(work_kinds.only_wraps_a_product)
             owner = host.outermost(
                 (is_known | works_itself) & activity.on_program_thread & (host.duration >= SMALL_WORK_NS)
             )

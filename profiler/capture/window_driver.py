@@ -232,7 +232,7 @@ class WindowDriver:
         """Open the window or give up on it. False means: look again at the next step."""
         if step >= window.end or (window.plan is not None and step > window.start):
             self._give_up(window, "missed", f"this rank was at step {step} when it could first begin")
-        elif obstacle := self._obstacle(step, is_due=step >= window.start):
+        elif obstacle := self._obstacle(is_due=step >= window.start):
             if step < window.start:
                 return False
             self._give_up(window, "skipped", obstacle)
@@ -242,7 +242,7 @@ class WindowDriver:
             self._opening_seconds = time.perf_counter() - began
         return True
 
-    def _obstacle(self, step: int, is_due: bool) -> str | None:
+    def _obstacle(self, is_due: bool) -> str | None:
         if is_in_recorded_compiled_call():
             return "the capture before it ended inside the same call of a compiled function. Leave a step between them"
         # The job would rather lose a warm-up step than wait. For the window itself it waits, up to half a pause.

@@ -51,9 +51,9 @@ def trial(name, seed, folder):
         miss = f"The fixes were {[finding.fix for finding in capture.findings]}."
         return {"advised": False, "holds": False, "near": False, "miss": miss}
     true = true_gain(name, size, advised[0].advice)
-    low = advised[0].gain_low_us / capture.told_step_us
-    told = advised[0].gain_us / capture.told_step_us
-    high = advised[0].gain_high_us / capture.told_step_us
+    low = advised[0].gain_low_us / capture.reported_step_us
+    told = advised[0].gain_us / capture.reported_step_us
+    high = advised[0].gain_high_us / capture.reported_step_us
     values = {"advised": True, "holds": low <= true <= high, "near": abs(told - true) <= 0.1, "slower": true < 0}
     if not values["holds"] or not values["near"]:
         values["miss"] = f"We said {told:.0%} ({low:.0%} to {high:.0%}), and it gained {true:.0%}."

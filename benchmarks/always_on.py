@@ -16,7 +16,7 @@ from benchmarks.running.figures import Median, Rate
 from profiler import Profiler
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.analysis.summary import Finding
-from profiler.store.control import find_jobs
+from profiler.records.control import find_jobs
 
 MINUTES = 15
 KINDS = kinds_of(shape for shape, ranks in SHAPES.items() if ranks > 1)
@@ -25,7 +25,7 @@ FIGURES = [
     Median("seconds", "The time until it is named", unit=" s"),
     Rate("alarm", "Healthy jobs with an alarm", at_most=0),
 ]
-MOST_SECONDS, LOOK_SECONDS = 30, 3
+MAX_SECONDS, LOOK_SECONDS = 30, 3
 ALARMS = ("straggler", "imbalance", "hang", "stall", "slowdown")
 
 
@@ -39,11 +39,11 @@ def job(shape, faults, rank):
             train(step)
             if (step + 1) % max(round(LOOK_SECONDS / step_seconds), 2) == 0:
                 seconds = time.monotonic() - began
-                if rank == 0 and seconds <= MOST_SECONDS:
+                if rank == 0 and seconds <= MAX_SECONDS:
                     findings = read_job_status(find_jobs(Path("profiling"))[0]).findings
                     findings = [finding for finding in findings if finding.id in wanted]
                     Path("verdict.json").write_bytes(msgspec.json.encode([seconds, findings]))
-                if agreed(bool(findings) or seconds > MOST_SECONDS - LOOK_SECONDS):
+                if agreed(bool(findings) or seconds > MAX_SECONDS - LOOK_SECONDS):
                     return
             prof.step()
 

@@ -7,7 +7,7 @@ from benchmarks.simulated_jobs import simulate, three_dimensional, work, write_t
 from benchmarks.timing import whole_process
 from profiler import analyse
 from profiler.analysis.loading.stored import save_summary, summarise_file
-from profiler.store.layout import RankFiles
+from profiler.storage.layout import RankFiles
 
 MINUTES = 8
 KINDS = {"512 and 4,096 ranks": 1}

@@ -14,7 +14,7 @@ from statistics import fmean, stdev
 
 from benchmarks.running.figures import Median, Rate
 from benchmarks.timing import output_of, timed
-from profiler.intervals import student_t
+from profiler.common.statistics import student_t
 
 MINUTES = 20
 AT_ONCE = 2

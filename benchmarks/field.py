@@ -59,8 +59,8 @@ def judge_steps(run, capture, plain, profiled):
         return {"step count": is_counted, "step time": False}
     # The machine's speed drifts, so the pace of either run is a true one.
     fast, slow = sorted(launch.outcome["seconds"] * 1e6 / counted for launch in (plain, profiled))
-    is_timed = fast / STEP_TIME_TOLERANCE <= capture.told_step_us <= slow * STEP_TIME_TOLERANCE
-    return {"step count": True, "step time": is_timed, "told step": capture.told_step_us / fast}
+    is_timed = fast / STEP_TIME_TOLERANCE <= capture.reported_step_us <= slow * STEP_TIME_TOLERANCE
+    return {"step count": True, "step time": is_timed, "told step": capture.reported_step_us / fast}
 
 
 def our_lines(capture):

@@ -9,7 +9,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from profiler.store.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS, STEP_BEGINS
+from profiler.records.journal import BACKWARD, FORWARD, LOADER, OPTIMIZER, PHASE_BEGINS, PHASE_ENDS, STEP_BEGINS
 
 NEVER, LAUNCH_QUEUE, LAUNCH_SECONDS = math.inf, 1024, 6e-6
 LAYOUTS = ("ddp", "fsdp", "tensor", "pipeline")

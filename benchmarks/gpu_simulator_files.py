@@ -10,15 +10,15 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.gpu_simulator import NEVER
+from profiler.common.ranks import format_ranks
+from profiler.common.stacks import Frame
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
-from profiler.ranks import format_ranks
-from profiler.store import journal_notes as notes
-from profiler.store.flight_entries import calls_of
-from profiler.store.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
-from profiler.user_code import Frame
+from profiler.records import journal_notes as notes
+from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
+from profiler.records.monitor_record import calls_of
+from profiler.watcher.arrivals import unix_offset_ns
 from profiler.watcher.job_process import Process
-from profiler.watcher.wall_clock import unix_offset_ns
-from profiler.watcher.watcher import Watcher
+from profiler.watcher.main import Watcher
 
 THREAD, TIMEOUT_SECONDS, SAMPLE_SECONDS = 1, 100, 0.25
 _MINUTE_NS = 60 * 10**9

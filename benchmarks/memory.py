@@ -13,7 +13,7 @@ from benchmarks.timing import output_of
 from profiler import analyse
 from profiler.analysis.combine import set_memory_limit
 from profiler.analysis.loading.job_status import read_job_status
-from profiler.store.control import find_jobs
+from profiler.records.control import find_jobs
 
 MODEL_JOB, GROWING_JOB = (Path(__file__).with_name(f"memory_{name}_job.py") for name in ("model", "growing"))
 MODELS = [

@@ -16,7 +16,7 @@ from benchmarks.simulated_records import write_job
 from benchmarks.timing import whole_process
 from profiler import Profiler
 from profiler.analysis.loading.job_status import read_job_status
-from profiler.store.control import find_jobs
+from profiler.records.control import find_jobs
 
 MINUTES = 10
 KINDS = {"10 ms steps": 5, "100 ms steps": 1, "a million steps": 1, "4,096 ranks": 1}

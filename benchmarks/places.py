@@ -13,7 +13,7 @@ from benchmarks.running.figures import Median
 from benchmarks.timing import output_of, timed
 from benchmarks.workload import training_step
 from profiler import analyse
-from profiler.capture.recorders.python_samples import PythonSamples
+from profiler.capture.collectors.stack_samples import PythonSamples
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "slow_trainer.py"
 FUNCTIONS = ("tokenise", "similarity_metric", "on_log", "_save_checkpoint")

@@ -12,7 +12,7 @@ import msgspec
 from benchmarks import NAMES
 from benchmarks.running.figures import table_of
 from benchmarks.running.trials import PUBLISHED, ROOT, RUNS, distinct, read_trials
-from profiler.plurals import counted
+from profiler.common.units import counted
 
 PAGE = ROOT / "docs" / "performance.md"
 

@@ -12,7 +12,7 @@ from isal import igzip
 from benchmarks.blame import blame_of, summarise_on_its_node
 from benchmarks.running.figures import Median, Rate
 from benchmarks.timing import output_of, timed
-from profiler.store.layout import RankFiles
+from profiler.storage.layout import RankFiles
 
 MINUTES = 10
 KINDS = {"128 and 1,024 ranks": 1}

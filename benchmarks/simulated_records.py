@@ -5,11 +5,9 @@ import time
 import msgspec
 import numpy as np
 
-from profiler.ranks import format_ranks
-from profiler.store.control import JobChannel, Status
-from profiler.store.files import write_atomic
-from profiler.store.layout import MONITOR_SUFFIX, monitor_folder
-from profiler.store.monitor_record import (
+from profiler.common.ranks import format_ranks
+from profiler.records.control import JobChannel, Status
+from profiler.records.monitor_record import (
     Arrivals,
     Call,
     Hang,
@@ -19,6 +17,8 @@ from profiler.store.monitor_record import (
     SampledPlace,
     Stretch,
 )
+from profiler.storage.file_systems import write_atomic
+from profiler.storage.layout import MONITOR_SUFFIX, monitor_folder
 
 STEP_US, LATE_US, TENSOR_CALLS, STEPS = 400_000, 100_000, 31, 8
 TIMERS = ("step", "data", "forward", "backward", "optimizer", "gc")

@@ -35,7 +35,7 @@ from benchmarks.running.figures import Rate
 from benchmarks.soak_jobs import SHAPES
 from profiler import Profiler
 from profiler.cli.main import main as run_command
-from profiler.store.monitor_record import read_monitor_record
+from profiler.records.monitor_record import read_monitor_record
 
 MINUTES = 8
 AT_ONCE = 3

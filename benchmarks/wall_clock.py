@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.running.figures import Median, Rate
 from profiler import analyse
 from profiler.analysis.loading.job_status import read_job_status
-from profiler.store.control import find_jobs
+from profiler.records.control import find_jobs
 
 MINUTES = 15
 AT_ONCE = 3

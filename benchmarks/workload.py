@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import nn
 
-from profiler.logs import log
+from profiler.common.logs import log
 
 log.setLevel(logging.ERROR)
 torch.set_num_threads(1)

@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from profiler.common.old_paths import register_old_paths
+
 if TYPE_CHECKING:
     from profiler.analysis.loading.collect import analyse
-    from profiler.bench.model_time import profile_model_time
+    from profiler.bench.inspecting import profile_model_time
     from profiler.capture.profiler import Profiler
+    from profiler.common.errors import ConfigError, ProfilerError
     from profiler.config.loading import load_config
     from profiler.config.schema import ProfilerConfig
-    from profiler.errors import ConfigError, ProfilerError
     from profiler.recording import record
 
 __version__ = "0.6.0"
@@ -25,15 +27,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "ConfigError": "errors",
+    "ConfigError": "common.errors",
     "Profiler": "capture.profiler",
     "ProfilerConfig": "config.schema",
-    "ProfilerError": "errors",
+    "ProfilerError": "common.errors",
     "analyse": "analysis.loading.collect",
     "load_config": "config.loading",
-    "profile_model_time": "bench.model_time",
+    "profile_model_time": "bench.inspecting",
     "record": "recording",
 }
+
+register_old_paths()
 
 
 def __getattr__(name: str) -> Any:

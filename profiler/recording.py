@@ -15,24 +15,24 @@ from msgspec.structs import replace
 from profiler.analysis.combine import combine_ranks
 from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.summary import Summary
+from profiler.capture.ledger import Capture
 from profiler.capture.position import find_position
-from profiler.capture.process.frames import NEEDS_GIL, has_gil
+from profiler.capture.private.threads import NEEDS_GIL, has_gil
 from profiler.capture.profiler import Profiler
-from profiler.capture.publishing.ledger import Capture
-from profiler.capture.publishing.publisher import PublishingOptions
+from profiler.capture.publishing import PublishingOptions
+from profiler.common.errors import ConfigError, ProfilerError, describe
+from profiler.common.logs import log
 from profiler.config.schema import Level
-from profiler.errors import ConfigError, ProfilerError, describe
-from profiler.logs import log
-from profiler.report import console, notebook, terminal
-from profiler.store import places
-from profiler.store.layout import RankFiles
-from profiler.store.manifest import read_manifest, write_manifest
-from profiler.store.recording_file import RecordingFile
+from profiler.records.manifest import read_manifest, write_manifest
+from profiler.report import console, html, terminal
+from profiler.storage import file_systems
+from profiler.storage.layout import RankFiles
+from profiler.storage.outputs import RecordingFile
 from profiler.trace.classify import STEP_PREFIX
 from profiler.trace.formats import read_trace
 from profiler.worker.pipeline import finish_all
 
-_MOST_SECONDS = 3600
+_MAX_SECONDS = 3600
 _is_recording = threading.Lock()
 
 
@@ -58,7 +58,7 @@ class Recording:
         return "\n".join([*warnings, text.getvalue().rstrip()])
 
     def _repr_html_(self) -> str | None:
-        return None if isinstance(self._result, str) else notebook.render(self._result.captures[0])
+        return None if isinstance(self._result, str) else html.render_for_notebook(self._result.captures[0])
 
 
 @contextlib.contextmanager
@@ -103,7 +103,7 @@ class _BlockProfiler(Profiler):
 
     def __init__(self, folder: str, level: Level, target: RecordingFile | None) -> None:
         window = {"save_path": folder, "start_step": 0, "end_step": 1, "level": level, "analyse_flag": False}
-        config = {"static_param": window, "staging_path": folder, "engine": "torch", "stop_timeout": _MOST_SECONDS}
+        config = {"static_param": window, "staging_path": folder, "engine": "torch", "stop_timeout": _MAX_SECONDS}
         super().__init__({**config, "ranks": [find_position().rank]})
         self.kept, self._target = "", target
         self._publishing = PublishingOptions(has_closing_message=False, finish_in_process=self._publish)
@@ -130,7 +130,7 @@ def _summarise(capture: Capture, kept: str) -> Summary | str:
     if capture.state not in ("published", "partial"):
         return f"Nothing was recorded: {capture.error}."
     try:
-        rank = summarise_rank(read_trace(capture.paths[0]), places.printable(kept))
+        rank = summarise_rank(read_trace(capture.paths[0]), file_systems.printable(kept))
     except (OSError, ProfilerError) as error:
         return f"The recording could not be analysed: {describe(error)}."
     return Summary(captures=[combine_ranks("Recording", [rank])])

@@ -4,9 +4,10 @@ import time
 from pathlib import Path
 
 from profiler import analyse
+from profiler.common.stacks import Frame
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
-from profiler.store.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
-from profiler.store.journal_notes import (
+from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
+from profiler.records.journal_notes import (
     STOP_WAS_CALLED,
     AllStacks,
     CaptureState,
@@ -16,11 +17,10 @@ from profiler.store.journal_notes import (
     Question,
     StackSample,
 )
-from profiler.user_code import Frame
-from profiler.watcher.control.status import StatusFile
+from profiler.watcher.arrivals import unix_offset_ns
+from profiler.watcher.control import StatusFile
 from profiler.watcher.job_process import Process
-from profiler.watcher.wall_clock import unix_offset_ns
-from profiler.watcher.watcher import LOOK_SECONDS, Watcher
+from profiler.watcher.main import LOOK_SECONDS, Watcher
 
 THREAD = 1
 MAIN = Frame("/project/train.py", 30, "main")

@@ -10,12 +10,11 @@ from fake_job import MAIN, THREAD, TRAIN, FakeJob
 from msgspec.structs import replace
 
 from profiler import analyse
-from profiler.ranks import format_ranks
-from profiler.store.flight_entries import message_call
-from profiler.store.journal import STEP
-from profiler.store.journal_notes import Collectives, LogLine, Question
-from profiler.store.monitor_record import Call
-from profiler.user_code import Frame
+from profiler.common.ranks import format_ranks
+from profiler.common.stacks import Frame
+from profiler.records.journal import STEP
+from profiler.records.journal_notes import Collectives, LogLine, Question
+from profiler.records.monitor_record import Call, message_call
 
 CALL_SECONDS = 0.00002
 TRANSFER_SECONDS = 0.0005

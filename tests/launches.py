@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 LIGHT = ("torch", "numpy", "msgspec", "omegaconf", "psutil", "typer")
 # An optimizer imports torch's compiler, which a job without one must not seem to have done.
 WITH_COMPILER = (*LIGHT, "torch._dynamo", "torch._inductor.config")
-_MOST_BYTES = 1 << 18
+_MAX_BYTES = 1 << 18
 _servers = []
 
 
@@ -32,12 +32,12 @@ def run_forked(arguments, environments, cwd, modules, timeout):
     socket.send_fds(server, [request], [writing for _, writing in pipes])
     for _, writing in pipes:
         os.close(writing)
-    pids = json.loads(server.recv(_MOST_BYTES))
+    pids = json.loads(server.recv(_MAX_BYTES))
     with ThreadPoolExecutor(2) as pool:
         outputs = [pool.submit(_read, reading) for reading, _ in pipes]
         server.settimeout(timeout)
         try:
-            status = int(server.recv(_MOST_BYTES))
+            status = int(server.recv(_MAX_BYTES))
         except BaseException:
             _server.cache_clear()
             _kill(pids)
@@ -68,7 +68,7 @@ def _serve():
     """Returns only in a fork, with the arguments that it must run."""
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    while (received := socket.recv_fds(link, _MOST_BYTES, 2))[0]:
+    while (received := socket.recv_fds(link, _MAX_BYTES, 2))[0]:
         (arguments, environments, cwd), outputs, pids = json.loads(received[0]), received[1], []
         for environment in environments:
             if not (pid := os.fork()):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from support import JOBS, ROOT, job, prepare_environment, python
 
-from profiler.doctor.checks import Examination
+from profiler.cli.doctor import Examination
 
 RECORDED = ROOT / "tests" / "recorded"
 _KEPT = ("*.json", "*.json.gz", "*.journal")

@@ -22,7 +22,7 @@ def _share_gains(run: MonitoredRun, capture: CaptureSummary) -> None:
     """One answer has one figure for a fix. A capture sees more than the monitor, so it has the say."""
     mean = next((timer.mean_us for rank in run.ranks[:1] for timer in rank.timers if timer.name == "step"), None)
     if mean and capture.mfu:
-        run.mfu = round(capture.mfu * capture.told_step_us / mean, 4)
+        run.mfu = round(capture.mfu * capture.reported_step_us / mean, 4)
     for at, finding in enumerate(run.findings):
         if same := next(filter(finding.is_same_as, capture.findings), None):
             run.findings[at] = replace(same, explains=finding.explains)

@@ -13,12 +13,11 @@ from profiler.analysis.detectors.memory_growth import find_step_growth
 from profiler.analysis.model.critical_path import path_parts, time_on_path
 from profiler.analysis.model.from_traces import model_of_capture
 from profiler.analysis.model.graph import Graph
-from profiler.analysis.model.matching import Matching
+from profiler.analysis.model.matching import Matching, has_unnamed_groups
 from profiler.analysis.model.step_model import StepModel
-from profiler.analysis.model.unnamed_groups import has_unnamed_groups
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Unreadable
-from profiler.ranks import parse_ranks
+from profiler.common.ranks import parse_ranks
 from profiler.report.wording import verdict, warnings
 from profiler.report.wording.findings import finding_of
 from profiler.report.wording.memory import memory_lines
@@ -49,7 +48,7 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
     rank, kinds = capture.ranks[leading], _kinds_of_step(model.graph, capture.ranks[leading], leading)
     capture.mfu, capture.not_checked = _mfu(rank, model.step_us), verdict.not_checked(capture, rank, job)
     first_line = verdict.verdict(
-        capture, answer, rank, job, model.may_be_waiting, model.least_us(thresholds.LEAST_GAIN, spread_us=0)
+        capture, answer, rank, job, model.may_be_waiting, model.least_us(thresholds.MIN_GAIN, spread_us=0)
     )
     capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
     capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])

@@ -1,17 +1,112 @@
-"""What got slower or faster between two captures or two monitored runs, and whether the steps show it."""
+"""
+Two snapshots of the allocator compared: their peaks, their parts and their holders.
 
+What got slower or faster between two captures or two monitored runs, and whether the steps show it.
+
+How far a difference between two sets of steps can be trusted.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from profiler.analysis.diff_noise import between_runs, beyond_noise, machine_speed, ratio_interval, usual_step
 from profiler.analysis.diff_sides import Side, kinds_of_step, side_of_capture, side_of_run
+from profiler.analysis.rank_summary import Memory
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun
-from profiler.errors import CannotTellError, ProfilerError
-from profiler.figures import duration, ranks_label
-from profiler.intervals import MOST_ALIKE
-from profiler.plurals import counted
+from profiler.common.errors import CannotTellError, ProfilerError
+from profiler.common.statistics import MAX_ALIKE, student_t
+from profiler.common.units import counted, duration, ranks_label, size
+from profiler.report.wording.memory import NAMES
+
+_MIN_STEPS = 3
+# One step that the machine held up must not hide a change in all the others.
+_TRIMMED_SHARE = 0.1
+_MAX_CORRELATION = 0.6
+# The same job came out up to 1.63 times slower in a second process on a shared machine, and the scheduler can take
+# some milliseconds from any one step. A change beyond both needs no statistics.
+_MAX_NOISE_FACTOR, _MAX_NOISE_US = 2.0, 2000.0
+# Two processes of one job differ by about this much where even their operators take the same time.
+_PROCESS_NOISE = 0.03
+_MIN_SHARE_OF_YARDSTICK = 0.05
+
+
+class _Estimate(NamedTuple):
+    mean: float
+    relative_variance: float
+    freedom: int
+
+
+def usual_step(times: Sequence[float], trimmed: float = _TRIMMED_SHARE) -> float:
+    """The mean, without the slowest and the fastest tenth."""
+    ordered, cut = np.sort(times), int(len(times) * trimmed)
+    return float(ordered[cut : len(times) - cut].mean())
+
+
+def ratio_interval(
+    before: Sequence[float], after: Sequence[float], trimmed: float = _TRIMMED_SHARE
+) -> tuple[float, float] | None:
+    """Yuen's 95% interval for the ratio of the usual steps. None where there are too few. Steps come in their order."""
+    if min(len(before), len(after)) < _MIN_STEPS or min(usual_step(before), usual_step(after)) <= 0:
+        return None
+    old, new = _estimate(before, trimmed), _estimate(after, trimmed)
+    variance = old.relative_variance + new.relative_variance
+    freedom = variance**2 / (sum(one.relative_variance**2 / one.freedom for one in (old, new)) or 1)
+    t = student_t(min(max(round(freedom), 1), 1000), risk=0.05)
+    ratio, margin = new.mean / old.mean, math.exp(t * math.sqrt(variance))
+    return ratio / margin, ratio * margin
+
+
+def between_runs(interval: tuple[float, float], speed: tuple[float, float]) -> tuple[float, float]:
+    """The steps of one process cannot show how processes and minutes differ. `speed` is from `machine_speed`."""
+    low, high = map(math.log, interval)
+    middle, margin = (low + high) / 2, math.hypot((high - low) / 2, _PROCESS_NOISE)
+    return math.exp(middle - margin) / speed[1], math.exp(middle + margin) / speed[0]
+
+
+def machine_speed(before: Mapping[object, float], after: Mapping[object, float]) -> tuple[float, float]:
+    """Bounds of the factor by which the machine alone may have changed a time between two runs.
+
+    Each side has the times of its pieces of work. Those that both have are the yardstick. The machine slows them
+    unevenly, and what is not among them perhaps by more, so the bounds lie half as far again as the furthest piece.
+    """
+    pairs = [(before[key], after[key]) for key in before.keys() & after.keys() if before[key] > 0 and after[key] > 0]
+    # A piece that has changed by more than any machine does has been changed by the user.
+    pairs = [(old, new) for old, new in pairs if 1 / _MAX_NOISE_FACTOR < new / old < _MAX_NOISE_FACTOR]
+    if not pairs:
+        return 1 / _MAX_NOISE_FACTOR, _MAX_NOISE_FACTOR
+    whole = [sum(times) for times in zip(*pairs, strict=True)]
+    large = [new / old for old, new in pairs if old >= _MIN_SHARE_OF_YARDSTICK * whole[0]]
+    ratios = [ratio**1.5 for ratio in (1, whole[1] / whole[0], *large)]
+    return max(min(ratios), 1 / _MAX_NOISE_FACTOR), min(max(ratios), _MAX_NOISE_FACTOR)
+
+
+def beyond_noise(before: Sequence[float], after: Sequence[float]) -> tuple[float, float] | None:
+    """Bounds of the ratio, if every step of one side is far from every step of the other. One step of each will do."""
+    if min(*before, *after) <= 0:
+        return None
+    low = (min(after) - _MAX_NOISE_US) / max(before) / _MAX_NOISE_FACTOR
+    if low > 1:
+        return low, max(after) / min(before) * _MAX_NOISE_FACTOR
+    reverse = beyond_noise(after, before) if min(before) > max(after) else None
+    return reverse and (1 / reverse[1], 1 / reverse[0])
+
+
+def _estimate(times: Sequence[float], trimmed: float) -> _Estimate:
+    ordered, cut = np.sort(times), int(len(times) * trimmed)
+    kept, mean = len(times) - 2 * cut, usual_step(times, trimmed)
+    clipped = np.clip(times, ordered[cut], ordered[-1 - cut])
+    off = (clipped - clipped.mean()) / mean
+    squares = float(off @ off)
+    # A machine is slow for many steps in a row, and those say less than as many that are independent.
+    correlation = min(max(float(off[1:] @ off[:-1]) / (squares or 1), 0), _MAX_CORRELATION)
+    return _Estimate(mean, squares / (kept * (kept - 1)) * (1 + correlation) / (1 - correlation), kept - 1)
+
 
 _TABLES = ("causes", "places", "phases", "operators", "kernels")
 _LOAD_DIFFERS = _OUTLIERS_SHARE = 0.05
@@ -183,7 +278,7 @@ def _outcome(interval: tuple[float, float] | None) -> str:
     low, high = interval
     if low > 1 or high < 1:
         return "slower" if low > 1 else "faster"
-    return "no_difference" if low >= 1 - MOST_ALIKE and high <= 1 + MOST_ALIKE else "too_few_steps"
+    return "no_difference" if low >= 1 - MAX_ALIKE and high <= 1 + MAX_ALIKE else "too_few_steps"
 
 
 def _in_both(change: Change) -> str:
@@ -244,3 +339,68 @@ def _changes(old: dict[str, float], new: dict[str, float], largest_first: bool) 
 def _change(name: str, before: float, after: float) -> Change:
     percent = round((after - before) / before * 100, 3) if before else None
     return Change(name, round(before, 3), round(after, 3), round(after - before, 3), percent)
+
+
+class SizeChange(Struct):
+    name: str
+    before_bytes: int
+    after_bytes: int
+
+
+class SnapshotDiff(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    before: str
+    after: str
+    verdict: str
+    peak: SizeChange
+    reserved: SizeChange
+    parts: list[SizeChange]
+    holders: list[SizeChange]
+    """The largest change comes first."""
+
+    @property
+    def change_percent(self) -> float:
+        return 100 * (self.peak.after_bytes - self.peak.before_bytes) / (self.peak.before_bytes or 1)
+
+
+def latest_snapshot(captures: list[CaptureSummary]) -> CaptureSummary | None:
+    return next(
+        (one for one in reversed(captures) if any(rank.memory and not rank.event_count for rank in one.ranks)), None
+    )
+
+
+def diff_snapshots(before: CaptureSummary, after: CaptureSummary) -> SnapshotDiff:
+    old, new = before.ranks[0].memory[0], after.ranks[0].memory[0]
+    (old_parts, old_holders), (new_parts, new_holders) = _sums(old), _sums(new)
+    holders, change = _changes_of_snapshot_diff(old_holders, new_holders), new.peak_bytes - old.peak_bytes
+    verdict = f"Both peak at {size(old.peak_bytes)}."
+    if change:
+        way = "higher" if change > 0 else "lower"
+        verdict = (
+            f"B peaks at {size(new.peak_bytes)}, which is {size(abs(change))} {way} than A's {size(old.peak_bytes)}."
+        )
+    if holders:
+        first = holders[0]
+        verdict += f" The largest change is {first.name}, from {size(first.before_bytes)} to {size(first.after_bytes)}."
+    return SnapshotDiff(
+        before=before.name,
+        after=after.name,
+        verdict=verdict,
+        peak=SizeChange("allocated", old.peak_bytes, new.peak_bytes),
+        reserved=SizeChange("reserved", old.peak_reserved_bytes, new.peak_reserved_bytes),
+        parts=_changes_of_snapshot_diff(old_parts, new_parts),
+        holders=holders,
+    )
+
+
+def _sums(memory: Memory) -> tuple[Counter[str], Counter[str]]:
+    parts, holders = Counter[str](), Counter[str]()
+    for holder in memory.holders:
+        parts[NAMES[holder.part or "other"]] += holder.bytes
+        holders[holder.where or holder.operator] += holder.bytes
+    return parts, holders
+
+
+def _changes_of_snapshot_diff(old: Counter[str], new: Counter[str]) -> list[SizeChange]:
+    changes = [SizeChange(name, old[name], new[name]) for name in sorted(old | new) if old[name] != new[name]]
+    return sorted(changes, key=lambda one: -abs(one.after_bytes - one.before_bytes))

@@ -11,19 +11,18 @@ from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_
 from profiler.analysis.detectors.memory_growth import find_run_growth, find_shortage, is_killed_from_outside
 from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
 from profiler.analysis.detectors.whole_job import find_job_costs
-from profiler.analysis.model.arrivals import Waits, work_out_waits
-from profiler.analysis.model.from_journals import model_of_latest_steps, model_of_mean_step
+from profiler.analysis.model.from_journals import Waits, model_of_latest_steps, model_of_mean_step, work_out_waits
 from profiler.analysis.problems import Problem, Straggler
 from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_rank, state_of_run
 from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
+from profiler.records.control import JobChannel
+from profiler.records.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 from profiler.report.wording import gpus, hangs, runs, warnings
 from profiler.report.wording.findings import finding_of
 from profiler.report.wording.memory_over_time import held_at_the_end, who_killed
 from profiler.report.wording.terms import Job
-from profiler.store.control import JobChannel
-from profiler.store.monitor_record import QUIET_STATES, Histogram, MonitorRecord
 
-_MOST_GPUS, _COMPARED_GPUS = 4, 32
+_MAX_GPUS, _COMPARED_GPUS = 4, 32
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 
 
@@ -113,7 +112,7 @@ def _unwell_gpus(records: list[MonitorRecord], blamed: set[int]) -> list[str]:
             apart = set_apart(gpu, [one for one in others if one is not gpu] or [gpu])
             throttle = apart.throttle if apart.is_behind else None
             found += filter(None, [gpus.unwell(record.rank, gpu, throttle, apart.is_shared)])
-    return found[:_MOST_GPUS]
+    return found[:_MAX_GPUS]
 
 
 def _allow_for_the_optimizer_alone(problems: list[Problem]) -> None:

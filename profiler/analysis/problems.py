@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from profiler.analysis.computation_summary import Decoding
-from profiler.analysis.memory_summary import MemoryBudget
-from profiler.analysis.rank_facts import RankFacts
-from profiler.analysis.rank_summary import Collective, Memory, Place
-from profiler.store.attempt import Shortage, Spent
-from profiler.store.compile_history import CompiledFunction, GraphBreak
-from profiler.store.gpu_health import Throttle
-from profiler.store.memory_history import Growth, MemoryHistory
-from profiler.store.monitor_record import Slowdown
+from profiler.analysis.model.step_model import RankFacts
+from profiler.analysis.rank_summary import Collective, Decoding, Memory, MemoryBudget, Place
+from profiler.records.attempt import Shortage, Spent
+from profiler.records.compile_history import CompiledFunction, GraphBreak
+from profiler.records.memory import Growth, MemoryHistory
+from profiler.records.monitor_record import Slowdown, Throttle
 
 
 @dataclass(frozen=True)

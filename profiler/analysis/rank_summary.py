@@ -1,14 +1,151 @@
-"""What one rank's trace shows, as plain data. It is stored beside the trace, and is part of the JSON."""
+"""
+What one rank's trace shows, as plain data. It is stored beside the trace, and is part of the JSON.
 
+What takes one device's memory, and what batch fits in it.
+
+The part of a rank's summary that looks inside its computation. Times are means for one step.
+"""
+
+import math
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from profiler.analysis.computation_summary import Decoding, Recomputation, Roofline, Saving
-from profiler.analysis.memory_summary import MemoryBudget
-from profiler.ranks import Rank
-from profiler.store.compile_history import CompileHistory
-from profiler.store.manifest import CoreUse, Crowding, MaskCount
+from profiler.analysis.thresholds import USABLE_DEVICE_MEMORY, USABLE_HOST_MEMORY
+from profiler.common.ranks import Rank
+from profiler.records.compile_history import CompileHistory
+from profiler.records.manifest import CoreUse, Crowding, MaskCount
+
+
+class Rates(Struct):
+    source: str
+    """`data_sheet`, `architecture` for an estimate from the multiprocessors, `measured` or `best_seen`."""
+    flops_per_second: dict[str, float]
+    """For `fp32`, `tf32`, `16-bit` and `fp8`, as far as the device has them."""
+    bytes_per_second: float | None
+
+
+class OperatorLimit(Struct, gc=False):
+    """All calls of an operator with the same inputs."""
+
+    name: str
+    shapes: str
+    precision: str
+    step_us: float
+    flops: float
+    bytes: float
+    bound: str
+    """`compute` or `memory`."""
+    share_of_limit: float
+    """The time that it would take at the device's rates, over the time that it takes."""
+
+
+class Roofline(Struct):
+    rates: Rates
+    compute_bound_us: float
+    memory_bound_us: float
+    unjudged_us: float
+    """Kernels and operators that we do not know, or that have no shapes."""
+    least_us: float
+    """What the judged ones would take at the device's rates."""
+    model_flops: float | None
+    """Without recomputation. None unless the FLOPs of most matmuls are known."""
+    operators: list[OperatorLimit]
+    """The largest that were judged."""
+    unjudged: list[tuple[str, float]]
+    """And the largest that were not."""
+
+    @property
+    def judged_us(self) -> float:
+        return self.compute_bound_us + self.memory_bound_us
+
+
+class Saving(Struct):
+    fix: str
+    kept: dict[str, tuple[float, float, float]]
+    """For each cause that it shortens, the share that is left at worst, most likely and at best."""
+
+
+class Recomputation(Struct, gc=False):
+    activation_bytes: int | None
+    """An estimate of what keeping the recomputed activations would take."""
+    spare_bytes: int | None
+    repeated: float
+    """The share of it that is a layer's second recomputation."""
+
+
+class Decoding(Struct, gc=False):
+    """Matmuls in decoding that take as long as reading their weights does."""
+
+    batch: int
+    step_us: float
+    share_of_decoding: float
+    bytes_per_second: float
+    larger_batch: int
+    speed_up: tuple[float, float, float]
+    """Of tokens a second with that batch: at least, most likely and at most."""
+
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "other")
+
+
+class Remedy(Struct):
+    fix: str
+    """`mixed_precision`, `checkpoint_modules`, `shard`, `smaller_optimizer_state` or `fused_optimizer`."""
+    saved_bytes: int
+    """Of the peak, at the present batch."""
+    modules: str | None = None
+    ranks: int | None = None
+
+
+class MemoryBudget(Struct, kw_only=True):
+    """The tensors on one device. The five parts add up to the peak. A figure that is not known is None."""
+
+    device: str
+    peak_bytes: int | None = None
+    weights_bytes: int | None = None
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activations_bytes: int | None = None
+    other_bytes: int | None = None
+    reused_bytes: int = 0
+    """More activations at the peak, in the room that gradients take later in the step."""
+    limit_bytes: int | None = None
+    outside_bytes: int = 0
+    """The part of the limit that tensors cannot have: the driver and other processes, or Python and its libraries."""
+    batch: int | None = None
+    largest_batch: int | None = None
+    largest_multiple: float | None = None
+    """Of the present batch."""
+    reserved_bytes: int | None = None
+    is_fragmented: bool = False
+    process_peak_bytes: int | None = None
+    """Since the process began. On the host it is the resident size, which has more than tensors."""
+    remedies: list[Remedy] = []
+    fullest_moments: list[tuple[int, int]] = []
+    """For each moment that is the peak at some batch: the bytes that do not grow with the batch, and those that do."""
+    timeline: list[tuple[float, list[int]]] = []
+    """The time, and the bytes of each part then."""
+
+    def with_limit(self, limit: int | None, outside: int) -> "MemoryBudget":
+        multiple = None
+        if limit and (growing := [pair for pair in self.fullest_moments if pair[1] > 0]):
+            usable = (limit - outside) * (USABLE_HOST_MEMORY if self.device == "cpu" else USABLE_DEVICE_MEMORY)
+            fits_at_all = all(fixed <= usable for fixed, _ in self.fullest_moments)
+            multiple = min((usable - fixed) / each for fixed, each in growing) if fits_at_all else 0.0
+            # What is running does fit.
+            multiple = (
+                max(multiple, 1.0) if (self.reserved_bytes or self.peak_bytes or 0) + outside <= limit else multiple
+            )
+        return replace(
+            self,
+            limit_bytes=limit,
+            outside_bytes=outside,
+            largest_multiple=multiple and math.floor(multiple * 100) / 100,
+            largest_batch=None if multiple is None or not self.batch else int(multiple * self.batch),
+        )
+
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from profiler.store.monitor_record import Call
+from profiler.records.monitor_record import Call
 
 State = Literal["no_record", "died", "stopped", "silent", "suspended", "native", "last_call", "device"]
 _SAME_SIZES = ("all_reduce", "allreduce", "broadcast", "reduce")

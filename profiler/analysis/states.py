@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from profiler.store.attempt import Ending
-from profiler.store.control import SeenStatus
-from profiler.store.journal_notes import GOT_SIGTERM
-from profiler.store.monitor_record import QUIET_STATES, MonitorRecord
+from profiler.records.attempt import Ending
+from profiler.records.control import SeenStatus
+from profiler.records.journal_notes import GOT_SIGTERM
+from profiler.records.monitor_record import QUIET_STATES, MonitorRecord
 
 State = Literal["starting", "running", "hung", "silent", "finished", "ended", "failed", "killed"]
 STATES: tuple[State, ...] = ("starting", "running", "hung", "silent", "finished", "ended", "failed", "killed")

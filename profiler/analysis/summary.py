@@ -9,10 +9,9 @@ from msgspec import Struct
 
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
-from profiler.store.attempt import Failure, Spent
-from profiler.store.gpu_health import GpuHealth
-from profiler.store.memory_history import MemoryHistory
-from profiler.store.monitor_record import Hang, Incident, RecentStep, SlowStep, Stretch
+from profiler.records.attempt import Failure, Spent
+from profiler.records.memory import MemoryHistory
+from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
 
@@ -117,7 +116,7 @@ class CaptureSummary(Struct, kw_only=True):
     ranks: list[RankSummary]
 
     @property
-    def told_step_us(self) -> float:
+    def reported_step_us(self) -> float:
         """The one step time that the answer refers to."""
         return self.unrecorded_step_us or self.step_us
 
@@ -128,7 +127,7 @@ class CaptureSummary(Struct, kw_only=True):
         for part in self.critical_path:
             totals[part.cause] += (
                 part.time_us if part.unrecorded_us is None else part.unrecorded_us
-            ) / self.told_step_us
+            ) / self.reported_step_us
         return sorted(totals.items(), key=lambda pair: -pair[1])
 
 

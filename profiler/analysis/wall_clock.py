@@ -6,16 +6,16 @@ from itertools import pairwise
 
 from profiler.analysis.states import State
 from profiler.analysis.summary import Attempt, WallClock
-from profiler.store.attempt import Launch, Spent, TimeSpent
-from profiler.store.monitor_record import MonitorRecord
+from profiler.records.attempt import Launch, Spent, TimeSpent
+from profiler.records.monitor_record import MonitorRecord
 
 _SLICES = 120
 # An attempt's last record can be written a moment after its launcher has started the next.
-_MOST_OVERLAP_SECONDS = 5.0
+_MAX_OVERLAP_SECONDS = 5.0
 
 
 @dataclass
-class Try:
+class AttemptTimes:
     """One run, as its most telling rank has it."""
 
     run: str
@@ -28,7 +28,7 @@ class Try:
         return self.spent.began_at + self.spent.seconds
 
 
-def try_of(run: str, state: State, records: list[MonitorRecord]) -> Try | None:
+def try_of(run: str, state: State, records: list[MonitorRecord]) -> AttemptTimes | None:
     """Where one rank saves or evaluates, the others only wait. None for the first release's records, with no times."""
     own = [(record.spent or _from_chart(record), record) for record in records if record.spent or record.began_at]
     if not own:
@@ -36,7 +36,7 @@ def try_of(run: str, state: State, records: list[MonitorRecord]) -> Try | None:
     spent, record = max(
         own, key=lambda pair: (pair[0].checkpoints, round(pair[0].seconds_in("evaluation")), -pair[1].rank)
     )
-    return Try(run, state, spent, record.step)
+    return AttemptTimes(run, state, spent, record.step)
 
 
 def _from_chart(record: MonitorRecord) -> TimeSpent:
@@ -48,21 +48,21 @@ def _from_chart(record: MonitorRecord) -> TimeSpent:
     return TimeSpent(began_at=record.began_at, launch=Launch(), first_step=first_step, parts=parts)
 
 
-def join_attempts(tries: list[Try], damaged: list[str]) -> list[list[Try]]:
+def join_attempts(tries: list[AttemptTimes], damaged: list[str]) -> list[list[AttemptTimes]]:
     """`damaged` are the names of runs whose records cannot be read."""
-    jobs: list[list[Try]] = []
+    jobs: list[list[AttemptTimes]] = []
     for one in sorted(tries, key=lambda one: one.spent.began_at):
         job = next((job for job in reversed(jobs) if _goes_on(job[-1], one, damaged)), None)
         jobs = [other for other in jobs if other is not job] + [[*(job or []), one]]
     return jobs
 
 
-def _goes_on(before: Try, after: Try, damaged: list[str]) -> bool:
+def _goes_on(before: AttemptTimes, after: AttemptTimes, damaged: list[str]) -> bool:
     old, new = before.spent, after.spent
     scripts = {old.launch.script, new.launch.script} - {""}
     if len(scripts) > 1 or (before.state in ("starting", "running", "hung") and new.began_at < before.ended_at):
         return False
-    if new.began_at < before.ended_at - _MOST_OVERLAP_SECONDS:
+    if new.began_at < before.ended_at - _MAX_OVERLAP_SECONDS:
         return False
     is_same_launch = new.launch.job_id is not None and new.launch.job_id == old.launch.job_id
     if is_same_launch and (before.state != "finished" or new.launch.restarts > old.launch.restarts):
@@ -71,19 +71,19 @@ def _goes_on(before: Try, after: Try, damaged: list[str]) -> bool:
     return new.first_step > 0 and new.first_step >= old.first_step and could_have_saved
 
 
-def may_be_resumed(before: Try, after: Try) -> bool:
+def may_be_resumed(before: AttemptTimes, after: AttemptTimes) -> bool:
     """A job that goes on from a checkpoint counts its steps from 0 again, unless it tells start() otherwise."""
     is_same_script = before.spent.launch.script == after.spent.launch.script
     has_ended_early = before.state in ("failed", "killed") and before.spent.checkpoints > 0
     return is_same_script and has_ended_early and not (after.spent.first_step or after.spent.launch.job_id)
 
 
-def _between(before: Try, after: Try, damaged: list[str]) -> list[str]:
+def _between(before: AttemptTimes, after: AttemptTimes, damaged: list[str]) -> list[str]:
     """A run's name begins with its time."""
     return [name for name in damaged if before.run < name < after.run]
 
 
-def account_for(tries: list[Try], damaged: list[str]) -> WallClock:
+def account_for(tries: list[AttemptTimes], damaged: list[str]) -> WallClock:
     clock, stretches = WallClock(began_at=tries[0].spent.began_at), list[tuple[float, dict[str, float]]]()
     for one, after in pairwise([*tries, None]):
         assert one is not None
@@ -115,7 +115,7 @@ def account_for(tries: list[Try], damaged: list[str]) -> WallClock:
     return clock
 
 
-def _lost(one: Try, after: Try | None) -> tuple[float, int]:
+def _lost(one: AttemptTimes, after: AttemptTimes | None) -> tuple[float, int]:
     """The seconds and the steps. Where the next attempt says at which step it goes on, that decides."""
     spent, training = one.spent, one.spent.seconds_in("training")
     if after and after.spent.first_step:

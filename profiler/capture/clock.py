@@ -5,7 +5,7 @@ from collections.abc import Callable
 from threading import get_ident
 from time import monotonic_ns
 
-from profiler.store.journal import STEP, TIMER, WriteEntry
+from profiler.records.journal import STEP, TIMER, WriteEntry
 
 NEVER = sys.maxsize
 

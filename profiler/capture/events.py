@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from profiler.capture.process.threads import start_thread
-from profiler.logs import log
+from profiler.capture.private.threads import start_thread
+from profiler.common.logs import log
 
-_MOST_WAITING = 100
+_MAX_WAITING = 100
 _CLOSING_SECONDS = 2.0
 
 
@@ -29,7 +29,7 @@ class Event:
 class _Subscriber:
     def __init__(self, callback: Callable[[Event], object]) -> None:
         self._callback = callback
-        self.waiting: queue.Queue[Event | None] = queue.Queue(_MOST_WAITING)
+        self.waiting: queue.Queue[Event | None] = queue.Queue(_MAX_WAITING)
         self.thread = start_thread("events", self._run)
 
     def _run(self) -> None:

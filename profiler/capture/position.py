@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from profiler.capture.process.threads import within
-from profiler.capture.torch_compat.default_store import first_proposal
+from profiler.capture.private.distributed import first_proposal
+from profiler.capture.private.threads import within
+from profiler.common.logs import log
+from profiler.common.ranks import format_ranks
 from profiler.config.schema import ProfilerConfig
-from profiler.logs import log
-from profiler.ranks import format_ranks
-from profiler.store.runs import join_run, new_run_name
+from profiler.storage.layout import join_run, new_run_name
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),

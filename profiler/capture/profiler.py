@@ -17,32 +17,32 @@ from typing import Any, TypeVar
 import torch
 
 from profiler.capture.clock import StepClock
+from profiler.capture.collectors.phases import require_model, time_forward
 from profiler.capture.events import Event, Events
-from profiler.capture.monitor.phases import require_model, time_forward
-from profiler.capture.owners import Owners
+from profiler.capture.guard import Guard
+from profiler.capture.ledger import Capture, Ledger
 from profiler.capture.position import find_position, warn_of_absent_ranks
+from profiler.capture.private.exit_and_fork import HandledError, is_failure
+from profiler.capture.private.signals import absorb_signal
+from profiler.capture.private.threads import NEEDS_GIL, has_gil
+from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.capture.probes.loader_workers import follow_workers
-from profiler.capture.process.capture_signal import absorb_signal
-from profiler.capture.process.endings import HandledError, is_failure
-from profiler.capture.process.frames import NEEDS_GIL, has_gil
-from profiler.capture.process.guard import Guard
-from profiler.capture.publishing.ledger import Capture, Ledger
-from profiler.capture.publishing.publisher import PublishingOptions
-from profiler.capture.recorders.allocator_setup import MemoryProfiling
+from profiler.capture.publishing import PublishingOptions
+from profiler.capture.recorders.allocator import MemoryProfiling
 from profiler.capture.session import Session
 from profiler.capture.spans import Span, TimedLoader
-from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
+from profiler.capture.tracked_models import TrackedModels
+from profiler.common.errors import ProfilerError
+from profiler.common.logs import log
+from profiler.common.ranks import is_selected
 from profiler.config.loading import load_config
 from profiler.config.schema import StaticParam
-from profiler.errors import ProfilerError
-from profiler.logs import log
-from profiler.ranks import is_selected
-from profiler.store.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
-from profiler.store.journal_notes import STOP_WAS_CALLED
+from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
+from profiler.records.journal_notes import STOP_WAS_CALLED
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Callable[[Event], object])
-_MOST_STEPS = 1 << 53
+_MAX_STEPS = 1 << 53
 
 
 class Profiler:
@@ -68,7 +68,7 @@ class Profiler:
         self._captures: list[Capture] = []
         self._early_triggers: list[int] = []
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._owners = Owners()
+        self._owners = TrackedModels()
         self._handled_error = HandledError(None)
         self._has_default_window = _is_left_at_default(self.config.static_param)
         self._undo_at_stop = contextlib.ExitStack()
@@ -260,6 +260,6 @@ def _is_left_at_default(options: StaticParam) -> bool:
 
 def _whole_number(value: Any, argument: str, least: int) -> int:
     with contextlib.suppress(TypeError):
-        if least <= (number := operator.index(value)) < _MOST_STEPS:
+        if least <= (number := operator.index(value)) < _MAX_STEPS:
             return number
     raise ProfilerError(f"{argument} cannot be {value!r}: use a whole number, {least} or more.")

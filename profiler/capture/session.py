@@ -1,41 +1,97 @@
-"""One rank from start() to stop(). It builds the parts that the config asks for, and closes them in order.
+"""
+One rank from start() to stop(). It builds the parts that the config asks for, and closes them in order.
 
 It lets one caller at a time act on the open window: step(), stop(), a signal, another profiler, or an exit.
+
+Pick the recorder that the config's `engine` key asks for.
+
+End a window whose loop is over although stop() was never called, so that it blocks no later capture.
 """
 
 import contextlib
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from profiler.capture.abandoned_windows import AbandonedWindows
+from profiler.capture import guard
 from profiler.capture.clock import NEVER, StepClock
 from profiler.capture.devices import is_capturing_graph
-from profiler.capture.owners import Owners
+from profiler.capture.ledger import Ledger, note_windows_not_reached
+from profiler.capture.output import Output, open_output
+from profiler.capture.pace import TIMED_STEPS
 from profiler.capture.position import Position
-from profiler.capture.process import guard, sigterm
-from profiler.capture.process.deferred_signals import deferring_child_signal, deferring_signals
-from profiler.capture.process.endings import ended_note, error_at_exit, is_failure, shortage_in
-from profiler.capture.process.exit_and_fork import ProcessHooks
-from profiler.capture.process.native_exit import skip_native_destructors_at_exit
-from profiler.capture.process.threads import Deadline
-from profiler.capture.publishing.closing_notes import note_windows_not_reached
-from profiler.capture.publishing.exporter import THREAD_ENDED
-from profiler.capture.publishing.ledger import Ledger
-from profiler.capture.publishing.output import Output, open_output
-from profiler.capture.publishing.publisher import Publisher, PublishingOptions
+from profiler.capture.private import sigterm
+from profiler.capture.private.exit_and_fork import (
+    ProcessHooks,
+    ended_note,
+    error_at_exit,
+    is_failure,
+    shortage_in,
+    skip_native_destructors_at_exit,
+)
+from profiler.capture.private.signals import deferring_child_signal, deferring_signals
+from profiler.capture.private.threads import Deadline
+from profiler.capture.private.torch_state import in_backward, is_tracing, may_be_inside_an_operator, may_interrupt
+from profiler.capture.publishing import THREAD_ENDED, Publisher, PublishingOptions
 from profiler.capture.recorders.allocator import AllocatorSnapshots
-from profiler.capture.recorders.choice import choose_recorder
-from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.interrupting import is_tracing, may_be_inside_an_operator, may_interrupt
-from profiler.capture.unrecorded_pace import TIMED_STEPS
+from profiler.capture.recorders.base import Recorder
+from profiler.capture.recorders.kineto import KinetoRecorder
+from profiler.capture.recorders.npu import NpuRecorder, npu_is_present
+from profiler.capture.recorders.nsight import NsightRecorder
+from profiler.capture.tracked_models import TrackedModels
 from profiler.capture.watcher_link import WatcherLink
-from profiler.capture.window_driver import WindowDriver
+from profiler.capture.window import WindowDriver
+from profiler.common.helper_process import ready_for_helpers
+from profiler.common.ranks import is_selected, select_ranks
+from profiler.common.units import counted
 from profiler.config.schema import ProfilerConfig
-from profiler.helper_process import ready_for_helpers
-from profiler.plurals import counted
-from profiler.ranks import is_selected, select_ranks
-from profiler.schedule import Schedule, Window
-from profiler.store.journal_notes import GOT_SIGTERM, STOP_WAS_CALLED
+from profiler.records.journal_notes import GOT_SIGTERM, STOP_WAS_CALLED
+from profiler.records.schedule import Schedule, Window
+
+_CELL_EVENT = "post_run_cell"
+
+
+class AbandonedWindows:
+    """One for each session that captures. It watches for a notebook's cell that fails, and knows the earlier ones."""
+
+    def __init__(self, clock: StepClock, end: Callable[[str], None]) -> None:
+        self.clock, self.end = clock, end
+        self._steps_of_others = weakref.WeakKeyDictionary({other: other.clock.step for other in _open})
+        get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+        self._cell_events = getattr(get_shell(), "events", None)
+        if self._cell_events:
+            self._cell_events.register(_CELL_EVENT, self._after_cell)
+        _open.add(self)
+
+    def end_others(self) -> None:
+        """Of those that have not stepped since this one started."""
+        for other, step in list(self._steps_of_others.items()):
+            if other.clock.step == step:
+                other.end("another profiler started in this process")
+
+    def close(self) -> None:
+        _open.discard(self)
+        if self._cell_events:
+            with contextlib.suppress(ValueError):
+                self._cell_events.unregister(_CELL_EVENT, self._after_cell)
+
+    def _after_cell(self, result: Any) -> None:
+        if error := getattr(result, "error_in_exec", None):
+            self.end(f"its cell ended with {type(error).__name__}")
+
+
+_open: weakref.WeakSet[AbandonedWindows] = weakref.WeakSet()
+
+
+def choose_recorder(name: str) -> Recorder:
+    if name == "nsight":
+        return NsightRecorder()
+    if name == "npu" or (name == "auto" and npu_is_present()):
+        return NpuRecorder()
+    return KinetoRecorder()
+
 
 # How long SIGTERM, or a profiler that starts on another thread, is kept waiting for the recording thread's next step.
 MAKE_WAY_SECONDS = 5.0
@@ -57,7 +113,7 @@ class Session:
         self.ledger, self.stop_reason = ledger, ""
         self.error: BaseException | None = None
         """The one that ends the job, until the watcher has been told of it."""
-        self.owners = Owners()
+        self.owners = TrackedModels()
         self.output: Output | None = None
         self.publisher: Publisher | None = None
         self.driver: WindowDriver | None = None

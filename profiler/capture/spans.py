@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
 from typing import Any, Generic, Protocol, TypeVar
 
-from profiler.capture.torch_compat.compiling import call_directly, call_outside_graph, dynamo_callback, is_compiling
+from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.trace.classify import TIMED_LOADER
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ import typer
 
 from profiler.analysis.summary import Summary
 from profiler.cli.shared import Json, analyse_and_warn, print_json, tell, warn_if_outdated
-from profiler.errors import ProfilerError
-from profiler.urls import is_url, set_credentials_aside
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import is_url, set_credentials_aside
 
 
 class ExportType(str, enum.Enum):
@@ -89,7 +89,7 @@ def _set_memory_limit(summary: Summary, limit: int) -> None:
 
 
 def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
-    from profiler.analysis.loading.latest import latest_at
+    from profiler.analysis.loading.captures import latest_at
     from profiler.report import brief, console
 
     latest = latest_at(path, summary)
@@ -124,10 +124,11 @@ def _default_output(path: str) -> Path:
 
 
 def _export(summary: Summary, kind: ExportType, folder: Path) -> None:
-    from profiler.report import csv_files, sqlite
+    from profiler.report import exports
 
     try:
-        written = (csv_files if kind is ExportType.text else sqlite).render(summary, folder)
+        write = exports.write_csv_files if kind is ExportType.text else exports.write_database
+        written = write(summary, folder)
     except OSError as error:
         raise ProfilerError(f"Cannot export to {folder} ({error}). Choose another folder with --output.") from None
     tell(f"Wrote {', '.join(file.name for file in written)} in {folder}")

@@ -8,8 +8,8 @@ import typer
 from typer import Option
 
 from profiler.cli.shared import Json, print_json, tell
-from profiler.errors import import_extra
-from profiler.store.files import require_writable
+from profiler.common.errors import import_extra
+from profiler.storage.file_systems import require_writable
 
 if TYPE_CHECKING:
     from profiler.bench.models.results import Row
@@ -113,7 +113,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Benchmark a model on PyTorch, torch.compile and ONNX Runtime. Give several values with spaces between."""
-    from profiler.bench.models import chart, csv_layouts, results, table
+    from profiler.bench.models import results
     from profiler.bench.models.options import load_options
     from profiler.bench.models.sweep import Sweep
 
@@ -136,10 +136,10 @@ def command(
         # Written after each row, so that nothing finished is lost if an engine takes the process down.
         rows.append(row)
         results.write_rows(folder, earlier + rows)
-        csv_layouts.render(earlier + rows, folder)
-    chart.render(rows, folder)
-    print_json(results.Results(rows=rows)) if as_json else table.render(rows)
+        results.write_csv_files(earlier + rows, folder)
+    results.write_chart(rows, folder)
+    print_json(results.Results(rows=rows)) if as_json else results.render(rows)
     if as_json and rows[0].task == "text-generation":
-        tell(table.what_is_timed(rows[0]))
+        tell(results.what_is_timed(rows[0]))
     tell(f"Results are in {folder}")
     raise typer.Exit(1 if any(row.error for row in rows) else 0)

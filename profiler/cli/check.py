@@ -10,12 +10,12 @@ import typer
 import yaml
 
 from profiler.cli.shared import Json, Overrides, tell
+from profiler.common.errors import ConfigError
+from profiler.common.urls import is_url
 from profiler.config.loading import load_config
 from profiler.config.schema import ProfilerConfig
-from profiler.errors import ConfigError
-from profiler.store import places
-from profiler.store.files import require_could_be_written
-from profiler.urls import is_url
+from profiler.storage import file_systems
+from profiler.storage.file_systems import require_could_be_written
 
 _LONG_WINDOW_STEPS = 1000
 
@@ -66,7 +66,7 @@ def _warnings(config: ProfilerConfig) -> Iterator[str]:
         "dynamic_param.config_path": config.dynamic_param.config_path if has_control else None,
     }
     for key, folder in folders.items():
-        if folder and not is_url(folder := places.absolute(folder)):
+        if folder and not is_url(folder := file_systems.absolute(folder)):
             try:
                 require_could_be_written(Path(folder), key)
             except ConfigError as error:

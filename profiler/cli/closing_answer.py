@@ -9,16 +9,16 @@ from pathlib import Path
 from profiler.analysis.captured_runs import add_captures_to_runs
 from profiler.analysis.loading.collect import analyse
 from profiler.analysis.summary import Summary
-from profiler.errors import ProfilerError
-from profiler.figures import ranks_label
-from profiler.logs import log
+from profiler.common.errors import ProfilerError
+from profiler.common.logs import log
+from profiler.common.units import ranks_label
+from profiler.records.control import JobChannel
 from profiler.report import brief, console
-from profiler.store import places
-from profiler.store.control import JobChannel
-from profiler.store.layout import MONITOR_FOLDER
+from profiler.storage import file_systems
+from profiler.storage.layout import MONITOR_FOLDER
 
 # Other ranks may still be publishing their traces.
-_MOST_WAIT_SECONDS, _POLL_SECONDS = 10, 0.5
+_MAX_WAIT_SECONDS, _POLL_SECONDS = 10, 0.5
 
 
 def summarise_run(save_path: str, run: str) -> Summary:
@@ -26,7 +26,7 @@ def summarise_run(save_path: str, run: str) -> Summary:
     summary = Summary(captures=[])
     with contextlib.suppress(OSError, ProfilerError):
         names = sorted(
-            (name for name in places.list_names(save_path) if name.startswith(f"{run}_")),
+            (name for name in file_systems.list_names(save_path) if name.startswith(f"{run}_")),
             key=lambda name: (len(name), name),
         )
         captures = [capture for name in names[-2:] for capture in analyse(f"{save_path}/{name}", processes=1).captures]
@@ -51,11 +51,11 @@ def _awaited_ranks(summary: Summary, control: Path, run: str) -> list[int]:
 def main(argument: str) -> None:
     """`argument` is the save_path, the control folder and the run, as JSON."""
     save_path, control, run = json.loads(argument)
-    deadline = time.monotonic() + _MOST_WAIT_SECONDS
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
     with contextlib.suppress(KeyboardInterrupt):
         summary = summarise_run(save_path, run)
         if ranks := _awaited_ranks(summary, Path(control), run):
-            log.info("Waiting up to %d s for the trace of %s.", _MOST_WAIT_SECONDS, ranks_label(ranks).lower())
+            log.info("Waiting up to %d s for the trace of %s.", _MAX_WAIT_SECONDS, ranks_label(ranks).lower())
         is_waiting = any(capture.missing_ranks or capture.unreadable for capture in summary.captures)
         while is_waiting:
             # A rank's last status comes after its traces, so one more reading follows it.

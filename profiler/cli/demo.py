@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError, require_linux
-from profiler.store.files import require_writable
+from profiler.common.errors import ProfilerError, require_linux
+from profiler.storage.file_systems import require_writable
 
 WORLD_SIZE = 2
 

@@ -5,14 +5,20 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from profiler.analysis.diff import TRY_COMPARE, Diff, diff_captures, diff_runs
-from profiler.analysis.loading.latest import Latest, latest_at
-from profiler.analysis.snapshot_diff import SnapshotDiff, diff_snapshots, latest_snapshot
-from profiler.cli.gate import Gate, leave, require_percent
-from profiler.cli.shared import Json, analyse_and_warn, print_json, tell
-from profiler.errors import CannotTellError, ProfilerError
-from profiler.report import console, diff_terminal
-from profiler.urls import set_credentials_aside
+from profiler.analysis.diff import (
+    TRY_COMPARE,
+    Diff,
+    SnapshotDiff,
+    diff_captures,
+    diff_runs,
+    diff_snapshots,
+    latest_snapshot,
+)
+from profiler.analysis.loading.captures import Latest, latest_at
+from profiler.cli.shared import Gate, Json, analyse_and_warn, leave, print_json, require_percent, tell
+from profiler.common.errors import CannotTellError, ProfilerError
+from profiler.common.urls import set_credentials_aside
+from profiler.report import console, terminal
 
 
 def command(
@@ -52,7 +58,7 @@ def command(
     if as_json:
         print_json(diff)
     else:
-        diff_terminal.render(diff, console.new_console())
+        terminal.render_diff(diff, console.new_console())
     if fail_above is not None:
         leave(*_judge(diff, fail_above))
 
@@ -61,7 +67,7 @@ def _compare_snapshots(diff: SnapshotDiff, limit: float | None, as_json: bool) -
     if as_json:
         print_json(diff)
     else:
-        diff_terminal.render_snapshots(diff, console.new_console())
+        terminal.render_snapshots(diff, console.new_console())
     if limit is not None:
         gate = Gate.FAILS if diff.change_percent > limit else Gate.PASSES
         leave(gate, f"B's peak differs from A's by {diff.change_percent:+.1f}%, against --fail-above {limit:g}.")

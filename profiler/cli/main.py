@@ -8,8 +8,8 @@ from collections.abc import Callable
 import typer
 
 from profiler import __version__
-from profiler.errors import ProfilerError
-from profiler.urls import set_credentials_aside, without_secrets
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import set_credentials_aside, without_secrets
 
 COMMANDS = (
     "demo",

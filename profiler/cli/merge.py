@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from profiler.analysis.loading.latest import latest_at
+from profiler.analysis.loading.captures import latest_at
 from profiler.cli.shared import TracePath, analyse_and_warn, tell, write_output
-from profiler.errors import ProfilerError
-from profiler.store import places
-from profiler.store.discovery import summary_beside
-from profiler.urls import set_credentials_aside
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import set_credentials_aside
+from profiler.storage import file_systems
+from profiler.storage.discovery import summary_beside
 
 
 def command(
@@ -33,7 +33,7 @@ def command(
     for note in filter(None, (latest.notes.get("capture"), latest.outdated.get("capture"))):
         tell(note)
     for rank in capture.ranks:
-        if not places.exists(rank.trace) and places.exists(summary_beside(rank.trace)):
+        if not file_systems.exists(rank.trace) and file_systems.exists(summary_beside(rank.trace)):
             raise ProfilerError(
                 f"{rank.trace} has been deleted. Put it back, or delete {summary_beside(rank.trace)} too to merge the "
                 "other ranks."

@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError, describe, require_linux
-from profiler.store import places
-from profiler.store.layout import JOURNAL_SUFFIX, MONITOR_FOLDER
-from profiler.store.manifest import read_manifest
-from profiler.store.staging import default_stagings, noted_destinations
-from profiler.urls import is_url
+from profiler.common.errors import ProfilerError, describe, require_linux
+from profiler.common.urls import is_url
+from profiler.records.manifest import read_manifest
+from profiler.storage import file_systems
+from profiler.storage.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, default_stagings, noted_destinations
 
 
 def command(
@@ -22,7 +21,7 @@ def command(
     require_linux()
     from profiler.worker.pipeline import finish_all, unfinished_below
 
-    place = places.absolute(path)
+    place = file_systems.absolute(path)
     folders = [folder for folder in (Path(place), *default_stagings(place)) if folder.is_dir()]
     if not folders and not is_url(place):
         raise ProfilerError(f"{place} is not a folder. Give the job's save_path.")
@@ -41,8 +40,8 @@ def command(
 
 def _read_journals(roots: list[Path]) -> list[bool]:
     """For each whose job and watcher are both gone, whether its record could be written."""
-    from profiler.store.journal import open_if_abandoned
-    from profiler.watcher.watcher import recover_journal
+    from profiler.records.journal import open_if_abandoned
+    from profiler.watcher.main import recover_journal
 
     outcomes = []
     for path in sorted(path for root in roots for path in root.glob(f"*{JOURNAL_SUFFIX}")):

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import TracePath, analyse_and_warn, warn_if_outdated, write_output
-from profiler.errors import ProfilerError
-from profiler.urls import set_credentials_aside
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import set_credentials_aside
 
 
 def command(

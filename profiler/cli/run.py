@@ -8,7 +8,7 @@ import typer
 
 from profiler.cli.shared import Overrides
 from profiler.config.loading import CONFIG_VARIABLE, load_config
-from profiler.integrations.settling import CAPTURED_STEPS, FIRST_STEP
+from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP
 
 # Everything from the script's name on is the script's.
 CONTEXT = {"allow_interspersed_args": False}

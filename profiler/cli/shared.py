@@ -1,18 +1,27 @@
-"""Arguments and output that several commands have in common."""
+"""
+Find the job that a control folder belongs to.
+
+The exit status of a command that CI relies on. Status 2 is a wrong call, as everywhere.
+
+Arguments and output that several commands have in common.
+"""
 
 import contextlib
+import enum
 import sys
 from collections.abc import Callable, Iterator
-from typing import Annotated, BinaryIO
+from pathlib import Path
+from typing import Annotated, BinaryIO, NoReturn
 
 import msgspec
 import typer
 
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
-from profiler.errors import ProfilerError
-from profiler.store import places
-from profiler.store.outputs import OutputKind, is_stream, open_output
-from profiler.urls import set_credentials_aside
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import set_credentials_aside
+from profiler.records.control import JobChannel, find_jobs
+from profiler.storage import file_systems
+from profiler.storage.outputs import OutputKind, is_stream, open_output
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TracePath = Annotated[
@@ -71,7 +80,7 @@ def analyse_and_warn(
 
 
 def warn_if_outdated(path: str, summary: Summary) -> None:
-    from profiler.analysis.loading.latest import latest_at
+    from profiler.analysis.loading.captures import latest_at
 
     latest = latest_at(path, summary)
     # A latest run that has left either of the two is in the answer.
@@ -82,11 +91,58 @@ def warn_if_outdated(path: str, summary: Summary) -> None:
 
 def write_output(output: str, kind: OutputKind, inputs: list[str], write: Callable[[BinaryIO], object]) -> None:
     """Prints the file's name, unless it is a stream that this could spoil."""
-    target = places.absolute(output)
+    target = file_systems.absolute(output)
     try:
-        with open_output(target, kind, map(places.absolute, inputs)) as file:
+        with open_output(target, kind, map(file_systems.absolute, inputs)) as file:
             write(file)
     except OSError as error:
         raise ProfilerError(f"Cannot write {output} ({error}). Choose another file with --output.") from None
     if not is_stream(target):
         print(output)
+
+
+class Gate(enum.IntEnum):
+    PASSES = 0
+    FAILS = 1
+    CANNOT_TELL = 3
+
+
+def require_percent(option: str, percent: float | None) -> None:
+    if percent is not None and not 0 <= percent < float("inf"):
+        raise ProfilerError(f"{option} cannot be {percent}: use a percentage, 0 or more.")
+
+
+def leave(status: Gate, reason: str) -> NoReturn:
+    tell(reason)
+    raise typer.Exit(int(status))
+
+
+ControlFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The job's control folder (dynamic_param.config_path), or its save_path.")
+]
+JobName = Annotated[str | None, typer.Option("--job", help="The run name, if several jobs share the folder.")]
+_JOBS_CHECKED = 16
+
+
+def running_jobs(folder: Path, name: str | None) -> list[JobChannel]:
+    jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
+    return [job for job in jobs[-_JOBS_CHECKED:] if any(seen.alive for seen in job.read_statuses().values())]
+
+
+def choose_job(folder: Path, name: str | None, must_be_running: bool) -> JobChannel:
+    jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
+    if len(jobs) == 1 and not must_be_running:
+        return jobs[0]
+    running = running_jobs(folder, name)
+    if len(running) > 1:
+        raise ProfilerError(
+            f"Several jobs are listening in {folder}: {', '.join(job.run for job in running)}. Choose one with --job."
+        )
+    if not jobs or (must_be_running and not running):
+        cause = (
+            f"The last one, {jobs[-1].run}, has stopped or gone silent."
+            if jobs
+            else "Give the folder in dynamic_param.config_path of a job with profile_type: dynamic or the monitor."
+        )
+        raise ProfilerError(f"No job is listening in {folder}. {cause}")
+    return (running or jobs)[-1]

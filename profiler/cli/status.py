@@ -14,14 +14,12 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.loading.job_status import JobStatus, read_job_status, status_before_start
-from profiler.cli.gate import Gate, leave
-from profiler.cli.jobs import ControlFolder, JobName, choose_job, running_jobs
-from profiler.cli.shared import Json, print_json, tell
-from profiler.errors import ProfilerError, describe
+from profiler.cli.shared import ControlFolder, Gate, JobName, Json, choose_job, leave, print_json, running_jobs, tell
+from profiler.common.errors import ProfilerError, describe
+from profiler.records.control import find_starting
 from profiler.report import status_terminal
 from profiler.report.console import new_console
-from profiler.store.outputs import OutputKind, open_output
-from profiler.store.starting import find_starting
+from profiler.storage.outputs import OutputKind, open_output
 
 _METRICS = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
 _WATCH_SECONDS, _FIRST_ATTEMPTS = 2.0, 15

@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.jobs import ControlFolder, JobName, choose_job
-from profiler.cli.shared import tell
+from profiler.cli.shared import ControlFolder, JobName, choose_job, tell
+from profiler.common.errors import ProfilerError
+from profiler.common.ranks import format_ranks, parse_ranks
+from profiler.common.units import ranks_label
 from profiler.config.schema import Level
 from profiler.config.values import Ranks, convert
-from profiler.errors import ProfilerError
-from profiler.figures import ranks_label
-from profiler.ranks import format_ranks, parse_ranks
-from profiler.store.control import JobChannel, OptionChanges, Outcome, Plan, Request, SeenStatus
+from profiler.records.control import JobChannel, OptionChanges, Outcome, Plan, Request, SeenStatus
 
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 10.0

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from profiler.cli.shared import tell
-from profiler.errors import ProfilerError
-from profiler.store import places
-from profiler.urls import is_url
+from profiler.common.errors import ProfilerError
+from profiler.common.urls import is_url
+from profiler.storage import file_systems
 
 LOOPBACK = "127.0.0.1"
 
@@ -25,7 +25,7 @@ def command(
 
     from profiler.report.tensorboard_tab import StepProfilerPlugin
 
-    place = places.absolute(path)
+    place = file_systems.absolute(path)
     if not is_url(place) and not os.path.exists(place):
         raise ProfilerError(f"{place} does not exist. Give the job's save_path.")
     # Of the installed plugins only ours: torch-tb-profiler's would start loading every trace.

@@ -1,21 +1,127 @@
-"""Find the profiler's block in a config of any kind, apply overrides, and check the result."""
+"""
+Find the profiler's block in a config of any kind, apply overrides, and check the result.
+
+Read the values for a dataclass from a mapping, an OmegaConf node or an object with attributes.
+
+What to tell someone who has written a key that we do not have.
+"""
 
 import contextlib
+import dataclasses
+import difflib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import msgspec
 
-from profiler.config.building import child, keys_of, read_values
-from profiler.config.documents import Unusable, parse_yaml, read_document
-from profiler.config.interpolation import Interpolator, KeyPath
+from profiler.common.errors import ConfigError
+from profiler.common.logs import log
+from profiler.common.urls import is_url, without_secrets
+from profiler.config.documents import Interpolator, KeyPath, Unusable, parse_yaml, read_document
 from profiler.config.schema import MemoryProfile, ProfilerConfig, StaticParam, usual_control_folder
-from profiler.config.unknown_keys import SCHEDULE_KEYS, SCHEDULE_REMEDY, closest, pointer_for, unknown_key
-from profiler.errors import ConfigError
-from profiler.logs import log
-from profiler.urls import is_url, without_secrets
+from profiler.config.values import convert
+
+SCHEDULE_REMEDY = (
+    "Our window is given in global steps, under static_param: start_step is the first recorded step (wait + warmup), "
+    "end_step is start_step + active, and warmup_steps come before it. `every` and `repeat` repeat it."
+)
+SCHEDULE_KEYS = ("wait", "active", "skip_first", "wait_steps", "active_steps", "profiler_active", "profiler_warmup")
+# The names that torch.profiler, Lightning, torchtune, torchtitan and Megatron have for our keys.
+_OTHER_NAMES = {
+    "enable": ("enabled", "enable_profiling"),
+    "ranks": ("profile_ranks",),
+    "static_param.start_step": ("profile_step_start",),
+    "static_param.end_step": ("profile_step_end",),
+    "static_param.every": ("profile_freq",),
+    "static_param.repeat": ("num_cycles",),
+    "static_param.save_path": ("output_dir", "dirpath", "trace_dir", "save_traces_folder", "on_trace_ready"),
+    "static_param.with_cpu": ("activities", "cpu"),
+    "static_param.with_memory": ("profile_memory",),
+    "static_param.record_shapes": ("with_flops",),
+    "static_param.with_stack": ("with_modules",),
+}
+
+
+def closest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower().replace("-", "_"), known, 1, cutoff)), None)
+
+
+def pointer_for(key: str) -> str | None:
+    """Which of our keys to use for one of another profiler's."""
+    if key in (*SCHEDULE_KEYS, "schedule", "warmup"):
+        return SCHEDULE_REMEDY
+    return next((f"Our name for it is {ours}." for ours, theirs in _OTHER_NAMES.items() if key in theirs), None)
+
+
+def unknown_key(schema: type, at: KeyPath) -> ConfigError:
+    key, hints = at[-1], get_type_hints(schema)
+    homes = [name for name, hint in hints.items() if dataclasses.is_dataclass(hint) and key in get_type_hints(hint)]
+    is_about_captures = "static_param" in (*hints, *at)
+    if homes:
+        remedy = f"Move it under {homes[0]}."
+    elif is_about_captures and (pointer := pointer_for(key)):
+        remedy = pointer
+    elif suggestion := closest(key, hints):
+        remedy = f"Did you mean {suggestion}?"
+    else:
+        remedy = f"The keys here are {', '.join(hints)}."
+    return ConfigError(f"Unknown key {'.'.join(at)[:100]!r}. {remedy}")
+
+
+def keys_of(node: Any, at: KeyPath, known: Collection[str]) -> list[str]:
+    """The keys that a block gives. An object may hold the known ones as properties or class attributes."""
+    if node is None:
+        return []
+    if isinstance(node, Mapping):
+        return [str(key) for key in node]
+    if isinstance(node, str | bytes | int | float | list | tuple):
+        where = ".".join(at) or "The config"
+        raise ConfigError(
+            f"{where} must be a block of `key: value` lines, not {str(node)[:60]!r}. Its keys are {', '.join(known)}."
+        )
+    own = [name for name in getattr(node, "__dict__", ()) if not name.startswith("_") and name not in known]
+    return [name for name in known if hasattr(node, name)] + own
+
+
+def child(node: Any, at: KeyPath, interpolator: Interpolator) -> Any:
+    """The value below `node` that the last key of `at` names."""
+    key, dotted = at[-1], ".".join(at)
+    if key in getattr(node, "repeated", ()):
+        raise ConfigError(f"{dotted} is given twice. Keep one of the two.")
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and isinstance(node, omegaconf.DictConfig):
+        try:
+            value = node[key]
+            return list(value) if isinstance(value, omegaconf.ListConfig) else value
+        except omegaconf.errors.OmegaConfBaseException as error:
+            raise ConfigError(f"{dotted} does not resolve: {str(error).splitlines()[0]}. Give it a value.") from None
+    value = interpolator.resolve(node[key] if isinstance(node, Mapping) else getattr(node, key), at)
+    if isinstance(value, Unusable):
+        raise ConfigError(f"{dotted} cannot be read: {value.reason}. Write a plain value.")
+    return value
+
+
+def read_values(
+    schema: Any, node: Any, at: KeyPath, interpolator: Interpolator, foreign: Collection[str] = ()
+) -> dict[str, Any]:
+    """The checked values that `node` gives, as nested dicts. `foreign` keys belong to the user."""
+    hints = get_type_hints(schema, include_extras=True)
+    values = {}
+    for key in keys_of(node, at, hints):
+        if key in foreign:
+            continue
+        if key not in hints:
+            raise unknown_key(schema, (*at, key))
+        value = child(node, (*at, key), interpolator)
+        if dataclasses.is_dataclass(hints[key]):
+            values[key] = read_values(hints[key], value, (*at, key), interpolator)
+        else:
+            values[key] = convert(value, hints[key], ".".join((*at, key)))
+    return values
+
 
 CONFIG_VARIABLE = "PROFILER_CONFIG"
 _KEYS = list(get_type_hints(ProfilerConfig))

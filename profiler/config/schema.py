@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from profiler.common.ranks import ALL_RANKS
+from profiler.common.urls import is_url
 from profiler.config.values import Location, Ranks
-from profiler.ranks import ALL_RANKS
-from profiler.urls import is_url
 
 Level = Literal["level0", "level1", "level2"]
 AicMetrics = Literal[

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
-from profiler.errors import ConfigError
-from profiler.ranks import parse_ranks
-from profiler.urls import has_credentials
+from profiler.common.errors import ConfigError
+from profiler.common.ranks import parse_ranks
+from profiler.common.urls import has_credentials
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NULLS = {"", "null", "none", "~"}

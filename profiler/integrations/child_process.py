@@ -3,9 +3,7 @@
 import os
 import sys
 
-from profiler.capture.process.import_hook import after_import
-from profiler.capture.process.main_script import first_import_folder
-from profiler.capture.process.own_imports import make_way_for_script
+from profiler.capture.private.imports import after_import, first_import_folder, make_way_for_script
 from profiler.integrations import run_orders
 
 

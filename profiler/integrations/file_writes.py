@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from profiler.capture.process.import_hook import after_import
-from profiler.store.kept_files import KeptFiles
+from profiler.capture.private.imports import after_import
+from profiler.records.comparison import KeptFiles
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
@@ -119,7 +119,7 @@ def _real_path(path: str, folder: int | None, follows_links: bool) -> str | None
 
 
 def _hide_from_compiler(on_event: Callable[..., None]) -> None:
-    from profiler.capture.torch_compat.compiling import never_compile_below
+    from profiler.capture.private.torch_state import never_compile_below
 
     never_compile_below(on_event)
 

@@ -13,21 +13,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from profiler.capture.process.endings import forget_script_exit, note_script_exit
-from profiler.capture.process.guard import Guard
-from profiler.capture.process.import_hook import after_import
-from profiler.capture.process.main_script import first_import_folder, run_as_main
-from profiler.capture.process.own_imports import own_imports
+from profiler.capture.guard import Guard
+from profiler.capture.private.exit_and_fork import forget_script_exit, note_script_exit
+from profiler.capture.private.imports import after_import, first_import_folder, own_imports, run_as_main
+from profiler.common.errors import ProfilerError
+from profiler.common.helper_process import calling_main
+from profiler.common.logs import log, say_what_to_run
+from profiler.common.urls import is_url
 from profiler.config.schema import ProfilerConfig
-from profiler.errors import ProfilerError
-from profiler.helper_process import calling_main
-from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
-from profiler.integrations.run_orders import COMPARE_VARIABLE, FOLDER_VARIABLE, RunOrders, pass_on
-from profiler.integrations.settling import FIRST_STEP
-from profiler.logs import log, say_what_to_run
-from profiler.store import places
-from profiler.store.files import require_could_be_written
-from profiler.urls import is_url
+from profiler.integrations.run_orders import (
+    COMPARE_VARIABLE,
+    FIRST_STEP,
+    FOLDER_VARIABLE,
+    ChildNote,
+    RunOrders,
+    count_captures,
+    finish_exports,
+    pass_on,
+    read_notes,
+)
+from profiler.storage import file_systems
+from profiler.storage.file_systems import require_could_be_written
 
 
 class Launcher:
@@ -45,8 +51,8 @@ class Launcher:
         self._stepper: Any = None
         if not is_module and not os.path.exists(program[0]):
             raise ProfilerError(f"{program[0]} does not exist. Give a script, or a module with -m.")
-        self._save_path = places.absolute(config.static_param.save_path)
-        self._control = places.absolute(config.dynamic_param.config_path)
+        self._save_path = file_systems.absolute(config.static_param.save_path)
+        self._control = file_systems.absolute(config.dynamic_param.config_path)
         if config.enable and not is_url(self._save_path):
             # The profiler starts inside the script, which is too late to refuse.
             require_could_be_written(Path(self._save_path), "static_param.save_path")
@@ -125,8 +131,8 @@ def _with_absolute_paths(config: ProfilerConfig) -> ProfilerConfig:
     static, dynamic, memory = config.static_param, config.dynamic_param, config.memory_profile
     return replace(
         config,
-        static_param=replace(static, save_path=places.absolute(static.save_path)),
-        dynamic_param=replace(dynamic, config_path=places.absolute(dynamic.config_path)),
-        memory_profile=replace(memory, save_path=places.absolute(memory.save_path)),
-        staging_path=config.staging_path and places.absolute(config.staging_path),
+        static_param=replace(static, save_path=file_systems.absolute(static.save_path)),
+        dynamic_param=replace(dynamic, config_path=file_systems.absolute(dynamic.config_path)),
+        memory_profile=replace(memory, save_path=file_systems.absolute(memory.save_path)),
+        staging_path=config.staging_path and file_systems.absolute(config.staging_path),
     )

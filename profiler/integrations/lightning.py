@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from profiler.errors import import_extra
+from profiler.common.errors import import_extra
 from profiler.integrations.trainer import TrainerProfiler, guarded
 
 

@@ -1,21 +1,101 @@
-"""Find the steps of a script that knows nothing of the profiler. Any thread of the script may be in here."""
+"""
+Find the steps of a script that knows nothing of the profiler. Any thread of the script may be in here.
+
+Notice replays of a CUDA graph that holds a step, since they run no Python of it. Only `profiler run` does this.
+
+Which of a script's optimizer steps ends an iteration, where there are several in each.
+"""
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from profiler.capture.devices import is_capturing_graph
-from profiler.capture.probes.module_calls import ModelSearch
-from profiler.capture.probes.optimizer_steps import compiled_steps, observe_new_optimizers
-from profiler.capture.probes.places import BACKWARD_PASS, LOADER_FETCH
+from profiler.capture.private.exit_and_fork import forget_in_child
+from profiler.capture.private.torch_state import in_backward, uncompiled
 from profiler.capture.probes.probe import Call, Depth, outermost
-from profiler.capture.process.exit_and_fork import forget_in_child
-from profiler.capture.torch_compat.backward import in_backward
-from profiler.capture.torch_compat.compiling import uncompiled
-from profiler.integrations.graph_replays import GraphReplays
-from profiler.integrations.iterations import Iterations, call_key
+from profiler.capture.probes.torch_calls import (
+    BACKWARD_PASS,
+    GRAPH_CAPTURE_END,
+    GRAPH_REPLAY,
+    LOADER_FETCH,
+    ModelSearch,
+    compiled_steps,
+    observe_new_optimizers,
+)
+
+# An iteration has no more rounds of a backward pass and an optimizer than this. More are new optimizers each time.
+_MAX_ROUNDS = 8
+
+
+def call_key(optimizer: Any) -> Hashable:
+    """DeepSpeed steps one optimizer once for each parameter group, and shows it only that group each time."""
+    return id(optimizer), *(id(group) for group in optimizer.param_groups if group.get("params"))
+
+
+class Iterations:
+    """Calls come round in a cycle, and one of them ends it: the first, until the second cycle shows the last."""
+
+    def __init__(self) -> None:
+        self._ending: Hashable = None
+        self._since_ending: dict[Hashable, None] = {}
+        self._count = self._rounds = 0
+        self._has_new_work = self._ever_worked = self._knows_last = self._keys_change = False
+
+    def note_work(self) -> None:
+        """A backward pass has run, or a graph that may hold one."""
+        self._has_new_work = self._ever_worked = True
+
+    def is_ended_by(self, key: Hashable) -> bool:
+        self._rounds, self._has_new_work = self._rounds + self._has_new_work, False
+        self._keys_change |= self._rounds > _MAX_ROUNDS
+        if self._count:
+            # A call that comes again first shows that the one which used to end the cycle has gone, or is rare.
+            if key != self._ending and key not in self._since_ending and not self._keys_change:
+                self._since_ending[key] = None
+                return False
+            if self._ever_worked and not self._rounds:
+                return False
+            if self._count == 1 and self._since_ending and key == self._ending and not self._knows_last:
+                self._knows_last = True
+                self._ending, self._since_ending = next(reversed(self._since_ending)), {key: None}
+                return False
+        self._ending, self._since_ending, self._rounds = key, {}, 0
+        self._count += 1
+        return True
+
+
+class GraphReplays:
+    def __init__(self, after_replay: Callable[[bool], None]) -> None:
+        """`after_replay` is told whether the graph holds a step."""
+        self._after_replay = after_replay
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._holds_step = False
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(GRAPH_CAPTURE_END.observe("Noticing new CUDA graphs", self._on_capture_end))
+        self._subscriptions.callback(GRAPH_REPLAY.observe("Counting replays of CUDA graphs", self._on_replay))
+
+    def note_step(self) -> None:
+        """The graph that is being captured holds one."""
+        self._holds_step = True
+
+    def unwatch(self) -> None:
+        self._subscriptions.close()
+
+    def _on_capture_end(self, call: Call) -> Iterator[None]:
+        yield
+        if call.has_returned and self._holds_step:
+            self._graphs.add(call.args[0])
+        else:
+            self._graphs.discard(call.args[0])
+        self._holds_step = False
+
+    def _on_replay(self, call: Call) -> Iterator[None]:
+        yield
+        if call.has_returned:
+            self._after_replay(call.args[0] in self._graphs)
 
 
 class StepFinder:

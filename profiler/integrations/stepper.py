@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from profiler.capture.monitor.startup import StartupSampler
-from profiler.capture.process.exit_and_fork import forget_in_child
-from profiler.capture.process.own_imports import own_imports
-from profiler.errors import ProfilerError
-from profiler.integrations.run_orders import RunOrders
-from profiler.integrations.settling import STEPS_AHEAD, Settling
+from profiler.capture.monitor import StartupSampler
+from profiler.capture.private.exit_and_fork import forget_in_child
+from profiler.capture.private.imports import own_imports
+from profiler.common.errors import ProfilerError
+from profiler.common.logs import log
+from profiler.integrations.run_orders import STEPS_AHEAD, RunOrders, Settling
 from profiler.integrations.step_finder import StepFinder
-from profiler.logs import log
-from profiler.store.starting import StartingFile
+from profiler.records.control import StartingFile
 
 if TYPE_CHECKING:
     from profiler.config.schema import ProfilerConfig

@@ -7,17 +7,17 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
-from profiler.capture.monitor.phases import mark_phase
+from profiler.capture.collectors.phases import mark_phase
+from profiler.capture.guard import Guard
+from profiler.capture.private.torch_state import is_compiling
 from profiler.capture.probes.loader_workers import follow_workers
-from profiler.capture.process.guard import Guard
 from profiler.capture.profiler import Profiler
-from profiler.capture.publishing.publisher import PublishingOptions
+from profiler.capture.publishing import PublishingOptions
 from profiler.capture.spans import Span
-from profiler.capture.torch_compat.compiling import is_compiling
-from profiler.capture.window_driver import SETTLED_STEPS
-from profiler.errors import ProfilerError
-from profiler.integrations.child_notes import leave_note
-from profiler.store.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
+from profiler.capture.window import SETTLED_STEPS
+from profiler.common.errors import ProfilerError
+from profiler.integrations.run_orders import leave_note
+from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
 
 
 def guarded(hook: Callable[..., None]) -> Callable[..., None]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from profiler.capture.process.frames import owner_of_caller
-from profiler.errors import import_extra
+from profiler.capture.private.threads import owner_of_caller
+from profiler.common.errors import import_extra
 from profiler.integrations.trainer import TrainerProfiler, guarded
 
 _Callback: Any = import_extra("transformers", "transformers").TrainerCallback

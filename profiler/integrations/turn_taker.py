@@ -1,6 +1,17 @@
-"""Inside a job under `profiler compare --command`: step only in the job's own turns, and say when each step ended."""
+"""
+Inside a job under `profiler compare --command`: step only in the job's own turns, and say when each step ended.
 
+Keep a DataLoader's workers from getting ahead while their job waits for its turn.
+
+Stopping them is not enough: a read or a sleep that has begun would end all the same, and hide a slow loader. So a fetch
+that has begun is let finish, and its batch is then held back until the job has run for as long as the fetch took.
+
+The losses of a script's first steps: the values on which it calls backward().
+"""
+
+import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import threading
@@ -12,20 +23,74 @@ import msgspec
 import torch
 from torch.utils.data import get_worker_info
 
-from profiler.accelerators import used_accelerators
 from profiler.capture import devices
+from profiler.capture.devices import is_capturing_graph
 from profiler.capture.position import find_position
+from profiler.capture.private.distributed import shortest_group_timeout
+from profiler.capture.private.imports import after_import, own_imports
+from profiler.capture.private.threads import current_frames, stack_of
+from profiler.capture.private.torch_state import in_backward
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.probes.probe import Call, Probe, outermost
-from profiler.capture.process.frames import current_frames, stack_of
-from profiler.capture.process.import_hook import after_import
-from profiler.capture.process.own_imports import own_imports
-from profiler.capture.torch_compat.process_groups import shortest_group_timeout
-from profiler.integrations.first_losses import FirstLosses
+from profiler.capture.probes.torch_calls import BACKWARD_PASS, LOSS_SCALING, WORKER_FETCHES
+from profiler.common.host import used_accelerators
+from profiler.common.stacks import is_user_code
 from profiler.integrations.step_finder import StepFinder
-from profiler.integrations.waiting_workers import keep_workers_from_getting_ahead
-from profiler.store.turns import SOCKET_NAME, LaunchOrders, Report, Turn
-from profiler.user_code import is_user_code
+from profiler.records.comparison import LOSS_STEPS, SOCKET_NAME, JobClock, LaunchOrders, Report, Turn
+
+
+class FirstLosses:
+    def __init__(self) -> None:
+        self.values: list[float | None] = []
+        """For each step, the sum over its backward passes."""
+        self._sum: float | None = None
+        self._scaler: Any = None
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(BACKWARD_PASS.observe("Reading the first losses", self._on_backward))
+        self._subscriptions.callback(LOSS_SCALING.observe("Reading the loss's scale", self._on_scaling))
+
+    def end_step(self) -> None:
+        if len(self.values) < LOSS_STEPS:
+            self.values.append(self._sum)
+            self._sum = None
+        else:
+            self._subscriptions.close()
+
+    def _on_scaling(self, call: Call) -> None:
+        self._scaler = call.args[0]
+
+    def _on_backward(self, call: Call) -> None:
+        # torch.autograd.grad() comes through here too, and accumulates nothing.
+        if not call.kwargs.get("accumulate_grad", True):
+            return
+        if len(self.values) < LOSS_STEPS and not in_backward() and not is_capturing_graph():
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):  # It is no plain number.
+                (loss,) = call.args[0]
+                scale = self._scaler.get_scale() if self._scaler else 1.0
+                self._sum, self._scaler = (self._sum or 0.0) + float(loss.detach()) / scale, None
+
+
+_LOOK_NS = 1_000_000
+
+
+def keep_workers_from_getting_ahead(folder: str) -> None:
+    clock_of_process = functools.cache(lambda _process: JobClock(folder))
+
+    def hold_back(_: Call) -> Iterator[None]:
+        if get_worker_info() is None:
+            return
+        clock = clock_of_process(os.getpid())
+        with clock.fetching():
+            on_jobs_clock, began, used = clock.running_ns(), time.monotonic_ns(), time.thread_time_ns()
+            yield
+            took, used = time.monotonic_ns() - began, time.thread_time_ns() - used
+        while (left := on_jobs_clock + took - clock.running_ns()) > 0:
+            # A fetch that computes would have competed with the job for a core.
+            if used < took / 2:
+                time.sleep(min(left, _LOOK_NS) / 1e9)
+
+    for probe in WORKER_FETCHES:
+        probe.observe("Keeping the DataLoader's workers from getting ahead", hold_back)
 
 
 def take_turns(orders_json: str) -> None:

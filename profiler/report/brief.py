@@ -6,13 +6,13 @@ import msgspec
 from rich.console import Console
 
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary
-from profiler.plurals import counted
+from profiler.common.units import counted
 from profiler.report.console import say
 from profiler.report.terminal import render_answer, render_run_answer, unreported
 from profiler.report.wording.whole_job import ACTIVITIES, headline
 
-_MOST_BYTES = 3900
-_MOST_RANKS, _MOST_TEXT_BYTES = 16, 400
+_MAX_BYTES = 3900
+_MAX_RANKS, _MAX_TEXT_BYTES = 16, 400
 _DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock")
 
 
@@ -42,7 +42,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
     parts = [*brief["captures"], *brief["runs"]]
     lists = [*(part["findings"] for part in parts), *(part["warnings"] for part in (brief, *parts))]
     lists += [capture["memory_notes"] for capture in brief["captures"]]
-    while len(msgspec.json.encode(brief)) > _MOST_BYTES and any(lists):
+    while len(msgspec.json.encode(brief)) > _MAX_BYTES and any(lists):
         max(lists, key=lambda items: (len(items) > 1, len(msgspec.json.encode(items)))).pop()
         brief["left_out"] += 1
     return brief
@@ -80,9 +80,9 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 def _clipped(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _clipped(item[:_MOST_RANKS] if key.endswith("ranks") else item) for key, item in value.items()}
+        return {key: _clipped(item[:_MAX_RANKS] if key.endswith("ranks") else item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_clipped, value))
-    if isinstance(value, str) and len(encoded := value.encode(errors="replace")) > _MOST_TEXT_BYTES:
-        return encoded[: _MOST_TEXT_BYTES - 3].decode(errors="ignore") + "..."
+    if isinstance(value, str) and len(encoded := value.encode(errors="replace")) > _MAX_TEXT_BYTES:
+        return encoded[: _MAX_TEXT_BYTES - 3].decode(errors="ignore") + "..."
     return value

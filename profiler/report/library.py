@@ -1,33 +1,103 @@
-"""The captures of one log folder, kept up to date for the TensorBoard tab. Nothing outside that folder is read."""
+"""
+The captures of one log folder, kept up to date for the TensorBoard tab. Nothing outside that folder is read.
+
+Which folders the TensorBoard tab opens together, told without reading their traces.
+"""
 
 import contextlib
 import functools
 import math
 import os
+import re
 import threading
 import time
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
 
 from msgspec.structs import replace
 
-from profiler.analysis.loading.captures import captures_in
+from profiler.analysis.loading.captures import GROWING_SECONDS, PUBLISHING_SECONDS, captures_in, while_arriving
 from profiler.analysis.loading.collect import monitored_runs, summarise_traces
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, MonitoredRun
-from profiler.analysis.viewing.arriving import GROWING_SECONDS, PUBLISHING_SECONDS, while_arriving
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import Timeline, lay_out
-from profiler.report.shelves import Shelf, rank_in_world, shelve
-from profiler.store import places
-from profiler.store.discovery import Found, discover
-from profiler.store.nsight_export import split_part
+from profiler.common.errors import ProfilerError
+from profiler.common.units import counted
+from profiler.common.urls import is_url
+from profiler.storage import file_systems
+from profiler.storage.discovery import Found, TraceFolder, discover
+from profiler.storage.file_kinds import first_bytes, split_part
+from profiler.storage.file_systems import printable
+from profiler.storage.layout import worker_in_name
 from profiler.trace.formats import read_trace
-from profiler.urls import is_url
+
+_RANK_AND_WORLD = re.compile(rb'"distributedInfo"\s*:\s*\{(?=[^[]*?"rank"\s*:\s*(\d+))[^[]*?"world_size"\s*:\s*(\d+)')
+RankInWorld = tuple[int, int]
+
+
+@dataclass
+class Shelf:
+    """One folder, or several that each have some of a job's ranks, as when each host writes to its own."""
+
+    folders: list[TraceFolder]
+
+    @property
+    def names(self) -> list[str]:
+        return [printable(folder.name) for folder in self.folders]
+
+    @property
+    def files(self) -> list[str]:
+        return [file for one in self.folders for file in one.traces + one.manifests + one.snapshots]
+
+    @property
+    def cycles(self) -> int:
+        """How often the schedule of torch's TensorBoard handler has written. 0 for other files."""
+        return max(self._workers.values(), default=0)
+
+    @property
+    def label(self) -> str:
+        name = self.names[0] + " and others" * (len(self.folders) > 1)
+        holds = f"{counted(len(self._workers), 'worker')}, {counted(self.cycles, 'cycle')}"
+        return f"{name} ({holds})" if self._workers.total() > 1 else name
+
+    @property
+    def _workers(self) -> Counter[str]:
+        return Counter(filter(None, (worker_in_name(trace) for one in self.folders for trace in one.traces)))
+
+
+def rank_in_world(trace: str) -> RankInWorld | None:
+    with contextlib.suppress(OSError, ProfilerError):
+        if found := _RANK_AND_WORLD.search(first_bytes(trace)):
+            return int(found[1]), int(found[2])
+    return None
+
+
+def shelve(folders: list[TraceFolder], peek: Callable[[str], RankInWorld | None]) -> list[Shelf]:
+    """Folders that lack ranks go together, from the deepest common folder up. Analysis tells what is one capture."""
+    lacking: dict[str, RankInWorld] = {}
+    for folder in folders:
+        if folder.traces and not folder.manifests and (found := peek(folder.traces[0])):
+            writers = {worker_in_name(trace) or trace for trace in folder.traces}
+            lacking |= {folder.name: found} if len(writers) < found[1] else {}
+    shelf_of = {folder.name: folder.name for folder in folders}
+    for depth in range(max((name.count("/") for name in lacking), default=0), -1, -1):
+        near = defaultdict(list)
+        for name, (_, world) in lacking.items():
+            near[world, tuple(name.split("/")[:depth])].append(name)
+        for names in (names for names in near.values() if len({lacking[name] for name in names}) > 1):
+            shelf_of |= dict.fromkeys(names, names[0])
+            lacking = {name: found for name, found in lacking.items() if name not in names}
+    shelves = defaultdict[str, Shelf](lambda: Shelf([]))
+    for folder in folders:
+        shelves[shelf_of[folder.name]].folders.append(folder)
+    return list(shelves.values())
+
 
 _RESCAN_SECONDS = 1.0
 _FOLDERS_KEPT = 32
@@ -54,7 +124,7 @@ class OpenCapture:
 
 class Library:
     def __init__(self, logdir: str) -> None:
-        self._root = places.absolute(logdir) if logdir else ""
+        self._root = file_systems.absolute(logdir) if logdir else ""
         self._scanned_at = -math.inf
         self._found = Found([], [])
         self._shelves: dict[str, Shelf] = {}
@@ -139,7 +209,7 @@ class Library:
             return
         found = discover(self._root, self._is_inside) if self._root else Found([], [])
         paths = [*found.monitor_records, *found.flight_dumps, *Shelf(found.folders).files]
-        self._stamps = places.stamps(self._root, [split_part(path)[0] for path in paths])
+        self._stamps = file_systems.stamps(self._root, [split_part(path)[0] for path in paths])
         shelves = shelve(found.folders, lambda trace: self._peeked(trace, self._version([trace])))
         self._found, self._shelves = found, {shelf.names[0]: shelf for shelf in shelves}
         self._scanned_at = time.monotonic()

@@ -11,11 +11,11 @@ import msgspec
 
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary
-from profiler.store.file_kinds import MERGED_KEY
-from profiler.store.outputs import OutputKind
+from profiler.storage.file_kinds import MERGED_KEY
+from profiler.storage.outputs import OutputKind
 from profiler.trace.formats import open_events
 from profiler.trace.formats.chrome.repair import encode
-from profiler.trace.formats.chrome.writer import write_trace
+from profiler.trace.formats.chrome.source import write_trace
 
 KIND = OutputKind("a merged trace of ours", rb'\{"%s":' % MERGED_KEY.encode())
 _PROCESSES_PER_RANK = 1000

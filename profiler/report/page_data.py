@@ -10,9 +10,8 @@ from profiler.analysis.diff_sides import step_spans
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, WallClock, with_causes
-from profiler.analysis.viewing.exploration import Exploration
-from profiler.analysis.viewing.heat_map import heat_map
-from profiler.errors import ProfilerError
+from profiler.analysis.viewing.exploration import Exploration, heat_map
+from profiler.common.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
 from profiler.report.wording.terms import between, roughly
 from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
@@ -71,7 +70,7 @@ def capture_overview(capture: CaptureSummary, exploration: Exploration) -> dict[
         "ranks": list(map(_rank_overview, capture.ranks, aligned_starts_us(capture))),
         "items": _items(capture.findings),
         "telling": [rank.number for rank in most_telling_first(capture, exploration)[:4]],
-        "told_step_us": capture.told_step_us,
+        "reported_step_us": capture.reported_step_us,
         "steps_with_fixes": list(map(roughly, exploration.steps_us)),
         "ranks_on_path": sorted(exploration.on_path, key=exploration.time_on_path, reverse=True),
         "on_ranks": exploration.on_ranks,

@@ -10,11 +10,11 @@ from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
 from profiler.analysis.rank_summary import RankSummary
-from profiler.errors import ProfilerError, describe
+from profiler.common.errors import ProfilerError, describe
 from profiler.report.library import Library, OpenCapture
 from profiler.report.page_data import capture_overview, comparison, rank_details, run_overview, script_for, web_file
-from profiler.store import places
-from profiler.store.nsight_export import split_part
+from profiler.storage import file_systems
+from profiler.storage.file_kinds import split_part
 from profiler.trace.table import MAX_TIME_NS
 
 EVENTS_PER_REQUEST = 60_000
@@ -81,7 +81,7 @@ class StepProfilerPlugin(base_plugin.TBPlugin):
         trace = split_part(self._library.trace_of(self._rank(request)))[0]
 
         def chunks() -> Iterator[bytes]:
-            with places.open_bytes(trace) as file:
+            with file_systems.open_bytes(trace) as file:
                 yield from iter(lambda: file.read(1 << 20), b"")
 
         name = re.sub(r"[^A-Za-z0-9._-]", "_", os.path.basename(trace))

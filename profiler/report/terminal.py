@@ -1,15 +1,18 @@
-"""The short summary for a terminal, findings first."""
+"""
+Two captures or runs compared, for a terminal.
+
+The short summary for a terminal, findings first.
+"""
 
 from rich.console import Console
 
+from profiler.analysis.diff import Change, Diff, SnapshotDiff
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock, with_causes
 from profiler.analysis.thresholds import LEADING_STARTUP_SECONDS
-from profiler.figures import duration, size
-from profiler.plurals import counted
-from profiler.ranks import format_ranks
-from profiler.report.console import new_table, say
-from profiler.report.wall_clock_bar import render_wall_clock
+from profiler.common.ranks import format_ranks
+from profiler.common.units import counted, duration, size
+from profiler.report.console import new_table, render_wall_clock, say
 from profiler.report.wording.terms import CAUSES, shortened
 from profiler.trace import classify
 
@@ -283,3 +286,55 @@ def _show(console: Console, headers: list[str], rows: list[list[str]], text_colu
 def _show_by_rank(console: Console, headers: list[str], rows: dict[int, list[list[str]]], has_ranks: bool) -> None:
     lines = [[str(rank)] * has_ranks + row for rank, own in rows.items() for row in own]
     _show(console, ["Rank"] * has_ranks + headers, lines, text_columns=1 + has_ranks)
+
+
+MAX_ROWS_OF_DIFF_TERMINAL = 10
+
+
+def render_diff(diff: Diff, console: Console) -> None:
+    say(console, f"A, the baseline: {diff.before}", "dim")
+    say(console, f"B: {diff.after}", "dim")
+    say(console, diff.verdict, "bold")
+    for title, changes in {
+        "Cause on the critical path": diff.causes,
+        "Place": diff.places,
+        "Step": diff.steps,
+        "Phase": diff.phases,
+        "Operator (self host time)": diff.operators,
+        "Kernel": diff.kernels,
+    }.items():
+        if rows := [_row(change) for change in changes if change.before_us or change.after_us][
+            :MAX_ROWS_OF_DIFF_TERMINAL
+        ]:
+            console.print()
+            console.print(new_table([title, "A", "B", "Change", "%"], rows))
+
+
+def render_snapshots(diff: SnapshotDiff, console: Console) -> None:
+    say(console, f"A, the baseline: {diff.before}", "dim")
+    say(console, f"B: {diff.after}", "dim")
+    say(console, diff.verdict, "bold")
+    for title, changes in {"At the peak": [diff.peak, diff.reserved, *diff.parts], "Holder": diff.holders}.items():
+        rows = [
+            [
+                one.name,
+                size(one.before_bytes),
+                size(one.after_bytes),
+                "+" * (one.after_bytes > one.before_bytes) + size(one.after_bytes - one.before_bytes),
+            ]
+            for one in changes[:MAX_ROWS_OF_DIFF_TERMINAL]
+        ]
+        if rows:
+            console.print()
+            console.print(new_table([title, "A", "B", "Change"], rows))
+
+
+def _row(change: Change) -> list[str]:
+    percent = "new" if change.change_percent is None else f"{change.change_percent:+.1f}"
+    return [
+        change.name,
+        duration(change.before_us),
+        duration(change.after_us),
+        "+" * (change.change_us > 0) + duration(change.change_us),
+        percent,
+    ]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from profiler.store.journal import Entries, JournalReader
-from profiler.store.journal_notes import (
+from profiler.records.journal import Entries, JournalReader
+from profiler.records.journal_notes import (
     CaptureState,
     Compiled,
     DeviceMemory,
@@ -17,24 +17,21 @@ from profiler.store.journal_notes import (
     PlannedWindow,
     StackSample,
 )
-from profiler.store.monitor_record import Call, Incident, MonitorRecord
+from profiler.records.monitor_record import Call, Incident, MonitorRecord
 from profiler.watcher.activities import activity_of
-from profiler.watcher.device_work import DeviceWork
-from profiler.watcher.ignored_steps import IgnoredSteps
+from profiler.watcher.arrivals import DeviceWork
 from profiler.watcher.job_process import Process
-from profiler.watcher.normal_pace import MIN_HISTORY, NormalPace
-from profiler.watcher.places import Places
-from profiler.watcher.progress import Progress
-from profiler.watcher.slow_steps import SlowSteps
-from profiler.watcher.step_log import Finished, StepLog
-from profiler.watcher.suspensions import Suspensions
+from profiler.watcher.progress import Progress, Suspensions
+from profiler.watcher.samples import Places
+from profiler.watcher.slow_steps import MIN_HISTORY, IgnoredSteps, NormalPace, SlowSteps
+from profiler.watcher.steps import Finished, StepLog
 from profiler.watcher.tally import Tally
-from profiler.watcher.timeline import Timeline
+from profiler.watcher.wall_clock import Timeline
 
 # These timers also have the steps that do not count. Each is given with its activity.
 _INTERLUDES = {"checkpoint": "checkpoint", "validation": "evaluation", "first_batch": "first_batch"}
-_LEAST_INTERLUDE_NS = 20_000_000
-_MOST_CAPTURES, _MOST_INCIDENTS, _RECENT_STEPS = 100, 3, 12
+_MIN_INTERLUDE_NS = 20_000_000
+_MAX_CAPTURES, _MAX_INCIDENTS, _RECENT_STEPS = 100, 3, 12
 _MANY_ENTRIES = 8192
 
 
@@ -133,7 +130,7 @@ class Accounts:
 
     def add_incident(self, reason: str, step: int, calls: list[Call]) -> None:
         incident = Incident(reason, step, self.log.recent(_RECENT_STEPS, self.places.by_step(), step), calls)
-        self.record.incidents = [*self.record.incidents[1 - _MOST_INCIDENTS :], incident]
+        self.record.incidents = [*self.record.incidents[1 - _MAX_INCIDENTS :], incident]
         self.has_news = True
 
     def prepare_writing(self, now: int, stopping_ns: int) -> None:
@@ -152,7 +149,7 @@ class Accounts:
     def _mark_capture(self, start: int, end: int, source: str) -> None:
         captures = self.record.captures
         if (start, end) not in captures:
-            captures[:] = [*captures[1 - _MOST_CAPTURES :], (start, end)]
+            captures[:] = [*captures[1 - _MAX_CAPTURES :], (start, end)]
             sources = self.record.capture_sources | {start: source}
             self.record.capture_sources = {start: sources[start] for start, _ in captures if start in sources}
 
@@ -164,7 +161,7 @@ class Accounts:
             for timer, activity in _INTERLUDES.items():
                 if own["stall"]:  # A trainer's own timer has the hang in it too.
                     finished.timers.get(timer, {}).pop(step, None)
-                if own[activity] >= _LEAST_INTERLUDE_NS:
+                if own[activity] >= _MIN_INTERLUDE_NS:
                     finished.timers.setdefault(timer, {}).setdefault(step, own[activity])
                     long_steps += [step] * (timer != "checkpoint")
         return long_steps

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from profiler.user_code import OUR_FOLDER, Frame, Stack, is_user_code, path_in_torch, waits_for_requests
+from profiler.common.stacks import OUR_FOLDER, Frame, Stack, is_user_code, path_in_torch, waits_for_requests
 
 # These are matched against a path inside torch.
 _waits_for_peers = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed").match
@@ -15,7 +15,7 @@ _LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
 NameLine = Callable[[str, int | None, str], str]
 
 
-class Doing(NamedTuple):
+class Activity(NamedTuple):
     """As in `Spent`."""
 
     activity: str
@@ -32,21 +32,21 @@ def place_of(stack: Stack, name_line: NameLine) -> str | None:
     )
 
 
-def doing_at_startup(stack: Stack, name_line: NameLine) -> Doing:
+def doing_at_startup(stack: Stack, name_line: NameLine) -> Activity:
     where, detail = place_of(stack, name_line), None
     own = max((at for at, frame in enumerate(stack) if is_user_code(frame.file)), default=-1)
     called = stack[own + 1 :]
     if is_compiling(called):
-        return Doing("compile", where)
+        return Activity("compile", where)
     if is_importing(called):
-        return Doing("startup", None, "imports")
+        return Activity("startup", None, "imports")
     if any(frame.function in ("init_process_group", "init_device_mesh", "new_group") for frame in called):
         detail = "process_group"
     elif any(
         _loads(frame.file) and ("load" in frame.function or frame.function == "from_pretrained") for frame in stack
     ):
         detail = "loading"
-    return Doing("startup", where, detail)
+    return Activity("startup", where, detail)
 
 
 def is_importing(stack: Stack) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from profiler.logs import log
-from profiler.ranks import said_by_rank
-from profiler.store.journal import STEP, STEP_BEGAN, THREAD
-from profiler.store.journal_notes import (
+from profiler.common.logs import log
+from profiler.common.ranks import said_by_rank
+from profiler.common.stacks import Stack, path_in_torch
+from profiler.records.journal import STEP, STEP_BEGAN, THREAD
+from profiler.records.journal_notes import (
     AllStacks,
     JobDescription,
     LastStep,
@@ -20,15 +21,14 @@ from profiler.store.journal_notes import (
     Question,
     StackSample,
 )
-from profiler.store.monitor_record import QUIET_STATES, Call, Hang
-from profiler.user_code import Stack, path_in_torch
+from profiler.records.monitor_record import QUIET_STATES, Call, Hang
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.job_process import Process
-from profiler.watcher.places import Spot
+from profiler.watcher.progress import Suspensions
 from profiler.watcher.record_files import RecordFiles
-from profiler.watcher.suspensions import Suspensions
+from profiler.watcher.samples import Spot
 
-_MOST_HANGS = 8
+_MAX_HANGS = 8
 # A job that does not give its stacks in this time cannot run Python. Its collectives take longer to read.
 _STACKS_NS, _COLLECTIVES_NS = 1_000_000_000, 3_000_000_000
 
@@ -228,7 +228,7 @@ class Hangs:
         # One sign of life does not make two hangs of one. A child that ends, for one, adds its writes to the job's.
         if last and (last.step, last.where, last.ended_at) == (hang.step, hang.where, hang.began_at):
             hang.began_at = earlier.pop().began_at
-        self._open, self._record.hangs = hang, [*earlier[1 - _MOST_HANGS :], hang]
+        self._open, self._record.hangs = hang, [*earlier[1 - _MAX_HANGS :], hang]
 
     def _tell(self, hang: Hang, stacks: str) -> None:
         hang.file, seconds = f"hang-step{hang.step}.txt", hang.noticed_at - hang.began_at

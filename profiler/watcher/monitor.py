@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from profiler.store import journal
-from profiler.store.flight_entries import standing
-from profiler.store.journal import Entries, JournalReader
-from profiler.store.journal_notes import (
+from profiler.records import journal
+from profiler.records.journal import Entries, JournalReader
+from profiler.records.journal_notes import (
     CaptureWanted,
     Collectives,
     DeviceIdentity,
@@ -20,17 +19,16 @@ from profiler.store.journal_notes import (
     Question,
     StackSample,
 )
-from profiler.store.monitor_record import Call
+from profiler.records.monitor_record import Call, standing
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.arrivals import ArrivalLog
-from profiler.watcher.control.status import Health
+from profiler.watcher.control import Health
+from profiler.watcher.gpus import GpuWatch
 from profiler.watcher.hangs import Hangs
 from profiler.watcher.job_process import Process
-from profiler.watcher.memory_watch import MemoryWatch
-from profiler.watcher.nvml import GpuWatch
-from profiler.watcher.record_files import RecordFiles
-from profiler.watcher.scalars import scalars_of
-from profiler.watcher.suspensions import Suspensions
+from profiler.watcher.memory import MemoryWatch
+from profiler.watcher.progress import Suspensions
+from profiler.watcher.record_files import RecordFiles, scalars_of
 
 SECOND = 1_000_000_000
 # Steps are counted in batches, which costs less, unless one of them may be news.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler.store.monitor_record import BUCKET_RATIO, Histogram, MonitorRecord, SlowStep, Stretch
+from profiler.records.monitor_record import BUCKET_RATIO, Histogram, MonitorRecord, SlowStep, Stretch
 
 MAX_TIMERS = 64
 MAX_STRETCHES = 512

@@ -7,11 +7,11 @@ import msgspec
 from profiler.analysis.combine import combine_ranks
 from profiler.analysis.loading.stored import read_stored_summary
 from profiler.analysis.summary import Summary
-from profiler.ranks import parse_ranks
+from profiler.common.ranks import parse_ranks
+from profiler.records.manifest import Manifest
 from profiler.report import html
-from profiler.store import places
-from profiler.store.layout import CAPTURE_REPORT, CAPTURE_SUMMARY, META_FOLDER, RANK_SUMMARY_SUFFIX, rank_in_name
-from profiler.store.manifest import Manifest
+from profiler.storage import file_systems
+from profiler.storage.layout import CAPTURE_REPORT, CAPTURE_SUMMARY, META_FOLDER, RANK_SUMMARY_SUFFIX, rank_in_name
 
 
 def combine_if_due(folder: str, manifest: Manifest) -> None:
@@ -24,8 +24,8 @@ def combine_if_due(folder: str, manifest: Manifest) -> None:
     while True:
         ranks = [rank for name in names if (rank := read_stored_summary(f"{meta}/{name}"))]
         summary = Summary(captures=[combine_ranks(os.path.basename(folder), ranks)])
-        places.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
-        places.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())
+        file_systems.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
+        file_systems.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())
         # A rank that finished meanwhile may have written a fuller view, which we have just replaced.
         before, names = names, _summary_names(meta)
         if len(names) <= len(before):
@@ -33,4 +33,4 @@ def combine_if_due(folder: str, manifest: Manifest) -> None:
 
 
 def _summary_names(meta: str) -> list[str]:
-    return [name for name in places.list_names(meta) if name.endswith(RANK_SUMMARY_SUFFIX)]
+    return [name for name in file_systems.list_names(meta) if name.endswith(RANK_SUMMARY_SUFFIX)]

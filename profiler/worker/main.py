@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from profiler.helper_process import is_running
+from profiler.common.helper_process import is_running
 
 # After that, `profiler recover` finishes what is left.
 ORPHAN_SECONDS = 45.0
@@ -19,7 +19,7 @@ def main(orders_json: str) -> None:
     orders = json.loads(orders_json)
     threading.Thread(target=_end_after_job, args=(orders["job"],), daemon=True).start()
 
-    from profiler.store.layout import RankFiles
+    from profiler.storage.layout import RankFiles
     from profiler.worker.delivery import deliver_folder
     from profiler.worker.pipeline import finish_all, left_by_same_rank
 

@@ -8,16 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from profiler.errors import ProfilerError, describe
-from profiler.store import places
-from profiler.store.files import TEMPORARY_SUFFIX
-from profiler.store.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
-from profiler.store.manifest import Manifest, encode_manifest, read_manifest, write_manifest
-from profiler.store.places import printable
-from profiler.urls import without_secrets
-from profiler.worker.delivery import deliver, with_retries
+from profiler.common.errors import ProfilerError, describe
+from profiler.common.urls import without_secrets
+from profiler.records.manifest import Manifest, encode_manifest, read_manifest, write_manifest
+from profiler.storage import file_systems
+from profiler.storage.file_systems import TEMPORARY_SUFFIX, printable
+from profiler.storage.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
+from profiler.worker.delivery import deliver, retire_old_captures, with_retries
 from profiler.worker.publish import publish_trace
-from profiler.worker.retention import retire_old_captures
 
 
 def finish_all(exports: list[RankFiles]) -> dict[RankFiles, str]:
@@ -32,7 +30,7 @@ def finish_all(exports: list[RankFiles]) -> dict[RankFiles, str]:
 
 
 def unfinished_below(root: Path) -> Iterator[RankFiles]:
-    for path in places.list_files(str(root)):
+    for path in file_systems.list_files(str(root)):
         if path.endswith(MANIFEST_SUFFIX) and Path(path).parent.name == META_FOLDER:
             with contextlib.suppress(OSError, ProfilerError):
                 if read_manifest(path).finished:
@@ -109,7 +107,9 @@ def _complete(files: RankFiles, manifest: Manifest) -> None:
     manifest.finished = True
     if manifest.destination:
         in_place = encode_manifest(msgspec.structs.replace(manifest, destination=None))
-        with_retries(folder, lambda: places.write_bytes(f"{folder}/{META_FOLDER}/{files.manifest.name}", in_place))
+        with_retries(
+            folder, lambda: file_systems.write_bytes(f"{folder}/{META_FOLDER}/{files.manifest.name}", in_place)
+        )
     write_manifest(files.manifest, manifest)
     if manifest.destination:
         for path in staged:

@@ -10,10 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from profiler import Profiler, analyse
-from profiler.analysis.hardware.devices import rates_of
-from profiler.analysis.hardware.operator_costs import cost_of
-from profiler.store.cpu_rates import CpuRates, MeasuredCpu, save_cpu_rates
-from profiler.trace.work_kinds import kernel_precision
+from profiler.analysis.hardware import CpuRates, MeasuredCpu, rates_of, save_cpu_rates
+from profiler.analysis.rank.operator_costs import cost_of
+from profiler.trace.classify import kernel_precision
 
 A100 = "NVIDIA A100-SXM4-80GB"
 BF16 = "c10::BFloat16"

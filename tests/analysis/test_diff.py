@@ -12,11 +12,10 @@ from built_traces import event, launch, step, write, write_job
 from support import cli
 
 from profiler import Profiler, analyse
-from profiler.analysis.diff import diff_captures
-from profiler.analysis.diff_noise import ratio_interval
-from profiler.store.files import write_atomic
-from profiler.store.layout import MONITOR_SUFFIX, monitor_folder
-from profiler.store.monitor_record import Histogram, MonitorRecord, Stretch
+from profiler.analysis.diff import diff_captures, ratio_interval
+from profiler.records.monitor_record import Histogram, MonitorRecord, Stretch
+from profiler.storage.file_systems import write_atomic
+from profiler.storage.layout import MONITOR_SUFFIX, monitor_folder
 
 
 def write_steps(path, data_us, **ours):

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, wait_for
 
 from profiler import analyse
-from profiler.user_code import is_user_code
+from profiler.common.stacks import is_user_code
 
 TRACE = next((ROOT / "tests" / "stored").rglob("*.pt.trace.json.gz"))
 

@@ -11,7 +11,7 @@ from built_traces import event, step, write
 from support import cli, job_file
 
 from profiler import Profiler, analyse
-from profiler.analysis.memory_summary import PARTS
+from profiler.analysis.rank_summary import PARTS
 
 MB = 10**6
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.simulated_records import LATE_US, write_job
 from profiler import analyse
 from profiler.analysis.monitored_run import judge_run
-from profiler.store.monitor_record import Histogram, MonitorRecord, SampledPlace, Stall, Stretch, read_monitor_record
+from profiler.records.monitor_record import Histogram, MonitorRecord, SampledPlace, Stall, Stretch, read_monitor_record
 
 
 def records_of(slow):

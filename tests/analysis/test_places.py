@@ -16,7 +16,7 @@ from recordings import copy_of, run_live
 from support import cli, load, manifests, python, traces
 
 from profiler import analyse
-from profiler.worker.nesting import Nesting
+from profiler.worker.publish import Nesting
 
 
 def line(folder, mark, function):

@@ -12,7 +12,7 @@ import torch
 from support import ROOT, cli, job_file, names, steps_in, traces
 
 from profiler import ProfilerError, profile_model_time
-from profiler.bench import compare, latency_stats, measure, measuring, model_time
+from profiler.bench import compare, inspecting, latency_stats, measure, measuring
 
 
 def test_latency_stats():
@@ -185,7 +185,7 @@ def test_model_time_on_a_stand_in_for_cuda(monkeypatch, use_events, has_graphs, 
     }
     for name, value in cuda.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(model_time, "_device_of", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr(inspecting, "_device_of", lambda *_: torch.device("cuda"))
     model = torch.nn.Identity()
     model.enable_cuda_graph = has_graphs
     timer = profile_model_time(model, use_events)

@@ -13,8 +13,8 @@ from built_traces import event, step, write, write_job
 from playwright.sync_api import expect
 from support import job_file, serving, wait_for
 
-from profiler.store.files import write_atomic
-from profiler.store.monitor_record import MonitorRecord, Stretch
+from profiler.records.monitor_record import MonitorRecord, Stretch
+from profiler.storage.file_systems import write_atomic
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ import profiler
 from benchmarks.simulated_jobs import collective, simulate, work, write_traces
 from benchmarks.simulated_records import write_job as write_records
 from profiler import analyse
-from profiler.store.files import write_atomic
-from profiler.store.monitor_record import MonitorRecord, Stretch
+from profiler.records.monitor_record import MonitorRecord, Stretch
+from profiler.storage.file_systems import write_atomic
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from support import ROOT, job_file, load, manifests, names, python, python_path,
 import profiler
 from profiler import ConfigError, Profiler
 from profiler.capture.position import Position, agree_on_run, find_position
-from profiler.capture.process.threads import all_threads
+from profiler.capture.private.threads import all_threads
 
 
 def run(config, steps, first=0, body=lambda prof: None):

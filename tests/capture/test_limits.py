@@ -13,8 +13,8 @@ import torch
 from support import cli, job, job_file, manifests, names, shown, states, steps_in, traces, wait_for
 
 from profiler import ConfigError, Profiler
-from profiler.capture.publishing import output
-from profiler.host_memory import cgroup_spare_bytes
+from profiler.capture import output
+from profiler.common.host import cgroup_spare_bytes
 
 exports_in_background = pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases export inline")
 

@@ -10,21 +10,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from profiler.capture.process import frames
-from profiler.capture.recorders import python_samples
-from profiler.capture.sampling.sampler import StackReader
-from profiler.user_code import Frame
+from profiler.capture.collectors import stack_samples
+from profiler.capture.private import threads
+from profiler.capture.sampler import StackReader
+from profiler.common.stacks import Frame
 
 
 def intervals_ms(monkeypatch, costs_ms):
     """What follows each sample, where the samples take those times of the sampler's CPU. No real one is taken."""
-    monkeypatch.setattr(python_samples, "sample_stacks", lambda *_: lambda: None)
-    samples = python_samples.PythonSamples()
+    monkeypatch.setattr(stack_samples, "sample_stacks", lambda *_: lambda: None)
+    samples = stack_samples.PythonSamples()
     samples.end()
     sample = SimpleNamespace(at=time.monotonic_ns(), late_ns=0, stack=[], rival=None, loader=None)
     reader = SimpleNamespace(read=lambda *_: sample)
     used = itertools.accumulate([1, *costs_ms])
-    monkeypatch.setattr(python_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))
+    monkeypatch.setattr(stack_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))
     return [(samples.when_due(reader, 0) - sample.at) / 1e6 for _ in range(len(costs_ms) + 1)]
 
 
@@ -49,7 +49,7 @@ def test_a_frame_that_cannot_be_read_leaves_the_garbage_collector_as_it_was(is_o
     gc.enable() if is_on else gc.disable()
     try:
         with pytest.raises(AttributeError):
-            frames.locals_of("no frame")
+            threads.locals_of("no frame")
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
@@ -77,6 +77,6 @@ def test_a_sampler_that_is_held_up_keeps_none_of_the_jobs_tensors_alive(monkeypa
     thread = threading.Thread(target=forward)
     thread.start()
     has_begun.wait()
-    monkeypatch.setattr(frames, "_frame", name_a_frame_slowly)
+    monkeypatch.setattr(threads, "_frame", name_a_frame_slowly)
     assert "forward" in [frame.function for frame in StackReader().read(thread.ident, 0).stack]
     assert set(alive) == {0}

@@ -13,7 +13,7 @@ import torch
 from support import ROOT, cli, job, job_file, python, python_path, steps_in, traces
 
 from profiler import Profiler, ProfilerError, analyse
-from profiler.capture.probes.places import BACKWARD_PASS
+from profiler.capture.probes.torch_calls import BACKWARD_PASS
 from profiler.integrations.step_finder import StepFinder
 
 ROOMY = ["--set=max_window_mb=100000", "--set=max_pause_seconds=10000"]

@@ -96,8 +96,8 @@ def test_a_planted_fault_is_found_with_its_gain(recorded_job, source, fault, fix
         assert found not in gains  # Nothing is waited for there.
         return
     assert capture.findings[0].id == found
-    step_us = capture.told_step_us
-    fault_us = step_us - capture_in(folder / fixed).told_step_us
+    step_us = capture.reported_step_us
+    fault_us = step_us - capture_in(folder / fixed).reported_step_us
     if is_cpu:
         # The fault is taken out whole, which is the best that a fix can do.
         # Two captures on a shared core differ by a quarter with nothing changed.
@@ -117,7 +117,7 @@ def test_a_fix_of_the_computation_gains_what_we_say(recorded_job, source, fix):
     capture = capture_in(folder / "out")
     (finding,) = [finding for finding in capture.findings if finding.fix == fix]
     tolerance = 0.25 if source.endswith("cpu") else 0  # As above.
-    low, high = (time / capture.told_step_us for time in (finding.gain_low_us, finding.gain_high_us))
+    low, high = (time / capture.reported_step_us for time in (finding.gain_low_us, finding.gain_high_us))
     assert low - tolerance <= true <= high + tolerance
 
 

@@ -11,7 +11,7 @@ import torch
 from support import cli, job, job_file, names, python_path, steps_in, traces
 
 from profiler import analyse
-from profiler.capture import pace_after
+from profiler.capture import pace as pace_after
 
 
 def scenario(gpu, name, *arguments, **env):

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, cli, job_file, load, names, python, python_path, steps_in, torchrun, traces
 
 from profiler import analyse
-from profiler.integrations.iterations import Iterations
+from profiler.integrations.step_finder import Iterations
 
 WINDOW = [f"--set=static_param.{pair}" for pair in ("save_path=out", "start_step=2", "end_step=4")]
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support import cli, load, strict_json
 
 from profiler import ProfilerError, analyse
+from profiler.records.manifest import Manifest
 from profiler.report import html
-from profiler.store.layout import RankFiles
-from profiler.store.manifest import Manifest
+from profiler.storage.layout import RankFiles
 from profiler.trace.formats import read_trace
 from profiler.trace.formats.chrome import stream as stream_module
 from profiler.trace.formats.chrome.stream import EventStream

@@ -10,11 +10,9 @@ from support import cli, job, job_file, load, manifests, serving, steps_in, torc
 
 from profiler import load_config
 from profiler.config.schema import StaticParam
-from profiler.schedule import Schedule
-from profiler.store.control import Request, find_jobs
-from profiler.watcher.control.pace import Pace
-from profiler.watcher.control.planning import make_plan
-from profiler.watcher.control.request_file import RequestFile
+from profiler.records.control import Request, find_jobs
+from profiler.records.schedule import Schedule
+from profiler.watcher.planning import Pace, RequestFile, make_plan
 
 LIVE_JOB = job_file("dynamic/listens_until_stopped")
 

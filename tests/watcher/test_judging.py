@@ -6,10 +6,10 @@ import pytest
 from fake_job import MAIN, THREAD, FakeJob
 
 from profiler import analyse
-from profiler.store.journal_notes import CaptureWanted, IgnoredStep, Namesakes
-from profiler.user_code import Frame
-from profiler.watcher import wall_clock
-from profiler.watcher.control.listener import Listener
+from profiler.common.stacks import Frame
+from profiler.records.journal_notes import CaptureWanted, IgnoredStep, Namesakes
+from profiler.watcher import arrivals
+from profiler.watcher.control import Listener
 
 READ, PARSE = Frame("/project/data.py", 11, "read_shard"), Frame("/project/data.py", 20, "parse")
 
@@ -148,8 +148,8 @@ def test_two_files_of_one_name_are_two_places():
 
 @pytest.mark.parametrize("jump", [-3600, -1, 1, 3600])
 def test_calls_keep_their_times_when_the_wall_clock_is_set(monkeypatch, jump):
-    clock, offset = wall_clock.WallClock(0, 10**18), 10**18
-    monkeypatch.setattr(wall_clock, "unix_offset_ns", lambda: offset)
+    clock, offset = arrivals.WallClock(0, 10**18), 10**18
+    monkeypatch.setattr(arrivals, "unix_offset_ns", lambda: offset)
     times, stamps = range(0, 10**10, 10**8), []
     for now in times:
         offset = 10**18 + jump * 10**9 * (now > 5 * 10**9)

@@ -19,8 +19,8 @@ from benchmarks.simulated_records import write_job
 from profiler import analyse
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.analysis.monitored_run import summarise_run
-from profiler.store.control import find_jobs
-from profiler.store.monitor_record import Histogram, MonitorRecord, Stretch
+from profiler.records.control import find_jobs
+from profiler.records.monitor_record import Histogram, MonitorRecord, Stretch
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiler.store.memory_history import Level
+from profiler.records.memory import Level
 from profiler.watcher.job_process import Process
-from profiler.watcher.memory_watch import MemoryWatch
+from profiler.watcher.memory import MemoryWatch
 
 
 class Growing(Process):

@@ -13,10 +13,10 @@ from fake_job import FakeJob
 from support import cli, job, wait_for
 
 from profiler import analyse
-from profiler.host_memory import oom_kills
-from profiler.store.journal_notes import DeviceMemory
-from profiler.store.memory_history import Level
-from profiler.watcher.process_tree import ProcessTree
+from profiler.common.host import oom_kills
+from profiler.records.journal_notes import DeviceMemory
+from profiler.records.memory import Level
+from profiler.watcher.job_process import ProcessTree
 
 MB, GB = 10**6, 10**9
 

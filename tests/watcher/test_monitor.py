@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from profiler import analyse
 from profiler.config.schema import MonitorParam
-from profiler.store.monitor_record import MonitorRecord
-from profiler.watcher.normal_pace import NormalPace
+from profiler.records.monitor_record import MonitorRecord
+from profiler.watcher.slow_steps import NormalPace
 from profiler.watcher.tally import MAX_STRETCHES, Tally
 
 MS = 1e6

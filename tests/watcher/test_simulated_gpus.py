@@ -20,10 +20,9 @@ from benchmarks.gpu_simulator_files import (
     write_traces,
 )
 from profiler import analyse
-from profiler.store.gpu_health import GpuHealth
-from profiler.store.monitor_record import read_monitor_record
+from profiler.records.monitor_record import GpuHealth, read_monitor_record
 from profiler.trace import classify
-from profiler.watcher.nvml import GpuWatch
+from profiler.watcher.gpus import GpuWatch
 
 REAL_DUMP = ROOT.parent / "shared" / "real" / "flight_recorder_hang" / "_dump_0"
 

@@ -13,8 +13,8 @@ from fake_job import FakeJob
 from support import cli, job_file, python, wait_for
 
 from profiler import Profiler, analyse
-from profiler.store.starting import StartingFile
-from profiler.watcher import job_process, process_tree
+from profiler.records.control import StartingFile
+from profiler.watcher import job_process
 
 MONITOR = [f"--set={one}" for one in ("monitor.enable=true", "profile_type=dynamic", "static_param.save_path=out")]
 
@@ -46,7 +46,7 @@ def test_the_rank_that_failed_first_is_named_with_its_error():
 
 
 def test_a_job_that_has_yet_to_start_its_profiler_is_starting(monkeypatch):
-    monkeypatch.setattr("profiler.store.starting._EVERY_SECONDS", 0)
+    monkeypatch.setattr("profiler.records.control._EVERY_SECONDS", 0)
     starting = StartingFile(Path("out/control").absolute())
     starting.report("data.py:8 in build_index")
     assert "is at data.py:8 in build_index" in cli("status", "out", "--check").stdout
@@ -114,8 +114,8 @@ def test_a_job_whose_exit_status_is_lost_has_only_ended():
 def test_memory_is_read_as_gvisor_shows_it(monkeypatch):
     """A stand-in for its /proc, which has only VmRSS, and for its /dev/shm, which has no limit."""
     status = b"Name:\tpython\nVmSize:\t11100 kB\nVmRSS:\t3684 kB\nVmData:\t360 kB\n"
-    monkeypatch.setattr(process_tree, "_read", lambda path: status if path.endswith("/status") else b"")
-    tree = process_tree.ProcessTree(os.getpid())
+    monkeypatch.setattr(job_process, "_read", lambda path: status if path.endswith("/status") else b"")
+    tree = job_process.ProcessTree(os.getpid())
     assert (tree.read(0, 0).host, tree.peak_bytes) == (3684 * 1024, 3684 * 1024)
     job = FakeJob()
     job.dev_shm_size = lambda: 9223372036854771712

@@ -10,9 +10,9 @@ from fake_job import THREAD, FakeJob
 from support import cli
 
 from profiler import analyse
-from profiler.store import journal
-from profiler.store.attempt import Launch, Spent
-from profiler.user_code import Frame
+from profiler.common.stacks import Frame
+from profiler.records import journal
+from profiler.records.attempt import Launch, Spent
 
 SAVING = Frame("/lib/python3.11/site-packages/torch/serialization.py", 9, "_save")
 SCORE, POLL = Frame("/project/train.py", 20, "score"), Frame("/project/serve.py", 5, "poll")

@@ -8,7 +8,7 @@ import numpy as np
 
 from profiler.analysis import thresholds
 from profiler.analysis.detectors.fixes import KEPT, Candidate, Outcome
-from profiler.analysis.model.replay import Scenario
+from profiler.analysis.model.graph import Scenario
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.problems import Communication, SlowLink
 from profiler.analysis.rank_summary import Collective, RankSummary
@@ -20,7 +20,7 @@ def find_communication(model: StepModel) -> Candidate | None:
     if not any(rank.trace and rank.trace.collectives for rank in model.ranks):
         return None
     # Where the host does the transfer, a shortage of cores shows as slow communication.
-    least_share = thresholds.LEAST_COMMON_SHARE + (0 if model.on_device else model.starved_share / 2)
+    least_share = thresholds.MIN_COMMON_SHARE + (0 if model.on_device else model.starved_share / 2)
     exposed = model.gain(job.with_communication(0))
     if exposed < model.least_us(least_share):
         return None
@@ -50,9 +50,7 @@ def find_communication(model: StepModel) -> Candidate | None:
         calls_per_step=calls_per_step,
         may_be_waiting=model.may_be_waiting,
     )
-    return Candidate(
-        problem, lambda scenario, outcome: scenario.with_communication(kept[outcome]), thresholds.LEAST_GAIN
-    )
+    return Candidate(problem, lambda scenario, outcome: scenario.with_communication(kept[outcome]), thresholds.MIN_GAIN)
 
 
 def _exposed_transfer(call: Collective) -> int:
@@ -93,7 +91,7 @@ def _slow_link(model: StepModel) -> Candidate | None:
                 slow.update(group)
                 differences.append((time - usual, kind, moved, usual))
     lost = model.gain(replace(model.job, transfer=model.job.transfer * left)) if slow else 0
-    if lost < model.least_us(thresholds.LEAST_COMMON_SHARE + model.starved_share):
+    if lost < model.least_us(thresholds.MIN_COMMON_SHARE + model.starved_share):
         return None
 
     def change(scenario: Scenario, outcome: Outcome) -> Scenario:
@@ -111,4 +109,4 @@ def _slow_link(model: StepModel) -> Candidate | None:
         own_us=usual + extra,
         usual_us=usual,
     )
-    return Candidate(problem, change, thresholds.LEAST_GAIN)
+    return Candidate(problem, change, thresholds.MIN_GAIN)

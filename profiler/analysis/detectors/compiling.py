@@ -3,7 +3,7 @@
 from profiler.analysis import thresholds
 from profiler.analysis.problems import EagerFallBack, GraphBreaks, Problem
 from profiler.analysis.rank_summary import Place
-from profiler.store.compile_history import CompileHistory
+from profiler.records.compile_history import CompileHistory
 
 _FIX_FOR_CHANGE = {"shape": "dynamic_shapes", "value": "pass_as_tensor", "other": "keep_guard_true"}
 
@@ -29,7 +29,7 @@ def find_unmeasured(histories: dict[int, CompileHistory], reported: list[Problem
         )
     broken = {rank: own.breaks for rank, own in histories.items() if own.breaks}
     if broken and "graph_break" not in ids:
-        breaks = next(iter(broken.values()))[: thresholds.MOST_PLACES]
+        breaks = next(iter(broken.values()))[: thresholds.MAX_PLACES]
         place = Place.of_line(breaks[0].where)
         found.append(
             GraphBreaks(

@@ -7,17 +7,17 @@ import numpy as np
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, FINDING_OF_WASTE, columns
 from profiler.analysis.detectors.fixes import LIKELY, Candidate, Change, Outcome
-from profiler.analysis.model.replay import Scenario
+from profiler.analysis.model.graph import Scenario
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.problems import SmallBatch, Waste
 from profiler.analysis.rank_summary import Place
 
-_LEAST_GAIN_OF_KIND = {
-    "channels_first": thresholds.LEAST_COMMON_SHARE,
-    "copy": thresholds.LEAST_COMMON_SHARE,
-    "gather": thresholds.LEAST_COMMON_SHARE,
+_MIN_GAIN_OF_KIND = {
+    "channels_first": thresholds.MIN_COMMON_SHARE,
+    "copy": thresholds.MIN_COMMON_SHARE,
+    "gather": thresholds.MIN_COMMON_SHARE,
 }
-_LEAST_GAIN_OF_FIX = {"pad_to_longest": thresholds.LEAST_COMMON_SHARE, "pack_sequences": thresholds.LEAST_PACKING_GAIN}
+_MIN_GAIN_OF_FIX = {"pad_to_longest": thresholds.MIN_COMMON_SHARE, "pack_sequences": thresholds.MIN_PACKING_GAIN}
 
 
 def find_waste(model: StepModel) -> list[Candidate]:
@@ -34,7 +34,7 @@ def _candidate(model: StepModel, name: str) -> Candidate | None:
     fixes = [saving.fix for saving in symptom.savings]
     for index, fix in enumerate(fixes):
         change = _change(model, name, fix)
-        least = _LEAST_GAIN_OF_FIX.get(fix) or _LEAST_GAIN_OF_KIND.get(symptom.kind or "", thresholds.LEAST_GAIN)
+        least = _MIN_GAIN_OF_FIX.get(fix) or _MIN_GAIN_OF_KIND.get(symptom.kind or "", thresholds.MIN_GAIN)
         if index + 1 < len(fixes) and model.gain(change(model.job, LIKELY)) < model.least_us(least, spread_us=0):
             continue
         time = min(float(recorded[at]) * _drift(model, at), model.step_us)

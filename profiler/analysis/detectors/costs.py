@@ -18,22 +18,21 @@ from profiler.analysis.detectors.fixes import (
     with_less_issuing,
 )
 from profiler.analysis.detectors.loader import choose_loader_fix
-from profiler.analysis.model.links import Floats
-from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.model.graph import Floats
+from profiler.analysis.model.step_model import RankFacts, StepModel
 from profiler.analysis.problems import Cost
-from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Place
 from profiler.trace import classify
-from profiler.trace.work_kinds import is_gather
+from profiler.trace.classify import is_gather
 
-_COMMON, _RARE = thresholds.LEAST_COMMON_SHARE, thresholds.LEAST_GAIN
+_COMMON, _RARE = thresholds.MIN_COMMON_SHARE, thresholds.MIN_GAIN
 _OPTIMIZER = ("optimizer_ops", "optimizer_compute")
 # The causes that one fix addresses together, and the share of the step from which they count.
-_LEAST_SHARES: dict[tuple[str, ...], float] = {
+_MIN_SHARES: dict[tuple[str, ...], float] = {
     ("data_loading",): _RARE,
     _OPTIMIZER: _COMMON,
     ("looped_ops",): _RARE,
-    ("small_ops",): thresholds.LEAST_SMALL_OPS_SHARE,
+    ("small_ops",): thresholds.MIN_SMALL_OPS_SHARE,
     ("unfused",): _COMMON,
     ("python",): _COMMON,
     ("contention",): _COMMON,
@@ -45,7 +44,7 @@ _LEAST_SHARES: dict[tuple[str, ...], float] = {
     ("startup",): _RARE,
     ("allocator",): _RARE,
 }
-FIXABLE = {cause for causes in _LEAST_SHARES for cause in causes}
+FIXABLE = {cause for causes in _MIN_SHARES for cause in causes}
 _FINDING_ID = {"optimizer_ops": "small_ops", "optimizer_compute": "unfused", "looped_ops": "small_ops"}
 _ONLY_FIX = {
     "contention": "move_thread_to_process",
@@ -66,7 +65,7 @@ def finding_id(cause: str) -> str:
 def find_costs(model: StepModel, wanted: set[str]) -> list[Candidate]:
     """The `wanted` causes make a rank late, so they count however small they are."""
     candidates: list[Candidate] = []
-    for causes, least_share in _LEAST_SHARES.items():
+    for causes, least_share in _MIN_SHARES.items():
         least = 0 if wanted & set(causes) else model.least_us(least_share, spread_us=0)
         is_idle = causes == ("python",) and all(one.trace and one.trace.waits_for_requests for one in model.ranks)
         if model.mean(*causes).max() > least and not is_idle:
@@ -83,12 +82,12 @@ def _parts(model: StepModel, causes: tuple[str, ...], least_us: float) -> Iterat
         whole = max(recorded[at], sum(place.time_us for place in places), 1e-9)
         for place in places:
             is_long_call = place.time_us * model.graph.steps[at] >= thresholds.LONG_CALL_US
-            if not 0 < place.samples < thresholds.LEAST_SAMPLES or is_long_call:
+            if not 0 < place.samples < thresholds.MIN_SAMPLES or is_long_call:
                 by_function[_fixed_with(place, places).function][at] += place.time_us / whole
     own = model.mean(*causes)
     times = {function: (part * own).max() for function, part in by_function.items()}
-    largest = sorted(times, key=lambda function: -times[function])[: thresholds.MOST_PLACES]
-    large = [function for function in largest if times[function] >= model.least_us(thresholds.LEAST_PLACE_SHARE)]
+    largest = sorted(times, key=lambda function: -times[function])[: thresholds.MAX_PLACES]
+    large = [function for function in largest if times[function] >= model.least_us(thresholds.MIN_PLACE_SHARE)]
     if len(large) < 2:
         yield np.ones(len(model.ranks)), None
         return
@@ -111,7 +110,7 @@ def _candidate(model: StepModel, causes: tuple[str, ...], part: Floats, function
     worst, column = model.ranks[at], max(causes, key=lambda cause: model.mean(cause)[at])
     places = [place for place in worst.places_of(*causes) if function in (None, place.function)]
     recorded = model.graph.means[at, columns(*causes)].sum() * part[at]
-    places = [place for place in places if place.time_us >= thresholds.LEAST_SHARE_OF_CAUSE * recorded]
+    places = [place for place in places if place.time_us >= thresholds.MIN_SHARE_OF_CAUSE * recorded]
     cost = Cost(
         id=finding_id(column),
         ranks=model.affected(own),
@@ -127,7 +126,7 @@ def _candidate(model: StepModel, causes: tuple[str, ...], part: Floats, function
     if change is None:
         return None
     by_step = model.times[at, : model.graph.steps[at]][:, columns(*causes)].sum(1) * part[at]
-    least_gain = thresholds.LEAST_PLACE_SHARE if function else thresholds.LEAST_GAIN
+    least_gain = thresholds.MIN_PLACE_SHARE if function else thresholds.MIN_GAIN
     doubt = thresholds.USUAL_OVERHEAD[1] * recorded if model.is_unrecorded and column in SMALL_OPS else 0.0
     return Candidate(cost, change, least_gain, standard_error(by_step), doubt)
 

@@ -7,7 +7,7 @@ from profiler.analysis.causes import COMPUTE, SMALL_OPS
 from profiler.analysis.detectors.fixes import KEPT, Candidate, shrink
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.problems import CrowdedCores
-from profiler.store.manifest import Crowding
+from profiler.records.manifest import Crowding
 
 _ON_HOST = (*SMALL_OPS, "python", "host_compute", "gc_pause")
 
@@ -17,7 +17,7 @@ def find_crowded_cores(model: StepModel) -> Candidate | None:
     starved = np.array(
         [one.starved_share * _has_too_many_threads(one.trace.crowding if one.trace else None) for one in model.ranks]
     )
-    if starved.max() < thresholds.LEAST_COMMON_SHARE:
+    if starved.max() < thresholds.MIN_COMMON_SHARE:
         return None
     causes = _ON_HOST if model.on_device else (*_ON_HOST, *COMPUTE, "copies")
     problem = CrowdedCores(
@@ -28,7 +28,7 @@ def find_crowded_cores(model: StepModel) -> Candidate | None:
         fix="fewer_threads",
         worst=model.ranks[int(starved.argmax())],
     )
-    return Candidate(problem, shrink(model, causes, KEPT["fewer_threads"], starved), thresholds.LEAST_GAIN)
+    return Candidate(problem, shrink(model, causes, KEPT["fewer_threads"], starved), thresholds.MIN_GAIN)
 
 
 def _has_too_many_threads(crowding: Crowding | None) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from profiler.analysis.standings import Deadlock, Standing
-from profiler.ranks import parse_ranks
-from profiler.store.monitor_record import Call
+from profiler.common.ranks import parse_ranks
+from profiler.records.monitor_record import Call
 
 _ON_HOST = ("gloo:", "mpi:")
 

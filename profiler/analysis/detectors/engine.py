@@ -45,7 +45,7 @@ def _during(problem: Problem) -> str | None:
         return None
     times = {kind: own.get(problem.column, 0) for kind, own in problem.worst.trace.causes_by_kind.items()}
     return next(
-        (kind for kind, time in times.items() if time > (1 - thresholds.LEAST_SHARE_OF_CAUSE) * sum(times.values())),
+        (kind for kind, time in times.items() if time > (1 - thresholds.MIN_SHARE_OF_CAUSE) * sum(times.values())),
         None,
     )
 
@@ -96,7 +96,7 @@ def _explain(late: Problem, costs: list[Candidate]) -> bool:
 def _is_worth_making(model: StepModel, candidate: Candidate, gain_us: float) -> bool:
     """A rank that is clearly late is worth knowing of even where its fix is likely to save only a part of the delay."""
     late = candidate.problem.explains or candidate.problem
-    least_gain = thresholds.LEAST_PLACE_SHARE if isinstance(late, Straggler) else candidate.least_gain
+    least_gain = thresholds.MIN_PLACE_SHARE if isinstance(late, Straggler) else candidate.least_gain
     return gain_us >= model.least_us(least_gain, candidate.spread_us)
 
 
@@ -127,14 +127,14 @@ def _set_gains(model: StepModel, fixes: list[Candidate], with_others: dict[int, 
             low_us=max(min(gains[WORST], likely) - noise, 0),
             high_us=min(max(gains[BEST], likely) + noise, model.step_us),
             with_others_us=with_others[id(fix)],
-            is_additional=gains[LIKELY] < (1 - thresholds.LEAST_SHARE_OF_CAUSE) * alone[LIKELY],
+            is_additional=gains[LIKELY] < (1 - thresholds.MIN_SHARE_OF_CAUSE) * alone[LIKELY],
         )
         if fix.alternative:
             name, change = fix.alternative
             low, usual, high = (model.gain(change(model.job, outcome)) for outcome in (WORST, LIKELY, BEST))
             gain = Gain(usual, max(low - noise, 0), min(high + noise, model.step_us))
             fix.problem.alternative = (
-                (name, gain) if usual >= model.least_us(thresholds.LEAST_GAIN, spread_us=0) else None
+                (name, gain) if usual >= model.least_us(thresholds.MIN_GAIN, spread_us=0) else None
             )
 
 

@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 
 from profiler.analysis.causes import COLUMNS, columns
-from profiler.analysis.model.links import Floats
-from profiler.analysis.model.replay import Scenario
+from profiler.analysis.model.graph import Floats, Scenario
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.problems import Problem
 

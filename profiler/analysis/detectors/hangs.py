@@ -5,10 +5,10 @@ from collections.abc import Container
 
 from profiler.analysis.detectors.deadlock import find_deadlock
 from profiler.analysis.standings import Deadlock, LostRanks, Standing, State
-from profiler.store.journal_notes import GOT_SIGTERM
-from profiler.store.monitor_record import QUIET_STATES, Hang, MonitorRecord
+from profiler.records.journal_notes import GOT_SIGTERM
+from profiler.records.monitor_record import QUIET_STATES, Hang, MonitorRecord
 
-_MOST_HANGS = 3
+_MAX_HANGS = 3
 
 
 def find_hangs(records: list[MonitorRecord], alive: Container[int]) -> list[Deadlock]:
@@ -22,7 +22,7 @@ def find_hangs(records: list[MonitorRecord], alive: Container[int]) -> list[Dead
             reach = at
         episodes[-1][rank] = hang
         reach = max(reach, hang.ended_at or math.inf if hang.noticed_at else at)
-    return list(filter(None, (_judge(episode, records, alive) for episode in reversed(episodes))))[:_MOST_HANGS]
+    return list(filter(None, (_judge(episode, records, alive) for episode in reversed(episodes))))[:_MAX_HANGS]
 
 
 def find_idle_ranks(records: list[MonitorRecord]) -> dict[int, Hang]:

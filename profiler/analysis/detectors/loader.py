@@ -7,8 +7,7 @@ import numpy as np
 
 from profiler.analysis import thresholds
 from profiler.analysis.detectors.fixes import KEPT, LIKELY, WORST, Change, Outcome, shrink
-from profiler.analysis.model.links import Floats
-from profiler.analysis.model.replay import Scenario
+from profiler.analysis.model.graph import Floats, Scenario
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.problems import Cost
 
@@ -19,7 +18,7 @@ _FIX_FOR_KIND = {
     "no_data_loader": "prefetch",
 }
 # Workers are advised for this many times the load, since their batches take unequal times.
-_HEADROOM, _MOST_WORKERS = 1.5, 16
+_HEADROOM, _MAX_WORKERS = 1.5, 16
 # How much longer than its CPU time a step is on cores that are all busy: at worst, most likely and at best.
 _CROWDING = (0.3, 0.1, -0.05)
 
@@ -31,7 +30,7 @@ def choose_loader_fix(model: StepModel, cost: Cost) -> Change:
         return shrink(model, ("data_loading",), KEPT[cost.fix])
     rest_us = model.step_us - cost.time_us
     floors = [_on_all_cores(model, rest_us, crowding) for crowding in _CROWDING]
-    if model.step_us - floors[WORST].max() < min(cost.time_us / 4, thresholds.LEAST_GAIN * model.step_us):
+    if model.step_us - floors[WORST].max() < min(cost.time_us / 4, thresholds.MIN_GAIN * model.step_us):
         cost.fix, cost.lacks_cores = "faster_samples", True
         return shrink(model, ("data_loading",), KEPT[cost.fix])
     workers_us = 0.0
@@ -39,7 +38,7 @@ def choose_loader_fix(model: StepModel, cost: Cost) -> Change:
         now = rank.workers or 0
         loading_us = now * model.step_us or cost.time_us
         needed = math.ceil(_HEADROOM * loading_us / max(rest_us, floors[LIKELY].max(), 1))
-        cost.workers = max(min(needed, max(_MOST_WORKERS, 2 * now)), now + 1, 2)
+        cost.workers = max(min(needed, max(_MAX_WORKERS, 2 * now)), now + 1, 2)
         workers_us = loading_us / cost.workers
     without_waits = shrink(model, ("data_loading",), KEPT[cost.fix])
 

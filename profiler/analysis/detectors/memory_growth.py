@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 from profiler.analysis import thresholds
 from profiler.analysis.problems import RanOut, RunGrowth, StepGrowth
 from profiler.analysis.rank_summary import Memory, Place, RankSummary
-from profiler.store.journal_notes import GOT_SIGTERM
-from profiler.store.memory_history import Growth, Level, steady_growth
-from profiler.store.monitor_record import MonitorRecord
+from profiler.records.journal_notes import GOT_SIGTERM
+from profiler.records.memory import Growth, Level, steady_growth
+from profiler.records.monitor_record import MonitorRecord
 
 _FIX_FOR_HOLDER = {
     "process": "release_tensors",
@@ -23,7 +23,7 @@ _FIX_FOR_SHORTAGE = {"device": "hold_less", "dev_shm": "enlarge_dev_shm"}
 
 def find_step_growth(ranks: list[RankSummary]) -> StepGrowth | None:
     every = [(rank.number, memory) for rank in ranks for memory in rank.memory]
-    growing = [pair for pair in every if _growth(pair[1]) >= thresholds.LEAST_STEP_GROWTH_BYTES]
+    growing = [pair for pair in every if _growth(pair[1]) >= thresholds.MIN_STEP_GROWTH_BYTES]
     if not growing:
         return None
     growing.sort(key=lambda pair: -_growth(pair[1]))
@@ -96,7 +96,7 @@ def _growth_in(record: MonitorRecord) -> list[Growth]:
     found = list(filter(None, (steady_growth(levels, "process"), steady_growth(levels, "device"))))
     for growth in found:
         growth.spare_bytes = record.spare_device_bytes if growth.holder == "device" else record.spare_host_bytes
-    return [one for one in found if one.levels[-1] - one.levels[0] >= thresholds.LEAST_RUN_GROWTH_BYTES]
+    return [one for one in found if one.levels[-1] - one.levels[0] >= thresholds.MIN_RUN_GROWTH_BYTES]
 
 
 def is_killed_from_outside(record: MonitorRecord) -> bool:

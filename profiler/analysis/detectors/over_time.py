@@ -8,15 +8,15 @@ from profiler.analysis.detectors.compiling import fix_for_recompiles
 from profiler.analysis.detectors.fixes import KEPT
 from profiler.analysis.problems import Gain, LastingSlowdown, Stalls
 from profiler.analysis.rank_summary import Place
-from profiler.store.layout import CAPTURE_NAME
-from profiler.store.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
+from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
+from profiler.storage.layout import CAPTURE_NAME
 
 _INTERLUDE_FIX = {
     "checkpoint": "save_in_background",
     "validation": "validate_less_often",
     "first_batch": "persistent_workers",
 }
-_MOST_SLOWDOWNS = 3
+_MAX_SLOWDOWNS = 3
 
 
 def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
@@ -34,7 +34,7 @@ def find_stalls(records: list[MonitorRecord]) -> list[Stalls]:
         cause, fix = ("gc_pause", "freeze_gc") if function == GC_STALL else (None, "run_less_often")
         stalls = _stalls(record, ranks, worst.extra_us, worst.count, worst.steps, cause, fix)
         stalls.place = Place.of_line(worst.line, worst.stack)
-        if stalls.share >= thresholds.LEAST_GAIN and stalls.total_us >= thresholds.LEAST_STALL_US:
+        if stalls.share >= thresholds.MIN_GAIN and stalls.total_us >= thresholds.MIN_STALL_US:
             found.append(stalls)
     for interlude in _interludes(records):
         # In a plain loop, a checkpoint is also a slow step, which has its line.
@@ -67,7 +67,7 @@ def find_recompiles(records: list[MonitorRecord]) -> Stalls | None:
     stalls.place = (
         Place.of_line(slow.line, slow.stack) if slow and not function.where else Place.of_line(function.where)
     )
-    return stalls if stalls.share >= thresholds.LEAST_GAIN else None
+    return stalls if stalls.share >= thresholds.MIN_GAIN else None
 
 
 def _interludes(records: list[MonitorRecord]) -> Iterator[Stalls]:
@@ -94,7 +94,7 @@ def _interludes(records: list[MonitorRecord]) -> Iterator[Stalls]:
                     "data_loading",
                     bool(record.spent and record.spent.restarts_workers),
                 )
-            if stalls.share >= thresholds.LEAST_COMMON_SHARE and stalls.total_us >= thresholds.LEAST_STALL_US:
+            if stalls.share >= thresholds.MIN_COMMON_SHARE and stalls.total_us >= thresholds.MIN_STALL_US:
                 yield stalls
 
 
@@ -130,7 +130,7 @@ def find_slowdowns(records: list[MonitorRecord]) -> list[LastingSlowdown]:
             episodes.append([])
         episodes[-1].append(pair)
     lasting = [episode for episode in episodes if any(own.ended_step is None for _, own in episode)]
-    return [_slowdown(episode) for episode in lasting[-_MOST_SLOWDOWNS:]]
+    return [_slowdown(episode) for episode in lasting[-_MAX_SLOWDOWNS:]]
 
 
 def _slowdown(episode: list[tuple[MonitorRecord, Slowdown]]) -> LastingSlowdown:

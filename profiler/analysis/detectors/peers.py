@@ -7,9 +7,7 @@ from math import prod
 import numpy as np
 
 from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, columns
-from profiler.analysis.model.graph import ARRIVE, BEGIN, END, Graph
-from profiler.analysis.model.links import Flags, Floats, Indexes
-from profiler.analysis.model.replay import Scenario
+from profiler.analysis.model.graph import ARRIVE, BEGIN, END, Flags, Floats, Graph, Indexes, Scenario
 from profiler.analysis.model.step_model import StepModel
 
 Summarise = Callable[[Floats], Floats]

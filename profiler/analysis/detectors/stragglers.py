@@ -19,11 +19,9 @@ from profiler.analysis.detectors.peers import (
     low_quartile,
     own_times,
 )
-from profiler.analysis.model.links import Flags, Floats
-from profiler.analysis.model.replay import Scenario
-from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.model.graph import Flags, Floats, Scenario
+from profiler.analysis.model.step_model import PASSES, RankFacts, StepModel, with_parts
 from profiler.analysis.problems import Straggler
-from profiler.analysis.rank_facts import PASSES, RankFacts, with_parts
 from profiler.analysis.rank_summary import Place
 from profiler.trace import classify
 
@@ -34,10 +32,10 @@ def find_stragglers(model: StepModel) -> tuple[list[Candidate], list[Straggler]]
     """One for each cause of lateness. Also returns those that may only have had a slower core."""
     if len(set(model.graph.component.tolist())) == len(model.ranks):
         return [], []
-    late = _Comparison(model, low_median, thresholds.LEAST_COMMON_SHARE)
+    late = _Comparison(model, low_median, thresholds.MIN_COMMON_SHARE)
     if not late.is_late.any() and not model.graph.has_pipeline:
         # Most ranks may be slow, and then the median is too.
-        late = _Comparison(model, low_quartile, 2 * thresholds.LEAST_COMMON_SHARE)
+        late = _Comparison(model, low_quartile, 2 * thresholds.MIN_COMMON_SHARE)
     candidates, doubted = [], []
     for cause in sorted(set(late.causes[late.is_late].tolist())):
         straggler = late.describe(is_named := late.is_late & (late.causes == cause), cause)
@@ -73,15 +71,15 @@ class _Comparison:
         model, steps = self._model, self._delays.shape[1]
         # One step has no spread. There, the time spent without a core stands for the noise.
         noise = self._delays.std(1, ddof=1) / np.sqrt(steps) if steps > 1 else model.starved_share / 2 * model.step_us
-        noise = np.minimum(noise, thresholds.MOST_STEP_NOISE * model.step_us)
-        return self._delays.mean(1) - noise >= model.least_us(thresholds.LEAST_GAIN)
+        noise = np.minimum(noise, thresholds.MAX_STEP_NOISE * model.step_us)
+        return self._delays.mean(1) - noise >= model.least_us(thresholds.MIN_GAIN)
 
     def _is_habit(self) -> Flags:
         """The rank is late in most steps, or whenever any rank is."""
         delay = self._delays.mean(1)
         of_the_last = among(self._model.graph.component, self._delays, lambda delays: delays.max(0)).mean(1)
-        is_usual = (self._delays > delay[:, None] / 3).mean(1) >= thresholds.HABIT
-        return is_usual | (delay >= thresholds.HABIT * of_the_last)
+        is_usual = (self._delays > delay[:, None] / 3).mean(1) >= thresholds.MIN_LATE_FRACTION
+        return is_usual | (delay >= thresholds.MIN_LATE_FRACTION * of_the_last)
 
     def _samples_agree(self, at: int) -> bool:
         """To the monitor, a wait for a rank that has left no record looks like work. A trace shows the wait."""
@@ -113,7 +111,7 @@ class _Comparison:
             ranks=[model.ranks[at].number for at in late],
             share=model.share(delay),
             time_us=delay,
-            place=_place_of_excess(rank, peers, looked_at, thresholds.LEAST_SHARE_OF_CAUSE * delay),
+            place=_place_of_excess(rank, peers, looked_at, thresholds.MIN_SHARE_OF_CAUSE * delay),
             cause=finding_id(cause) if cause in FIXABLE else _phase(rank, peers, cause, delay),
             worst=rank,
             own_us=float(spent[worst]),
@@ -149,7 +147,7 @@ class _Comparison:
             return stretches.levelled(is_named | self._only_waited, self._usual_of)
 
         change = towards(target, KEPT[straggler.fix or "remove_extra_work"])
-        return Candidate(straggler, change, thresholds.LEAST_GAIN, standard_error(self._delays[is_named].mean(0)))
+        return Candidate(straggler, change, thresholds.MIN_GAIN, standard_error(self._delays[is_named].mean(0)))
 
 
 def _choose_fix(straggler: Straggler, peers: list[RankFacts], cause: str) -> str:
@@ -177,7 +175,7 @@ def _hiding_each_other(model: StepModel) -> list[Candidate]:
     """Ranks that each run code of their own do not wait for each other, so only the monitor's samples show them."""
     own = model.mean(OWN_CODE)
     candidates = []
-    for at in np.flatnonzero(own >= model.least_us(thresholds.LEAST_COMMON_SHARE)).tolist() if model.is_whole else ():
+    for at in np.flatnonzero(own >= model.least_us(thresholds.MIN_COMMON_SHARE)).tolist() if model.is_whole else ():
         rank, steps = model.ranks[at], model.graph.step_numbers(at)
         straggler = Straggler(
             id="straggler",
@@ -196,7 +194,7 @@ def _hiding_each_other(model: StepModel) -> list[Candidate]:
             longest_us=float(own[at]),
         )
         change = shrink(model, (OWN_CODE,), KEPT["remove_extra_work"], np.arange(len(own)) == at)
-        candidates.append(Candidate(straggler, change, thresholds.LEAST_COMMON_SHARE))
+        candidates.append(Candidate(straggler, change, thresholds.MIN_COMMON_SHARE))
     return candidates
 
 
@@ -228,4 +226,4 @@ def _slowest_operator(rank: RankFacts, peers: list[RankFacts], delay: float) -> 
                     operator.step_self_device_us if one.on_device else operator.step_self_host_us
                 )
     largest = max(extra.items(), key=lambda pair: pair[1], default=None)
-    return largest if largest and largest[1] >= thresholds.LEAST_SHARE_OF_CAUSE * delay else None
+    return largest if largest and largest[1] >= thresholds.MIN_SHARE_OF_CAUSE * delay else None

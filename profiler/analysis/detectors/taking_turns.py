@@ -9,11 +9,9 @@ from profiler.analysis.causes import OWN_CODE, SMALL_OPS
 from profiler.analysis.detectors.costs import FIXABLE, finding_id
 from profiler.analysis.detectors.fixes import KEPT, LIKELY, Candidate, Outcome, standard_error, together, towards
 from profiler.analysis.detectors.peers import Stretches, among, largest_cause, low_median, mean, own_times
-from profiler.analysis.model.links import Floats
-from profiler.analysis.model.replay import Scenario
-from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.model.graph import Floats, Scenario
+from profiler.analysis.model.step_model import RankFacts, StepModel, with_parts
 from profiler.analysis.problems import Bubble, Imbalance
-from profiler.analysis.rank_facts import RankFacts, with_parts
 from profiler.analysis.rank_summary import Place
 
 _RANKS_COMPARED = 16
@@ -33,7 +31,7 @@ def find_imbalance(model: StepModel, stragglers: list[Candidate]) -> Candidate |
     swing = moving.sum(2) - among(peers, moving.sum(2), low_median)
     latest, waits = swing.argmax(0), swing.max(0) - swing.mean(0)
     # On a host that is short of cores, ranks take turns at being late whatever their work.
-    least_share = thresholds.LEAST_COMMON_SHARE + model.starved_share / 2
+    least_share = thresholds.MIN_COMMON_SHARE + model.starved_share / 2
     if len(set(latest.tolist())) < 2 or waits.mean() < model.least_us(least_share):
         return None
     cause = largest_cause((moving - among(peers, moving, low_median))[latest, np.arange(len(latest))].mean(0))
@@ -58,7 +56,7 @@ def find_imbalance(model: StepModel, stragglers: list[Candidate]) -> Candidate |
         fix="balance_batches" if is_work else "remove_extra_work",
         worst=model.ranks[latest[0]],
         late_in_turn=[model.ranks[at].number for at in latest],
-        has_uneven_stages=is_work and float(np.ptp(by_stage)) >= model.least_us(thresholds.LEAST_COMMON_SHARE),
+        has_uneven_stages=is_work and float(np.ptp(by_stage)) >= model.least_us(thresholds.MIN_COMMON_SHARE),
     )
     return Candidate(imbalance, towards(target, KEPT[imbalance.fix or ""]), least_share, standard_error(waits))
 
@@ -77,7 +75,7 @@ def find_bubble(model: StepModel) -> Candidate | None:
     if not model.graph.has_pipeline:
         return None
     idle = model.gain(replace(model.job, bubble=0))
-    if idle < model.least_us(thresholds.LEAST_COMMON_SHARE + model.starved_share / 2):
+    if idle < model.least_us(thresholds.MIN_COMMON_SHARE + model.starved_share / 2):
         return None
     is_stage = np.bincount(model.graph.pipeline)[model.graph.pipeline] > 1
     stages = [rank for rank, is_one in zip(model.ranks, is_stage, strict=True) if is_one]
@@ -93,4 +91,4 @@ def find_bubble(model: StepModel) -> Candidate | None:
         place=next(iter(stages[0].places_of("communication")), None),
         fix="more_microbatches",
     )
-    return Candidate(bubble, change, thresholds.LEAST_GAIN)
+    return Candidate(bubble, change, thresholds.MIN_GAIN)

@@ -23,7 +23,7 @@ def _slow_start(clock: WallClock) -> SlowStart | None:
     parts = [part for part in clock.parts if part.activity in ("startup", "compile")]
     own = [part for part in parts if part.detail != "imports" and part.where]
     avoidable = sum(part.seconds for part in own)
-    if avoidable < max(thresholds.LEAST_STARTUP_SECONDS, thresholds.LEAST_COMMON_SHARE * clock.total_seconds):
+    if avoidable < max(thresholds.MIN_STARTUP_SECONDS, thresholds.MIN_COMMON_SHARE * clock.total_seconds):
         return None
     seconds, largest = sum(part.seconds for part in parts), own[0]
     return SlowStart(

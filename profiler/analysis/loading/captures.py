@@ -1,4 +1,10 @@
-"""Group traces into captures by what they say: their run, rank, steps and time."""
+"""
+A capture whose files are still coming has no verdict yet: a rank that is missing would pass for slow transfer.
+
+Choose the latest capture or monitored run at a path, by the times that they recorded.
+
+Group traces into captures by what they say: their run, rank, steps and time.
+"""
 
 import datetime
 import os
@@ -6,7 +12,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -14,12 +20,14 @@ from profiler.analysis.combine import combine_ranks
 from profiler.analysis.loading.snapshot import summarise_snapshot
 from profiler.analysis.loading.stored import Result
 from profiler.analysis.rank_summary import RankSummary
-from profiler.analysis.summary import CaptureSummary, Unreadable
-from profiler.ranks import format_ranks
-from profiler.store.discovery import TraceFolder, orphaned_summaries
-from profiler.store.layout import CAPTURE_NAME, rank_in_name
-from profiler.store.nsight_export import split_part
-from profiler.store.places import printable
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary, Unreadable
+from profiler.common.ranks import format_ranks
+from profiler.common.units import ranks_label, utc_time
+from profiler.storage import file_systems
+from profiler.storage.discovery import TraceFolder, orphaned_summaries
+from profiler.storage.file_kinds import split_part
+from profiler.storage.file_systems import printable
+from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, noted_run, rank_in_name
 
 _GROUPS_TRIED = 64
 _SUFFIXES = re.compile(r"(\.pt\.trace)?\.(json|sqlite3?)(\.\w+)?$")
@@ -144,3 +152,83 @@ def _unreadable(folder: TraceFolder, results: dict[str, Result]) -> list[Unreada
         for manifest in folder.manifests
         if rank_in_name(manifest) not in published
     ]
+
+
+@dataclass
+class Latest:
+    path: str
+    capture: CaptureSummary | None
+    run: MonitoredRun | None
+    notes: dict[str, str] = field(default_factory=dict)
+    """For `capture` and `run`: which one was chosen, where there are several."""
+    outdated: dict[str, str] = field(default_factory=dict)
+    """For `capture` and `run`: that a later run has none."""
+    has_unreadable_files: bool = False
+
+
+def latest_at(path: str, summary: Summary) -> Latest:
+    captures = [capture for capture in summary.captures if any(rank.event_count for rank in capture.ranks)]
+    runs = [run for run in summary.runs if run.ranks]
+    latest = Latest(path, max(reversed(captures), key=_began_at, default=None), runs[-1] if runs else None)
+    latest.has_unreadable_files = bool(summary.warnings)
+    # When each run was first heard of. Without a monitor, that is its first capture.
+    starts: dict[str, float] = {}
+    for capture in sorted(captures, key=_began_at):
+        starts.setdefault(_run_of(capture), _began_at(capture))
+    starts |= {run.name: run.began_at for run in runs if run.began_at}
+    if noted := noted_run(file_systems.absolute(path)):
+        starts[noted.run] = noted.began_at
+
+    def describe(kind: str, noun: str, count: int, name: str, run: str, began_at: float) -> None:
+        when = f", from {utc_time(began_at)}" * bool(began_at)
+        if count > 1:
+            latest.notes[kind] = f"{path} holds {count} {noun}s. Using the latest, {name}{when}."
+        last = max(starts, key=starts.__getitem__, default=run)
+        if began_at and last != run and starts[last] > began_at:
+            latest.outdated[kind] = (
+                f"The latest run in {path}, {last} from {utc_time(starts[last])}, has left no {noun}. {name}{when} "
+                "is an earlier run's."
+            )
+
+    if chosen := latest.capture:
+        describe("capture", "capture", len(captures), chosen.name, _run_of(chosen), _began_at(chosen))
+    if run := latest.run:
+        describe("run", "monitored run", len(runs), run.name, run.name, run.began_at)
+    return latest
+
+
+def _began_at(capture: CaptureSummary) -> float:
+    return capture.ranks[0].origin_ns / 1e9
+
+
+def _run_of(capture: CaptureSummary) -> str:
+    return capture.ranks[0].run or capture.name
+
+
+# For how long after a folder's last change a file may be growing, and one of our workers may be publishing.
+GROWING_SECONDS, PUBLISHING_SECONDS = 5, 300
+
+
+def while_arriving(capture: CaptureSummary, quiet_seconds: float) -> CaptureSummary:
+    """The capture as it is, unless it looks unfinished and its folder has changed of late."""
+    coming: list[int | None] = []
+    if quiet_seconds < PUBLISHING_SECONDS:
+        coming += [bad.rank for bad in capture.unreadable if bad.trace.endswith(MANIFEST_SUFFIX)]
+        coming += capture.missing_ranks * any(rank.run for rank in capture.ranks)
+    if quiet_seconds < GROWING_SECONDS:
+        coming += [bad.rank for bad in capture.unreadable] + [rank.rank for rank in capture.ranks if rank.is_cut]
+    if not coming:
+        return capture
+    numbers = sorted({rank for rank in coming if rank is not None})
+    who = f"{ranks_label(numbers)} {'is' if len(numbers) == 1 else 'are'}" if numbers else "A trace is"
+    return replace(
+        capture,
+        verdict=f"{who} still being written. The answer follows when all traces are here.",
+        warnings=[f"{who} still being written."],
+        unreadable=[bad for bad in capture.unreadable if bad.rank not in coming],
+        findings=[],
+        critical_path=[],
+        notes=[],
+        not_checked=[],
+        best_step_us=None,
+    )

@@ -15,15 +15,14 @@ from profiler.analysis.loading.stored import Result, read_stored_summary, summar
 from profiler.analysis.monitored_run import add_wall_clock, summarise_run
 from profiler.analysis.summary import MonitoredRun, Summary
 from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, try_of
-from profiler.errors import ProfilerError, describe
+from profiler.common.errors import ProfilerError, describe
+from profiler.common.urls import is_url
+from profiler.records.control import JobChannel
+from profiler.records.monitor_record import MonitorRecord, read_monitor_record
 from profiler.report.wording.whole_job import not_joined
-from profiler.store import places
-from profiler.store.archives import split_member
-from profiler.store.control import JobChannel
-from profiler.store.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
-from profiler.store.monitor_record import MonitorRecord, read_monitor_record
-from profiler.store.places import printable
-from profiler.urls import is_url
+from profiler.storage import file_systems
+from profiler.storage.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
+from profiler.storage.file_systems import printable, split_member
 
 # Below this many bytes on disk, starting processes takes longer than the work.
 _PARALLEL_BYTES = 4_000_000
@@ -44,7 +43,7 @@ def collect_summary(
     scheduler: str | None = None,
     progress: OnFractionDone | None = None,
 ) -> Summary:
-    place = places.absolute(path)
+    place = file_systems.absolute(path)
     if not is_url(place) and not os.path.exists((split_member(place) or (place,))[0]):
         raise ProfilerError(f"{place} does not exist. Give a trace file, a capture folder or a save_path.")
     found = discover(place)
@@ -92,7 +91,7 @@ def summarise_traces(
             else:
                 sizes[trace] = 1
                 with contextlib.suppress(OSError):
-                    sizes[trace] += places.file_size(trace)
+                    sizes[trace] += file_systems.file_size(trace)
         for path in orphaned_summaries(folder):
             if summary := read_stored_summary(path):
                 results[path] = summary

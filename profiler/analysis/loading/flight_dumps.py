@@ -10,21 +10,20 @@ from typing import Any
 import msgspec
 
 from profiler.analysis.detectors.deadlock import find_deadlock, has_waiting_ranks
-from profiler.analysis.loading.frames import lines_in
 from profiler.analysis.standings import Standing
 from profiler.analysis.summary import MonitoredRun
-from profiler.errors import ProfilerError, describe
-from profiler.ranks import MAX_RANK, format_ranks
+from profiler.common.errors import ProfilerError, describe
+from profiler.common.ranks import MAX_RANK, format_ranks
+from profiler.common.stacks import lines_in, name_line, own_line
+from profiler.records.monitor_record import calls_of, standing
 from profiler.report.wording import runs as wording
 from profiler.report.wording.hangs import hang_finding
 from profiler.report.wording.terms import Job
-from profiler.store.flight_entries import calls_of, standing
-from profiler.store.layout import rank_in_name
-from profiler.store.places import printable
-from profiler.store.plain_data import read_plain_data
-from profiler.user_code import name_line, own_line
+from profiler.storage.file_kinds import read_plain_data
+from profiler.storage.file_systems import printable
+from profiler.storage.layout import rank_in_name
 
-MOST_ENTRIES = 1_000_000
+MAX_ENTRIES = 1_000_000
 _DEFAULT_GROUP = "0"
 
 
@@ -97,8 +96,8 @@ def _read_run(files: dict[int, str], root: str, warnings: list[str]) -> Monitore
 
 def _read(path: str) -> _Dump:
     data = read_plain_data(path)
-    if isinstance(data, dict) and isinstance(data.get("entries"), list) and len(data["entries"]) > MOST_ENTRIES:
-        raise ProfilerError(f"It has more than the limit of {MOST_ENTRIES:,} entries. Lower TORCH_FR_BUFFER_SIZE.")
+    if isinstance(data, dict) and isinstance(data.get("entries"), list) and len(data["entries"]) > MAX_ENTRIES:
+        raise ProfilerError(f"It has more than the limit of {MAX_ENTRIES:,} entries. Lower TORCH_FR_BUFFER_SIZE.")
     try:
         return msgspec.convert(data, _Dump, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

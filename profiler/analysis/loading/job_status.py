@@ -12,18 +12,17 @@ from msgspec.structs import replace
 from profiler.analysis.monitored_run import judge_run
 from profiler.analysis.states import WELL, State, state_of_rank, state_of_run
 from profiler.analysis.summary import Finding, WallClock
-from profiler.analysis.thresholds import LEAST_GROWTH_POINTS
+from profiler.analysis.thresholds import MIN_GROWTH_POINTS
 from profiler.analysis.wall_clock import account_for, try_of
-from profiler.errors import ProfilerError, describe
-from profiler.ranks import parse_ranks
+from profiler.common.errors import ProfilerError, describe
+from profiler.common.ranks import parse_ranks
+from profiler.records.control import JobChannel, SeenStatus, Starting
+from profiler.records.monitor_record import MonitorRecord, read_monitor_record
 from profiler.report.wording.runs import status_verdict, still_starting
-from profiler.store.control import JobChannel, SeenStatus
-from profiler.store.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
-from profiler.store.monitor_record import MonitorRecord, read_monitor_record
-from profiler.store.places import printable, read_bytes
-from profiler.store.starting import Starting
+from profiler.storage.file_systems import printable, read_bytes
+from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
 
-_MOST_SUMMARY_BYTES = 64 << 20
+_MAX_SUMMARY_BYTES = 64 << 20
 
 
 class RankStatus(Struct, kw_only=True):
@@ -106,7 +105,7 @@ def _mfu(records_folder: str, record: MonitorRecord) -> float | None:
     for start, _ in reversed(record.captures) if steps and steps.total else ():
         path = f"{save_path}/{CAPTURE_NAME.format(run=record.run, step=start)}/{META_FOLDER}/{CAPTURE_SUMMARY}"
         with contextlib.suppress(OSError, ValueError, LookupError, msgspec.DecodeError):
-            stored = msgspec.json.decode(read_bytes(path, _MOST_SUMMARY_BYTES), type=_StoredRates).captures[0]
+            stored = msgspec.json.decode(read_bytes(path, _MAX_SUMMARY_BYTES), type=_StoredRates).captures[0]
             if stored.mfu and steps:
                 return round(stored.mfu * (stored.unrecorded_step_us or stored.step_us) * steps.count / steps.total, 4)
     return None
@@ -135,7 +134,7 @@ def _read_records(folder: str | None, warnings: list[str]) -> list[MonitorRecord
 
 def _thinned(record: MonitorRecord) -> MonitorRecord:
     """A status has no charts or percentiles, and thousands of ranks' would take a gigabyte."""
-    points, count = record.stretches, min(len(record.stretches), LEAST_GROWTH_POINTS)
+    points, count = record.stretches, min(len(record.stretches), MIN_GROWTH_POINTS)
     parts = [points[len(points) * at // count : len(points) * (at + 1) // count] for at in range(count)]
     record.stretches = [
         replace(part[-1], steps=sum(one.steps for one in part), total_us=sum(one.total_us for one in part))

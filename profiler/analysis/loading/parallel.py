@@ -10,8 +10,8 @@ from typing import Any
 import loky
 
 from profiler.analysis.loading.stored import Result, summarise_file, unreadable
-from profiler.errors import ProfilerError, describe, import_extra
-from profiler.urls import carrying_credentials
+from profiler.common.errors import ProfilerError, describe, import_extra
+from profiler.common.urls import carrying_credentials
 
 # The working folder may hold modules that shadow Python's own, so it stays off the path.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}

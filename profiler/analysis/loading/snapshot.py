@@ -7,21 +7,19 @@ from typing import Annotated, Any
 
 import msgspec
 
-from profiler.analysis.loading.frames import backward_node_in, lines_in
 from profiler.analysis.loading.stored import unreadable
-from profiler.analysis.memory_summary import PARTS, MemoryBudget
 from profiler.analysis.problems import MemoryAtPeak
-from profiler.analysis.rank_summary import Breakdown, Holder, Memory, RankSummary
+from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, MemoryBudget, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.thresholds import UNUSED_RESERVE
-from profiler.errors import ProfilerError, describe
+from profiler.common.errors import ProfilerError, describe
+from profiler.common.stacks import backward_node_in, lines_in, name_line, own_line, path_in_torch
 from profiler.report.wording.snapshots import describe_snapshot
-from profiler.store.layout import rank_in_name
-from profiler.store.places import printable
-from profiler.store.plain_data import read_plain_data
-from profiler.user_code import name_line, own_line, path_in_torch
+from profiler.storage.file_kinds import read_plain_data
+from profiler.storage.file_systems import printable
+from profiler.storage.layout import rank_in_name
 
-MOST_ENTRIES = 20_000_000
+MAX_ENTRIES = 20_000_000
 _HOLDERS, _TIMELINE_POINTS = 40, 400
 _NO_STACK = "(no stack was recorded)"
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -86,8 +84,8 @@ def _read(path: str) -> _Snapshot:
     data = read_plain_data(path)
     try:
         lists = [*data.get("device_traces", ()), *(segment.get("blocks", ()) for segment in data["segments"])]
-        if sum(map(len, lists)) > MOST_ENTRIES:
-            raise ProfilerError(f"It has more than the limit of {MOST_ENTRIES:,} entries. Record with max_entries.")
+        if sum(map(len, lists)) > MAX_ENTRIES:
+            raise ProfilerError(f"It has more than the limit of {MAX_ENTRIES:,} entries. Record with max_entries.")
         return msgspec.convert(data, _Snapshot, strict=False)
     except (msgspec.ValidationError, AttributeError, LookupError, TypeError, UnicodeError) as error:
         raise ProfilerError(f"It is no allocator snapshot ({error}). Give one from _dump_snapshot().") from None

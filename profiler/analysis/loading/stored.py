@@ -8,13 +8,13 @@ from profiler import __version__
 from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import SCHEMA_VERSION, Unreadable
-from profiler.errors import ProfilerError, describe
-from profiler.store import places
-from profiler.store.layout import rank_in_name
-from profiler.store.places import printable
+from profiler.common.errors import ProfilerError, describe
+from profiler.storage import file_systems
+from profiler.storage.file_systems import printable
+from profiler.storage.layout import rank_in_name
 from profiler.trace.formats import OnBytesRead, read_trace
 
-_MOST_BYTES = 512 << 20
+_MAX_BYTES = 512 << 20
 Result = RankSummary | Unreadable
 
 
@@ -37,13 +37,13 @@ def unreadable(trace: str, error: str) -> Unreadable:
 
 
 def save_summary(path: str, summary: RankSummary, trace_bytes: int) -> None:
-    places.write_bytes(path, msgspec.json.encode(StoredSummary(trace_bytes=trace_bytes, summary=summary)))
+    file_systems.write_bytes(path, msgspec.json.encode(StoredSummary(trace_bytes=trace_bytes, summary=summary)))
 
 
 def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | None:
     """None if it is damaged, or if `trace` has changed or this release would analyse it differently."""
     try:
-        stored = msgspec.json.decode(places.read_bytes(path, _MOST_BYTES), type=StoredSummary)
+        stored = msgspec.json.decode(file_systems.read_bytes(path, _MAX_BYTES), type=StoredSummary)
         if stored.format_version > SCHEMA_VERSION:
             return None
         if trace is None:
@@ -51,7 +51,7 @@ def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | No
             name = stored.summary.trace.rpartition("/")[2]
             stored.summary.trace = printable(f"{os.path.dirname(os.path.dirname(path))}/{name}")
             return stored.summary
-        if stored.written_by == __version__ and stored.trace_bytes == places.file_size(trace):
+        if stored.written_by == __version__ and stored.trace_bytes == file_systems.file_size(trace):
             stored.summary.trace = printable(trace)
             return stored.summary
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):

@@ -8,14 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from profiler.analysis.causes import COLUMN, COLUMNS, on_path
-from profiler.analysis.model.graph import NEED, Graph
-from profiler.analysis.model.links import Floats
+from profiler.analysis.model.graph import NEED, Floats, Graph
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.summary import PathPart
 
 # A rank with less than this of a cause's time on the path is not listed for it.
-_LEAST_SHARE_OF_RANK = 0.02
-_LEAST_SHARE_OF_STEP, _LEAST_SHARE_OF_CAUSE = 0.02, 0.25
+_MIN_SHARE_OF_RANK = 0.02
+_MIN_SHARE_OF_STEP, _MIN_SHARE_OF_CAUSE = 0.02, 0.25
 
 
 class Stretch(NamedTuple):
@@ -93,11 +92,11 @@ def path_parts(model: StepModel, times: Floats) -> list[PathPart]:
     for cause, left in by_cause.items():
         largest = sorted(by_place[cause].items(), key=lambda pair: -pair[1].total())
         for function, by_rank in largest if cause == "python" else ():
-            if by_rank.total() >= _LEAST_SHARE_OF_STEP * graph.step_us:
+            if by_rank.total() >= _MIN_SHARE_OF_STEP * graph.step_us:
                 part = np.bincount(list(by_rank), list(by_rank.values()), len(left)).astype(float)
                 parts.append(_part(model, cause, part, wheres[cause, function]))
                 left = np.maximum(left - part, 0)
-        is_placed = cause != "python" and largest and largest[0][1].total() >= _LEAST_SHARE_OF_CAUSE * left.sum()
+        is_placed = cause != "python" and largest and largest[0][1].total() >= _MIN_SHARE_OF_CAUSE * left.sum()
         if left.sum() >= 0.001:
             parts.append(_part(model, cause, left, wheres[cause, largest[0][0]] if is_placed else None))
     if model.is_unrecorded:
@@ -132,5 +131,5 @@ def _add_unrecorded_times(model: StepModel, parts: list[PathPart], recorded: Flo
 
 
 def _part(model: StepModel, cause: str, by_rank: Floats, where: str | None) -> PathPart:
-    ranks = [model.ranks[at].number for at in np.flatnonzero(by_rank >= _LEAST_SHARE_OF_RANK * by_rank.max())]
+    ranks = [model.ranks[at].number for at in np.flatnonzero(by_rank >= _MIN_SHARE_OF_RANK * by_rank.max())]
     return PathPart(cause, round(float(by_rank.sum()), 3), ranks, where)

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from profiler.analysis.computation_summary import Saving
+from profiler.analysis.rank.collectives import build_skeleton
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.skeleton import build_skeleton
-from profiler.analysis.rank_summary import RankSummary, Skeleton
+from profiler.analysis.rank_summary import RankSummary, Saving, Skeleton
 
 
 def skeleton_from_totals(rank: RankSummary) -> Skeleton:

@@ -1,18 +1,94 @@
-"""What every detector draws on: the ranks, their graph, and the job as it runs unrecorded."""
+"""
+What every detector draws on: the ranks, their graph, and the job as it runs unrecorded.
+
+What detectors know of a rank beyond its times. A trace and a monitor's record both give it.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
 
 import numpy as np
+from msgspec import structs
 
 from profiler.analysis import thresholds
-from profiler.analysis.causes import COLUMN, columns
-from profiler.analysis.model.graph import Graph
-from profiler.analysis.model.links import Floats
-from profiler.analysis.model.replay import Replay, Scenario
-from profiler.analysis.rank_facts import RankFacts
+from profiler.analysis.causes import COLUMN, COMPUTE, columns
+from profiler.analysis.model.graph import Floats, Graph, Replay, Scenario
+from profiler.analysis.rank_summary import Place, RankSummary, Symptom
+from profiler.records.manifest import CoreUse
+from profiler.records.monitor_record import GpuHealth
+from profiler.trace import classify
+
+PASSES = ("forward", "backward", "optimizer")
+
+
+@dataclass(kw_only=True)
+class RankFacts:
+    number: int
+    host: str | None
+    on_device: bool
+    places: dict[str, list[Place]]
+    """By cause."""
+    phases_us: dict[str, float]
+    starved_share: float
+    core_use: CoreUse | None
+    loader: str | None
+    """`no_workers`, `no_data_loader`, a `LoaderTrouble.kind`, or None where it is not known."""
+    workers: int | None = None
+    symptoms: dict[str, Symptom] = field(default_factory=dict)
+    trace: RankSummary | None = None
+    gpu: GpuHealth | None = None
+    device_slowness: float | None = None
+    """From the monitor: its kernels' time over its peers'."""
+    is_speed_from_optimizer: bool = False
+
+    def places_of(self, *causes: str) -> list[Place]:
+        """Largest first, with one for each function."""
+        joined: dict[str, Place] = {}
+        every = [place for cause in causes for place in self.places.get(cause, ())]
+        for place in sorted(every, key=lambda place: -place.time_us):
+            if first := joined.get(place.function):
+                place = structs.replace(
+                    first, time_us=first.time_us + place.time_us, samples=first.samples + place.samples
+                )
+            joined[place.function] = place
+        return sorted(joined.values(), key=lambda place: -place.time_us)
+
+    def time_at(self, function: str, *causes: str) -> float:
+        return sum(one.time_us for cause in causes for one in self.places.get(cause, ()) if one.function == function)
+
+    def symptom(self, cause: str) -> Symptom:
+        return self.symptoms.get(cause, Symptom())
+
+
+def facts_of_trace(rank: RankSummary) -> RankFacts:
+    return RankFacts(
+        number=rank.number,
+        host=rank.host,
+        on_device=rank.device is not None,
+        places=rank.places,
+        phases_us={phase: rank.breakdown.of(phase) for phase in PASSES},
+        starved_share=min(rank.starved_share or 0, 1),
+        core_use=rank.core_use,
+        loader=loader_kind(rank),
+        workers=rank.loader.workers if rank.loader else None,
+        symptoms=rank.symptoms,
+        trace=rank,
+    )
+
+
+def with_parts(cause: str) -> tuple[str, ...]:
+    return COMPUTE if cause == "compute" else (cause,)
+
+
+def loader_kind(rank: RankSummary) -> str | None:
+    waits = rank.symptoms.get("data_loading")
+    if rank.loader or waits is None:
+        return rank.loader.kind if rank.loader else None
+    if classify.is_loading_without_workers(waits.culprit):
+        return "no_workers"
+    return None if classify.is_data_loader(waits.culprit) else "no_data_loader"
 
 
 @dataclass(kw_only=True)
@@ -38,7 +114,7 @@ class StepModel:
         """By rank and column."""
         # Workers that keep a rank waiting deliver no faster when the rest of its step gets shorter.
         has_workers = np.array([rank.loader in ("few_workers", "not_followed") for rank in self.ranks])
-        waits = self.means[:, COLUMN["data_loading"]] >= thresholds.LEAST_GAIN * self.step_us
+        waits = self.means[:, COLUMN["data_loading"]] >= thresholds.MIN_GAIN * self.step_us
         self.job = replace(self.job, loader_us=self.step_us * (has_workers & waits))
 
     @property
@@ -59,8 +135,8 @@ class StepModel:
     def least_us(self, share: float, spread_us: float = math.inf) -> float:
         """That share of the step, or more where noise could explain it. `spread_us` is a time's standard error."""
         noise = thresholds.DEVICE_NOISE_US if self.on_device else thresholds.HOST_NOISE_US
-        if self.times.shape[1] >= thresholds.LEAST_REPETITIONS:
-            noise = min(noise, thresholds.LEAST_GAIN_US + thresholds.STANDARD_ERRORS * spread_us)
+        if self.times.shape[1] >= thresholds.MIN_REPETITIONS:
+            noise = min(noise, thresholds.MIN_GAIN_US + thresholds.STANDARD_ERRORS * spread_us)
         return max(share * self.step_us, noise)
 
     def share(self, time_us: float) -> float:

@@ -11,8 +11,8 @@ from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Device, Kernel, Launcher
 from profiler.trace import classify
+from profiler.trace.classify import kernel_kind
 from profiler.trace.table import EventTable, Ints
-from profiler.trace.work_kinds import kernel_kind
 
 
 def summarise_device(activity: Activity) -> Device | None:

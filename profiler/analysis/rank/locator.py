@@ -1,30 +1,146 @@
-"""Where in the code an operator was called, or a moment was spent.
+"""
+Where in the code an operator was called, or a moment was spent.
 
 A sample gives a line. Torch's stacks give only a function: the line in their names is not the one that was running.
 Our own captures add the line of each call.
 Without either, the range around it is the best that a trace has.
+
+Name what torch.compile generates by the function that it was compiled from. Torch names it by a hash.
+
+Why a rank waits for its DataLoader.
+
+The stack samples of one of our own captures, on the trace's clock.
 """
 
 import contextlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 
+import msgspec
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.compiled_code import name_compiled_graphs
+from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import CallTree, on_axis
-from profiler.analysis.rank.sampled import Sampled
-from profiler.analysis.stack_names import Spot
+from profiler.analysis.rank_summary import LoaderTrouble
+from profiler.common.stack_names import Spot, StackNames
+from profiler.common.stacks import FileNames, is_user_code
+from profiler.records.capture_notes import NO_STACK, Samples
+from profiler.records.compile_history import CompileHistory
 from profiler.trace import classify
 from profiler.trace.classify import Kind
-from profiler.trace.table import Ints
-from profiler.user_code import FileNames, is_user_code
+from profiler.trace.table import EventTable, Ints
+
+_ENOUGH_SAMPLES = 5
+_NEARLY_ALL = 0.8
+
+
+@dataclass
+class Sampled:
+    samples: Samples
+    names: StackNames
+    at: Ints
+    since: Ints
+    """When the sample before was taken."""
+    weight: Ints
+    stack: Ints
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def works_alone(self) -> bool:
+        return len(self.at) >= _ENOUGH_SAMPLES and not self.samples.busy_threads
+
+    def waits_for_requests(self, time: Intervals) -> bool:
+        """Whether nearly all samples in that time stand in a wait for a socket or a queue."""
+        weight = self.weight * time.holds(self.at)
+        waiting = [stack for stack in np.unique(self.stack).tolist() if self.names.waits_for_requests(stack)]
+        return bool(weight[np.isin(self.stack, waiting)].sum() > _NEARLY_ALL * weight.sum())
+
+
+def read_samples(table: EventTable) -> Sampled:
+    """Without samples, or with damaged ones, the result has none."""
+    try:
+        return _on_clock(msgspec.convert(table.meta("stepProfiler", "samples", dict) or {}, Samples), table)
+    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        sampled = _on_clock(Samples(), table)
+        sampled.warnings.append(f"Its stack samples are damaged ({error}), so findings name no line.")
+        return sampled
+
+
+def _on_clock(samples: Samples, table: EventTable) -> Sampled:
+    count = len(samples.stack)
+    noted = [*(wait.sample for wait in samples.loader_waits), *(busy.sample for busy in samples.busy_threads)]
+    if {len(samples.after_ns), len(samples.weight_ns)} != {count} or not all(0 <= number < count for number in noted):
+        raise ValueError("their columns differ in length")
+    times = np.maximum.accumulate(np.array([0, *samples.after_ns], np.int64))
+    times += samples.began_ns - table.base_ns - table.origin_ns
+    weights = Counter[int]()
+    for stack, weight in zip(samples.stack, samples.weight_ns, strict=True):
+        weights[stack] += weight
+    names = StackNames(samples.stacks, samples.loop_stack, weights)
+    return Sampled(samples, names, times[1:], times[:-1], *np.array([samples.weight_ns, samples.stack], np.int64))
+
+
+_MOST = 0.7
+_STEPS_FOR_A_PATTERN = 3
+
+
+def find_loader_trouble(sampled: Sampled, waiting: Intervals, steps: int) -> LoaderTrouble | None:
+    """None unless the samples show that most of the waiting was for workers."""
+    is_waiting, weight = waiting.holds(sampled.at), sampled.weight
+    waits = [wait for wait in sampled.samples.loader_waits if is_waiting[wait.sample]]
+    stacks = [stack for stack in set(sampled.samples.stack) if sampled.names.starts_or_ends_workers(stack)]
+    by_batch = Counter[int]({0: int(weight[is_waiting & np.isin(sampled.stack, stacks)].sum())})
+    for wait in waits:
+        by_batch[wait.batch] += int(weight[wait.sample])
+    if 2 * by_batch.total() <= weight[is_waiting].sum():
+        return None
+    workers = max((wait.workers for wait in waits), default=None)
+    if by_batch[0] >= _MOST * by_batch.total():
+        return LoaderTrouble("epoch_start", workers)
+    answered = [wait for wait in waits if wait.batch and wait.busy_workers is not None]
+    if not answered:
+        return LoaderTrouble("not_followed", workers)
+    if others := [((wait.busy_workers or 0) - 1) / (wait.workers - 1) for wait in answered if wait.workers > 1]:
+        # Behind one slow sample, the other workers finish their batches and then stand idle.
+        is_one_sample = fmean(others) < 0.5
+    elif steps >= _STEPS_FOR_A_PATTERN:
+        # A worker that is always a little too slow gets ahead once recording slows the job, after one short wait.
+        is_one_sample = max(by_batch.values()) >= max(_MOST * by_batch.total(), weight.sum() / steps)
+    else:
+        return None
+    if 2 * sum(wait.stack == NO_STACK for wait in answered) > len(answered):
+        return LoaderTrouble("handing_over", workers)
+    return LoaderTrouble("slow_sample" if is_one_sample else "few_workers", workers)
+
+
+def name_compiled_graphs(activity: Activity) -> dict[int, str]:
+    """By the index of each `## Call CompiledFxGraph` name, a label such as `model.py:12 in forward (compiled)`."""
+    table, host = activity.table, activity.host
+    calls = np.flatnonzero(activity.host_named(classify.is_compiled_graph_call))
+    names, first = np.unique(host.name[calls], return_index=True)
+    if not len(names):
+        return {}
+    is_region, sequence = activity.host_named(classify.compiled_region), table.sequence[host.rows]
+    is_backward = activity.host_named(classify.is_backward)
+    history = table.noted("compiled", CompileHistory)
+    wheres = {function.frame: function.where for function in history.functions} if history else {}
+    labels = {}
+    for name, call, node in zip(names.tolist(), calls[first], host.nearest(calls[first], is_backward), strict=True):
+        forward = np.flatnonzero((sequence == sequence[node]) & (sequence >= 0) & ~is_backward) if node >= 0 else [call]
+        regions = [region for region in host.nearest(np.array(forward, np.int64), is_region) if region >= 0]
+        found = classify.compiled_region(table.names[host.name[regions[-1]]]) if regions else None
+        where = (wheres.get(int(found[1])) or f"compiled region {found[1]}") if found else "a compiled function"
+        labels[name] = f"{where} (compiled {'backward' if node >= 0 else 'forward'})"
+    return labels
+
 
 NOWHERE = -1
 _FRAME = re.compile(r"(.+\.py)\(\d+\): (.+)")
-_MOST_CALLERS = 6
+_MAX_CALLERS = 6
 
 
 class Locator:
@@ -158,7 +274,7 @@ class Locator:
 
     def _function(self, node: int) -> Spot:
         names: list[str] = []
-        while node >= 0 and len(names) <= _MOST_CALLERS:
+        while node >= 0 and len(names) <= _MAX_CALLERS:
             if frame := _user_frame(self._table.names[self.functions.name[node]]):
                 names.append(self._files.name_line(frame[1], None, frame[2]))
             node = self.functions.parent[node]

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from profiler.analysis.hardware.operator_costs import cost_of
 from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.operator_costs import cost_of
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Operator, OperatorShape
-from profiler.trace.classify import Kind
+from profiler.trace.classify import HEAVY_KINDS, Kind, operator_kind
 from profiler.trace.table import ARGUMENTS_MARK, Ints
-from profiler.trace.work_kinds import HEAVY_KINDS, operator_kind
 
 MAX_SHAPES = 500
 

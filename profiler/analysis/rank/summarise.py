@@ -6,34 +6,26 @@ import msgspec
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.causes import Causes, find_causes
-from profiler.analysis.rank.collectives import list_collectives
+from profiler.analysis.rank.causes import Causes, explain_gaps, find_causes
+from profiler.analysis.rank.code_times import Modules, python_calls, summarise_sources
+from profiler.analysis.rank.collectives import build_skeleton, list_collectives
 from profiler.analysis.rank.computation.account import Computation
 from profiler.analysis.rank.device import device_name, summarise_device, summarise_kernels
-from profiler.analysis.rank.evidence import gather_evidence
+from profiler.analysis.rank.evidence import find_places, gather_evidence
 from profiler.analysis.rank.generation import causes_by_kind, find_generation
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.loader import find_loader_trouble
-from profiler.analysis.rank.locator import Locator
-from profiler.analysis.rank.memory.account import MemoryAccount
-from profiler.analysis.rank.modules import Modules
+from profiler.analysis.rank.locator import Locator, find_loader_trouble, read_samples
+from profiler.analysis.rank.memory import MemoryAccount
 from profiler.analysis.rank.operators import summarise_operators
-from profiler.analysis.rank.other_threads import explain_gaps
-from profiler.analysis.rank.phases import split_steps
-from profiler.analysis.rank.places import find_places
-from profiler.analysis.rank.program_parts import find_loops, split_off_loops, split_off_optimizer
-from profiler.analysis.rank.python_calls import python_calls
-from profiler.analysis.rank.sampled import read_samples
-from profiler.analysis.rank.skeleton import build_skeleton
-from profiler.analysis.rank.sources import summarise_sources
+from profiler.analysis.rank.phases import find_loops, split_off_loops, split_off_optimizer, split_steps
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton
-from profiler.figures import duration
-from profiler.ranks import MAX_RANK
-from profiler.store.compile_history import CompileHistory
-from profiler.store.layout import worker_in_name
-from profiler.store.manifest import CoreUse, Crowding
+from profiler.common.ranks import MAX_RANK
+from profiler.common.units import duration
+from profiler.records.compile_history import CompileHistory
+from profiler.records.manifest import CoreUse, Crowding
+from profiler.storage.layout import worker_in_name
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable

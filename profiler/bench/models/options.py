@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, convert
 
-from profiler.config.building import read_values
-from profiler.config.documents import Block, read_document
-from profiler.config.interpolation import Interpolator
+from profiler.common.errors import ConfigError
+from profiler.config.documents import Block, Interpolator, read_document
+from profiler.config.loading import read_values
 from profiler.config.schema import Count, PositiveCount
 from profiler.config.values import Location
-from profiler.errors import ConfigError
 
 Task = Literal["classification", "embedding", "text-generation", "token-classification", "question-answering"]
 Backend = Literal["pytorch", "compile", "onnx", "tensorrt"]

@@ -12,17 +12,13 @@ from typing import Any
 
 import torch
 
-from profiler.bench.conditions import controlled, describe_machine, require_device
-from profiler.bench.measuring import measure
-from profiler.bench.models.checking import OutputCheck
-from profiler.bench.models.generating import Generator
-from profiler.bench.models.onnx_engine import PROVIDERS, OnnxRuntime
-from profiler.bench.models.onnx_export import OnnxFiles
+from profiler.bench.measuring import controlled, describe_machine, measure, require_device
+from profiler.bench.models.onnx_engine import PROVIDERS, OnnxFiles, OnnxRuntime
 from profiler.bench.models.options import BenchOptions
 from profiler.bench.models.results import Row
-from profiler.bench.models.subject import load_subject
-from profiler.bench.models.torch_engines import Compiled, Eager, Engine
-from profiler.errors import describe
+from profiler.bench.models.subject import OutputCheck, load_subject
+from profiler.bench.models.torch_engines import Compiled, Eager, Engine, Generator
+from profiler.common.errors import describe
 
 _CHECKED_SAMPLES = 16
 _ENGINE_NAMES = {"pytorch": "torch", "compile": "torch.compile", "onnx": "onnxruntime", "tensorrt": "onnxruntime"}

@@ -20,20 +20,18 @@ from typing import Any, NamedTuple
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from profiler.capture.guard import Guard, Undo
+from profiler.capture.private.threads import current_frames, frames_from, locals_of, stack_of_thread, start_thread
 from profiler.capture.probes.probe import Probe, Site, wrap
-from profiler.capture.process.frames import current_frames, frames_from, locals_of, stack_of_thread
-from profiler.capture.process.guard import Guard
-from profiler.capture.process.patch import Undo
-from profiler.capture.process.threads import start_thread
-from profiler.user_code import OUR_FOLDER, Frame, Stack
+from profiler.common.stacks import OUR_FOLDER, Frame, Stack
 
 _NAME, _SECRET = os.urandom(8).hex(), os.urandom(16)
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
 _FETCHER_FILE = _utils.fetch.__file__
 _FOLLOWING = "Following the DataLoader's workers"
-_MOST_BYTES = 1 << 17
-_MOST_ASKED = 8
-_MOST_FRAMES_BELOW_THE_WAIT = 16
+_MAX_BYTES = 1 << 17
+_MAX_ASKED = 8
+_MAX_FRAMES_BELOW_THE_WAIT = 16
 _ANSWER_SECONDS = 0.02
 
 
@@ -122,9 +120,9 @@ def batch_size_of(batches: Any) -> int | None:
 
 def awaited_loader(thread: int, stack: Stack) -> AwaitedLoader | None:
     """None unless the thread, which has just had this stack, is waiting for workers."""
-    if not any(frame.function == _WAITS_FOR_WORKERS.co_name for frame in stack[-_MOST_FRAMES_BELOW_THE_WAIT:]):
+    if not any(frame.function == _WAITS_FOR_WORKERS.co_name for frame in stack[-_MAX_FRAMES_BELOW_THE_WAIT:]):
         return None
-    for caller in frames_from(current_frames().get(thread), _MOST_FRAMES_BELOW_THE_WAIT):
+    for caller in frames_from(current_frames().get(thread), _MAX_FRAMES_BELOW_THE_WAIT):
         if caller.f_code is _WAITS_FOR_WORKERS:
             with contextlib.suppress(AttributeError, LookupError, ValueError):  # The thread has gone on meanwhile.
                 batches = locals_of(caller)["self"]
@@ -140,7 +138,7 @@ class WorkerStacks:
         self._socket: socket.socket | None = None
 
     def ask(self, loader: AwaitedLoader) -> Wait:
-        asked, answers = loader.processes[:_MOST_ASKED], dict[int, Stack]()
+        asked, answers = loader.processes[:_MAX_ASKED], dict[int, Stack]()
         with contextlib.suppress(OSError, ValueError):
             answers = self._answers(asked, str(loader.batch))
         # One that does not answer in time is inside native code.
@@ -165,7 +163,7 @@ class WorkerStacks:
         waiting, until = select.poll(), time.monotonic() + _ANSWER_SECONDS
         waiting.register(self._socket, select.POLLIN)
         while (left := until - time.monotonic()) > 0 and waiting.poll(left * 1e3 * (len(answers) < len(asked))):
-            answer, sender = self._socket.recvfrom(_MOST_BYTES)
+            answer, sender = self._socket.recvfrom(_MAX_BYTES)
             if sender in asked and (said := json.loads(answer))[0] == subject:
                 answers[asked[sender]] = [Frame(*frame) for frame in said[1]]
         return answers

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from profiler.capture.owners import Owners
-from profiler.schedule import Window
-from profiler.store.layout import RankFiles
-from profiler.store.manifest import Manifest
+from profiler.capture.tracked_models import TrackedModels
+from profiler.records.manifest import Manifest
+from profiler.records.schedule import Window
+from profiler.storage.layout import RankFiles
 
 
 class RawResult(Protocol):
@@ -33,7 +33,7 @@ class Recorder:
 
     marks_steps = True
     """`record()` marks its one step itself, so that our own start and stop are no part of it."""
-    owners = Owners()
+    owners = TrackedModels()
     """The Profiler puts its own here."""
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:

@@ -1,9 +1,20 @@
-"""Recording with torch.profiler."""
+"""
+Recording with torch.profiler.
+
+What torch.profiler has recorded, from its stop until it has been exported and freed.
+
+Learn that another profiler is about to start, from start() to stop(). Torch 2.6 refuses a second one instead.
+"""
 
 import contextlib
+import gc
+import os
+import re
+import tempfile
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,40 +22,135 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.autograd import profiler as autograd_profiler
 from torch.profiler import ProfilerActivity
 
-from profiler import host_memory
-from profiler.accelerators import used_accelerators
 from profiler.capture import devices
-from profiler.capture.process.exit_and_fork import set_children_would_hang
-from profiler.capture.process.native_exit import skip_native_destructors_at_exit
-from profiler.capture.recorders.attention_masks import AttentionMasks
+from profiler.capture.collectors.collectives import CollectiveNotes
+from profiler.capture.collectors.compile import CompileLog
+from profiler.capture.collectors.generation import GenerationMarks
+from profiler.capture.collectors.memory import MemoryNotes
+from profiler.capture.collectors.padding import AttentionMasks
+from profiler.capture.collectors.stack_samples import PythonSamples
+from profiler.capture.private import torch_profiler as internals
+from profiler.capture.private.distributed import gloo_groups, sees_all_host_collectives
+from profiler.capture.private.exit_and_fork import set_children_would_hang, skip_native_destructors_at_exit
+from profiler.capture.private.libtorch import (
+    can_cut_off_work,
+    cut_off_handed_on_work,
+    end_config_thread,
+    find_native_result,
+)
+from profiler.capture.private.torch_profiler import (
+    OpenRanges,
+    RangeNames,
+    abandon,
+    describe_calls,
+    detaching_cupti,
+    new_profile,
+    start_at,
+    step_to,
+    stop_recording_in_child,
+    window_schedule,
+)
+from profiler.capture.probes.probe import Call
+from profiler.capture.probes.torch_calls import PROFILER_STARTS
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.recorders.collective_notes import CollectiveNotes
-from profiler.capture.recorders.generation_marks import GenerationMarks
-from profiler.capture.recorders.kineto_result import KinetoResult
-from profiler.capture.recorders.memory_notes import MemoryNotes
-from profiler.capture.recorders.other_profilers import OtherProfilers
-from profiler.capture.recorders.python_samples import PythonSamples
-from profiler.capture.torch_compat import profile_internals as internals
-from profiler.capture.torch_compat.compile_log import CompileLog
-from profiler.capture.torch_compat.config_thread import end_config_thread
-from profiler.capture.torch_compat.cupti_teardown import detaching_cupti
-from profiler.capture.torch_compat.flight_recorder import sees_all_host_collectives
-from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
-from profiler.capture.torch_compat.open_ranges import OpenRanges
-from profiler.capture.torch_compat.process_groups import gloo_groups
-from profiler.capture.torch_compat.python_calls import describe_calls
-from profiler.capture.torch_compat.range_names import RangeNames
-from profiler.capture.torch_compat.stranded_profiler import abandon, stop_recording_in_child
-from profiler.capture.torch_compat.thread_state import can_cut_off_work, cut_off_handed_on_work
-from profiler.capture.torch_compat.without_inductor import new_profile
+from profiler.common import host
+from profiler.common.errors import ProfilerError
+from profiler.common.host import used_accelerators
+from profiler.common.logs import log
 from profiler.config.schema import StaticParam
-from profiler.errors import ProfilerError
-from profiler.logs import log
-from profiler.schedule import Window
-from profiler.store.layout import RankFiles
-from profiler.store.manifest import Manifest
+from profiler.records.manifest import Manifest
+from profiler.records.schedule import Window
+from profiler.storage.layout import RankFiles
+
+
+class OtherProfilers:
+    def __init__(self, is_ours: Callable[[Any], bool]) -> None:
+        self.starts = 0
+        self._is_ours = is_ours
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._make_way: Callable[[], None] | None = None
+        self._subscriptions = contextlib.ExitStack()
+
+    def watch(self, make_way: Callable[[], None]) -> None:
+        self._make_way = make_way
+        # Torch keeps no list of profilers that are warming up, so we search the heap for instances of their class.
+        profile = autograd_profiler.profile
+        self._seen.update(other for other in gc.get_referrers(profile) if type(other) is profile)
+        for probe in PROFILER_STARTS:
+            self._subscriptions.callback(probe.observe("Making way for another profiler", self._on_start))
+
+    def unwatch(self) -> None:
+        self._make_way = None
+        self._subscriptions.close()
+
+    def at_work(self) -> bool:
+        return any(
+            getattr(other, "entered", False)
+            and getattr(other, "kineto_results", True) is None
+            and not self._is_ours(other)
+            for other in list(self._seen)
+        )
+
+    def _on_start(self, call: Call) -> Iterator[None]:
+        other = call.args[0]
+        if not self._make_way or self._is_ours(other):
+            return
+        self._seen.add(other)
+        self._make_way()
+        self.starts += 1
+        yield
+        if not call.has_returned:  # Older releases refuse it, and then it has taken nothing.
+            self.starts -= 1
+            self._seen.discard(other)
+
+
+_PATH_TORCH_MANGLES = re.compile(r"[^ !#-\[\]-~]")
+
+
+class KinetoResult:
+    def __init__(self, profile: Any, may_leave_thread: bool) -> None:
+        if internals.was_taken_over(profile):
+            raise ProfilerError("another profiler took over the recording. Run one profiler at a time")
+        self._profile = profile
+        self._native = find_native_result(profile) if may_leave_thread else None
+        self.can_leave_thread = self._native is not None
+
+    def export(self, path: Path) -> bool:
+        with _plain_alias(path) as alias:
+            (self._native.save if self._native else self._profile.export_chrome_trace)(alias)
+        return _looks_whole(path)
+
+    def free(self) -> None:
+        native, self._native = self._native, None
+        if native:
+            native.free()
+        internals.drop_events(self._profile)
+
+
+@contextlib.contextmanager
+def _plain_alias(path: Path) -> Iterator[str]:
+    if not _PATH_TORCH_MANGLES.search(str(path)):
+        yield str(path)
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        link = Path(temporary, "folder")
+        link.symlink_to(path.parent)
+        yield str(link / path.name)
+
+
+def _looks_whole(path: Path) -> bool:
+    """A failed export returns normally, with no file or a cut one."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 65536, 0))
+            tail = file.read()
+    except OSError:
+        return False
+    return b'"traceName"' in tail and tail.rstrip().endswith(b"}")
+
 
 _BUFFERS_FULL = (
     "the buffers for the device's events are full. Capture fewer steps, or put ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=1024 "
@@ -207,7 +313,7 @@ class KinetoRecorder(Recorder):
     def take_result(self, in_background: bool | None) -> KinetoResult:
         may_leave_thread = not self._has_device if in_background is None else in_background
         # Running out of address space raises a C++ exception, which only torch's own wrapper can survive.
-        result = KinetoResult(self._profile, may_leave_thread and host_memory.address_space_limit() is None)
+        result = KinetoResult(self._profile, may_leave_thread and host.address_space_limit() is None)
         self._profile = None
         return result
 
@@ -276,7 +382,7 @@ def _spare_bytes(world_size: int) -> int | None:
     with contextlib.suppress(RuntimeError, OSError):  # An allocator that the job has plugged in keeps no statistics.
         if any(used_accelerators(torch)):
             return devices.spare_bytes_at_peak(devices.accelerator())
-        return max(host_memory.spare_bytes(host_memory.ranks_on_host(world_size)), 0)
+        return max(host.spare_bytes(host.ranks_on_host(world_size)), 0)
     return None
 
 

@@ -10,13 +10,18 @@ from typing import Any
 
 import torch
 
-from profiler.capture.process.exit_and_fork import set_children_would_hang
+from profiler.capture.private.exit_and_fork import set_children_would_hang
+from profiler.capture.private.torch_profiler import (
+    abandon_npu_profile,
+    npu_experimental_config,
+    start_at,
+    step_to,
+    window_schedule,
+)
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.torch_compat.global_steps import start_at, step_to, window_schedule
-from profiler.capture.torch_compat.profile_internals import abandon_npu_profile, npu_experimental_config
-from profiler.errors import ConfigError
-from profiler.schedule import Window
-from profiler.store.layout import RankFiles
+from profiler.common.errors import ConfigError
+from profiler.records.schedule import Window
+from profiler.storage.layout import RankFiles
 
 _NO_OUTPUT = (
     "torch_npu wrote nothing. It raises no errors, so look for its own in the job's log. It also records nothing in a "

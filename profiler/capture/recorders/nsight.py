@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from profiler.accelerators import available_accelerators
+from profiler.capture.private.torch_profiler import marking_operators
 from profiler.capture.recorders.base import Ending, Recorder
-from profiler.capture.torch_compat.nvtx_operators import marking_operators
-from profiler.errors import ConfigError, ProfilerError
-from profiler.schedule import Window
-from profiler.store.layout import RankFiles
+from profiler.common.errors import ConfigError, ProfilerError
+from profiler.common.host import available_accelerators
+from profiler.records.schedule import Window
+from profiler.storage.layout import RankFiles
 from profiler.trace.classify import STEP_PREFIX
 
 _SET_BY_NSYS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")

@@ -1,11 +1,11 @@
 """What is said of torch.compile's recompiles and graph breaks."""
 
 from profiler.analysis.problems import EagerFallBack, GraphBreaks
-from profiler.plurals import counted
+from profiler.common.units import counted
+from profiler.records.compile_history import CompiledFunction, GraphBreak
 from profiler.report.wording.terms import Job, Words
-from profiler.store.compile_history import CompiledFunction, GraphBreak
 
-_MOST_BREAKS = 6
+_MAX_BREAKS = 6
 
 
 def recompiled(function: CompiledFunction) -> str:
@@ -20,7 +20,7 @@ def failed_guard(function: CompiledFunction) -> str:
 
 
 def each_break(breaks: list[GraphBreak]) -> list[str]:
-    return [f"The graph breaks at {one.where}: {one.reason}." for one in breaks[:_MOST_BREAKS]]
+    return [f"The graph breaks at {one.where}: {one.reason}." for one in breaks[:_MAX_BREAKS]]
 
 
 def fall_back(problem: EagerFallBack, job: Job) -> Words:

@@ -3,15 +3,13 @@
 from collections import Counter
 
 from profiler.analysis import thresholds
-from profiler.analysis.computation_summary import Recomputation, Roofline
 from profiler.analysis.problems import SmallBatch, Waste
-from profiler.analysis.rank_summary import RankSummary
-from profiler.figures import duration, flop_rate, size
-from profiler.plurals import counted
+from profiler.analysis.rank_summary import RankSummary, Recomputation, Roofline
+from profiler.common.units import counted, duration, flop_rate, size
 from profiler.report.wording.terms import Job, Words, at, shortened, takes
 
 _LISTED_KINDS, _LISTED_NAMES = 5, 3
-_LEAST_JUDGED, _LEAST_COMPARED = 0.25, 3
+_MIN_JUDGED, _MIN_COMPARED = 0.25, 3
 _WHAT = {
     "no_tensor_cores": "matmuls, convolutions or attention run in fp32 and leave the tensor cores unused, such as {}",
     "misaligned": "matmuls have sizes that do not suit the tensor cores, such as {}",
@@ -35,7 +33,7 @@ def waste(problem: Waste, job: Job) -> Words:
         evidence.append(f"Batches are up to {widest:,} tokens wide, and the longest text has {longest:,}.")
         return f"{job.on(problem.ranks, what)}{at(problem.place)}.", evidence
     if trace.recomputation and problem.column == "recomputation":
-        is_doubled = trace.recomputation.repeated >= thresholds.LEAST_SHARE_OF_CAUSE
+        is_doubled = trace.recomputation.repeated >= thresholds.MIN_SHARE_OF_CAUSE
         what = "activation checkpointing runs the forward pass again during the backward pass"
         what += ", and for some layers twice" * is_doubled
         evidence.append(_room_for_activations(trace.recomputation))
@@ -77,9 +75,9 @@ def larger_batch(problem: SmallBatch) -> str:
 def nearness(rank: RankSummary, job: Job) -> str:
     """A sentence on the roofline. Empty if too little could be judged."""
     roofline = rank.roofline
-    if roofline is None or roofline.judged_us <= _LEAST_JUDGED * roofline.unjudged_us:
+    if roofline is None or roofline.judged_us <= _MIN_JUDGED * roofline.unjudged_us:
         return ""
-    if roofline.rates.source == "best_seen" and len(roofline.operators) < _LEAST_COMPARED:
+    if roofline.rates.source == "best_seen" and len(roofline.operators) < _MIN_COMPARED:
         return ""
     whole, device = roofline.judged_us + roofline.unjudged_us, _device(rank, job)
     which = (
@@ -110,7 +108,7 @@ def largest_kernels(rank: RankSummary) -> str:
 def not_checked(rank: RankSummary, job: Job) -> list[str]:
     """Each completes "Not checked: ..."."""
     roofline, lines = rank.roofline, []
-    if roofline and roofline.unjudged_us >= thresholds.LEAST_COMMON_SHARE * (
+    if roofline and roofline.unjudged_us >= thresholds.MIN_COMMON_SHARE * (
         whole := roofline.judged_us + roofline.unjudged_us
     ):
         names = ", ".join(shortened(name, 50) for name, _ in roofline.unjudged[:2])

@@ -1,8 +1,7 @@
 """What a rank does with the time that it loses to one cause."""
 
 from profiler.analysis.problems import Cost, CrowdedCores
-from profiler.figures import duration
-from profiler.plurals import counted
+from profiler.common.units import counted, duration
 from profiler.report.wording import compiling
 from profiler.report.wording.terms import Job, Words, at, takes
 

@@ -16,11 +16,11 @@ from profiler.analysis.problems import (
     Stalls,
     Straggler,
 )
+from profiler.records.memory import MemoryHistory
 from profiler.report.wording import gpus
 from profiler.report.wording.computation import larger_batch
 from profiler.report.wording.terms import Job, between, roughly
 from profiler.report.wording.whole_job import checkpoint_interval
-from profiler.store.memory_history import MemoryHistory
 
 FIXES = {
     "foreach_optimizer": "Pass foreach=True to the optimizer.",

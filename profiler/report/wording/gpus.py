@@ -1,9 +1,8 @@
 """What is said of a GPU that is slower than its peers, or that NVML finds unwell."""
 
 from profiler.analysis.problems import Straggler
-from profiler.figures import ranks_label
-from profiler.plurals import counted
-from profiler.store.gpu_health import GpuHealth, Throttle
+from profiler.common.units import counted, ranks_label
+from profiler.records.monitor_record import GpuHealth, Throttle
 
 _THROTTLES = {
     "heat": "is throttled by heat",

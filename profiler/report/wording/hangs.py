@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from profiler.analysis.standings import Deadlock, LostRanks, Standing
 from profiler.analysis.summary import Finding
-from profiler.figures import long_time, ranks_label
-from profiler.plurals import counted
+from profiler.common.stacks import with_own_line
+from profiler.common.units import counted, long_time, ranks_label
+from profiler.records.monitor_record import Hang
 from profiler.report.wording.terms import Job, agreeing
-from profiler.store.monitor_record import Hang
-from profiler.user_code import with_own_line
 
-_MOST_GROUPS = 4
+_MAX_GROUPS = 4
 _ADVICE = {
     "find_what_blocks": "Look at what it waits for there, such as storage or a lock, and at its log and host.",
     "match_collectives": "Every rank of a group must make the same collectives in the same order. Look for one under a "
@@ -32,7 +31,7 @@ def hang_finding(hang: Deadlock, job: Job) -> Finding:
             f"{ranks_label(ranks)} {agreeing(len(ranks), 'is', 'are')} {text}."
             for text, ranks in _grouped(hang.waiting, _in_its_call)
         ]
-        lines = lines[:_MOST_GROUPS][::-1]
+        lines = lines[:_MAX_GROUPS][::-1]
         lines.append(
             "Their calls do not match."
             if hang.calls_differ
@@ -90,7 +89,7 @@ def idle_server(ranks: list[int], note: Hang, job: Job) -> str:
 
 def _who_holds_up_whom(hang: Deadlock, job: Job) -> list[str]:
     lines = []
-    for _, ranks in _grouped(hang.culprits, lambda one: _condition(one, 1))[:_MOST_GROUPS]:
+    for _, ranks in _grouped(hang.culprits, lambda one: _condition(one, 1))[:_MAX_GROUPS]:
         first = next(one for one in hang.culprits if one.rank == ranks[0])
         lines.append(f"{job.subject(ranks)} {_condition(first, len(ranks))}.")
     for text, ranks in _grouped(hang.waiting, _in_call)[:2]:
@@ -147,4 +146,4 @@ def _stacks(standings: list[Standing], job: Job) -> list[str]:
     lines = [
         f"{ranks_label(sorted(own)) if job.has_ranks else 'Stack'}: {' > '.join(stack)}" for stack, own in ranks.items()
     ]
-    return lines[:_MOST_GROUPS] + [f"And {len(lines) - _MOST_GROUPS} other stacks."] * (len(lines) > _MOST_GROUPS)
+    return lines[:_MAX_GROUPS] + [f"And {len(lines) - _MAX_GROUPS} other stacks."] * (len(lines) > _MAX_GROUPS)

@@ -1,8 +1,7 @@
 """What is said of the memory in a capture: what takes it, what fits, and what would save some."""
 
-from profiler.analysis.memory_summary import PARTS, MemoryBudget, Remedy
-from profiler.analysis.rank_summary import Holder, RankSummary
-from profiler.figures import size
+from profiler.analysis.rank_summary import PARTS, Holder, MemoryBudget, RankSummary, Remedy
+from profiler.common.units import size
 
 NAMES = dict(zip(PARTS, ("weights", "gradients", "optimizer state", "activations", "other tensors"), strict=True))
 _REMEDIES = {

@@ -1,12 +1,12 @@
 """What is said of memory that grows, and of a job that ran out of it."""
 
 from profiler.analysis.problems import RanOut, RunGrowth, StepGrowth
-from profiler.figures import growth_text, long_time, size
+from profiler.common.units import growth_text, long_time, size
+from profiler.records.memory import Level, MemoryHistory
 from profiler.report.wording.memory import NAMES, fragmented, holder_text
 from profiler.report.wording.terms import Job, Words, at
-from profiler.store.memory_history import Level, MemoryHistory
 
-_MOST_RANKS, _MOST_STEPS = 4, 6
+_MAX_RANKS, _MAX_STEPS = 4, 6
 HOLDERS = {
     "process": "the training process",
     "shared": "its shared memory",
@@ -27,8 +27,8 @@ NO_TENSOR_GROWS = (
 
 def step_growth(growth: StepGrowth, job: Job) -> Words:
     evidence = []
-    for rank, memory in growth.growing[:_MOST_RANKS]:
-        levels = ", ".join(map(size, memory.bytes_after_step[-_MOST_STEPS:]))
+    for rank, memory in growth.growing[:_MAX_RANKS]:
+        levels = ", ".join(map(size, memory.bytes_after_step[-_MAX_STEPS:]))
         holders = ", ".join(map(holder_text, (memory.kept or memory.holders)[:3]))
         evidence.append(job.on([rank], f"after each step, {memory.device} memory is {levels}. Made by: {holders}."))
     what = f"allocated {growth.growing[0][1].device} memory grows by at least {size(growth.bytes)} in every step"

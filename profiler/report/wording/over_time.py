@@ -3,12 +3,11 @@
 from itertools import pairwise
 
 from profiler.analysis.problems import LastingSlowdown, Stalls
-from profiler.figures import duration, utc_time
-from profiler.plurals import counted
+from profiler.common.units import counted, duration, utc_time
 from profiler.report.wording import compiling
 from profiler.report.wording.terms import Job, Words, agreeing, at
 
-_MOST_STEPS = 6
+_MAX_STEPS = 6
 
 
 def stalls(problem: Stalls, job: Job) -> Words:
@@ -16,7 +15,7 @@ def stalls(problem: Stalls, job: Job) -> Words:
         what = job.on(problem.ranks, compiling.recompiled(function))
         where = "" if function.where else at(problem.place)
         total = f"That took {duration(problem.total_us)} in all, {problem.share:.0%} of the run."
-        steps = f"It made these steps slow: {', '.join(map(str, problem.steps[-_MOST_STEPS:]))}."
+        steps = f"It made these steps slow: {', '.join(map(str, problem.steps[-_MAX_STEPS:]))}."
         return f"{what}{where}. {total}{compiling.failed_guard(function)}", [steps] * bool(problem.steps)
     each = f"{duration(problem.total_us / problem.count)} {_period(problem.steps)}"
     if problem.cause in ("checkpoint", "validation"):
@@ -28,7 +27,7 @@ def stalls(problem: Stalls, job: Job) -> Words:
         what = f"{job.subject(problem.ranks)} {agreeing(len(problem.ranks), 'stalls', 'stall')} for {each}"
         what += ", in garbage collection" * (problem.cause == "gc_pause")
     message = f"{what}{at(problem.place)}. That is {duration(problem.total_us)} in all, {problem.share:.0%} of the run."
-    latest = f" The latest: {', '.join(map(str, problem.steps[-_MOST_STEPS:]))}." if problem.steps else ""
+    latest = f" The latest: {', '.join(map(str, problem.steps[-_MAX_STEPS:]))}." if problem.steps else ""
     return message, [f"It was seen in {counted(problem.count, 'step')}.{latest}"]
 
 

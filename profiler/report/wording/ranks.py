@@ -1,13 +1,12 @@
 """What is said of ranks that wait for each other."""
 
 from profiler.analysis.problems import Bubble, Communication, Imbalance, SlowLink, Straggler
-from profiler.figures import duration, ranks_label, size
-from profiler.plurals import counted
-from profiler.ranks import format_ranks
+from profiler.common.ranks import format_ranks
+from profiler.common.units import counted, duration, ranks_label, size
 from profiler.report.wording import gpus
 from profiler.report.wording.terms import CAUSES, Job, Words, agreeing, at, takes
 
-_MOST_HOSTS, _MOST_STEPS = 4, 12
+_MAX_HOSTS, _MAX_STEPS = 4, 12
 
 
 def straggler(late: Straggler, job: Job) -> Words:
@@ -28,7 +27,7 @@ def straggler(late: Straggler, job: Job) -> Words:
             f"{worst} spends {job.time(late.own_us)} on such work in all, and the others {duration(late.usual_us)}."
         )
     if late.hosts:
-        evidence.append(f"Late on host: {', '.join(late.hosts[:_MOST_HOSTS])}.")
+        evidence.append(f"Late on host: {', '.join(late.hosts[:_MAX_HOSTS])}.")
     if late.step_count == 1:
         evidence.append("One step cannot show whether the same rank is late in every step.")
     if late.slowest_operator:
@@ -40,7 +39,7 @@ def straggler(late: Straggler, job: Job) -> Words:
 def _who_is_late(late: Straggler, job: Job) -> str:
     who, count, delay = ranks_label(late.ranks), len(late.ranks), job.time(late.time_us)
     if len(late.late_steps) <= late.step_count / 2:
-        which = f" ({format_ranks(late.late_steps)})" if len(late.late_steps) <= _MOST_STEPS else ""
+        which = f" ({format_ranks(late.late_steps)})" if len(late.late_steps) <= _MAX_STEPS else ""
         when = f"{len(late.late_steps)} of {late.step_count} steps{which}"
         return f"{who} held back the others in {when}, by up to {duration(late.longest_us)}."
     if late.fix == "move_layers":
@@ -54,7 +53,7 @@ def imbalance(late: Imbalance, job: Job) -> Words:
     message = f"A different rank is late from step to step, and the others wait {job.time(late.time_us)} for it."
     if late.cause and late.cause != "unknown":
         message += f" The extra time is in {CAUSES[late.cause]}{at(late.place)}."
-    evidence = [f"The late rank in each step: {', '.join(map(str, late.late_in_turn[:_MOST_STEPS]))}."]
+    evidence = [f"The late rank in each step: {', '.join(map(str, late.late_in_turn[:_MAX_STEPS]))}."]
     if late.has_uneven_stages:
         evidence.append("The pipeline's stages have unequal work too, and the gain is for equal work on all ranks.")
     return message, evidence

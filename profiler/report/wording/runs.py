@@ -2,10 +2,10 @@
 
 from profiler.analysis.states import State
 from profiler.analysis.summary import MonitoredRun
-from profiler.figures import duration, long_time, ranks_label, utc_time
+from profiler.common.units import duration, long_time, ranks_label, utc_time
+from profiler.records.monitor_record import MonitorRecord
 from profiler.report.wording.hangs import how_it_ended
 from profiler.report.wording.terms import Job, agreeing
-from profiler.store.monitor_record import MonitorRecord
 
 RankLine = tuple[int, State, str | None, str | None]
 """A rank with its state, why it does not run, and where it is."""

@@ -3,10 +3,10 @@
 from profiler.analysis.problems import MemoryAtPeak
 from profiler.analysis.rank_summary import Holder, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding
-from profiler.figures import size
+from profiler.common.units import size
 from profiler.report.wording.memory import fragmented, listed_parts
 
-_MOST_HOLDERS = 5
+_MAX_HOLDERS = 5
 
 
 def describe_snapshot(name: str, rank: RankSummary, peak: MemoryAtPeak | None) -> CaptureSummary:
@@ -14,7 +14,7 @@ def describe_snapshot(name: str, rank: RankSummary, peak: MemoryAtPeak | None) -
     if peak is None:
         return capture
     holders = peak.memory.holders
-    held = [f"{size(holder.bytes)} {_origin(holder)}." for holder in holders[:_MOST_HOLDERS]]
+    held = [f"{size(holder.bytes)} {_origin(holder)}." for holder in holders[:_MAX_HOLDERS]]
     if any(holder.part != "other" for holder in holders):
         held.insert(0, f"As far as its stacks tell: {listed_parts(peak.budget)}.")
     if not any(holder.where for holder in holders):

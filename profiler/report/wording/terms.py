@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from profiler.analysis.model.step_model import RankFacts
 from profiler.analysis.problems import Problem
-from profiler.analysis.rank_facts import RankFacts
 from profiler.analysis.rank_summary import Place, RankSummary
-from profiler.figures import duration, ranks_label
+from profiler.common.units import duration, ranks_label
 
 Words = tuple[str, list[str]]
 """A finding's message, and its lines of evidence."""

@@ -1,12 +1,11 @@
 """The first lines of the answer for a capture, and what they leave out."""
 
 from profiler.analysis import thresholds
+from profiler.analysis.model.step_model import loader_kind
 from profiler.analysis.problems import Answer, Imbalance, Straggler
-from profiler.analysis.rank_facts import loader_kind
 from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
-from profiler.figures import duration, ranks_label
-from profiler.plurals import counted
+from profiler.common.units import counted, duration, ranks_label
 from profiler.report.wording import computation, memory
 from profiler.report.wording.terms import CAUSES, Job, agreeing, roughly
 
@@ -23,7 +22,7 @@ def verdict(
 ) -> str:
     if not capture.critical_path:
         return f"The {job.unit} has no length, so nothing can be told."
-    step = capture.told_step_us
+    step = capture.reported_step_us
     text = f"{'A step' if job.unit == 'step' else f'The {job.unit}'} takes {duration(step)}"
     text += f" ({duration(capture.step_us)} while recording)." if capture.step_us - step > _NOTICEABLE * step else "."
     fixes = [problem for problem in answer.problems if problem.gain.high_us and not problem.explains]
@@ -63,7 +62,7 @@ def _may_outrun_workers(capture: CaptureSummary) -> bool:
         for rank in capture.ranks
         if "data_loading" in rank.symptoms
     )
-    is_much_faster = (capture.best_step_us or 0) < (1 - thresholds.LEAST_COMMON_SHARE) * capture.told_step_us
+    is_much_faster = (capture.best_step_us or 0) < (1 - thresholds.MIN_COMMON_SHARE) * capture.reported_step_us
     return has_workers and is_much_faster and all(finding.fix != "loader_workers" for finding in capture.findings)
 
 
@@ -103,7 +102,7 @@ def not_checked(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[st
         lines.append("whether other steps are like this one. Capture five or more.")
     if (
         capture.unrecorded_step_us is None
-        and dict(capture.shares_by_cause).get("small_ops", 0) >= thresholds.LEAST_COMMON_SHARE
+        and dict(capture.shares_by_cause).get("small_ops", 0) >= thresholds.MIN_COMMON_SHARE
     ):
         lines.append(
             "how much recording slowed the CPU. Times and gains are for the recorded job, and may be too high."
@@ -147,7 +146,7 @@ def _listed(shares: dict[str, float]) -> str:
 
 def notes(capture: CaptureSummary, rank: RankSummary, job: Job) -> list[str]:
     """`rank` is the one with most of the critical path."""
-    lines = computation.notes(rank, capture.mfu, capture.told_step_us, {one.id for one in capture.findings}, job)
+    lines = computation.notes(rank, capture.mfu, capture.reported_step_us, {one.id for one in capture.findings}, job)
     if (nearness := computation.nearness(rank, job)) not in capture.verdict:
         lines.insert(0, nearness)
     if rank.device and (idle := rank.device.idle_us / (rank.device.span_us or 1)) >= _LISTED_SHARE:

@@ -4,8 +4,7 @@ from profiler.analysis import thresholds
 from profiler.analysis.problems import Straggler
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import Unreadable
-from profiler.figures import duration, ranks_label
-from profiler.plurals import counted
+from profiler.common.units import counted, duration, ranks_label
 
 NOTHING_MATCHED = (
     "No collective could be matched across ranks, so who waits for whom cannot be told. Capture the same steps on all "

@@ -2,10 +2,9 @@
 
 from profiler.analysis.problems import LostWork, SlowStart
 from profiler.analysis.summary import WallClock
-from profiler.figures import seconds_text
-from profiler.plurals import counted
+from profiler.common.units import counted, seconds_text
+from profiler.records.attempt import Spent
 from profiler.report.wording.terms import Job, Words
-from profiler.store.attempt import Spent
 
 ACTIVITIES = {
     "training": "steps that were kept",

@@ -23,9 +23,8 @@ class Events(Protocol):
 @contextlib.contextmanager
 def open_events(path: str, progress: OnBytesRead | None = None) -> Iterator[Events]:
     """A reader is imported on first use, since publishing needs none."""
-    from profiler.errors import ProfilerError
-    from profiler.store.file_kinds import FileKind, kind_of_file
-    from profiler.store.nsight_export import split_part
+    from profiler.common.errors import ProfilerError
+    from profiler.storage.file_kinds import FileKind, kind_of_file, split_part
     from profiler.trace.formats.chrome.stream import open_trace
 
     file, part = split_part(path)

@@ -12,13 +12,13 @@ from typing import Any
 
 import msgspec
 
-from profiler.errors import ProfilerError
-from profiler.store import places
-from profiler.store.layout import rank_in_name
+from profiler.common.errors import ProfilerError
+from profiler.storage import file_systems
+from profiler.storage.layout import rank_in_name
 from profiler.trace import classify
 from profiler.trace.formats import OnBytesRead
+from profiler.trace.formats.chrome.source import Converted, KinetoEvent, label, timed
 from profiler.trace.formats.chrome.stream import open_trace
-from profiler.trace.formats.converted import Converted, KinetoEvent, label, timed
 
 # Ascend's own figures count only these tasks as computing. Copies and waits on a stream are free time there.
 _is_computing = re.compile(r"AI_?(CORE|CPU|VEC)|MIX|DSA|FFTS", re.IGNORECASE).search
@@ -28,7 +28,7 @@ _TYPES = {"FP32": "Float", "FP16": "Half", "BFP16": "BFloat16", "FP64": "Double"
 _COMMUNICATION = ("HCCL", "Communication")
 # These processes hold what the others' events already say, or counters.
 _DERIVED = re.compile(r"Overlap Analysis|AI Core Freq|HBM|LLC|NPU MEM|QoS|Acc PMU|Stars|HCCS|PCIe|RoCE|NIC|SIO").match
-_LEAST_BLOCKING_NS = 100_000
+_MIN_BLOCKING_NS = 100_000
 _LATEST_US = 10**16
 
 
@@ -93,7 +93,7 @@ def open_ascend(path: str, progress: OnBytesRead | None = None) -> Iterator[Conv
 def _rank(path: str) -> dict[str, int]:
     """The name of a file beside the output folder has it, or else that of the folder above."""
     above = os.path.dirname(os.path.dirname(path))
-    found = (re.fullmatch(r"profiler_info_(\d{1,7})\.json(\.\w+)?", name) for name in places.list_names(above))
+    found = (re.fullmatch(r"profiler_info_(\d{1,7})\.json(\.\w+)?", name) for name in file_systems.list_names(above))
     rank = next((int(name[1]) for name in found if name), rank_in_name(above))
     return {} if rank is None else {"rank": rank}
 
@@ -119,7 +119,7 @@ def _converted(event: _Event, start: int, layout: _Layout) -> Iterator[KinetoEve
             said["Sequence number"] = sequence
         yield timed(event.cat, event.name, lane, *times, **said)
         # Level 0 has no calls of the runtime, and this is where the host waits for the device.
-        if event.name == "aten::_local_scalar_dense" and times[1] >= _LEAST_BLOCKING_NS:
+        if event.name == "aten::_local_scalar_dense" and times[1] >= _MIN_BLOCKING_NS:
             yield timed("runtime", "synchronize", lane, times[0] + 1, times[1] - 2)
     elif process == "Ascend Hardware":
         if _is_computing(str(args.get("Task Type"))) and not _is_part_of_a_collective(event.name):

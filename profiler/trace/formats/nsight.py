@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from profiler.errors import ProfilerError
-from profiler.store.nsight_export import DEVICE_TABLES, THREAD_BITS, open_export, parts_of
+from profiler.common.errors import ProfilerError
+from profiler.storage.file_kinds import DEVICE_TABLES, THREAD_BITS, open_export, parts_of
 from profiler.trace import classify
-from profiler.trace.formats.converted import Converted, KinetoEvent, label, timed
+from profiler.trace.formats.chrome.source import Converted, KinetoEvent, label, timed
 
 # What torch's emit_nvtx adds to an operator's name.
 _SUFFIX = re.compile(r", (seq|op_id|sizes|input_op_ids) = .*", re.DOTALL)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from common import loop, make
 
-from profiler.store.control import Plan, find_jobs
+from profiler.records.control import Plan, find_jobs
 
 with make(top={"profile_type": "dynamic"}) as prof:
     loop(prof, 10)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from profiler.store.journal import JournalWriter
+from profiler.records.journal import JournalWriter
 
 
 class Cuda:

@@ -12,7 +12,7 @@ from gpu.hardware import choose, keep_journals
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from profiler import Profiler, analyse
-from profiler.capture.monitor.collective_calls import CollectiveCalls
+from profiler.capture.collectors.collectives import CollectiveCalls
 
 gpu, is_real = choose(sys.argv[1]), sys.argv[1] == "cuda"
 CONFIG = {

@@ -14,8 +14,8 @@ import torch
 from common import many_operators
 
 from profiler import Profiler
-from profiler.capture.recorders.kineto_result import KinetoResult
-from profiler.doctor.jobs import Training
+from profiler.capture.recorders.kineto import KinetoResult
+from profiler.cli.doctor_jobs import Training
 
 device = torch.device(sys.argv[1])
 # On the CPU, short steps keep the recording of this job small.

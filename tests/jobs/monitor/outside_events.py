@@ -11,8 +11,8 @@ from pathlib import Path
 from helpers import helpers_of
 
 from profiler import Profiler
-from profiler.store.control import find_jobs
-from profiler.store.journal import HAS_RECORD, WATCHER_IS_UP
+from profiler.records.control import find_jobs
+from profiler.records.journal import HAS_RECORD, WATCHER_IS_UP
 
 
 def watcher_of(prof):

@@ -13,9 +13,9 @@ from torch.autograd import profiler as autograd_profiler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler import Profiler, load_config
-from profiler.capture.process.import_hook import after_import
-from profiler.capture.process.threads import all_threads
-from profiler.cli.builtin_profile import tolerating_profile_decorator
+from profiler.capture.private.imports import after_import
+from profiler.capture.private.threads import all_threads
+from profiler.cli.compare import tolerating_profile_decorator
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.stepper import Stepper
 

@@ -5,10 +5,10 @@ import time
 
 from common import loop, make, show
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
-spawn, go = publisher.WorkerProcess, threading.Event()
-publisher.WorkerProcess = lambda *arguments: (go.wait(), spawn(*arguments))[1]
+spawn, go = publishing.WorkerProcess, threading.Event()
+publishing.WorkerProcess = lambda *arguments: (go.wait(), spawn(*arguments))[1]
 with make(1, 2, every=4, repeat=4, top={"max_backlog_mb": 0.001}) as prof:
     loop(prof, 11), go.set()
     while prof._session.publisher.is_busy:

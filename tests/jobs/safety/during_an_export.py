@@ -9,7 +9,7 @@ import psutil
 import torch
 from common import loop, make, many_operators, show, wait_until_settled
 
-from profiler.capture.torch_compat.native_result import NativeResult
+from profiler.capture.private.libtorch import NativeResult
 
 save, may_go_on, threads = NativeResult.save, threading.Event(), []
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 
-from profiler.capture.process.main_thread_call import call_on_main_thread
+from profiler.capture.private.threads import call_on_main_thread
 
 answered = threading.Event()
 

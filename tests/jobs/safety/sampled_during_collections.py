@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from profiler.capture.process.frames import stack_of_thread
+from profiler.capture.private.threads import stack_of_thread
 
 sys.setswitchinterval(1e-5)
 gc.set_threshold(5)

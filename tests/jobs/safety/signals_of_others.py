@@ -9,9 +9,9 @@ import time
 
 from common import loop, make, show
 
-from profiler.capture.process import sigterm_guards
+from profiler.capture.private import sigterm
 
-sigterm_guards.TIMER_SECONDS = 0
+sigterm.TIMER_SECONDS = 0
 libc = ctypes.PyDLL(None)
 
 with make(0, 3) as prof:

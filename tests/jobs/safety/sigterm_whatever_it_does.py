@@ -15,8 +15,8 @@ import torch
 from common import loop, make, wait_until_settled, work
 
 import profiler
-from profiler.capture.process import sigterm_guards
-from profiler.capture.process.native_handlers import python_handler, swap_action
+from profiler.capture.private import sigterm
+from profiler.capture.private.signals import python_handler, swap_action
 
 libc_with_gil = ctypes.PyDLL(None)
 
@@ -27,7 +27,7 @@ def terminate():
 
 def terminate_and_hold_the_gil():
     """In one call, so that no Python runs in between."""
-    sigterm_guards.TIMER_SECONDS = 0.2
+    sigterm.TIMER_SECONDS = 0.2
     make(0, 5).start()
     script = "kill $PPID; while grep -qs '^State:.[^Z]' /proc/$PPID/status; do sleep 0.1; done"
     libc_with_gil.system(script.encode())
@@ -46,7 +46,7 @@ def off_the_main_thread():
 
 
 def log_is_stalled():
-    sigterm_guards.TIMER_SECONDS = 0.2
+    sigterm.TIMER_SECONDS = 0.2
     os.dup2(os.pipe()[1], 2), os.set_blocking(2, False), os.write(2, bytes(1 << 20)), os.set_blocking(2, True)
     loop(make(0, 5).start(), 2), work(), terminate()
 
@@ -68,7 +68,7 @@ def record():
 
 
 def removes_our_handler():
-    sigterm_guards.TIMER_SECONDS = 0
+    sigterm.TIMER_SECONDS = 0
     with make(0, 5) as prof:
         signal.signal(signal.SIGTERM, signal.SIG_DFL), libc_with_gil.usleep(400_000), loop(prof, 5)
 

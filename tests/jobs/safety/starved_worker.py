@@ -7,9 +7,9 @@ import sys
 import psutil
 from common import make, many_operators, show
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
-set_priority, spawn, priorities = os.setpriority, publisher.WorkerProcess, []
+set_priority, spawn, priorities = os.setpriority, publishing.WorkerProcess, []
 core = {min(os.sched_getaffinity(0))}
 
 
@@ -26,7 +26,7 @@ def spawn_and_note(*arguments):
     return worker
 
 
-os.setpriority, publisher.WorkerProcess = only_lower, spawn_and_note
+os.setpriority, publishing.WorkerProcess = only_lower, spawn_and_note
 with make(0, 1, analyse_flag=True, top={"background_export": False}) as prof:
     many_operators()
     busy = subprocess.Popen([sys.executable, "-c", "import os\np = os.getppid()\nwhile os.getppid() == p: pass"])

@@ -8,9 +8,9 @@ import time
 
 from common import make
 
-from profiler.capture.process import sigterm_guards
+from profiler.capture.private import sigterm
 
-sigterm_guards.TIMER_SECONDS = 0.2
+sigterm.TIMER_SECONDS = 0.2
 prof = make(0, 5).start()
 mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
 libc.pthread_mutex_lock(mutex)

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from common import make, show, work
 
+from profiler.capture.private import libtorch
 from profiler.capture.recorders import kineto
-from profiler.capture.torch_compat import thread_state
 
-thread_state._CHECKED_RELEASES, kineto._IN_FLIGHT_SECONDS = set(), 60
+libtorch._CHECKED_RELEASES, kineto._IN_FLIGHT_SECONDS = set(), 60
 dist.init_process_group("gloo")
 side, is_first = dist.new_group(), dist.get_rank() == 0
 with make(0, 1, every=3, repeat=3, top={"ranks": [0]}) as prof:

@@ -5,9 +5,9 @@ import shutil
 
 from common import loop, make, show
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
-spawn, vanish = publisher.WorkerProcess, []
+spawn, vanish = publishing.WorkerProcess, []
 
 
 def spawn_late(*arguments):
@@ -16,7 +16,7 @@ def spawn_late(*arguments):
     return spawn(*arguments)
 
 
-publisher.WorkerProcess = spawn_late
+publishing.WorkerProcess = spawn_late
 
 with make(top={"staging_path": "staging"}) as prof:  # before the export
     loop(prof, 3), shutil.rmtree("out"), loop(prof, 3)

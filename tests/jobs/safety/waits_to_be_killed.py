@@ -7,9 +7,9 @@ import time
 
 from common import loop, make
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
-spawn, spawned = publisher.WorkerProcess, threading.Event()
+spawn, spawned = publishing.WorkerProcess, threading.Event()
 
 
 def spawn_paused(*arguments):
@@ -18,7 +18,7 @@ def spawn_paused(*arguments):
     return worker
 
 
-publisher.WorkerProcess = spawn_paused
+publishing.WorkerProcess = spawn_paused
 prof = make(1, 2, every=3).start()
 loop(prof, 3), spawned.wait(), loop(prof, 3)
 print("ready", flush=True), time.sleep(999)

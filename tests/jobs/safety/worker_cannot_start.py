@@ -2,16 +2,16 @@
 
 from common import loop, make, show
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
 
 def cannot_start(*_):
     raise OSError("no more processes")
 
 
-review, faults = publisher.Publisher._review, [1]
-publisher.WorkerProcess = cannot_start
-publisher.Publisher._review = lambda *arguments: 1 / 0 if faults and faults.pop() else review(*arguments)
+review, faults = publishing.Publisher._review, [1]
+publishing.WorkerProcess = cannot_start
+publishing.Publisher._review = lambda *arguments: 1 / 0 if faults and faults.pop() else review(*arguments)
 with make(1, 2, every=4, repeat=3, top={"max_backlog_mb": 0.001}) as prof:
     for _ in range(3):
         loop(prof, 4), prof._session.driver.exporter.wait(60), prof._session.publisher.wait(60)

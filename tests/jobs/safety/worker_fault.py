@@ -7,7 +7,7 @@ import sys
 from common import loop, make, show
 from helpers import helpers_of
 
-from profiler.capture.publishing import publisher
+from profiler.capture import publishing
 
 FAULTS = {
     "killed-once": ([signal.SIGKILL], {}),
@@ -15,7 +15,7 @@ FAULTS = {
     "paused": ([signal.SIGSTOP], {"stop_timeout": 0.5}),
 }
 faults, top = FAULTS[sys.argv[1]]
-spawn = publisher.WorkerProcess
+spawn = publishing.WorkerProcess
 
 
 def spawn_and_signal(*arguments):
@@ -25,7 +25,7 @@ def spawn_and_signal(*arguments):
     return worker
 
 
-publisher.WorkerProcess = spawn_and_signal
+publishing.WorkerProcess = spawn_and_signal
 with make(top=top) as prof:
     loop(prof, 6)
 show(prof)

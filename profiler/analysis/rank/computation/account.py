@@ -2,24 +2,21 @@
 
 import numpy as np
 
-from profiler.analysis.computation_summary import Decoding, Roofline
+from profiler.analysis.hardware import CpuRates
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
-from profiler.analysis.rank.computation import slow_kernels
-from profiler.analysis.rank.computation.decoding import find_decoding
+from profiler.analysis.rank.computation import kernels
+from profiler.analysis.rank.computation.kernels import find_unfused
 from profiler.analysis.rank.computation.padding import find_padding
 from profiler.analysis.rank.computation.recomputation import as_waste, find_recomputed
-from profiler.analysis.rank.computation.roofline import draw_roofline, find_rates
-from profiler.analysis.rank.computation.unfused import find_unfused
-from profiler.analysis.rank.computation.waste import Waste, symptom_of
-from profiler.analysis.rank.computation.work import Work
+from profiler.analysis.rank.computation.roofline import draw_roofline, find_decoding, find_rates
+from profiler.analysis.rank.computation.work import Waste, Work, symptom_of
 from profiler.analysis.rank.device import spare_device_bytes
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.phases import optimizer_time
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import Symptom
-from profiler.store.cpu_rates import CpuRates
-from profiler.store.manifest import MaskCount
+from profiler.analysis.rank_summary import Decoding, Roofline, Symptom
+from profiler.records.manifest import MaskCount
 
 
 class Computation:
@@ -38,13 +35,13 @@ class Computation:
         self._waste: dict[str, Waste] = {}
         self._is_open = ~in_optimizer
 
-        self._claim("attention", slow_kernels.find_stepwise_attention(work))
-        self._claim("layout", slow_kernels.find_layout_changes(work, self._is_open))
-        self._claim("slow_matmul", slow_kernels.find_fp32(work, rates, self._is_open, in_optimizer))
-        self._claim("misaligned", slow_kernels.find_misaligned(work, rates, self._is_open))
+        self._claim("attention", kernels.find_stepwise_attention(work))
+        self._claim("layout", kernels.find_layout_changes(work, self._is_open))
+        self._claim("slow_matmul", kernels.find_fp32(work, rates, self._is_open, in_optimizer))
+        self._claim("misaligned", kernels.find_misaligned(work, rates, self._is_open))
         unfused, self._unfused = find_unfused(activity, causes.of("compute") & windows.measured)
         causes.move(unfused, "compute", "unfused")
-        self._claim("moved", slow_kernels.find_moved_data(work, self._is_open & ~unfused.holds(table.start[work.rows])))
+        self._claim("moved", kernels.find_moved_data(work, self._is_open & ~unfused.holds(table.start[work.rows])))
         # These two lie across the others.
         self._waste["padding"] = find_padding(work, self.masks, in_optimizer)
         self._waste["recomputation"] = as_waste(work, self.recomputed)

@@ -5,11 +5,10 @@ from math import prod
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.hardware.operator_costs import Inputs
-from profiler.analysis.rank.computation.waste import Waste, leaving
-from profiler.analysis.rank.computation.work import Floats, Work
-from profiler.store.manifest import MaskCount
-from profiler.trace import work_kinds
+from profiler.analysis.rank.computation.work import Floats, Waste, Work, leaving
+from profiler.analysis.rank.operator_costs import Inputs
+from profiler.records.manifest import MaskCount
+from profiler.trace import classify
 from profiler.trace.table import Mask
 
 # A matmul also reads its weights, which takes as long as this many rows do: at worst, most likely and at best.
@@ -57,7 +56,7 @@ def _power_of_the_width(name: str, inputs: Inputs, widths: set[int], batches: se
         return 1
     has_width = any(len(shape) > 2 and widths.intersection(shape[1:]) for shape in shapes)
     has_scores = any(len(shape) > 3 and shape[-1] == shape[-2] in widths for shape in shapes)
-    if has_scores or (has_width and work_kinds.is_batched_product(name)):
+    if has_scores or (has_width and classify.is_batched_product(name)):
         return 2
     return int(
         has_width or any(prod(shape[:at]) in batches or shape[-1] in batches for shape in shapes for at in (1, 2))

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.computation_summary import Recomputation
 from profiler.analysis.rank.activity import Activity
-from profiler.analysis.rank.computation.waste import Waste, leaving
-from profiler.analysis.rank.computation.work import Work
+from profiler.analysis.rank.computation.work import Waste, Work, leaving
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank_summary import Recomputation
 from profiler.analysis.thresholds import LONG_STRETCH_NS
-from profiler.trace import classify, work_kinds
+from profiler.trace import classify
 from profiler.trace.table import Ints, Mask
 
 
@@ -29,9 +28,9 @@ def find_recomputed(work: Work, spare_bytes: int | None) -> Recomputed:
     top = activity.top_operators
     node = host.nearest(top, activity.host_named(classify.is_autograd_node))
     # A reentrant checkpoint inside another turns gradients off again.
-    is_nested = host.nearest(top, activity.host_named(work_kinds.is_reentrant_checkpoint)) >= 0
+    is_nested = host.nearest(top, activity.host_named(classify.is_reentrant_checkpoint)) >= 0
     is_numbered = (node >= 0) & ((table.sequence[host.rows[top]] >= 0) | is_nested)
-    is_layer = activity.host_named(work_kinds.is_forward_only)[top]
+    is_layer = activity.host_named(classify.is_forward_only)[top]
     again = top[is_numbered & np.isin(node, node[is_numbered & is_layer])]
     if not len(again):
         return Recomputed(np.zeros(len(work), bool), Intervals.none(), None)
@@ -72,7 +71,7 @@ def as_waste(work: Work, recomputed: Recomputed) -> Waste:
     if facts.spare_bytes is not None and facts.activation_bytes:
         fits = min(thresholds.USABLE_SPARE_MEMORY * facts.spare_bytes / facts.activation_bytes, 1)
     saved = {"remove_checkpointing" if fits == 1 else "checkpoint_less": facts.repeated + fits * (1 - facts.repeated)}
-    if facts.repeated >= thresholds.LEAST_SHARE_OF_CAUSE:
+    if facts.repeated >= thresholds.MIN_SHARE_OF_CAUSE:
         saved = {"checkpoint_once": facts.repeated, **saved}
     kept = {fix: leaving(work, (is_chosen, 1 - share * np.array([0.7, 1, 1.3]))) for fix, share in saved.items()}
     return Waste(is_chosen, kept, on_host=recomputed.on_host if min(saved.values()) == 1 else Intervals.none())

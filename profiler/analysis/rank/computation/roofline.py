@@ -1,20 +1,26 @@
-"""Set each piece of computation against what its FLOPs and bytes would take at the device's rates."""
+"""
+Decoding that reads all weights for only a few tokens, and what a larger batch would give.
+
+Set each piece of computation against what its FLOPs and bytes would take at the device's rates.
+"""
 
 from collections import Counter
+from math import prod
 
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.computation_summary import OperatorLimit, Rates, Roofline
-from profiler.analysis.hardware.devices import PRECISIONS, rates_of
+from profiler.analysis.hardware import PRECISIONS, CpuRates, rates_of
 from profiler.analysis.rank.computation.work import Floats, Work
 from profiler.analysis.rank.device import device_properties
+from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.operator_costs import Inputs, product_operands
 from profiler.analysis.rank.operators import shape_text
-from profiler.store.cpu_rates import CpuRates
+from profiler.analysis.rank_summary import Decoding, OperatorLimit, Rates, Roofline
 from profiler.trace import classify
 from profiler.trace.table import Mask
 
-_MOST_OPERATORS, _MOST_UNJUDGED = 40, 5
+_MAX_OPERATORS, _MAX_UNJUDGED = 40, 5
 
 
 def find_rates(work: Work, measured: CpuRates | None) -> Rates:
@@ -60,7 +66,7 @@ def draw_roofline(work: Work, rates: Rates, is_recomputed: Mask) -> Roofline | N
     times = by_signature(work.duration)
     nearness = by_signature(least) / np.maximum(times, 1)
     # Far beyond the limit, its tensors were in a cache or we have counted wrongly. Neither shows that it is efficient.
-    is_judged = nearness <= thresholds.MOST_SHARE_OF_LIMIT
+    is_judged = nearness <= thresholds.MAX_SHARE_OF_LIMIT
     by_compute = by_signature(computing) >= by_signature(moving)
     flops, moved = by_signature(work.needed_flops) / work.steps, by_signature(np.nan_to_num(work.bytes)) / work.steps
     first = np.unique(work.signature, return_index=True)[1]
@@ -75,7 +81,7 @@ def draw_roofline(work: Work, rates: Rates, is_recomputed: Mask) -> Roofline | N
             bound="compute" if by_compute[at] else "memory",
             share_of_limit=round(min(float(nearness[at]), 1), 3),
         )
-        for at in np.argsort(-times * is_judged, kind="stable")[: min(_MOST_OPERATORS, is_judged.sum())].tolist()
+        for at in np.argsort(-times * is_judged, kind="stable")[: min(_MAX_OPERATORS, is_judged.sum())].tolist()
     ]
     has_flops = work.flops > 0
     is_covered = work.step_us(has_flops) >= thresholds.FLOPS_COVERAGE * work.step_us(work.is_heavy) > 0
@@ -99,4 +105,42 @@ def _largest_names(work: Work, is_chosen: Mask) -> list[tuple[str, float]]:
     totals = np.bincount(names[is_chosen], work.duration[is_chosen])
     for name in np.flatnonzero(totals).tolist():
         times[table.names[name]] = round(totals[name] / 1e3 / work.steps)
-    return [(name, float(time)) for name, time in times.most_common(_MOST_UNJUDGED)]
+    return [(name, float(time)) for name, time in times.most_common(_MAX_UNJUDGED)]
+
+
+_LARGER = 4
+# Up to this many rows, a matmul takes little longer than reading its weights. A GPU's rates tell its own figure.
+_FREE_ROWS_ON_A_CPU, _FREE_ROWS_ON_A_GPU = 4, 64
+
+
+def find_decoding(work: Work, rates: Rates, passes: Intervals) -> Decoding | None:
+    free_rows = _FREE_ROWS_ON_A_GPU if work.on_device else _FREE_ROWS_ON_A_CPU
+    if rates.source == "data_sheet" and rates.bytes_per_second:
+        free_rows = round(rates.flops_per_second["16-bit"] / rates.bytes_per_second / 2)
+    rows, is_decoding = work.of_inputs(_rows), passes.holds(work.table.start[work.rows])
+    is_chosen = is_decoding & (rows > 0) & (rows <= free_rows) & (work.bytes > 0)
+    reading, whole = int(work.duration[is_chosen].sum()), passes.total
+    if not reading or reading < thresholds.MIN_DECODING_SHARE * whole:
+        return None
+    batch = int(np.bincount(rows[is_chosen].astype(np.int64), work.duration[is_chosen]).argmax())
+    others = int(work.duration[is_decoding & ~is_chosen].sum())
+    # Attention and the elementwise steps grow with the batch, as far as they fill the device. Launches do not.
+    growth = (free_rows + _LARGER * batch) / (free_rows + batch)
+    outcomes = ((min(1.5 * growth, _LARGER), _LARGER), (growth, _LARGER * 0.75), (1, _LARGER / 2))
+    low, likely, high = (
+        _LARGER * whole / (whole + reading * (own - 1) + others * (rest - 1)) for own, rest in outcomes
+    )
+    return Decoding(
+        batch=batch,
+        step_us=work.step_us(is_chosen),
+        share_of_decoding=round(min(reading / whole, 1), 3),
+        bytes_per_second=float(work.bytes[is_chosen].sum() / reading * 1e9),
+        larger_batch=_LARGER * batch,
+        speed_up=(round(low, 1), round(likely, 1), round(high, 1)),
+    )
+
+
+def _rows(name: str, inputs: Inputs) -> int:
+    """Of a matmul with a matrix of weights, and else 0."""
+    left, right = product_operands(name, inputs) if classify.operator_kind(name) == "matmul" else ([], [])
+    return prod(left[:-1]) if len(right) == 2 and left else 0

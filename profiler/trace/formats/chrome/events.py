@@ -1,7 +1,13 @@
-"""The fields of an event that analysis reads. The decoder skips all others without building them."""
+"""
+Join events that come as a begin and an end.
 
+The fields of an event that analysis reads. The decoder skips all others without building them.
+"""
+
+from collections import defaultdict
 from decimal import Decimal
 from math import nan
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -55,3 +61,35 @@ class ExactTime(Struct, gc=False):
 
 decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 decode_exact_times = msgspec.json.Decoder(list[ExactTime], strict=False).decode
+
+
+class _Phase(msgspec.Struct, gc=False):
+    ph: Any = None
+
+
+_decode_phases = msgspec.json.Decoder(list[_Phase]).decode
+
+
+class Pairs:
+    def __init__(self) -> None:
+        self._open: defaultdict[tuple[Any, Any], list[Event]] = defaultdict(list)
+        self._stray_ends = 0
+
+    @property
+    def unpaired(self) -> int:
+        return self._stray_ends + sum(map(len, self._open.values()))
+
+    def completed(self, text: bytes, events: list[Event]) -> list[Event]:
+        """The events that end in this batch, with their durations."""
+        if b'"B"' not in text and b'"E"' not in text:
+            return []
+        whole = []
+        for event, phase in zip(events, _decode_phases(text), strict=True):
+            if phase.ph == "B":
+                self._open[event.pid, event.tid].append(event)
+            elif phase.ph == "E" and (begun := self._open[event.pid, event.tid]):
+                whole.append(begun.pop())
+                whole[-1].dur = event.ts - whole[-1].ts
+            else:
+                self._stray_ends += phase.ph == "E"
+        return whole

@@ -18,7 +18,7 @@ from profiler.trace.formats.chrome.reader import TableBuilder
 from profiler.trace.formats.chrome.stream import EventStream
 from profiler.trace.table import EventTable
 
-_LEAST_BYTES = 2_000_000
+_MIN_BYTES = 2_000_000
 # The child also has to skip the first half, and to hand over the second.
 _FIRST_HALF = 0.56
 
@@ -27,7 +27,7 @@ def can_read_in_halves(path: str) -> bool:
     """A fork is only safe on Linux, in a process without other threads."""
     if sys.platform != "linux" or threading.active_count() > 1 or (os.cpu_count() or 1) < 2:
         return False
-    return os.path.isfile(path) and os.path.getsize(path) >= _LEAST_BYTES
+    return os.path.isfile(path) and os.path.getsize(path) >= _MIN_BYTES
 
 
 def read_in_halves(path: str, stream: EventStream) -> EventTable:

@@ -11,14 +11,20 @@ from typing import Any
 import numpy as np
 from msgspec import Raw
 
-from profiler.accelerators import ACCELERATORS
-from profiler.errors import ProfilerError
-from profiler.plurals import counted
+from profiler.common.errors import ProfilerError
+from profiler.common.host import ACCELERATORS
+from profiler.common.units import counted
 from profiler.trace import classify
-from profiler.trace.classify import Kind
+from profiler.trace.classify import Kind, operator_kind
 from profiler.trace.formats import Events
-from profiler.trace.formats.chrome.events import NO_ARGUMENTS, Arguments, Event, decode_events, decode_exact_times
-from profiler.trace.formats.chrome.pairs import Pairs
+from profiler.trace.formats.chrome.events import (
+    NO_ARGUMENTS,
+    Arguments,
+    Event,
+    Pairs,
+    decode_events,
+    decode_exact_times,
+)
 from profiler.trace.formats.chrome.stream import base_time_ns
 from profiler.trace.table import (
     ARGUMENTS_MARK,
@@ -29,7 +35,6 @@ from profiler.trace.table import (
     Ints,
     Transfer,
 )
-from profiler.trace.work_kinds import operator_kind
 
 # Below this many microseconds a float holds every nanosecond. Torch keeps its timestamps there.
 _EXACT_FLOAT_US = 2.0**43

@@ -1,19 +1,27 @@
-"""A trace file as blocks of valid UTF-8, whatever its compression, encoding or damage."""
+"""
+Write a gzipped Chrome trace, and check that it reads back.
+
+Another format's events, rewritten as Kineto's.
+
+A trace file as blocks of valid UTF-8, whatever its compression, encoding or damage.
+"""
 
 import codecs
 import itertools
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
-from isal import isal_zlib
+import msgspec
+from isal import igzip, isal_zlib
 
-from profiler.errors import ProfilerError
-from profiler.plurals import counted
-from profiler.store.archives import compression_of, decompressed
+from profiler.common.errors import ProfilerError
+from profiler.common.units import counted
+from profiler.storage.file_systems import compression_of, decompressed
 from profiler.trace.formats import OnBytesRead
 
 BLOCK_BYTES = 1 << 19
@@ -148,3 +156,67 @@ def _as_utf8(blocks: Iterator[bytes], damage: Damage) -> Iterator[bytes]:
         if (replaced := text.count("\ufffd") - block.count("\ufffd".encode())) > 0:
             damage.repairs["invalid_utf8"] += replaced
         yield text.encode()
+
+
+T = TypeVar("T")
+KinetoEvent = dict[str, Any]
+_BATCH = 4096
+
+
+@dataclass
+class Converted:
+    events: Iterator[KinetoEvent]
+    metadata: dict[str, Any]
+    damage: Damage = field(default_factory=Damage)
+
+    def batches(self, decode: Callable[[bytes], T]) -> Iterator[T]:
+        while batch := list(itertools.islice(self.events, _BATCH)):
+            try:
+                yield decode(msgspec.json.encode(batch))
+            except (msgspec.MsgspecError, UnicodeError, OverflowError):
+                self.damage.repairs["dropped_events"] += 1
+                self.damage.bytes_skipped += 1
+
+
+def timed(
+    category: str, name: str, lane: tuple[Any, Any], start_ns: int, length_ns: int, /, **args: Any
+) -> KinetoEvent:
+    times = {"ts": start_ns / 1e3, "dur": length_ns / 1e3}
+    return {"ph": "X", "cat": category, "name": name, "pid": lane[0], "tid": lane[1], **times, "args": args}
+
+
+def label(process: Any, text: str) -> KinetoEvent:
+    return {"ph": "M", "name": "process_labels", "pid": process, "tid": 0, "args": {"labels": text}}
+
+
+_LEVEL = 2
+
+
+def write_trace(file: BinaryIO, metadata: dict[str, Any], batches: Iterable[bytes], compress: bool = True) -> int:
+    """`batches` are JSON arrays of events. Returns the uncompressed size.
+
+    The events come last, which torch-tb-profiler needs. The metadata has spaces after its colons, which
+    HolisticTraceAnalysis needs to find the rank.
+    """
+    output: Any = igzip.IGzipFile("", "wb", _LEVEL, file) if compress else file
+    size = output.write(json.dumps({**metadata, "traceEvents": []})[:-2].encode())
+    separator = b"\n"
+    for batch in batches:
+        if len(batch) > 2:
+            size += output.write(separator) + output.write(memoryview(batch)[1:-1])
+            separator = b",\n"
+    size += output.write(b"\n]}\n")
+    if compress:
+        output.close()
+    return int(size)
+
+
+def verify_trace(path: Path, size: int) -> None:
+    """Gzip checks its own checksum at the end."""
+    try:
+        with igzip.open(path, "rb") as file:
+            found = sum(len(block) for block in iter(lambda: file.read(1 << 20), b""))
+    except Exception as error:
+        raise ProfilerError(f"the compressed trace does not read back ({error})") from None
+    if found != size:
+        raise ProfilerError(f"the compressed trace reads back as {found:,} bytes, not {size:,}")

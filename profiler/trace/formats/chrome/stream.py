@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from profiler.errors import ProfilerError
-from profiler.store.places import open_bytes
+from profiler.common.errors import ProfilerError
+from profiler.storage.file_systems import open_bytes
 from profiler.trace.formats.chrome.repair import ForgivingParser, OutOfText, Unrepairable, encode
 from profiler.trace.formats.chrome.source import BLOCK_BYTES, Damage, OnBytesRead, text_blocks
 

@@ -1,1 +1,0 @@
-"""What a device can do, and what an operator asks of it."""

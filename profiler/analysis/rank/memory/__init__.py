@@ -1,1 +1,0 @@
-"""What takes a rank's memory."""

@@ -1,0 +1,1 @@
+"""Compare whole jobs, for `profiler compare --command`."""

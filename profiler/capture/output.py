@@ -1,0 +1,191 @@
+"""
+One rank's raw export and its manifest, written to the staging folder.
+
+Where a job writes: its run name, its local staging folder, and the place that its output must reach.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import socket
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from profiler import __version__
+from profiler.capture.position import Position, agree_on_run
+from profiler.capture.private.threads import within
+from profiler.capture.recorders.base import RawResult
+from profiler.common.errors import ConfigError, ProfilerError, describe
+from profiler.common.logs import log
+from profiler.common.ranks import format_ranks, select_ranks
+from profiler.common.urls import is_url
+from profiler.config.schema import ProfilerConfig
+from profiler.records.manifest import Manifest, write_manifest
+from profiler.records.schedule import Window
+from profiler.storage import file_systems
+from profiler.storage.file_systems import require_writable
+from profiler.storage.layout import (
+    CAPTURE_NAME,
+    RankFiles,
+    claim_default_staging,
+    destination_of,
+    make_private,
+    note_run,
+    rank_staging,
+)
+from profiler.trace.classify import finds_operator_in_export, finds_work_in_export
+
+PROBE_SECONDS = 20.0
+MIN_STAGING_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Output:
+    position: Position
+    run: str
+    selected_ranks: str
+    save_path: str
+    root: Path
+    """Where background threads write: save_path itself, or the staging folder if that is a URL."""
+    staging: Path
+    """Where the training thread writes, so that a stalled save_path cannot hold it up."""
+    is_default_staging: bool
+
+    @property
+    def is_staged(self) -> bool:
+        return str(self.staging) != self.save_path
+
+    def files(self, window: Window) -> RankFiles:
+        name, rank = CAPTURE_NAME.format(run=self.run, step=window.start), self.position.rank
+        own = rank_staging(self.staging, rank) if self.is_staged else self.staging
+        return RankFiles(own / window.subfolder / name, rank)
+
+    def destination(self, local: Path) -> str | None:
+        """Where something must be copied to, if it was written to the staging folder."""
+        is_in_place = not self.is_staged or not local.is_relative_to(self.staging)
+        return None if is_in_place else destination_of(local, self.staging, self.save_path)
+
+    def journal_folder(self) -> Path:
+        """Never on save_path: a write to a mapped file waits for storage that has stalled."""
+        return self.staging if self.is_staged else claim_default_staging(self.save_path)
+
+    def ready_staging(self) -> None:
+        """A cleaner of the temporary folder may have removed it since start()."""
+        if self.is_staged and not make_private(self.staging) and self.is_default_staging:
+            raise ProfilerError(f"{self.staging} has been replaced by a folder that is not this user's alone")
+
+
+def open_output(config: ProfilerConfig, position: Position) -> Output:
+    """Raises ConfigError if save_path is unusable. Paths are made absolute, since the job may change folder."""
+    save_path = file_systems.absolute(config.static_param.save_path)
+    _require_usable(save_path, position.rank)
+    staging = _choose_staging(config, save_path)
+    root = staging if is_url(save_path) else Path(save_path)
+    selected = select_ranks(config.ranks, position.world_size)
+    run = agree_on_run(position, root, repr((config.ranks, config.monitor.enable)))
+    if selected[:1] == [position.rank]:
+        with contextlib.suppress(OSError, ProfilerError):  # Jobs are often allowed to write but not to list.
+            within(PROBE_SECONDS, lambda: note_run(save_path, run))
+    return Output(position, run, format_ranks(selected), save_path, root, staging, not config.staging_path)
+
+
+def _choose_staging(config: ProfilerConfig, save_path: str) -> Path:
+    if config.staging_path:
+        staging = Path(file_systems.absolute(config.staging_path))
+        with contextlib.suppress(OSError):  # The next line says what is wrong.
+            make_private(staging)
+        require_writable(staging, "staging_path")
+        return staging
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    if not is_url(save_path) and free < MIN_STAGING_BYTES and free < shutil.disk_usage(save_path).free / 2:
+        log.warning(
+            "%s has only %d MB free, so the job exports straight to save_path, and stalls if that does. "
+            "Set staging_path to a local folder with room.",
+            *(tempfile.gettempdir(), free // 10**6),
+        )
+        return Path(save_path)
+    try:
+        return claim_default_staging(save_path)
+    except OSError as error:
+        raise ConfigError(f"No staging folder can be made ({describe(error)}). Set staging_path.") from None
+
+
+def _require_usable(save_path: str, rank: int) -> None:
+    def probe() -> None:
+        if not is_url(save_path):
+            require_writable(Path(save_path), "static_param.save_path")
+            return
+        name = f"{save_path}/.probe-{rank}-{os.urandom(4).hex()}"
+        file_systems.write_bytes(name, b"")
+        with contextlib.suppress(OSError):  # Jobs are often allowed to write but not to delete.
+            file_systems.remove(name)
+
+    try:
+        within(PROBE_SECONDS, probe)
+    except OSError as error:
+        remedy = "Check the address and the credentials" if is_url(save_path) else "Check that its mount answers"
+        raise ConfigError(
+            f"static_param.save_path {save_path!r} cannot be written ({describe(error)}). {remedy}."
+        ) from None
+
+
+_EMPTY_TRACE_BYTES = 1024 * 1024
+
+
+def describe_capture(output: Output, window: Window, steps: list[int], keep_last: int | None) -> Manifest:
+    options = window.options
+    resolved = {"record_shapes": options.shapes, "with_memory": options.memory, "with_stack": options.stacks}
+    return Manifest(
+        capture=output.files(window).folder.name,
+        run=output.run,
+        rank=output.position.rank,
+        world_size=output.position.world_size,
+        selected_ranks=window.ranks or output.selected_ranks,
+        host=socket.gethostname(),
+        source=window.source,
+        steps=steps,
+        options={**dataclasses.asdict(options), **resolved, "start_step": window.start, "end_step": window.end},
+        versions={"step-profiler": __version__, "torch": str(torch.__version__)},
+        metadata=window.metadata,
+        keep_last=keep_last,
+        process=os.getpid(),
+    )
+
+
+def export_raw(result: RawResult, output: Output, files: RankFiles, manifest: Manifest) -> None:
+    """Of an export that is cut short, what was written is kept and the manifest is marked partial."""
+    try:
+        output.ready_staging()
+        # The manifest goes first, so that an export is never left behind without one.
+        manifest.destination = output.destination(files.folder)
+        write_manifest(files.manifest, manifest)
+        if result.export(files.raw):
+            return
+        cause = f"torch could not write all of {files.raw}. If that disk is full, set staging_path"
+    except Exception as error:
+        cause = describe(error)
+    if not files.find_raw():
+        discard(files)
+        raise ProfilerError(f"nothing could be exported ({cause})")
+    manifest.partial = f"the export was cut short: {cause}"
+
+
+def holds_no_work(raw: Path) -> bool:
+    return raw.stat().st_size < _EMPTY_TRACE_BYTES and not finds_work_in_export(raw.read_bytes())
+
+
+def holds_no_operator(raw: Path) -> bool:
+    return raw.stat().st_size < _EMPTY_TRACE_BYTES and not finds_operator_in_export(raw.read_bytes())
+
+
+def discard(files: RankFiles) -> None:
+    for path in (files.raw, files.cut_raw, files.manifest):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        files.meta.rmdir()
+        files.folder.rmdir()

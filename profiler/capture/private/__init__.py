@@ -1,0 +1,1 @@
+"""All that uses torch's private calls, ctypes, signals or fork."""

@@ -1,1 +1,0 @@
-"""The one sampler of the job's stacks, for captures and for the monitor."""

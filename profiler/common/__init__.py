@@ -1,0 +1,1 @@
+"""What every process may use: errors, logs, ranks, units, statistics, stacks and the host."""

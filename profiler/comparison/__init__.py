@@ -1,1 +1,0 @@
-"""`profiler compare --command`: whole jobs that take turns. It runs beside them, without torch."""

@@ -1,1 +1,0 @@
-"""`profiler doctor`: prove on this machine that captures are right, and do no harm."""

@@ -1,0 +1,1 @@
+"""What the processes tell each other and store: the journal, manifests, monitor records and control files."""

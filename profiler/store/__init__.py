@@ -1,1 +1,0 @@
-"""What is on disk: paths, manifests, requests and status."""

@@ -1,1 +1,0 @@
-"""Captures on request: requests, the plans that ranks agree on, and each rank's status."""

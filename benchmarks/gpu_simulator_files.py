@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.gpu_simulator import NEVER
 from profiler.common.ranks import format_ranks
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location, pack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records import journal_notes as notes
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
@@ -22,14 +22,18 @@ from profiler.watcher.main import Watcher
 
 THREAD, TIMEOUT_SECONDS, SAMPLE_SECONDS = 1, 100, 0.25
 _MINUTE_NS = 60 * 10**9
-_TORCH, _MAIN = "/env/site-packages/torch", Frame("/job/train.py", 30, "main")
+_TORCH, _MAIN = "/env/site-packages/torch", Location("/job/train.py", 30, "main")
 STACKS = {
     "main": [_MAIN],
-    "loader": [_MAIN, Frame(f"{_TORCH}/utils/data/dataloader.py", 7, "__next__"), Frame("/job/data.py", 11, "read")],
-    "forward": [_MAIN, Frame("/job/model.py", 12, "forward")],
-    "backward": [_MAIN, Frame(f"{_TORCH}/autograd/graph.py", 8, "_engine_run_backward")],
-    "optimizer": [_MAIN, Frame(f"{_TORCH}/optim/adam.py", 9, "step")],
-    "log": [_MAIN, Frame("/job/train.py", 20, "log")],
+    "loader": [
+        _MAIN,
+        Location(f"{_TORCH}/utils/data/dataloader.py", 7, "__next__"),
+        Location("/job/data.py", 11, "read"),
+    ],
+    "forward": [_MAIN, Location("/job/model.py", 12, "forward")],
+    "backward": [_MAIN, Location(f"{_TORCH}/autograd/graph.py", 8, "_engine_run_backward")],
+    "optimizer": [_MAIN, Location(f"{_TORCH}/optim/adam.py", 9, "step")],
+    "log": [_MAIN, Location("/job/train.py", 20, "log")],
 }
 
 
@@ -162,7 +166,7 @@ class _Rank(Process):
 
     def _sample(self, seconds):
         op, weight = self._ops[max(bisect_right(self._begins, self._now) - 1, 0)], int(seconds * 1e9)
-        return notes.StackSample(op.step, self._ns(self._now), weight, weight, STACKS[op.place], False)
+        return notes.StackSample(op.step, self._ns(self._now), weight, weight, pack(STACKS[op.place]), False)
 
     def _answer(self, message):
         if message == notes.Question("stacks"):

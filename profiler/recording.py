@@ -22,10 +22,10 @@ from profiler.capture.profiler import Profiler
 from profiler.capture.publishing import PublishingOptions
 from profiler.common.errors import ConfigError, ProfilerError, describe
 from profiler.common.logs import log
+from profiler.common.units import printable
 from profiler.config.schema import Level
 from profiler.records.manifest import read_manifest, write_manifest
 from profiler.report import console, html, terminal
-from profiler.storage import file_systems
 from profiler.storage.layout import RankFiles
 from profiler.storage.outputs import RecordingFile
 from profiler.trace.classify import STEP_PREFIX
@@ -130,7 +130,7 @@ def _summarise(capture: Capture, kept: str) -> Summary | str:
     if capture.state not in ("published", "partial"):
         return f"Nothing was recorded: {capture.error}."
     try:
-        rank = summarise_rank(read_trace(capture.paths[0]), file_systems.printable(kept))
+        rank = summarise_rank(read_trace(capture.paths[0]), printable(kept))
     except (OSError, ProfilerError) as error:
         return f"The recording could not be analysed: {describe(error)}."
     return Summary(captures=[combine_ranks("Recording", [rank])])

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from profiler import analyse
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location, pack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
 from profiler.records.journal_notes import (
@@ -23,8 +23,8 @@ from profiler.watcher.job_process import Process
 from profiler.watcher.main import LOOK_SECONDS, Watcher
 
 THREAD = 1
-MAIN = Frame("/project/train.py", 30, "main")
-TRAIN = Frame("/project/train.py", 10, "train")
+MAIN = Location("/project/train.py", 30, "main")
+TRAIN = Location("/project/train.py", 10, "train")
 
 
 def describe_job(**changes):
@@ -110,7 +110,7 @@ class FakeJob(Process):
         return self.stacks_from_outside
 
     def _sample(self, weight):
-        return StackSample(self.journal.words[STEP], self.now, weight, weight, self.stack, False)
+        return StackSample(self.journal.words[STEP], self.now, weight, weight, pack(self.stack), False)
 
     def _receive(self, message):
         self.messages.append(message)

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from profiler import analyse
 from profiler.common.ranks import format_ranks
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location
 from profiler.records.journal import STEP
 from profiler.records.journal_notes import Collectives, LogLine, Question
 from profiler.records.monitor_record import Call, message_call
 
 CALL_SECONDS = 0.00002
 TRANSFER_SECONDS = 0.0005
-IN_TORCH = Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 3000, "all_reduce")
-IN_A_QUEUE = Frame("/env/lib/python3.11/queue.py", 171, "get")
+IN_TORCH = Location("/env/site-packages/torch/distributed/distributed_c10d.py", 3000, "all_reduce")
+IN_A_QUEUE = Location("/env/lib/python3.11/queue.py", 171, "get")
 
 
 class FakeRank(FakeJob):
@@ -38,7 +38,7 @@ class FakeRank(FakeJob):
         )
 
     def work(self, function, seconds, holds_the_gil=False):
-        frame = Frame("/project/data.py", 11, function)
+        frame = Location("/project/data.py", 11, function)
         self.runs_python = not holds_the_gil
         self.stacks_from_outside = {THREAD: [MAIN, frame]}
         self.spend(seconds, frame)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from profiler.analysis.thresholds import USABLE_DEVICE_MEMORY, USABLE_HOST_MEMORY
 from profiler.common.ranks import Rank
+from profiler.common.stacks import Location
 from profiler.records.compile_history import CompileHistory
 from profiler.records.manifest import CoreUse, Crowding, MaskCount
 
@@ -286,6 +287,7 @@ class Holder(Struct, gc=False):
     where: str | None = None
     part: str | None = None
     """`weights`, `gradients`, `optimizer`, `activations` or `other`."""
+    location: Location | None = None
 
 
 class Memory(Struct):
@@ -350,6 +352,7 @@ class Place(Struct):
     """0 where it was not found by sampling."""
     role: str | None = None
     """For Python: `prepares` if it makes the batch, and `beside` if it runs between one step's work and the next's."""
+    location: Location | None = None
 
     @classmethod
     def of_line(cls, where: str | None, callers: list[str] | None = None) -> "Place | None":

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
+from profiler.common.stacks import Location
 from profiler.records.attempt import Failure, Spent
 from profiler.records.memory import MemoryHistory
 from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
@@ -31,6 +32,9 @@ class Finding(Struct, kw_only=True):
     """A stable id for the change that `advice` describes."""
     ranks: list[int]
     where: str | None = None
+    """The place as a short text for people."""
+    location: Location | None = None
+    """The same place with its full path, where it is in the source code."""
     gain_us: float = 0.0
     """How much shorter that fix makes a step. Time that an earlier finding's fix saves is not counted again."""
     gain_low_us: float = 0.0
@@ -82,6 +86,7 @@ class PathPart(Struct):
     """Its part of `unrecorded_step_us`."""
     during: str | None = None
     """`prefill`, `decode` or `mixed`, where the capture has such passes."""
+    location: Location | None = None
 
 
 class Unreadable(Struct):

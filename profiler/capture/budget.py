@@ -89,7 +89,7 @@ class WarmUp:
         gained = level.allocated - self._allocated_before_call
         if gained > self._gained_in_largest_call and (stack := stack_of_thread(self._thread)):
             self._gained_in_largest_call = gained
-            self.largest_call = name_line(*own_line(stack))
+            self.largest_call = name_line(own_line(stack))
 
     def note_backward(self) -> None:
         self._backward_passes += 1

@@ -29,7 +29,8 @@ from profiler.capture.private.threads import all_threads, current_frames, kernel
 from profiler.capture.probes.torch_calls import before_each_step, stepping_optimizer
 from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.common import host
-from profiler.common.stacks import Stack, is_user_code, name_line, waits_for_requests
+from profiler.common.stacks import Stack, is_user_code, name_line, pack, waits_for_requests
+from profiler.common.units import printable
 from profiler.records import journal_notes as notes
 from profiler.records.attempt import Launch, Spent
 from profiler.records.journal import (
@@ -43,7 +44,6 @@ from profiler.records.journal import (
     JournalReader,
     JournalWriter,
 )
-from profiler.storage.file_systems import printable
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.activities import Activity, doing_at_startup
 from profiler.watcher.job_process import Process
@@ -104,7 +104,7 @@ def time_before_start() -> list[Spent]:
 
 
 def _before(stack: Stack) -> str | None:
-    return next((f"before {name_line(*frame)}" for frame in reversed(stack) if is_user_code(frame.file)), None)
+    return next((f"before {name_line(frame)}" for frame in reversed(stack) if is_user_code(frame.file)), None)
 
 
 def _seconds_alive() -> float:
@@ -256,7 +256,7 @@ class MonitorRecorder:
         is_held_up = sample.rival is not None and sample.rival.held_up_ns > since_ns / 2 > 0
         stack = (sample.loader and sample.loader.stack) or (sample.rival_stack if is_held_up else sample.stack)
         in_step = max(min(since_ns, elapsed_ns), 0)
-        return notes.StackSample(self._clock.step, sample.at, since_ns, in_step, stack, sample.loader is not None)
+        return notes.StackSample(self._clock.step, sample.at, since_ns, in_step, pack(stack), sample.loader is not None)
 
     def _note_slow_facts(self, now: int) -> None:
         if self._device and not self._device_times.is_following and self._device.is_initialized():
@@ -303,6 +303,6 @@ def _all_stacks() -> str:
     names = {thread.ident: thread.name for thread in all_threads()}
     stacks = []
     for ident, frame in current_frames().items():
-        lines = traceback.format_list([(*one, None) for one in stack_of(frame)])
+        lines = traceback.format_list([(one.file, one.line or 0, one.function, None) for one in stack_of(frame)])
         stacks.append(f"Thread {names.get(ident, ident)}:\n{''.join(lines)}")
     return "\n".join(stacks).encode(errors="replace")[: 1 << 19].decode(errors="ignore")

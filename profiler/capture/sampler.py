@@ -21,7 +21,7 @@ from profiler.capture.private.exit_and_fork import forget_in_child
 from profiler.capture.private.threads import all_threads, kernel_id, running_threads, stack_of_thread, start_thread
 from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_loader
 from profiler.common.logs import log
-from profiler.common.stacks import Stack, is_user_code
+from profiler.common.stacks import Location, Stack, is_user_code
 from profiler.records.capture_notes import NO_STACK, Frame, Stacks
 
 _MAX_FRAMES = 20_000
@@ -29,7 +29,7 @@ _MAX_FRAMES = 20_000
 
 class StackTree:
     def __init__(self) -> None:
-        self._frames: dict[tuple[int, tuple[str, int, str]], int] = {}
+        self._frames: dict[tuple[int, Location], int] = {}
 
     def add(self, lines: Stack) -> int:
         """NO_STACK for a new stack once the tree is full."""
@@ -47,8 +47,8 @@ class StackTree:
         """`namesakes` are listed too, so that analysis tells them apart."""
         files = {file: number for number, file in enumerate(namesakes)}
         frames = [
-            Frame(caller, files.setdefault(file, len(files)), line, function)
-            for caller, (file, line, function) in list(self._frames)
+            Frame(caller, files.setdefault(location.file, len(files)), location.line or 0, location.function)
+            for caller, location in list(self._frames)
         ]
         return Stacks(list(files), list(map(is_user_code, files)), frames)
 

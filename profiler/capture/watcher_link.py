@@ -30,6 +30,7 @@ from profiler.capture.private.threads import Deadline, on_main_thread, start_thr
 from profiler.common.helper_process import HelperProcess, calling_main
 from profiler.common.logs import log
 from profiler.common.ranks import parse_ranks
+from profiler.common.units import printable
 from profiler.config.schema import ProfilerConfig
 from profiler.records import journal_notes as notes
 from profiler.records.attempt import exit_status_path
@@ -38,7 +39,7 @@ from profiler.records.journal import WATCHER_IS_UP, Journal, JournalWriter
 from profiler.records.journal_notes import LogLine, Message
 from profiler.records.memory import HeldMemory
 from profiler.records.schedule import Window, window_of
-from profiler.storage.file_systems import make_shared_folder, printable, require_writable
+from profiler.storage.file_systems import make_shared_folder, require_writable
 from profiler.storage.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, RANK_NAME, monitor_folder, note_destination
 from profiler.watcher.arrivals import unix_offset_ns
 from profiler.watcher.control import StatusFile, listening_ranks, reads_request_file

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from profiler.common.stacks import OUR_FOLDER, FileNames, path_in_torch, waits_for_requests
+from profiler.common.stacks import OUR_FOLDER, FileNames, Location, path_in_torch, waits_for_requests
 from profiler.records.capture_notes import NO_STACK, Stacks
 
 _NEARLY_ALL = 0.9
@@ -91,14 +91,14 @@ class StackNames:
         while depth and self._frames[path[depth]].function in _COMPREHENSIONS:
             depth -= 1
         file, function = self._file(at), self._frames[path[depth]].function
-        where = self.files.name_line(file, self._frames[at].line, function)
+        where = self.files.name_line(Location(file, self._frames[at].line, function))
         # The lines of the loop itself have nothing in common.
         is_loop = self._function(path[depth]) in self._loop_functions
         callers = [path[one] for one in range(depth) if one in own or (one == depth - 1 and depth not in own)]
         callers = [one for one in callers if self._frames[one].function not in _COMPREHENSIONS]
         return Spot(
             where,
-            where if is_loop else self.files.name_line(file, None, function),
+            where if is_loop else self.files.name_line(Location(file, None, function)),
             tuple(map(self._line, callers[-_MAX_CALLERS:])),
         )
 
@@ -151,4 +151,4 @@ class StackNames:
         return self._frames[at].file, self._frames[at].function
 
     def _line(self, at: int) -> str:
-        return self.files.name_line(self._file(at), self._frames[at].line, self._frames[at].function)
+        return self.files.name_line(Location(self._file(at), self._frames[at].line, self._frames[at].function))

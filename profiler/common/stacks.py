@@ -12,9 +12,11 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from profiler.storage.file_systems import printable
+from msgspec import Struct
+
+from profiler.common.units import printable
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
@@ -32,16 +34,18 @@ waits_for_requests = re.compile(
 """Whether a file is one of those in which a server's thread stands while it has nothing to do."""
 
 
-class Frame(NamedTuple):
+class Location(Struct, frozen=True, gc=False):
+    """A place in the source code. The JSON has it as `location`, beside the short text for people in `where`."""
+
     file: str
-    """Its full path."""
-    line: int
+    """The full path on the job's host. In another tool's trace, it is as much of the path as that trace has."""
+    line: int | None
+    """None where only the function is known."""
     function: str
 
 
-Stack = list[Frame]
+Stack = list[Location]
 """Outermost frame first."""
-F = TypeVar("F", bound=tuple[str, int, str])
 
 
 @functools.lru_cache(maxsize=16_384)
@@ -86,20 +90,28 @@ class FileNames:
             if len(files) > 1
         }
 
-    def name_line(self, file: str, number: int | None, function: str) -> str:
+    def name_line(self, location: Location) -> str:
         """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
+        file = location.file
         name = os.path.basename(file)
         if name in self._common_folders and is_user_code(file):
             name = file.lstrip("/").removeprefix(self._common_folders[name])
-        return f"{name}{'' if number is None else f':{number}'} in {function}"
+        if location.line is None:
+            return f"{name} in {location.function}"
+        return f"{name}:{location.line} in {location.function}"
 
 
 name_line = FileNames().name_line
 
 
-def own_line(stack: list[F]) -> F:
+def pack(stack: Stack) -> list[tuple[str, int | None, str]]:
+    """Return a stack as plain tuples, in which form it is sent to another process."""
+    return [(frame.file, frame.line, frame.function) for frame in stack]
+
+
+def own_line(stack: Stack) -> Location:
     """The innermost of the user's own frames in a stack, or else the innermost."""
-    return next((frame for frame in reversed(stack) if is_user_code(frame[0])), stack[-1])
+    return next((frame for frame in reversed(stack) if is_user_code(frame.file)), stack[-1])
 
 
 def with_own_line(lines: list[str], own: str | None, most: int) -> list[str]:
@@ -114,10 +126,10 @@ _NODE = re.compile(
 )
 
 
-def lines_in(frames: Any) -> list[tuple[str, int, str]]:
+def lines_in(frames: Any) -> Stack:
     """The Python lines, outermost first."""
     return [
-        (printable(file), line, printable(function))
+        Location(printable(file), line, printable(function))
         for frame in (frames[:_MAX_FRAMES][::-1] if isinstance(frames, list) else ())
         if isinstance(frame, dict)
         and isinstance(file := frame.get("filename"), str)

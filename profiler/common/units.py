@@ -77,3 +77,8 @@ def counted(count: float, thing: str) -> str:
     plural = f"{thing[:-1]}ies" if thing.endswith("py") else f"{thing}es" if thing.endswith("ch") else f"{thing}s"
     number = f"{count:,.1f}".removesuffix(".0")
     return f"{number} {thing if number == '1' else plural}"
+
+
+def printable(text: str) -> str:
+    """Replace what is not valid UTF-8, as a path can be, since JSON cannot hold it."""
+    return text.encode(errors="replace").decode()

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from profiler.common.stacks import Location
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import RANK_NAME
 
@@ -28,6 +29,7 @@ class Spent(Struct, gc=False):
     where: str | None = None
     detail: str | None = None
     """Of start-up: `imports`, `process_group`, `loading` or `skipping_batches`. Of `other`: `no_record`."""
+    location: Location | None = None
 
 
 class Launch(Struct, kw_only=True):
@@ -45,6 +47,7 @@ class Failure(Struct):
     """The exception's type. Its text may hold the user's data, and is left to the job's own log."""
     where: str | None = None
     shortage: Shortage | None = None
+    location: Location | None = None
 
 
 class TimeSpent(Struct, kw_only=True):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from profiler.common.stacks import Location
+
 
 class CompiledFunction(Struct):
     frame: int
@@ -18,11 +20,13 @@ class CompiledFunction(Struct):
     """What that guard saw change."""
     has_hit_limit: bool = False
     """Torch has given up compiling it, and runs it eagerly for new inputs."""
+    location: Location | None = None
 
 
 class GraphBreak(Struct):
     where: str
     reason: str
+    location: Location | None = None
 
 
 class CompileHistory(Struct):

@@ -1,10 +1,11 @@
 """What a job and its watcher tell each other. The job writes notes in the journal, and gets messages on a socket."""
 
+import functools
 from typing import Literal
 
 from msgspec import Struct, field
 
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location, Stack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records.attempt import Ending, Failure, Launch, Spent
 from profiler.records.compile_history import CompileHistory
@@ -62,7 +63,7 @@ class _Tagged(Struct, tag=True, array_like=True):
     pass
 
 
-class StackSample(_Tagged):
+class StackSample(_Tagged, dict=True):
     """Of the thread that steps, or of the DataLoader worker or the thread that holds it up."""
 
     step: int
@@ -71,8 +72,13 @@ class StackSample(_Tagged):
     """How much time it stands for."""
     in_step_ns: int
     """The same, without the part that belongs to earlier steps."""
-    stack: list[Frame]
+    frames: list[tuple[str, int | None, str]]
+    """The stack as `pack` returns it, since the fields' names would fill the journal."""
     waits_for_loader: bool
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        return [Location(*frame) for frame in self.frames]
 
 
 class Namesakes(_Tagged):

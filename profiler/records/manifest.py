@@ -8,6 +8,7 @@ import msgspec
 
 from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank
+from profiler.common.stacks import Location
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import HeldMemory
 from profiler.storage.file_systems import read_bytes, require_known_version, write_atomic
@@ -46,6 +47,7 @@ class MaskCount(msgspec.Struct, gc=False):
     real: _Size
     where: str | None = None
     """The line that gave it to the model, or took it from a DataLoader."""
+    location: Location | None = None
 
 
 class Manifest(msgspec.Struct, kw_only=True):

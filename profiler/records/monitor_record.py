@@ -18,12 +18,13 @@ from msgspec import Struct
 
 from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank, format_ranks
-from profiler.common.stacks import name_line, own_line
+from profiler.common.stacks import Location, name_line, own_line
+from profiler.common.units import printable
 from profiler.records.attempt import STATUS_UNKNOWN, Ending, Failure, TimeSpent, read_ending
 from profiler.records.compile_history import CompileHistory
 from profiler.records.manifest import CoreUse
 from profiler.records.memory import MemoryHistory
-from profiler.storage.file_systems import printable, read_bytes, require_known_version
+from profiler.storage.file_systems import read_bytes, require_known_version
 from profiler.storage.layout import MONITOR_SUFFIX, RANK_NAME, STUCK_SUFFIX
 
 Throttle = Literal["heat", "power_brake", "hardware", "power", "settings"]
@@ -93,6 +94,7 @@ class SlowStep(msgspec.Struct):
     """The stack that was sampled most often, outermost frame first."""
     only_waited: bool = False
     """The rank was waiting for other ranks."""
+    location: Location | None = None
 
 
 # The keys in `stalls` of the slow steps that Python's garbage collector made, and that torch.compile did.
@@ -108,6 +110,7 @@ class Stall(msgspec.Struct):
     extra_us: float = 0.0
     steps: list[int] = []
     """The latest."""
+    location: Location | None = None
 
     @property
     def line(self) -> str | None:
@@ -126,6 +129,7 @@ class Slowdown(msgspec.Struct):
     grew_us: float = 0.0
     only_waited: bool = False
     ended_step: int | None = None
+    location: Location | None = None
 
 
 class Call(msgspec.Struct, array_like=True):
@@ -165,6 +169,7 @@ class Hang(msgspec.Struct):
     """For each group, its first pending call and its last."""
     stack_age_seconds: float | None = None
     """If no stack could be read in the hang, `stack` is the last sample, which was this old when it was noticed."""
+    location: Location | None = None
 
 
 class RecentStep(msgspec.Struct, array_like=True, gc=False):
@@ -191,6 +196,7 @@ class SampledPlace(msgspec.Struct, array_like=True, gc=False):
     step_us: float
     """The mean for one step."""
     samples: int
+    location: Location | None = None
 
 
 # The columns of `Arrivals.calls`. Times are microseconds. A rank can have been waiting until its next act.
@@ -313,12 +319,12 @@ def _hang_in_dump(dump: bytes, record: MonitorRecord) -> Hang | None:
     """Before 0.5, a rank whose GIL was held for too long left faulthandler's dump beside its record."""
     text = dump.partition(b"%016x (most recent call first):\n" % record.thread)[2].partition(b"\n\n")[0]
     lines = [
-        (_unescape(file), int(number), _unescape(function))
+        Location(_unescape(file), int(number), _unescape(function))
         for file, number, function in re.findall(rb'File "(.*)", line (\d+) in (.*)', text)
     ][::-1]
     if not lines:
         return None
-    where, stack = name_line(*own_line(lines)), [name_line(*line) for line in lines]
+    where, stack = name_line(own_line(lines)), [name_line(line) for line in lines]
     file = RANK_NAME.format(rank=record.rank) + STUCK_SUFFIX
     return Hang(record.step, where, file, record.written_at, record.written_at, None, stack, "native")
 

@@ -28,12 +28,11 @@ from profiler.analysis.summary import CaptureSummary, MonitoredRun
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import Timeline, lay_out
 from profiler.common.errors import ProfilerError
-from profiler.common.units import counted
+from profiler.common.units import counted, printable
 from profiler.common.urls import is_url
 from profiler.storage import file_systems
 from profiler.storage.discovery import Found, TraceFolder, discover
 from profiler.storage.file_kinds import first_bytes, split_part
-from profiler.storage.file_systems import printable
 from profiler.storage.layout import worker_in_name
 from profiler.trace.formats import read_trace
 

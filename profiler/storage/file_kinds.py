@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from profiler.common.errors import ProfilerError
+from profiler.common.units import printable
 from profiler.storage import file_systems
 
 _SNIFF_BYTES = 256 * 1024
@@ -52,7 +53,7 @@ class FileKind(Enum):
 def kind_of_file(path: str) -> FileKind:
     """Raises ProfilerError, with the remedy, for a recording that is known and cannot be read as it is."""
     if path.endswith((".nsys-rep", ".qdrep")):
-        command = f"nsys export --type sqlite {shlex.quote(file_systems.printable(path))}"
+        command = f"nsys export --type sqlite {shlex.quote(printable(path))}"
         raise ProfilerError(f"It is Nsight Systems' own format. Export it, and give the result: {command}")
     start = first_bytes(path)
     if start.startswith(b"SQLite format 3\0"):

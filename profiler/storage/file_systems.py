@@ -213,11 +213,6 @@ class TooLargeError(ProfilerError, ValueError):
     """Its text is part of a sentence about the file."""
 
 
-def printable(text: str) -> str:
-    """A path that is not UTF-8 cannot go into JSON as it is."""
-    return text.encode(errors="replace").decode()
-
-
 def file_system(url: str) -> tuple[Any, str]:
     import fsspec
 

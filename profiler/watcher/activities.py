@@ -5,14 +5,14 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from profiler.common.stacks import OUR_FOLDER, Frame, Stack, is_user_code, path_in_torch, waits_for_requests
+from profiler.common.stacks import OUR_FOLDER, Location, Stack, is_user_code, path_in_torch, waits_for_requests
 
 # These are matched against a path inside torch.
 _waits_for_peers = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed").match
 _compiles = re.compile(r"(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py").match
 _saves_or_loads = re.compile(r"serialization\.py|distributed/checkpoint/").match
 _LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
-NameLine = Callable[[str, int | None, str], str]
+NameLine = Callable[[Location], str]
 
 
 class Activity(NamedTuple):
@@ -27,7 +27,7 @@ def place_of(stack: Stack, name_line: NameLine) -> str | None:
     """The user's innermost line with its caller, since a helper that sleeps or reads says little by itself."""
     own = [frame for frame in stack if is_user_code(frame.file)][:-3:-1]
     return (
-        ", from ".join(name_line(*frame) for at, frame in enumerate(own) if not at or frame.function != "<module>")
+        ", from ".join(name_line(frame) for at, frame in enumerate(own) if not at or frame.function != "<module>")
         or None
     )
 
@@ -59,7 +59,7 @@ def is_compiling(stack: Stack) -> bool:
     return first is not None and not _imports_dynamo(first)
 
 
-def _imports_dynamo(frame: Frame) -> bool:
+def _imports_dynamo(frame: Location) -> bool:
     return frame.function == "<module>" and path_in_torch(frame.file).startswith("_")
 
 
@@ -88,7 +88,9 @@ def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> str:
     Beside a device, a host waits in too many forms for that, so device_work.py says whether the rank does.
     """
     called: list[tuple[str, str]] = []
-    for file, _, function in reversed(stack):
+    for frame in reversed(stack):
+        file = frame.file
+        function = frame.function
         if is_user_code(file):
             break
         if not file.startswith(OUR_FOLDER):

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from profiler.common.errors import describe
 from profiler.common.ranks import format_ranks, said_by_rank, select_ranks
+from profiler.common.units import printable
 from profiler.records.attempt import Ending
 from profiler.records.control import JobChannel, OptionChanges, Plan, Request, Status
 from profiler.records.journal_notes import (
@@ -38,7 +39,6 @@ from profiler.records.journal_notes import (
     PlannedWindow,
 )
 from profiler.records.schedule import Schedule, Window
-from profiler.storage.file_systems import printable
 from profiler.watcher.planning import FILE_NAME, Pace, RequestFile, make_plan
 from profiler.watcher.record_files import shared_folder
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from profiler.common.logs import log
 from profiler.common.ranks import said_by_rank
-from profiler.common.stacks import Stack, path_in_torch
+from profiler.common.stacks import Stack, pack, path_in_torch
 from profiler.records.journal import STEP, STEP_BEGAN, THREAD
 from profiler.records.journal_notes import (
     AllStacks,
@@ -162,7 +162,7 @@ class Hangs:
         if suspicion.stacks:
             hang, text = self._hang_at(step, began, now, suspicion.stacks.sample), suspicion.stacks.text
         elif may_look and (stacks := self._process.stacks()).get(self._words[THREAD]):
-            sample = StackSample(step, now, 0, 0, stacks[self._words[THREAD]], False)
+            sample = StackSample(step, now, 0, 0, pack(stacks[self._words[THREAD]]), False)
             hang, text = replace(self._hang_at(step, began, now, sample), state="native"), _as_text(stacks)
         else:
             last = suspicion.last_sample
@@ -265,6 +265,6 @@ def _state_beside_a_device(hang: Hang, sample: StackSample | None) -> str:
 def _as_text(stacks: dict[int, Stack]) -> str:
     return "\n".join(
         f"Thread {thread}:\n"
-        + "".join(f'  File "{file}", line {line}, in {function}\n' for file, line, function in stack)
+        + "".join(f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in stack)
         for thread, stack in stacks.items()
     )

@@ -27,7 +27,7 @@ import psutil
 from profiler.common import host
 from profiler.common.helper_process import is_running
 from profiler.common.host import CoreMeter
-from profiler.common.stacks import Frame, Stack
+from profiler.common.stacks import Location, Stack
 from profiler.records.attempt import STATUS_UNKNOWN, Ending
 from profiler.records.journal_notes import GOT_SIGTERM, Ended
 from profiler.records.manifest import CoreUse
@@ -65,7 +65,7 @@ def read_stacks(process: int) -> dict[int, Stack]:
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return {}
     return {
-        thread.thread_id: [Frame(frame.filename, frame.line, frame.name) for frame in reversed(thread.frames)]
+        thread.thread_id: [Location(frame.filename, frame.line, frame.name) for frame in reversed(thread.frames)]
         for thread in threads
     }
 

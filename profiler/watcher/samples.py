@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from profiler.common.stacks import OUR_FOLDER, FileNames, Stack, is_user_code, own_line, with_own_line
+from profiler.common.stacks import OUR_FOLDER, FileNames, Location, Stack, is_user_code, own_line, with_own_line
 from profiler.records.journal_notes import StackSample
 from profiler.records.monitor_record import SampledPlace
 from profiler.watcher.activities import Activity, doing_at_startup, place_of
@@ -80,12 +80,12 @@ class Places:
         # The lines of an outermost function, which has the loop, have nothing in common.
         is_outermost = frame.function in ("<module>", "main")
         return Spot(
-            where=name(*frame),
-            function=name(frame.file, frame.line if is_outermost else None, frame.function),
+            where=name(frame),
+            function=name(Location(frame.file, frame.line if is_outermost else None, frame.function)),
             activity=self._activity(sample),
-            stack=with_own_line([name(*one) for one in shown], name(*frame), _MAX_FRAMES),
-            callers=[name(*one) for one in callers[-_CALLERS_KEPT:]],
-            place=place_of(sample.stack, name) or name(*frame),
+            stack=with_own_line([name(one) for one in shown], name(frame), _MAX_FRAMES),
+            callers=[name(one) for one in callers[-_CALLERS_KEPT:]],
+            place=place_of(sample.stack, name) or name(frame),
             at_startup=doing_at_startup(sample.stack, name),
         )
 

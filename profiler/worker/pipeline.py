@@ -9,10 +9,11 @@ from pathlib import Path
 import msgspec
 
 from profiler.common.errors import ProfilerError, describe
+from profiler.common.units import printable
 from profiler.common.urls import without_secrets
 from profiler.records.manifest import Manifest, encode_manifest, read_manifest, write_manifest
 from profiler.storage import file_systems
-from profiler.storage.file_systems import TEMPORARY_SUFFIX, printable
+from profiler.storage.file_systems import TEMPORARY_SUFFIX
 from profiler.storage.layout import MANIFEST_SUFFIX, META_FOLDER, RankFiles
 from profiler.worker.delivery import deliver, retire_old_captures, with_retries
 from profiler.worker.publish import publish_trace

@@ -13,7 +13,7 @@ import torch
 from profiler.capture.collectors import stack_samples
 from profiler.capture.private import threads
 from profiler.capture.sampler import StackReader
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location
 
 
 def intervals_ms(monkeypatch, costs_ms):
@@ -72,7 +72,7 @@ def test_a_sampler_that_is_held_up_keeps_none_of_the_jobs_tensors_alive(monkeypa
         may_return.set()
         thread.join()
         alive.append(len(tensors))
-        return Frame(*frame)
+        return Location(*frame)
 
     thread = threading.Thread(target=forward)
     thread.start()

@@ -6,12 +6,12 @@ import pytest
 from fake_job import MAIN, THREAD, FakeJob
 
 from profiler import analyse
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location
 from profiler.records.journal_notes import CaptureWanted, IgnoredStep, Namesakes
 from profiler.watcher import arrivals
 from profiler.watcher.control import Listener
 
-READ, PARSE = Frame("/project/data.py", 11, "read_shard"), Frame("/project/data.py", 20, "parse")
+READ, PARSE = Location("/project/data.py", 11, "read_shard"), Location("/project/data.py", 20, "parse")
 
 
 def test_a_stall_has_its_place_period_and_total():
@@ -28,7 +28,7 @@ def test_a_stall_has_its_place_period_and_total():
 def test_a_new_stall_finds_room_in_a_full_table():
     job = FakeJob()
     for number in range(40):
-        job.train(12), job.spend(0.3, Frame("/project/once.py", 1, f"setup_{number}")), job.train(1)
+        job.train(12), job.spend(0.3, Location("/project/once.py", 1, f"setup_{number}")), job.train(1)
     for _ in range(10):
         job.train(12), job.spend(1, READ), job.train(1)
     assert [finding.where for finding in job.end().findings] == ["data.py:11 in read_shard"]
@@ -112,8 +112,8 @@ def test_a_job_that_has_finished_is_not_hung_whatever_it_did_after_its_last_step
 def test_an_idle_server_is_not_hung_whatever_its_environment_is_called(environment):
     job = FakeJob(hang_seconds=5)
     job.train(30)
-    job.stack_below = [Frame(f"/opt/conda/envs/{environment}/lib/python3.11/selectors.py", 415, "select")]
-    job.spend(10, Frame("/home/me/torch/ml-packages/serve.py", 9, "serve"))
+    job.stack_below = [Location(f"/opt/conda/envs/{environment}/lib/python3.11/selectors.py", 415, "select")]
+    job.spend(10, Location("/home/me/torch/ml-packages/serve.py", 9, "serve"))
     (run,) = analyse("out").runs
     assert (run.state, run.findings) == ("running", [])
     assert "waiting for a request since step 30, at serve.py:9" in run.warnings[0]
@@ -142,7 +142,7 @@ def test_two_files_of_one_name_are_two_places():
     job, files = FakeJob(), ["/project/audio/utils.py", "/project/text/utils.py"]
     job.journal.add_note(Namesakes(files))
     for file in files * 3:
-        job.train(20), job.spend(2, Frame(file, 5, "load")), job.train(1)
+        job.train(20), job.spend(2, Location(file, 5, "load")), job.train(1)
     assert {one.where for one in job.end().findings} == {"audio/utils.py:5 in load", "text/utils.py:5 in load"}
 
 

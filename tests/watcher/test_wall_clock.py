@@ -10,12 +10,12 @@ from fake_job import THREAD, FakeJob
 from support import cli
 
 from profiler import analyse
-from profiler.common.stacks import Frame
+from profiler.common.stacks import Location
 from profiler.records import journal
 from profiler.records.attempt import Launch, Spent
 
-SAVING = Frame("/lib/python3.11/site-packages/torch/serialization.py", 9, "_save")
-SCORE, POLL = Frame("/project/train.py", 20, "score"), Frame("/project/serve.py", 5, "poll")
+SAVING = Location("/lib/python3.11/site-packages/torch/serialization.py", 9, "_save")
+SCORE, POLL = Location("/project/train.py", 20, "score"), Location("/project/serve.py", 5, "poll")
 
 
 class Training(FakeJob):
@@ -53,7 +53,7 @@ def seconds_by_activity(clock):
 
 def test_each_activity_gets_its_time_and_its_place():
     job = Training(job={"before_start": [Spent("startup", 3, detail="imports")]})
-    job.spend(20, Frame("/project/data.py", 8, "build_index"))
+    job.spend(20, Location("/project/data.py", 8, "build_index"))
     for _ in range(3):
         job.learn(50), job.evaluate(10), job.save(1), job.new_epoch(2), job.learn(9)
     job.spend(4), job.learn(20)
@@ -93,9 +93,9 @@ def test_passes_that_every_step_has_are_training():
 
 @pytest.mark.parametrize("moves", [True, False])
 def test_an_import_that_goes_on_is_no_hang(moves):
-    job, importing = Training(hang_seconds=3), Frame("<frozen importlib._bootstrap>", 1, "_find_and_load")
+    job, importing = Training(hang_seconds=3), Location("<frozen importlib._bootstrap>", 1, "_find_and_load")
     for module in range(10):
-        job.stack_below = [Frame(f"/lib/python3.11/site-packages/large/part{module * moves}.py", 1, "<module>")]
+        job.stack_below = [Location(f"/lib/python3.11/site-packages/large/part{module * moves}.py", 1, "<module>")]
         job.spend(1, importing)
     assert bool(job.events()) != moves
 
@@ -140,7 +140,7 @@ def test_a_server_is_hung_only_inside_a_request(stuck):
 def test_a_stack_that_is_shown_has_the_users_line():
     job = Training(hang_seconds=3)
     job.learn(20)
-    job.stack_below = [Frame("/lib/python3.11/site-packages/deep.py", line, "call") for line in range(60)]
+    job.stack_below = [Location("/lib/python3.11/site-packages/deep.py", line, "call") for line in range(60)]
     job.spend(5, SCORE)
     assert "train.py:20 in score > ..." in " ".join(job.end().findings[0].evidence)
 

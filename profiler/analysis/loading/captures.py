@@ -22,11 +22,10 @@ from profiler.analysis.loading.stored import Result
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary, Unreadable
 from profiler.common.ranks import format_ranks
-from profiler.common.units import ranks_label, utc_time
+from profiler.common.units import printable, ranks_label, utc_time
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, orphaned_summaries
 from profiler.storage.file_kinds import split_part
-from profiler.storage.file_systems import printable
 from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, noted_run, rank_in_name
 
 _GROUPS_TRIED = 64

@@ -16,13 +16,14 @@ from profiler.analysis.monitored_run import add_wall_clock, summarise_run
 from profiler.analysis.summary import MonitoredRun, Summary
 from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, try_of
 from profiler.common.errors import ProfilerError, describe
+from profiler.common.units import printable
 from profiler.common.urls import is_url
 from profiler.records.control import JobChannel
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
 from profiler.report.wording.whole_job import not_joined
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
-from profiler.storage.file_systems import printable, split_member
+from profiler.storage.file_systems import split_member
 
 # Below this many bytes on disk, starting processes takes longer than the work.
 _PARALLEL_BYTES = 4_000_000

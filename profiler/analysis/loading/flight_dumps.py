@@ -15,12 +15,12 @@ from profiler.analysis.summary import MonitoredRun
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import MAX_RANK, format_ranks
 from profiler.common.stacks import lines_in, name_line, own_line
+from profiler.common.units import printable
 from profiler.records.monitor_record import calls_of, standing
 from profiler.report.wording import runs as wording
 from profiler.report.wording.hangs import hang_finding
 from profiler.report.wording.terms import Job
 from profiler.storage.file_kinds import read_plain_data
-from profiler.storage.file_systems import printable
 from profiler.storage.layout import rank_in_name
 
 MAX_ENTRIES = 1_000_000
@@ -156,8 +156,8 @@ def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict
     waits = any(call.is_pending for call in own)
     latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)
     lines = lines_in((latest or dump.entries[-1]).frames) if dump.entries else []
-    where = name_line(*own_line(lines)) if lines else None
-    stack = [name_line(*line) for line in lines]
+    where = name_line(own_line(lines)) if lines else None
+    stack = [name_line(line) for line in lines]
     return Standing(
         rank=rank, calls=own, where=where, stack=stack, waits=waits, state=None if waits or not where else "last_call"
     )

@@ -16,10 +16,11 @@ from profiler.analysis.thresholds import MIN_GROWTH_POINTS
 from profiler.analysis.wall_clock import account_for, try_of
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import parse_ranks
+from profiler.common.units import printable
 from profiler.records.control import JobChannel, SeenStatus, Starting
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
 from profiler.report.wording.runs import status_verdict, still_starting
-from profiler.storage.file_systems import printable, read_bytes
+from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
 
 _MAX_SUMMARY_BYTES = 64 << 20

@@ -13,10 +13,10 @@ from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, Mem
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.thresholds import UNUSED_RESERVE
 from profiler.common.errors import ProfilerError, describe
-from profiler.common.stacks import backward_node_in, lines_in, name_line, own_line, path_in_torch
+from profiler.common.stacks import Stack, backward_node_in, lines_in, name_line, own_line, path_in_torch
+from profiler.common.units import printable
 from profiler.report.wording.snapshots import describe_snapshot
 from profiler.storage.file_kinds import read_plain_data
-from profiler.storage.file_systems import printable
 from profiler.storage.layout import rank_in_name
 
 MAX_ENTRIES = 20_000_000
@@ -111,7 +111,7 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> Me
         peak_bytes=allocated[moment],
         peak_reserved_bytes=max(reserved),
         peak_at_us=times[moment],
-        peak_operator=name_line(*own_line(lines)) if lines else node or _NO_STACK,
+        peak_operator=name_line(own_line(lines)) if lines else node or _NO_STACK,
         holders=holders[:_HOLDERS],
         bytes_after_step=[],
         timeline=[(times[at], allocated[at]) for at in points],
@@ -163,9 +163,9 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
     held, functions = Counter[tuple[str | None, str | None, str]](), Counter[tuple[str | None, str]]()
     for one in alive.values():
         lines, node = lines_in(one.frames), backward_node_in(one.frames)
-        where = name_line(*own_line(lines)) if lines else None
+        where = name_line(own_line(lines)) if lines else None
         held[where, node, "gradients" if id(one) in gradients else _part(lines, node)] += one.size
-        functions[where, lines[-1][2] if lines else _NO_STACK] += one.size
+        functions[where, lines[-1].function if lines else _NO_STACK] += one.size
     held[None, None, "other"] += max(total - held.total(), 0)
     function = {None: _NO_STACK} | {where: name for (where, name), _ in reversed(functions.most_common())}
     return [
@@ -175,8 +175,8 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
     ]
 
 
-def _part(lines: list[tuple[str, int, str]], node: str | None) -> str:
-    of_torch = {(path_in_torch(file), function) for file, _, function in lines}
+def _part(lines: Stack, node: str | None) -> str:
+    of_torch = {(path_in_torch(line.file), line.function) for line in lines}
     files = {file for file, _ in of_torch}
     if node:
         return "gradients" if node == "AccumulateGrad" else "activations"
@@ -184,8 +184,8 @@ def _part(lines: list[tuple[str, int, str]], node: str | None) -> str:
         return "optimizer"
     if any(file.startswith("nn/modules/") and function in ("__init__", "_apply") for file, function in of_torch):
         return "weights"
-    is_forward = "nn/functional.py" in files or any(function in ("forward", "_call_impl") for _, _, function in lines)
-    return "activations" if is_forward and "/fsdp/" not in lines[-1][0] else "other"
+    is_forward = "nn/functional.py" in files or any(line.function in ("forward", "_call_impl") for line in lines)
+    return "activations" if is_forward and "/fsdp/" not in lines[-1].file else "other"
 
 
 def _is_optimizers(file: str) -> bool:
@@ -200,7 +200,7 @@ def _gradients(history: list[_Action], frees: str) -> set[int]:
             of_pass.pop(action.addr, None)
         elif action.action == "alloc" and backward_node_in(action.frames):
             of_pass[action.addr] = id(action)
-        elif action.action == "alloc" and any(_is_optimizers(file) for file, _, _ in lines_in(action.frames)):
+        elif action.action == "alloc" and any(_is_optimizers(line.file) for line in lines_in(action.frames)):
             found.update(of_pass.values())
             of_pass = {}
     # Memory that ran out may have done so in the middle of a pass.

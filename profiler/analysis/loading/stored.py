@@ -9,8 +9,8 @@ from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import SCHEMA_VERSION, Unreadable
 from profiler.common.errors import ProfilerError, describe
+from profiler.common.units import printable
 from profiler.storage import file_systems
-from profiler.storage.file_systems import printable
 from profiler.storage.layout import rank_in_name
 from profiler.trace.formats import OnBytesRead, read_trace
 

@@ -18,7 +18,7 @@ from profiler.analysis.rank.device import heaviest
 from profiler.analysis.rank.locator import NOWHERE, Locator, Sampled
 from profiler.analysis.rank.nesting import NO_NODE, CallTree
 from profiler.analysis.rank_summary import CodeTime, PythonCall
-from profiler.common.stacks import name_line
+from profiler.common.stacks import Location, name_line
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Ints
@@ -178,7 +178,7 @@ def python_calls(table: EventTable, sampled: Sampled) -> list[PythonCall]:
     return _merged(
         (
             frame.caller,
-            files[frame.file] and sampled.names.files.name_line(files[frame.file], None, frame.function),
+            files[frame.file] and sampled.names.files.name_line(Location(files[frame.file], None, frame.function)),
             sampled.names.time_through(at),
         )
         for at, frame in enumerate(stacks.frames)
@@ -196,7 +196,11 @@ def _from_stacks(table: EventTable, chosen: np.ndarray) -> list[_Node]:
             name = table.names[pair & 0xFFFFFFFF]
             frame = _FRAME.fullmatch(name)
             nodes.append(
-                ((pair >> 32) - 1, name_line(frame[1], None, frame[2]) if frame else _ADDRESS.sub("", name), time)
+                (
+                    (pair >> 32) - 1,
+                    name_line(Location(frame[1], None, frame[2])) if frame else _ADDRESS.sub("", name),
+                    time,
+                )
             )
     return nodes
 

@@ -27,7 +27,7 @@ from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import CallTree, on_axis
 from profiler.analysis.rank_summary import LoaderTrouble
 from profiler.common.stack_names import Spot, StackNames
-from profiler.common.stacks import FileNames, is_user_code
+from profiler.common.stacks import FileNames, Location, is_user_code
 from profiler.records.capture_notes import NO_STACK, Samples
 from profiler.records.compile_history import CompileHistory
 from profiler.trace import classify
@@ -276,7 +276,7 @@ class Locator:
         names: list[str] = []
         while node >= 0 and len(names) <= _MAX_CALLERS:
             if frame := _user_frame(self._table.names[self.functions.name[node]]):
-                names.append(self._files.name_line(frame[1], None, frame[2]))
+                names.append(self._files.name_line(Location(frame[1], None, frame[2])))
             node = self.functions.parent[node]
         return Spot(names[0], names[0], tuple(names[:0:-1]))
 

@@ -170,7 +170,10 @@ def holders_of(activity: Activity, locator: Locator, modules: Modules, blocks: B
         modules.names_at(on_axis(lane, time)), *(column.tolist() for column in columns), strict=True
     ):
         held[operator, module, None if spot == NOWHERE else locator.spots[spot].where, PARTS[part]] += size
-    return [Holder(names[operator], size, *rest) for (operator, *rest), size in held.most_common(_HOLDERS)]
+    return [
+        Holder(names[operator], size, module, where, part)
+        for (operator, module, where, part), size in held.most_common(_HOLDERS)
+    ]
 
 
 _MULTIPLES = np.geomspace(1 / 64, 4096, 55)

@@ -18,9 +18,9 @@ from typing import Any
 
 import msgspec
 
-from profiler.common.stacks import OUR_FOLDER, is_user_code, name_line, path_in_torch
+from profiler.common.stacks import OUR_FOLDER, Location, is_user_code, name_line, path_in_torch
+from profiler.common.units import printable
 from profiler.records.compile_history import CompiledFunction, CompileHistory, GraphBreak
-from profiler.storage.file_systems import printable
 
 _STRING = r"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _NUMBER = r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[+-]?\d+)?(?![\w.])"
@@ -148,7 +148,7 @@ def _dynamo_list(name: str) -> list[Any]:
 
 
 def _named(file: str, line: int | None, function: str) -> str:
-    return printable(name_line(file, line, _RESUMED.sub(r"\1", function)))
+    return printable(name_line(Location(file, line, _RESUMED.sub(r"\1", function))))
 
 
 def _first_line(text: str) -> str:

@@ -102,4 +102,4 @@ def _keep(seen: list[_Seen], arguments: Mapping[Any, Any]) -> None:
             inputs = [arguments[key] for key in ("input_ids", "inputs_embeds") if key in arguments]
             if all(one.shape[:2] == mask.shape for one in inputs if isinstance(one, torch.Tensor)):
                 frames = [frame for frame in stack_of(own_frame()) if is_user_code(frame.file)]
-                seen.append(_Seen(mask, version_of(mask), marks_padding, name_line(*frames[-1]) if frames else None))
+                seen.append(_Seen(mask, version_of(mask), marks_padding, name_line(frames[-1]) if frames else None))

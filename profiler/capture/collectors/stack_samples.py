@@ -9,8 +9,8 @@ from statistics import median_low
 from profiler.capture.private.threads import SwitchInterval, namesakes, own_frame, stack_of
 from profiler.capture.probes.loader_workers import Wait
 from profiler.capture.sampler import Sample, StackReader, StackTree, sample_stacks
+from profiler.common.units import printable
 from profiler.records.capture_notes import NO_STACK, BusyThread, LoaderWait, Samples
-from profiler.storage.file_systems import printable
 
 _INTERVAL_NS = 5_000_000
 # The interval is at least this many times what a sample costs, which grows with the threads and the depth of the stack.

@@ -22,10 +22,10 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 
 from profiler.capture.private import sigterm
-from profiler.common.stacks import Frame, name_line, own_line
+from profiler.common.stacks import Location, name_line, own_line
+from profiler.common.units import printable
 from profiler.records.attempt import STATUS_UNKNOWN, Failure, Shortage
 from profiler.records.journal_notes import STOP_WAS_CALLED, Ended
-from profiler.storage.file_systems import printable
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exit|Timed out waiting|operation timeout"
@@ -102,7 +102,7 @@ def ended_note(reason: str, error: BaseException | None, at: int, knows_exit_sta
         error = error.__context__  # torch.multiprocessing exits with status 1 in place of the error.
     name = printable(type(error).__name__)
     stack = [
-        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        Location(frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     return Ended(
@@ -110,7 +110,7 @@ def ended_note(reason: str, error: BaseException | None, at: int, knows_exit_sta
         at,
         has_lost_a_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))),
         ending="killed" if _is_from_outside(error) else "failed",
-        failure=Failure(name, printable(name_line(*own_line(stack))) if stack else None, shortage_in(error)),
+        failure=Failure(name, printable(name_line(own_line(stack))) if stack else None, shortage_in(error)),
     )
 
 

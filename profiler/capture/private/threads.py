@@ -29,8 +29,8 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 from profiler.capture.guard import Guard
-from profiler.common.stacks import FileNames, Frame, Stack, is_user_code, path_in_torch
-from profiler.storage.file_systems import printable
+from profiler.common.stacks import FileNames, Location, Stack, is_user_code, path_in_torch
+from profiler.common.units import printable
 
 T = TypeVar("T")
 _threading: Any = threading
@@ -241,8 +241,8 @@ def namesakes() -> list[str]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _frame(file: str, line: int, function: str) -> Frame:
-    return Frame(printable(file), line, printable(function))
+def _frame(file: str, line: int, function: str) -> Location:
+    return Location(printable(file), line, printable(function))
 
 
 _SHORT_SECONDS = 0.0005

@@ -61,9 +61,9 @@ from torch.autograd.profiler import record_function
 from profiler.capture.guard import patch
 from profiler.capture.private.libtorch import take_profiler_from_thread
 from profiler.common.stacks import is_user_code
+from profiler.common.units import printable
 from profiler.records.capture_notes import encode_name
 from profiler.records.schedule import Window
-from profiler.storage.file_systems import printable
 from profiler.trace.classify import MODULE_PREFIX
 
 

@@ -23,7 +23,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from profiler.capture.guard import Guard, Undo
 from profiler.capture.private.threads import current_frames, frames_from, locals_of, stack_of_thread, start_thread
 from profiler.capture.probes.probe import Probe, Site, wrap
-from profiler.common.stacks import OUR_FOLDER, Frame, Stack
+from profiler.common.stacks import OUR_FOLDER, Location, Stack, pack
 
 _NAME, _SECRET = os.urandom(8).hex(), os.urandom(16)
 _WAITS_FOR_WORKERS = _MultiProcessingDataLoaderIter._next_data.__code__
@@ -105,10 +105,10 @@ def _answer(listener: socket.socket, secret: bytes, thread: int) -> None:
             if question.startswith(secret):
                 lines = stack_of_thread(thread)
                 # A forked worker has its parent's frames above its own.
-                first = max((at for at, line in enumerate(lines) if line[0] == __file__), default=-1) + 1
+                first = max((at for at, line in enumerate(lines) if line.file == __file__), default=-1) + 1
                 first += any(line.file.startswith(OUR_FOLDER) for line in lines[first : first + 1])
-                is_fetching = not first or any(line[0] == _FETCHER_FILE for line in lines[first:])
-                answer = [question.removeprefix(secret).decode(), lines[first:] if is_fetching else []]
+                is_fetching = not first or any(line.file == _FETCHER_FILE for line in lines[first:])
+                answer = [question.removeprefix(secret).decode(), pack(lines[first:]) if is_fetching else []]
                 listener.sendto(json.dumps(answer).encode(), socket.MSG_DONTWAIT, asker)
 
 
@@ -165,5 +165,5 @@ class WorkerStacks:
         while (left := until - time.monotonic()) > 0 and waiting.poll(left * 1e3 * (len(answers) < len(asked))):
             answer, sender = self._socket.recvfrom(_MAX_BYTES)
             if sender in asked and (said := json.loads(answer))[0] == subject:
-                answers[asked[sender]] = [Frame(*frame) for frame in said[1]]
+                answers[asked[sender]] = [Location(*frame) for frame in said[1]]
         return answers

@@ -1,7 +1,10 @@
 """`profiler.record()`: one block of code, with no config and no steps. It needs both capture and analysis."""
 
 import contextlib
+import fcntl
+import gzip
 import io
+import itertools
 import os
 import tempfile
 import threading
@@ -23,17 +26,86 @@ from profiler.capture.publishing import PublishingOptions
 from profiler.common.errors import ConfigError, ProfilerError, describe
 from profiler.common.logs import log
 from profiler.common.units import printable
+from profiler.common.urls import is_url
 from profiler.config.schema import Level
 from profiler.records.manifest import read_manifest, write_manifest
 from profiler.report import console, html, terminal
-from profiler.storage.layout import RankFiles
-from profiler.storage.outputs import RecordingFile
+from profiler.storage import file_systems
+from profiler.storage.file_kinds import first_bytes
+from profiler.storage.file_systems import require_could_be_written
+from profiler.storage.layout import RANK_NAME, RankFiles
+from profiler.storage.outputs import OutputKind, is_stream, open_output, require_replaceable
 from profiler.trace.classify import STEP_PREFIX
 from profiler.trace.formats import read_trace
 from profiler.worker.pipeline import finish_all
 
 _MAX_SECONDS = 3600
 _is_recording = threading.Lock()
+
+
+_RECORDING = OutputKind(
+    "a trace that record() wrote", rb'\{"distributedInfo": .*?"stepProfiler": .*?"source": "record"'
+)
+
+
+class RecordingFile:
+    """Made before the block runs, so that a path that cannot be used is refused in time."""
+
+    def __init__(self, path: str | os.PathLike[str], rank: int) -> None:
+        self.path, self._rank = file_systems.absolute(path), rank
+        self._is_file = bool(_SUFFIX.search(self.path)) or is_stream(self.path)
+        if not is_url(self.path) and not is_stream(self.path):
+            require_could_be_written(Path(self.path).parent if self._is_file else Path(self.path), "record(path=)")
+        self._before: dict[str, bytes] = {}
+        if self._is_file and not is_stream(self.path):
+            with contextlib.suppress(OSError):  # Saving meets the same fault, and reports it.
+                require_replaceable(self.path, _RECORDING)
+                self._before = {
+                    name: first_bytes(name) for name in itertools.islice(self._names(), 2) if file_systems.exists(name)
+                }
+
+    def keep(self, trace: Path) -> str:
+        """Returns where it is."""
+        data = trace.read_bytes()
+        if not self._is_file:
+            file_systems.write_bytes(kept := f"{self.path}/{trace.parent.name}/{trace.name}", data)
+            return kept
+        data = data if self.path.endswith(".gz") else gzip.decompress(data)
+        if is_stream(self.path):
+            self._write(self.path, data)
+            return self.path
+        return next(
+            name for name in self._names() if file_systems.create_if_absent(name, data) or self._replace(name, data)
+        )
+
+    def _names(self) -> Iterator[str]:
+        yield self.path
+        for number in itertools.count(1):
+            label = RANK_NAME.format(rank=self._rank) + f"-{number}" * (number > 1)
+            yield _SUFFIX.sub(rf".{label}\g<0>", self.path)
+
+    def _replace(self, name: str, data: bytes) -> bool:
+        """Only this rank's own earlier trace, and not one that another process has written while the block ran."""
+        with _locked(name), contextlib.suppress(ProfilerError):
+            start = first_bytes(name) if file_systems.exists(name) else b""
+            is_own = not start or start.startswith(b'{"distributedInfo": {"rank": %d,' % self._rank)
+            if is_own and self._before.get(name, b"") == start:
+                self._write(name, data)
+                return True
+        return False
+
+    @staticmethod
+    def _write(name: str, data: bytes) -> None:
+        with open_output(name, _RECORDING) as file:
+            file.write(data)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Object stores and some file systems have no locks.
+            fcntl.flock(stack.enter_context(open(path, "rb+")), fcntl.LOCK_EX)
+        yield
 
 
 class Recording:

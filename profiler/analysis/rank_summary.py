@@ -355,9 +355,11 @@ class Place(Struct):
     location: Location | None = None
 
     @classmethod
-    def of_line(cls, where: str | None, callers: list[str] | None = None) -> "Place | None":
+    def of_line(
+        cls, where: str | None, callers: list[str] | None = None, location: Location | None = None
+    ) -> "Place | None":
         """Where only the line is known."""
-        return cls(where, where, 0.0, 0.0, callers or [], [], 0) if where else None
+        return cls(where, where, 0.0, 0.0, callers or [], [], 0, location=location) if where else None
 
 
 class LoaderTrouble(Struct, gc=False):

@@ -9,6 +9,7 @@ from typing import Any
 _MOVED: dict[str, dict[str, str]] = {
     "profiler.capture.engines": {},
     "profiler.capture.engines.interception": {"EagerHook": __name__},
+    "profiler.capture.torch_compat": {},
     "profiler.capture.torch_compat.eager_hook": {"EagerHook": __name__},
     "profiler.capture.publishing.ledger": {"Capture": "profiler.capture.ledger"},
 }
@@ -31,4 +32,3 @@ class _OldModule(ModuleType):
 def register_old_paths() -> None:
     for name in _MOVED:
         sys.modules[name] = _OldModule(name)
-    vars(sys.modules["profiler.capture.engines"])["__path__"] = []  # Python looks for this on a package.

@@ -33,6 +33,7 @@ class Spot:
     function: str
     """The same for all spots that count as one place."""
     callers: tuple[str, ...] = ()
+    location: Location | None = None
 
 
 class StackNames:
@@ -91,7 +92,8 @@ class StackNames:
         while depth and self._frames[path[depth]].function in _COMPREHENSIONS:
             depth -= 1
         file, function = self._file(at), self._frames[path[depth]].function
-        where = self.files.name_line(Location(file, self._frames[at].line, function))
+        location = Location(file, self._frames[at].line, function)
+        where = self.files.name_line(location)
         # The lines of the loop itself have nothing in common.
         is_loop = self._function(path[depth]) in self._loop_functions
         callers = [path[one] for one in range(depth) if one in own or (one == depth - 1 and depth not in own)]
@@ -100,6 +102,7 @@ class StackNames:
             where,
             where if is_loop else self.files.name_line(Location(file, None, function)),
             tuple(map(self._line, callers[-_MAX_CALLERS:])),
+            location,
         )
 
     def _called_by_the_library(self, path: list[int], first: int) -> int:

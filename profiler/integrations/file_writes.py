@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from profiler.capture.private.imports import after_import
-from profiler.records.comparison import KeptFiles
+from profiler.records.kept_files import KeptFiles
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")

@@ -18,7 +18,7 @@ from profiler.common.errors import ProfilerError
 from profiler.common.helper_process import calling_main
 from profiler.common.units import counted, printable
 from profiler.integrations.run_orders import KEPT_FILES_VARIABLE
-from profiler.records.comparison import KeptFiles
+from profiler.records.kept_files import KeptFiles
 
 _OFFLINE_TRACKERS = {
     "WANDB_MODE": "offline",

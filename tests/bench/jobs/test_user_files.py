@@ -11,7 +11,7 @@ import pytest
 from support import cli, job_file, serving, wait_for
 
 from profiler.bench.jobs.launch import hide_secrets
-from profiler.records.comparison import KeptFiles
+from profiler.records.kept_files import KeptFiles
 
 WRITES = f"{sys.executable} {job_file('comparison/writes')}"
 FILES = ("last.pt", "best.pt", "scripted.pt", "model.safetensors", "train.log", "state.json")

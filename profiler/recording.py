@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -43,6 +44,7 @@ _MAX_SECONDS = 3600
 _is_recording = threading.Lock()
 
 
+_SUFFIX = re.compile(r"(\.pt\.trace)?\.json(\.gz)?$")
 _RECORDING = OutputKind(
     "a trace that record() wrote", rb'\{"distributedInfo": .*?"stepProfiler": .*?"source": "record"'
 )

@@ -26,8 +26,9 @@ import torch
 
 from profiler import __version__
 from profiler.analysis.hardware import processor_name
+from profiler.common.accelerators import available_accelerators, used_accelerators
 from profiler.common.errors import ProfilerError
-from profiler.common.host import available_accelerators, return_freed_memory, used_accelerators
+from profiler.common.host import return_freed_memory
 from profiler.common.statistics import LatencyStats, latency_stats
 
 

@@ -13,8 +13,8 @@ import torch
 
 from profiler.capture.private.threads import start_thread
 from profiler.capture.private.torch_state import cuda_context_test
+from profiler.common.accelerators import available_accelerators, used_accelerators
 from profiler.common.errors import describe
-from profiler.common.host import available_accelerators, used_accelerators
 
 
 def accelerator() -> Any:

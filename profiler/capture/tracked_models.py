@@ -13,7 +13,7 @@ from profiler.capture import devices
 from profiler.capture.private.torch_state import gradient_of, is_sharded, plain_tensors
 from profiler.capture.probes.torch_calls import buffers_of, parameters_of
 from profiler.common import host
-from profiler.common.host import used_accelerators
+from profiler.common.accelerators import used_accelerators
 from profiler.records.memory import HeldMemory, Tensors
 
 _MAX_DEPTH = 4

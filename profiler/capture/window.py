@@ -29,8 +29,9 @@ from profiler.capture.private.torch_state import in_backward
 from profiler.capture.probes.torch_calls import ANY_MODULE_CALL, BACKWARD_PASS, watch_collections
 from profiler.capture.publishing import Exporter, Publisher, StoppedRecording
 from profiler.capture.recorders.base import Ending, Recorder
+from profiler.common.accelerators import used_accelerators
 from profiler.common.errors import ProfilerError, describe
-from profiler.common.host import ranks_on_host, used_accelerators
+from profiler.common.host import ranks_on_host
 from profiler.config.schema import ProfilerConfig
 from profiler.records.manifest import Crowding, Manifest
 from profiler.records.schedule import Schedule, Window

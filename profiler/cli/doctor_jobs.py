@@ -17,8 +17,8 @@ import torch
 from profiler.bench.measuring import describe_machine, require_device, synchronizer
 from profiler.capture.profiler import Profiler
 from profiler.capture.recorders.npu import npu_is_present
+from profiler.common.accelerators import available_accelerators
 from profiler.common.errors import ProfilerError
-from profiler.common.host import available_accelerators
 
 WINDOWS = (range(3, 8), range(13, 18))
 _WIDTH, _COPIED_ELEMENTS = 768, 1 << 25

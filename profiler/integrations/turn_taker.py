@@ -33,7 +33,7 @@ from profiler.capture.private.torch_state import in_backward
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.probes.probe import Call, Probe, outermost
 from profiler.capture.probes.torch_calls import BACKWARD_PASS, LOSS_SCALING, WORKER_FETCHES
-from profiler.common.host import used_accelerators
+from profiler.common.accelerators import used_accelerators
 from profiler.common.stacks import is_user_code
 from profiler.integrations.step_finder import StepFinder
 from profiler.records.comparison import LOSS_STEPS, SOCKET_NAME, JobClock, LaunchOrders, Report, Turn

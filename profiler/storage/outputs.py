@@ -82,9 +82,6 @@ def _is_same_file(path: str, given: str) -> bool:
     return False
 
 
-_SUFFIX = re.compile(r"(\.pt\.trace)?\.json(\.gz)?$")
-
-
 def as_text(cell: object) -> object:
     if isinstance(cell, str):
         is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))

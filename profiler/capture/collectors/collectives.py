@@ -37,7 +37,7 @@ from profiler.capture.private.threads import Deadline
 from profiler.capture.private.torch_profiler import is_profiling_this_thread
 from profiler.capture.probes import probe
 from profiler.capture.probes.torch_calls import GRAPH_CAPTURE_BEGIN, GRAPH_CAPTURE_END, RECEIVE, SEND, WORK_WAIT
-from profiler.common.host import used_accelerators
+from profiler.common.accelerators import used_accelerators
 from profiler.common.logs import log
 from profiler.common.ranks import format_ranks
 from profiler.records.journal import THREAD

@@ -57,8 +57,8 @@ from profiler.capture.probes.probe import Call
 from profiler.capture.probes.torch_calls import PROFILER_STARTS
 from profiler.capture.recorders.base import Ending, Recorder
 from profiler.common import host
+from profiler.common.accelerators import used_accelerators
 from profiler.common.errors import ProfilerError
-from profiler.common.host import used_accelerators
 from profiler.common.logs import log
 from profiler.config.schema import StaticParam
 from profiler.records.manifest import Manifest

@@ -9,8 +9,8 @@ import torch
 
 from profiler.capture.private.torch_profiler import marking_operators
 from profiler.capture.recorders.base import Ending, Recorder
+from profiler.common.accelerators import available_accelerators
 from profiler.common.errors import ConfigError, ProfilerError
-from profiler.common.host import available_accelerators
 from profiler.records.schedule import Window
 from profiler.storage.layout import RankFiles
 from profiler.trace.classify import STEP_PREFIX

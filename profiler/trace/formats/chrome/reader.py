@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from msgspec import Raw
 
+from profiler.common.accelerators import ACCELERATORS
 from profiler.common.errors import ProfilerError
-from profiler.common.host import ACCELERATORS
 from profiler.common.units import counted
 from profiler.trace import classify
 from profiler.trace.classify import Kind, operator_kind

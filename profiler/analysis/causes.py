@@ -1,23 +1,57 @@
-"""The causes that a moment of a step can have. The model keeps finer ones than the answer shows."""
+"""The causes that a moment of a step can have.
 
-# A rank whose step began later than its peers', and still ended with theirs, was late with something before it.
-BEFORE = "before"
-# In a monitored run: time in a function that the samples of no other rank show.
-OWN_CODE = "own_code"
-# Computation for which there are better kernels, with the id of its finding.
-BETTER_KERNELS = {
-    "slow_matmul": "slow_matmul",
-    "misaligned": "slow_matmul",
-    "attention": "unfused",
-    "layout": "copies",
-    "moved": "copies",
-}
-# Padding and recomputation are no causes of their own, since they take a part of every kind of kernel.
-FINDING_OF_WASTE = {**BETTER_KERNELS, "padding": "padding", "recomputation": "recomputation"}
-# Each finer cause, with the one that it counts as on the critical path.
-PART_OF = {
-    "unfused": "compute",
+The model keeps finer causes than the answer shows. It stores times in arrays that have one column for each cause.
+"""
+
+from typing import Literal, cast, get_args
+
+from profiler.analysis.ids import FindingId
+
+Cause = Literal[
+    "compute",
+    "small_ops",
+    "python",
+    "startup",
+    "allocator",
+    "data_loading",
+    "copies",
+    "host_sync",
+    "gc_pause",
+    "recompile",
+    "communication",
+    "unknown",
+    # The finer causes, which PART_OF assigns to those above.
+    "unfused",
+    "slow_matmul",
+    "misaligned",
+    "attention",
+    "layout",
+    "moved",
+    "host_compute",
+    "optimizer_compute",
+    "optimizer_ops",
+    "looped_ops",
+    "contention",
+    "before",
+    "own_code",
+]
+COLUMNS: tuple[Cause, ...] = get_args(Cause)
+COLUMN: dict[str, int] = {cause: index for index, cause in enumerate(COLUMNS)}
+
+BEFORE: Cause = "before"
+"""A rank whose step began later than its peers', and still ended with theirs, was late with something before it."""
+OWN_CODE: Cause = "own_code"
+"""In a monitored run, this is the time in a function that the samples of no other rank show."""
+BETTER_KERNELS: tuple[Cause, ...] = ("slow_matmul", "misaligned", "attention", "layout", "moved")
+"""Computation for which there are better kernels."""
+COMPUTE: tuple[Cause, ...] = ("compute", "unfused", "optimizer_compute", *BETTER_KERNELS)
+SMALL_OPS: tuple[Cause, ...] = ("small_ops", "optimizer_ops", "looped_ops")
+ON_DEVICE: tuple[Cause, ...] = (*COMPUTE, "copies", "communication")
+"""On a GPU, these are the GPU's own time, during which the CPU goes on launching work."""
+
+PART_OF: dict[str, Cause] = {
     **dict.fromkeys(BETTER_KERNELS, "compute"),
+    "unfused": "compute",
     "host_compute": "compute",
     "optimizer_compute": "compute",
     "optimizer_ops": "small_ops",
@@ -26,18 +60,28 @@ PART_OF = {
     BEFORE: "unknown",
     OWN_CODE: "unknown",
 }
-COLUMNS = (
-    *("compute", "small_ops", "python", "startup", "allocator", "data_loading", "copies", "host_sync", "gc_pause"),
-    *("recompile", "communication", "unknown", *PART_OF),
-)
-COLUMN = {name: index for index, name in enumerate(COLUMNS)}
-COMPUTE = ("compute", "unfused", "optimizer_compute", *BETTER_KERNELS)
-SMALL_OPS = ("small_ops", "optimizer_ops", "looped_ops")
-# With a device, these are its own time, during which the host goes on issuing work.
-ON_DEVICE = (*COMPUTE, "copies", "communication")
+"""For each finer cause, the one that it counts as on the critical path."""
+
+_FINDING_ID: dict[str, FindingId | None] = {
+    "optimizer_ops": "small_ops",
+    "looped_ops": "small_ops",
+    "optimizer_compute": "unfused",
+    "attention": "unfused",
+    "misaligned": "slow_matmul",
+    "layout": "copies",
+    "moved": "copies",
+    **dict.fromkeys(("compute", "communication", "unknown", BEFORE, OWN_CODE), None),
+}
+"""Every other cause has the same name as its finding."""
+
+
+def finding_id(cause: str) -> FindingId | None:
+    """Return the id of the finding that reports one rank's time in this cause, or None if there is none."""
+    return _FINDING_ID.get(cause, cast(FindingId, cause))
 
 
 def on_path(cause: str) -> str:
+    """Return the cause under which the critical path shows this one."""
     return PART_OF.get(cause, cause)
 
 

@@ -1,15 +1,16 @@
 """Combine ranks' summaries into the answer for a capture. It never needs the traces."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMNS, on_path
-from profiler.analysis.detectors.engine import find_answer
-from profiler.analysis.detectors.memory_growth import find_step_growth
+from profiler.analysis.findings.engine import find_answer
+from profiler.analysis.findings.problem import Evidence
+from profiler.analysis.findings.wording import Wording
+from profiler.analysis.memory_notes import memory_notes
 from profiler.analysis.model.critical_path import path_parts, time_on_path
 from profiler.analysis.model.from_traces import model_of_capture
 from profiler.analysis.model.graph import Graph
@@ -17,90 +18,61 @@ from profiler.analysis.model.matching import Matching, has_unnamed_groups
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Unreadable
+from profiler.analysis.verdict import StepKind, Verdict
 from profiler.common.ranks import parse_ranks
-from profiler.report.wording import verdict, warnings
-from profiler.report.wording.findings import finding_of
-from profiler.report.wording.memory import memory_lines
-from profiler.report.wording.terms import Job
+from profiler.common.units import counted, ranks_label
+
+_MIN_STARVED_SHARE = 0.15
+"""From this much time without a core, the host is too busy for shares and gains to be exact."""
 
 
 def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unreadable] = ()) -> CaptureSummary:
     ranks = sorted(ranks, key=lambda rank: rank.number)
-    capture = CaptureSummary(name=name, verdict=verdict.NO_TRACE, unreadable=list(unreadable), ranks=[])
-    present = {rank.number for rank in ranks} | {bad.rank for bad in capture.unreadable}
-    capture.missing_ranks = sorted(_expected(ranks) - present)
-    capture.warnings = warnings.of_traces(ranks, capture.missing_ranks, capture.unreadable)
+    capture = CaptureSummary(name=name, unreadable=list(unreadable), ranks=[])
+    present = {rank.number for rank in ranks} | {trace.rank for trace in capture.unreadable}
+    capture.missing_ranks = sorted(_expected_ranks(ranks) - present)
+    capture.warnings = _warnings_on_traces(ranks, capture.missing_ranks, capture.unreadable)
     if not ranks:
+        capture.verdict = "No trace could be read."
         return capture
 
     model, matching = model_of_capture(ranks)
-    answer, job = find_answer(model), Job.of_capture(model.ranks)
-    times = time_on_path(model.graph)
     capture.ranks = [rank.trace for rank in model.ranks if rank.trace]
+    wording = Wording.of_capture(capture.ranks)
+    answer = find_answer(Evidence(model=model, traces=capture.ranks), wording)
+    path_times = time_on_path(model.graph)
     capture.step_us = round(model.graph.step_us, 3)
     capture.unrecorded_step_us = round(model.step_us, 3) if model.is_unrecorded else None
     capture.best_step_us = round(answer.best_step_us, 3)
-    capture.critical_path = path_parts(model, times)
-    capture.findings = [finding_of(one, job) for one in (*answer.problems, find_step_growth(ranks)) if one]
-    capture.warnings += [*map(warnings.may_be_chance, answer.doubted), *_doubts(ranks, model, matching)]
+    capture.critical_path = path_parts(model, path_times)
+    capture.findings = answer.findings
+    capture.warnings += [straggler.may_be_chance() for straggler in answer.doubted]
+    capture.warnings += _warnings_on_model(ranks, model, matching)
 
-    leading = int(times.sum(1).argmax())
-    rank, kinds = capture.ranks[leading], _kinds_of_step(model.graph, capture.ranks[leading], leading)
-    capture.mfu, capture.not_checked = _mfu(rank, model.step_us), verdict.not_checked(capture, rank, job)
-    first_line = verdict.verdict(
-        capture, answer, rank, job, model.may_be_waiting, model.least_us(thresholds.MIN_GAIN, spread_us=0)
-    )
-    capture.verdict = verdict.with_kinds_of_step(first_line, kinds, rank.generation)
-    capture.notes = verdict.describe_kinds(kinds if len(kinds) == 1 and not rank.generation else [])
-    capture.notes += verdict.notes(capture, rank, job)
-    capture.memory_notes = memory_lines(capture.ranks)
+    leading_index = int(path_times.sum(1).argmax())
+    leading_rank = capture.ranks[leading_index]
+    capture.mfu = _mfu(leading_rank, model.step_us)
+    kinds = _kinds_of_step(model.graph, leading_rank, leading_index)
+    verdict = Verdict(capture, answer.problems, model, leading_rank, kinds, wording)
+    capture.verdict = verdict.text()
+    capture.not_checked = verdict.not_checked()
+    capture.notes = verdict.notes()
+    capture.memory_notes = memory_notes(capture.ranks)
     return capture
 
 
-def _mfu(rank: RankSummary, step_us: float) -> float | None:
-    """A CPU is set against its rate in fp32. The best rate seen is no peak."""
-    roofline = rank.roofline
-    if not (roofline and roofline.model_flops and step_us) or roofline.rates.source == "best_seen":
-        return None
-    peak = roofline.rates.flops_per_second.get("16-bit" if rank.device else "fp32")
-    return round(roofline.model_flops / (step_us / 1e6) / peak, 4) if peak else None
+def set_memory_limit(capture: CaptureSummary, limit: int) -> None:
+    """Work out what fits in another limit. On the host it bounds the tensors alone, as a GPU of that size would."""
+    for rank in capture.ranks:
+        if budget := rank.memory_budget:
+            outside_bytes = 0 if budget.device == "cpu" else budget.outside_bytes
+            rank.memory_budget = budget.with_limit(limit, outside_bytes)
+    is_snapshot = not any(rank.event_count for rank in capture.ranks)
+    if not is_snapshot:
+        capture.memory_notes = memory_notes(capture.ranks)
 
 
-def _doubts(ranks: list[RankSummary], model: StepModel, matching: Matching) -> list[str]:
-    doubts = []
-    if len(ranks) > 1:
-        if not matching.matches and any(rank.collectives for rank in ranks):
-            doubts.append(warnings.NOTHING_MATCHED)
-        elif matching.contradicted:
-            doubts.append(warnings.contradicted(matching.contradicted))
-        if any(map(has_unnamed_groups, ranks)):
-            doubts.append(warnings.GROUPS_GUESSED)
-    if (
-        not model.is_unrecorded
-        and any(rank.unrecorded_step_us for rank in ranks)
-        and model.step_us >= model.least_us(0)
-    ):
-        doubts.append(warnings.PACE_DOES_NOT_FIT)
-    if model.starved_share >= thresholds.STARVED_SHARE:
-        doubts.append(warnings.starved(model.starved_share))
-    return doubts
-
-
-def _kinds_of_step(graph: Graph, rank: RankSummary, index: int) -> list[verdict.StepKind]:
-    kind_of = {step.step: step.kind for step in rank.steps}
-    kinds, found = [kind_of.get(number) for number in graph.step_numbers(index)], []
-    for kind in ("prefill", "decode", "mixed"):
-        if steps := [at for at, own in enumerate(kinds) if own == kind]:
-            points = (graph.rank == index) & np.isin(graph.step, steps)
-            times = Counter(communication=graph.waited[points].sum())
-            for cause, time in zip(COLUMNS, graph.work[points].sum(0), strict=True):
-                times[on_path(cause)] += time
-            total = float(times.total()) or 1
-            found.append((kind, len(steps), total / len(steps), {cause: time / total for cause, time in times.items()}))
-    return found
-
-
-def _expected(ranks: list[RankSummary]) -> set[int]:
+def _expected_ranks(ranks: list[RankSummary]) -> set[int]:
     if not ranks:
         return set()
     if ranks[0].selected_ranks:
@@ -109,10 +81,83 @@ def _expected(ranks: list[RankSummary]) -> set[int]:
     return set(range(ranks[0].world_size or 0))
 
 
-def set_memory_limit(capture: CaptureSummary, limit: int) -> None:
-    """On the host it bounds the tensors alone, as a device of that size would."""
-    for rank in capture.ranks:
-        if budget := rank.memory_budget:
-            rank.memory_budget = budget.with_limit(limit, 0 if budget.device == "cpu" else budget.outside_bytes)
-    if any(rank.event_count for rank in capture.ranks):
-        capture.memory_notes = memory_lines(capture.ranks)
+def _mfu(rank: RankSummary, step_us: float) -> float | None:
+    """Return the model's rate over the device's peak. A CPU's peak is its rate in fp32. The best rate seen is none."""
+    roofline = rank.roofline
+    if not (roofline and roofline.model_flops and step_us) or roofline.rates.source == "best_seen":
+        return None
+    peak = roofline.rates.flops_per_second.get("16-bit" if rank.device else "fp32")
+    return round(roofline.model_flops / (step_us / 1e6) / peak, 4) if peak else None
+
+
+def _kinds_of_step(graph: Graph, rank: RankSummary, rank_index: int) -> list[StepKind]:
+    """Split a server's steps into prefill, decoding and mixed ones."""
+    kind_of_step = {step.step: step.kind for step in rank.steps}
+    step_numbers = graph.step_numbers(rank_index)
+    kinds = []
+    for kind in ("prefill", "decode", "mixed"):
+        steps = [index for index, number in enumerate(step_numbers) if kind_of_step.get(number) == kind]
+        if not steps:
+            continue
+        points = (graph.rank == rank_index) & np.isin(graph.step, steps)
+        times_us = Counter(communication=graph.waited[points].sum())
+        for cause, time_us in zip(COLUMNS, graph.work[points].sum(0), strict=True):
+            times_us[on_path(cause)] += time_us
+        total_us = float(times_us.total()) or 1
+        shares = {cause: time_us / total_us for cause, time_us in times_us.items()}
+        kinds.append(StepKind(kind, len(steps), total_us / len(steps), shares))
+    return kinds
+
+
+def _warnings_on_traces(ranks: list[RankSummary], missing: list[int], unreadable: list[Unreadable]) -> list[str]:
+    """Say what is wrong with the traces. Missing ranks come first, and ranks with the same warning share one line."""
+    warnings = []
+    if missing:
+        warnings.append(f"{ranks_label(missing)}: no trace. A missing rank may be the slow one.")
+    for trace in unreadable:
+        subject = "A trace" if trace.rank is None else f"Rank {trace.rank}"
+        warnings.append(f"{subject} is unreadable. {trace.error}")
+
+    ranks_by_warning = defaultdict(list)
+    for rank in ranks:
+        for warning in rank.warnings:
+            ranks_by_warning[warning].append(rank.number)
+        if rank.partial:
+            ranks_by_warning[f"The capture is partial, since {rank.partial}."].append(rank.number)
+    is_single_process = len(ranks) == 1 and not ranks[0].number and (ranks[0].world_size or 1) == 1
+    for warning, numbers in ranks_by_warning.items():
+        warnings.append(warning if is_single_process else f"{ranks_label(numbers)}: {warning}")
+    return warnings
+
+
+def _warnings_on_model(ranks: list[RankSummary], model: StepModel, matching: Matching) -> list[str]:
+    """Say where the model of the step rests on a guess, or lacks something."""
+    warnings = []
+    if len(ranks) > 1:
+        if not matching.matches and any(rank.collectives for rank in ranks):
+            warnings.append(
+                "No collective could be matched across ranks, so who waits for whom cannot be told. Capture the same "
+                "steps on all ranks."
+            )
+        elif matching.contradicted:
+            warnings.append(
+                f"{counted(matching.contradicted, 'collective')} could not be matched across ranks, since sizes or "
+                "times disagree. Who waited for whom there cannot be told."
+            )
+        if any(map(has_unnamed_groups, ranks)):
+            warnings.append(
+                "The job has several process groups, and the traces do not say which a collective belongs to. Calls "
+                "were paired by their order, sizes and times. A capture by this profiler records the groups."
+            )
+    has_unused_pace = not model.is_unrecorded and any(rank.unrecorded_step_us for rank in ranks)
+    if has_unused_pace and model.step_us >= model.least_us(0):
+        warnings.append(
+            "The steps around the capture took too different a time to have done the same work, so what recording "
+            "added is not known. Capture later steps, once they have settled."
+        )
+    if model.starved_share >= _MIN_STARVED_SHARE:
+        warnings.append(
+            f"The job was ready to run but had no core for {model.starved_share:.0%} of the capture. That time is "
+            "counted as whatever it was doing, so the shares and the gains are rough."
+        )
+    return warnings

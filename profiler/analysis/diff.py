@@ -17,12 +17,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from profiler.analysis.diff_sides import Side, kinds_of_step, side_of_capture, side_of_run
+from profiler.analysis.findings.memory import PART_NAMES
 from profiler.analysis.rank_summary import Memory
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun
 from profiler.common.errors import CannotTellError, ProfilerError
 from profiler.common.statistics import MAX_ALIKE, student_t
 from profiler.common.units import counted, duration, ranks_label, size
-from profiler.report.wording.memory import NAMES
 
 _MIN_STEPS = 3
 # One step that the machine held up must not hide a change in all the others.
@@ -396,7 +396,7 @@ def diff_snapshots(before: CaptureSummary, after: CaptureSummary) -> SnapshotDif
 def _sums(memory: Memory) -> tuple[Counter[str], Counter[str]]:
     parts, holders = Counter[str](), Counter[str]()
     for holder in memory.holders:
-        parts[NAMES[holder.part or "other"]] += holder.bytes
+        parts[PART_NAMES[holder.part or "other"]] += holder.bytes
         holders[holder.where or holder.operator] += holder.bytes
     return parts, holders
 

@@ -1,168 +1,208 @@
-"""Summarise a monitored run from its ranks' records."""
+"""The answer for a monitored run, from its ranks' records: the verdict, the findings and each rank's figures."""
 
 import math
-import time
-from dataclasses import replace
+from collections.abc import Sequence
 
-from profiler.analysis.detectors.compiling import find_unmeasured
-from profiler.analysis.detectors.engine import find_answer
-from profiler.analysis.detectors.gpus import set_apart
-from profiler.analysis.detectors.hangs import find_hangs, find_idle_ranks, find_lost_ranks
-from profiler.analysis.detectors.memory_growth import find_run_growth, find_shortage, is_killed_from_outside
-from profiler.analysis.detectors.over_time import find_recompiles, find_slowdowns, find_stalls
-from profiler.analysis.detectors.whole_job import find_job_costs
+from profiler.analysis.findings.engine import find_answer
+from profiler.analysis.findings.gpus import warn_of_unwell_gpus
+from profiler.analysis.findings.hangs import Hung, how_it_ended, warn_of_idle_server
+from profiler.analysis.findings.memory import RanOut, note_on_kill
+from profiler.analysis.findings.problem import Evidence, Problem
+from profiler.analysis.findings.wording import Wording, agreeing, sentences
 from profiler.analysis.model.from_journals import Waits, model_of_latest_steps, model_of_mean_step, work_out_waits
-from profiler.analysis.problems import Problem, Straggler
-from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_rank, state_of_run
-from profiler.analysis.summary import MonitoredRank, MonitoredRun, Timer, WallClock
-from profiler.records.control import JobChannel
-from profiler.records.monitor_record import QUIET_STATES, Histogram, MonitorRecord
-from profiler.report.wording import gpus, hangs, runs, warnings
-from profiler.report.wording.findings import finding_of
-from profiler.report.wording.memory_over_time import held_at_the_end, who_killed
-from profiler.report.wording.terms import Job
+from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_run
+from profiler.analysis.summary import CaptureSummary, MonitoredRank, MonitoredRun, Timer, WallClock
+from profiler.common.units import duration, ranks_label, utc_time
+from profiler.records.monitor_record import QUIET_STATES, Histogram, MonitorRecord, SlowStep
 
-_MAX_GPUS, _COMPARED_GPUS = 4, 32
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
+_MIN_GC_SHARE = 0.5
+"""A slow step is a rank's own if garbage collection has this share of its extra time."""
+_SUGGEST_CAPTURE = "A capture sees more, and `profiler trigger` asks a running job for one."
 
 
-def summarise_run(name: str, records: list[MonitorRecord], channel: JobChannel | None = None) -> MonitoredRun:
-    """Statuses are written more often than records, so the job's `channel` shows sooner that it has gone silent."""
-    states = {record.rank: state_of_rank(record, None, time.time()) for record in records}
-    if channel and any(state in ALIVE for state in states.values()) and channel.statuses.is_dir():
-        seen = channel.read_statuses()
-        gone = (
-            one.rank for one in records if one.rank in seen and state_of_rank(one, seen[one.rank], None) == "silent"
-        )
-        states |= dict.fromkeys(gone, "silent")
-    run = judge_run(name, records, states)
-    owned = {slow.step for record in records for slow in record.slow_steps if slow.stack and not slow.only_waited}
-    run.ranks = [_summarise(record, states[record.rank], owned) for record in sorted(records, key=lambda one: one.rank)]
+def summarise_run(
+    name: str,
+    records: list[MonitorRecord],
+    states: dict[int, State],
+    wall_clock: WallClock | None = None,
+    captures: Sequence[CaptureSummary] = (),
+) -> MonitoredRun:
+    """Return the answer with each rank's figures. `captures` are those of this run, oldest first."""
+    run = judge_run(name, records, states, wall_clock, captures)
+    blamed_steps = {slow.step for record in records for slow in record.slow_steps if _is_own_work(slow)}
+    records = sorted(records, key=lambda record: record.rank)
+    run.ranks = [_summarise_rank(record, states[record.rank], blamed_steps) for record in records]
+    mean_step_us = _mean_step_us(records[0])
+    if captures and captures[-1].mfu and mean_step_us:
+        run.mfu = round(captures[-1].mfu * captures[-1].reported_step_us / mean_step_us, 4)
     return run
 
 
-def judge_run(name: str, records: list[MonitorRecord], states: dict[int, State]) -> MonitoredRun:
-    """The findings, without the ranks' figures."""
+def judge_run(
+    name: str,
+    records: list[MonitorRecord],
+    states: dict[int, State],
+    wall_clock: WallClock | None = None,
+    captures: Sequence[CaptureSummary] = (),
+) -> MonitoredRun:
+    """Return the verdict and the findings, without the ranks' figures."""
     records = sorted(records, key=lambda record: record.rank)
     world_size = max(record.world_size for record in records)
-    run = MonitoredRun(name=name, began_at=min(record.began_at for record in records))
-    run.state, run.heard_at = state_of_run(states.values(), records), max(record.written_at for record in records)
-    alive = {rank for rank, state in states.items() if state in ALIVE}
-    job = Job(has_ranks=max(world_size, len(records), records[0].rank + 1) > 1, has_traces=False)
-    problems: list[Problem] = [
-        *find_slowdowns(records),
-        *find_stalls(records),
-        *filter(None, [find_recompiles(records)]),
-    ]
-    waits = _waits(records, run.warnings)
-    if model := model_of_latest_steps(waits) if waits else model_of_mean_step(records):
-        answer = find_answer(model)
-        _allow_for_the_optimizer_alone(answer.problems)
-        problems += answer.problems
-        run.warnings += map(warnings.may_be_chance, answer.doubted)
-        job = replace(job, basis=runs.from_steps(waits.steps[0], waits.steps[-1]) if waits else None)
-    problems += find_unmeasured({one.rank: one.compiled for one in records if one.compiled}, problems)
+    run = MonitoredRun(
+        name=name,
+        state=state_of_run(states.values(), records),
+        began_at=min(record.began_at for record in records),
+        heard_at=max(record.written_at for record in records),
+        missing_ranks=sorted(set(range(world_size)) - {record.rank for record in records}),
+        wall_clock=wall_clock,
+    )
+    waits = _compare_ranks(records, run.warnings)
+    wording = Wording(
+        has_ranks=world_size > 1 or len(records) > 1 or records[0].rank > 0,
+        compared_steps=(waits.steps[0], waits.steps[-1]) if waits else None,
+    )
+    evidence = Evidence(
+        model=model_of_latest_steps(waits) if waits else model_of_mean_step(records),
+        records=records,
+        alive_ranks={rank for rank, state in states.items() if state in ALIVE},
+        wall_clock=wall_clock,
+        captures=list(captures),
+    )
+    answer = find_answer(evidence, wording)
+    problems = answer.problems
+    run.findings = answer.findings
 
-    deadlocks = find_hangs(records, alive)
-    if all(one.has_ended for one in deadlocks) and (lost := find_lost_ranks(records, alive)):
-        run.findings.append(hangs.lost_ranks_finding(lost))
-    run.findings += [hangs.hang_finding(one, job) for one in deadlocks]
-    if not run.findings and (idle := find_idle_ranks(records)):
-        run.warnings.append(hangs.idle_server(list(idle), next(iter(idle.values())), job))
+    run.warnings += [straggler.may_be_chance() for straggler in answer.doubted]
+    if not any(problem.id == "hang" for problem in problems):
+        run.warnings += warn_of_idle_server(records, wording)
+    with_slow_gpu = {rank for problem in problems if problem.cause == "device_compute" for rank in problem.ranks}
+    run.warnings += warn_of_unwell_gpus(records, with_slow_gpu)
+    if run.missing_ranks:
+        run.warnings.append(f"{ranks_label(run.missing_ranks)}: no monitor record. A missing rank may be the slow one.")
+
     failed = first_to_fail(records)
-    shortage = find_shortage(failed)
-    run.findings += [finding_of(one, job) for one in (shortage, *find_run_growth(records)) if one]
-    run.findings += [finding_of(one, job) for one in sorted(problems, key=lambda one: -one.gain.likely_us)]
-    blamed = {rank for finding in run.findings if finding.cause == "device_compute" for rank in finding.ranks}
-    run.warnings += _unwell_gpus(records, blamed)
-    run.missing_ranks = sorted(set(range(world_size)) - {one.rank for one in records})
-    run.warnings += [warnings.no_record(run.missing_ranks)] if run.missing_ranks else []
-    silent = [rank for rank, state in states.items() if state == "silent"]
-    run.headline = runs.headline(run, failed, silent, job)
-    if failed and failed.memory and is_killed_from_outside(failed) and not shortage:
-        run.headline = " ".join(
-            filter(None, [run.headline, held_at_the_end(failed.memory), who_killed(failed.memory, False)])
-        )
-    steps = records[0].timers.get("step", Histogram())
-    run.verdict = runs.run_verdict(run, steps.total / steps.count if steps.count else None, job)
+    if failed and failed.ended:
+        run.headline = _headline_of_failure(failed, problems, wording)
+    else:
+        run.headline = _headline_of_state(run, states, wording)
+    run.verdict = _verdict(run, _mean_step_us(records[0]), wording)
     return run
 
 
-def add_wall_clock(run: MonitoredRun, clock: WallClock) -> None:
-    """Its findings then come by what they cost the whole job. A hang stays first."""
-    run.wall_clock, job = clock, Job(has_ranks=False, has_traces=False)
-    # Compiling again is a finding of its own.
-    skipped = "cache_compilation" if any(one.id == "recompile" for one in run.findings) else None
-    for problem in (one for one in find_job_costs(clock) if one.fix != skipped):
-        costs = [clock.share_of(one) for one in run.findings]
-        at = next(
-            (at for at, cost in enumerate(costs) if cost < problem.share and not run.findings[at].explains), len(costs)
-        )
-        run.findings.insert(at, finding_of(problem, job))
-        if at == 0:
-            run.verdict = runs.run_verdict(run, None, job)
-
-
-def _unwell_gpus(records: list[MonitorRecord], blamed: set[int]) -> list[str]:
-    """A blamed rank's finding has told of its GPU."""
-    every, found = [one.gpu for one in records if one.gpu], list[str]()
-    others = every[:: max(len(every) // _COMPARED_GPUS, 1)]
-    for record in records:
-        if (gpu := record.gpu) and (record.rank not in blamed or gpu.memory_errors):
-            apart = set_apart(gpu, [one for one in others if one is not gpu] or [gpu])
-            throttle = apart.throttle if apart.is_behind else None
-            found += filter(None, [gpus.unwell(record.rank, gpu, throttle, apart.is_shared)])
-    return found[:_MAX_GPUS]
-
-
-def _allow_for_the_optimizer_alone(problems: list[Problem]) -> None:
-    """Where only the optimizer's step could be compared, it may be all that is slow."""
-    for late in problems:
-        if isinstance(late, Straggler) and late.is_slow_device and late.worst.is_speed_from_optimizer:
-            measured = late.worst.phases_us.get("optimizer", 0) * (1 - 1 / (late.worst.device_slowness or 1))
-            late.gain = replace(late.gain, low_us=min(late.gain.low_us, measured))
-
-
-def _waits(records: list[MonitorRecord], doubts: list[str]) -> Waits | None:
-    """None where who waits for whom cannot be told. The reason is added to `doubts`."""
+def _compare_ranks(records: list[MonitorRecord], warnings: list[str]) -> Waits | None:
+    """Work out who waits for whom. Where that cannot be told, return None and add the reason to `warnings`."""
     if len(records) < 2 or not any(record.world_size for record in records):
         return None
     try:
         waits = work_out_waits(records)
     except (ValueError, LookupError, OverflowError) as error:
-        doubts.append(warnings.damaged_arrivals(error))
+        warnings.append(f"A monitor record's arrivals are damaged ({error}), so who waits for whom cannot be told.")
         return None
-    if waits is None or len(set(waits.component.tolist())) == len(waits.records):
-        doubts.append(warnings.NO_COLLECTIVE if waits else warnings.TOO_FEW_STEPS)
+    if waits is None:
+        warnings.append("The ranks have not reported enough steps in common, so who waits for whom cannot be told.")
         return None
-    if speeds := waits.speeds:
-        unseen = [
-            one.rank for one, slowness in zip(waits.records, speeds.slowness, strict=True) if math.isnan(slowness)
-        ]
-        doubts += [gpus.not_compared(unseen)] if unseen else [gpus.INSIDE_PASSES] * bool(speeds.is_from_optimizer.any())
-    if left_out := sorted({one.rank for one in records} - {one.rank for one in waits.records}):
-        doubts.append(warnings.not_compared(left_out))
+    if len(set(waits.component.tolist())) == len(waits.records):
+        warnings.append(
+            "No collective was seen, so who waits for whom cannot be told. If the job has some, torch's flight "
+            "recorder is off: set TORCH_FR_BUFFER_SIZE=2000, or on torch 2.6 TORCH_NCCL_TRACE_BUFFER_SIZE=2000."
+        )
+        return None
+
+    warnings += _warnings_on_gpu_speeds(waits)
+    left_out = sorted({record.rank for record in records} - {record.rank for record in waits.records})
+    if left_out:
+        warnings.append(f"{ranks_label(left_out)}: other steps than the rest, so not compared.")
     return waits
 
 
-def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> MonitoredRank:
-    """`owned` are the slow steps that some rank spent on its own work. The others only waited then."""
-    names = [name for name in _TIMER_ORDER if name in record.timers] + sorted(set(record.timers) - set(_TIMER_ORDER))
+def _warnings_on_gpu_speeds(waits: Waits) -> list[str]:
+    speeds = waits.speeds
+    if not speeds:
+        return []
+    slowness_of_records = zip(waits.records, speeds.slowness, strict=True)
+    not_compared = [record.rank for record, slowness in slowness_of_records if math.isnan(slowness)]
+    if not_compared:
+        return [
+            f"A slow GPU cannot be seen on {ranks_label(not_compared).lower()}: no other rank does the same work, or "
+            f"the GPU never sets the pace in a phase without collectives. {_SUGGEST_CAPTURE}"
+        ]
+    if speeds.is_from_optimizer.any():
+        return [
+            "The forward and backward passes have collectives, so the GPUs' speeds are compared in the optimizer's "
+            f"step alone. A rank that is slow only inside those passes cannot be seen. {_SUGGEST_CAPTURE}"
+        ]
+    return []
+
+
+def _headline_of_failure(failed: MonitorRecord, problems: list[Problem], wording: Wording) -> str:
+    """Say how the first rank to fail has ended."""
+    how = how_it_ended(failed.ended or "")
+    hang = next((problem for problem in problems if isinstance(problem, Hung) and not problem.has_ended), None)
+    if hang and failed.rank not in hang.ranks:
+        # A rank that times out first has only waited longest.
+        headline = f"The job {how}, after it had hung in step {failed.step}."
+    else:
+        where = f", at {failed.failure.where}" if failed.failure and failed.failure.where else ""
+        headline = f"{wording.subject([failed.rank])} {how}{where}, in step {failed.step}."
+        if wording.has_ranks and not failed.has_lost_a_peer:
+            headline += " It was the first to fail."
+    if any(isinstance(problem, RanOut) for problem in problems):
+        return headline
+    return sentences(headline, note_on_kill(failed))
+
+
+def _headline_of_state(run: MonitoredRun, states: dict[int, State], wording: Wording) -> str:
+    if run.state == "silent" and run.heard_at:
+        silent = [rank for rank, state in states.items() if state == "silent"]
+        return (
+            f"{wording.subject(silent)} {agreeing(len(silent), 'is', 'are')} silent, and may be dead, frozen or "
+            f"suspended. The latest record is from {utc_time(run.heard_at)}."
+        )
+    if run.state == "starting":
+        return "The job is starting, and has finished no step yet."
+    return ""
+
+
+def _verdict(run: MonitoredRun, mean_step_us: float | None, wording: Wording) -> str:
+    if run.findings:
+        return sentences(run.headline, run.findings[0].message)
+    if run.headline:
+        return run.headline
+    if mean_step_us is None:
+        return "The monitor's latest record has too few steps. It leaves out the first ten, and those of a capture."
+    looked_for = "hang, stall, slowdown, leak or wait for data"
+    if wording.has_ranks:
+        looked_for = f"late rank, {looked_for}"
+    if run.warnings:
+        looked_for += " in what it can tell"
+    return (
+        f"A step takes {duration(mean_step_us)}. The monitor has found no {looked_for}. It does not look inside a "
+        "step, which a capture does."
+    )
+
+
+def _mean_step_us(record: MonitorRecord) -> float | None:
+    steps = record.timers.get("step")
+    return steps.total / steps.count if steps and steps.count else None
+
+
+def _summarise_rank(record: MonitorRecord, state: State, blamed_steps: set[int]) -> MonitoredRank:
+    """`blamed_steps` are the slow steps that some rank spent on its own work."""
+    timer_names = [name for name in _TIMER_ORDER if name in record.timers]
+    timer_names += sorted(set(record.timers) - set(_TIMER_ORDER))
     steps = record.timers.get("step", Histogram())
-    speed = steps.count / (record.busy_us or steps.total) * 1e6 if steps.total else None
-    slow_steps = [
-        slow
-        for slow in record.slow_steps
-        if (slow.stack and not slow.only_waited)
-        or slow.gc_us > (slow.duration_us - slow.normal_us) / 2
-        or owned.isdisjoint(range(slow.step - 1, slow.step + 2))
-    ]
+    steps_per_second = steps.count / (record.busy_us or steps.total) * 1e6 if steps.total else None
+    samples_per_second = None
+    if steps_per_second and record.samples_per_step:
+        samples_per_second = steps_per_second * record.samples_per_step
+    slow_steps = [slow for slow in record.slow_steps if not _only_waited(slow, blamed_steps)]
     return MonitoredRank(
         rank=record.rank,
         host=record.host,
-        timers=[_timer(name, record.timers[name]) for name in names if record.timers[name].count],
-        steps_per_second=speed,
-        samples_per_second=speed * record.samples_per_step if speed and record.samples_per_step else None,
+        timers=[_timer(name, record.timers[name]) for name in timer_names if record.timers[name].count],
+        steps_per_second=steps_per_second,
+        samples_per_second=samples_per_second,
         peak_host_bytes=record.peak_host_bytes,
         peak_device_bytes=record.peak_device_bytes,
         slow_step_count=record.slow_step_count - len(record.slow_steps) + len(slow_steps),
@@ -182,6 +222,25 @@ def _summarise(record: MonitorRecord, state: State, owned: set[int]) -> Monitore
     )
 
 
+def _is_own_work(slow: SlowStep) -> bool:
+    return bool(slow.stack) and not slow.only_waited
+
+
+def _only_waited(slow: SlowStep, blamed_steps: set[int]) -> bool:
+    """Whether a step was only slow because another rank was, in that step or in one next to it."""
+    is_garbage_collection = slow.gc_us > _MIN_GC_SHARE * (slow.duration_us - slow.normal_us)
+    if _is_own_work(slow) or is_garbage_collection:
+        return False
+    return not blamed_steps.isdisjoint((slow.step - 1, slow.step, slow.step + 1))
+
+
 def _timer(name: str, histogram: Histogram) -> Timer:
-    p50, p90, p99 = (histogram.percentile(percent) for percent in (50, 90, 99))
-    return Timer(name, histogram.count, histogram.total / histogram.count, p50, p90, p99, histogram.largest)
+    return Timer(
+        name=name,
+        count=histogram.count,
+        mean_us=histogram.total / histogram.count,
+        p50_us=histogram.percentile(50),
+        p90_us=histogram.percentile(90),
+        p99_us=histogram.percentile(99),
+        max_us=histogram.largest,
+    )

@@ -356,10 +356,14 @@ class Place(Struct):
 
     @classmethod
     def of_line(
-        cls, where: str | None, callers: list[str] | None = None, location: Location | None = None
+        cls, where: str | None, location: Location | None = None, callers: list[str] | None = None
     ) -> "Place | None":
-        """Where only the line is known."""
-        return cls(where, where, 0.0, 0.0, callers or [], [], 0, location=location) if where else None
+        """Return a place of which only the line is known, or None if that is not known either."""
+        if not where:
+            return None
+        return cls(
+            where, where, time_us=0.0, least_us=0.0, callers=callers or [], lines=[], samples=0, location=location
+        )
 
 
 class LoaderTrouble(Struct, gc=False):
@@ -407,6 +411,8 @@ class Skeleton(Struct):
     """With a device: the host's other time in a step, by cause, whether the device was busy meanwhile or not."""
     events: dict[str, float] = {}
     """For each cause, how many of a step's recorded events began in its time. Each made the step longer."""
+    is_from_totals: bool = False
+    """Only the waits were stored point by point, so its `unknown` time is the rank's own work."""
 
 
 class OptimizerCalls(Struct, gc=False):

@@ -1,56 +1,71 @@
 """The state of each rank and of its run. `status`, `analyse`, the metrics and the page all take it from here."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
-from profiler.records.attempt import Ending
 from profiler.records.control import SeenStatus
-from profiler.records.journal_notes import GOT_SIGTERM
 from profiler.records.monitor_record import QUIET_STATES, MonitorRecord
 
 State = Literal["starting", "running", "hung", "silent", "finished", "ended", "failed", "killed"]
-STATES: tuple[State, ...] = ("starting", "running", "hung", "silent", "finished", "ended", "failed", "killed")
+STATES: tuple[State, ...] = get_args(State)
 WELL: tuple[State, ...] = ("starting", "running", "finished")
 ALIVE: tuple[State, ...] = ("starting", "running", "hung")
-# A record is late once this many of its writes have been missed, and this much more for clocks that differ.
-_MISSED_WRITES, _SLACK_SECONDS = 3, 30
+_WORST_FIRST: tuple[State, ...] = ("failed", "killed", "hung", "silent", "starting", "running", "ended", "finished")
+_MAX_MISSED_WRITES = 3
+"""A record is late once this many of its writes have been missed."""
+_CLOCK_SLACK_SECONDS = 30
+"""The clocks of two hosts may differ by this much."""
 
 
 def state_of_rank(record: MonitorRecord | None, seen: SeenStatus | None, now: float | None) -> State:
-    """A status is newer than a record. With `now`, a record's own age stands in for one."""
-    if ending := (record and ending_of(record)) or (seen and seen.status.ending):
-        return ending
-    if seen and seen.status.state == "stopped":
-        return "finished"  # Before 0.5 a status did not say how.
-    is_recent = record and now and now - record.written_at < _MISSED_WRITES * record.flush_seconds + _SLACK_SECONDS
-    hang = next((hang for hang in record.hangs[-1:] if hang.ended_at is None), None) if record else None
-    if not (seen.alive if seen else is_recent) or (not seen and hang and hang.state == "suspended"):
-        return "silent"
-    if (seen and seen.status.state == "hanging") or (not seen and hang and hang.state not in QUIET_STATES):
-        return "hung"
-    if seen:
-        return "starting" if seen.status.step == seen.status.first_step else "running"
-    return "starting" if record and record.spent and record.step == record.spent.first_step else "running"
-
-
-def ending_of(record: MonitorRecord) -> Ending | None:
-    """Records from before 0.5 have only the words."""
-    if record.ending or not record.ended:
+    """Return a rank's state. Its status is newer than its record. Without one, the record's age at `now` decides."""
+    if record and record.ending:
         return record.ending
-    if record.was_killed or "SIGTERM" in record.ended:
-        return "killed"
-    return "failed" if record.ended.startswith("the job ended with") else "finished"
+    if seen:
+        return _state_by_status(seen)
+    if record and now:
+        return _state_by_record(record, now)
+    return "silent"
+
+
+def _state_by_status(seen: SeenStatus) -> State:
+    status = seen.status
+    if status.ending:
+        return status.ending
+    if not seen.alive:
+        return "silent"
+    if status.state == "hanging":
+        return "hung"
+    return "starting" if status.step == status.first_step else "running"
+
+
+def _state_by_record(record: MonitorRecord, now: float) -> State:
+    if now - record.written_at >= _MAX_MISSED_WRITES * record.flush_seconds + _CLOCK_SLACK_SECONDS:
+        return "silent"
+    if record.hangs and record.hangs[-1].ended_at is None:
+        hang = record.hangs[-1]
+        if hang.state == "suspended":
+            return "silent"
+        if hang.state not in QUIET_STATES:
+            return "hung"
+    return "starting" if record.spent and record.step == record.spent.first_step else "running"
 
 
 def first_to_fail(records: list[MonitorRecord]) -> MonitorRecord | None:
-    """Once one rank has failed, its peers lose their connection, and a launcher sends SIGTERM to the rest."""
-    failed = [record for record in records if ending_of(record) in ("failed", "killed")]
-    return min(failed, key=lambda one: (one.has_lost_a_peer or one.ended == GOT_SIGTERM, one.written_at), default=None)
+    """Return the rank whose failure ended the job."""
+
+    def order(record: MonitorRecord) -> tuple[bool, float]:
+        # Once one rank has failed, its peers lose their connection, and a launcher sends SIGTERM to the rest.
+        has_only_followed = record.has_lost_a_peer or record.got_sigterm
+        return has_only_followed, record.written_at
+
+    failed = [record for record in records if record.ending in ("failed", "killed")]
+    return min(failed, key=order, default=None)
 
 
 def state_of_run(states: Iterable[State], records: list[MonitorRecord]) -> State:
-    found, first = set(states), first_to_fail(records)
-    if first and (ending := ending_of(first)):
-        return ending
-    worst_first: tuple[State, ...] = ("failed", "killed", "hung", "silent", "starting", "running", "ended", "finished")
-    return next((state for state in worst_first if state in found), "silent")
+    """Return how the first rank to fail has ended, or else the worst of the ranks' states."""
+    failed = first_to_fail(records)
+    if failed and failed.ending:
+        return failed.ending
+    return min(states, key=_WORST_FIRST.index, default="silent")

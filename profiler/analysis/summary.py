@@ -4,9 +4,12 @@ Times are microseconds. rank_summary.py defines what is known of each rank.
 """
 
 from collections import defaultdict
+from itertools import zip_longest
+from typing import Protocol
 
 from msgspec import Struct
 
+from profiler.analysis.ids import FindingCause, FindingId, FixId
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
 from profiler.common.stacks import Location
@@ -15,20 +18,23 @@ from profiler.records.memory import MemoryHistory
 from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
 
 SCHEMA_VERSION = 1
+"""Of the JSON that the commands print. It only rises when a field is removed or changes its meaning."""
 
 
 class Alternative(Struct):
     """Another fix for the same cause, in place of the advised one."""
 
-    fix: str
+    fix: FixId
     gain_us: float
     gain_low_us: float
     gain_high_us: float
 
 
 class Finding(Struct, kw_only=True):
-    id: str
-    fix: str | None = None
+    """One thing that is slow or wrong, with what to change."""
+
+    id: FindingId
+    fix: FixId | None = None
     """A stable id for the change that `advice` describes."""
     ranks: list[int]
     where: str | None = None
@@ -46,13 +52,13 @@ class Finding(Struct, kw_only=True):
     saving: str = ""
     """The gain and its range, in words."""
     evidence: list[str] = []
-    cause: str | None = None
+    cause: FindingCause | None = None
     """For a straggler: the phase, or the id of the finding, that makes it late. For a past hang: `ended`.
 
     For memory that grows in a run, its holder.
     """
-    explains: str | None = None
-    """`straggler` or `imbalance`, if it says why the finding before it is late. The two have one fix and one gain."""
+    explains: FindingId | None = None
+    """`straggler` or `imbalance`, if this says why the finding before it is late. The two have one fix and one gain."""
     alternative: Alternative | None = None
     during: str | None = None
     """`prefill` or `decode`, if nearly all of it lies there."""
@@ -60,10 +66,10 @@ class Finding(Struct, kw_only=True):
     """A rank, and the event in its trace that shows it best."""
 
     def is_same_as(self, other: "Finding") -> bool:
-        """Whether the monitor and a capture have seen the same thing."""
-        return (self.id, self.ranks) == (other.id, other.ranks) and (
-            self.gain_high_us > 0 or self.id in ("recompile", "graph_break")
-        )
+        """Whether this finding of a monitored run is one that it has taken over from a capture."""
+        is_equal = (self.id, self.fix, self.ranks, self.where) == (other.id, other.fix, other.ranks, other.where)
+        # Memory that grows has other figures over a run than in a capture, so both are told.
+        return is_equal and self.id != "memory_growth"
 
     @property
     def is_ongoing_hang(self) -> bool:
@@ -71,13 +77,17 @@ class Finding(Struct, kw_only=True):
 
 
 def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]:
-    """A late rank says who, and the finding that explains it says why. People see the two as one item."""
-    following: list[Finding | None] = [*findings[1:], None]
-    pairs = zip(findings, following, strict=False)
-    return [(one, after if after and after.explains else None) for one, after in pairs if not one.explains]
+    """Pair each late rank with the finding after it that explains it. People see the two as one item."""
+    items = []
+    for finding, following in zip_longest(findings, findings[1:]):
+        if not finding.explains:
+            items.append((finding, following if following and following.explains else None))
+    return items
 
 
 class PathPart(Struct):
+    """The time that one cause has on the critical path."""
+
     cause: str
     time_us: float
     ranks: list[int]
@@ -90,6 +100,8 @@ class PathPart(Struct):
 
 
 class Unreadable(Struct):
+    """A trace that could not be read."""
+
     rank: int | None
     trace: str
     error: str
@@ -127,12 +139,11 @@ class CaptureSummary(Struct, kw_only=True):
 
     @property
     def shares_by_cause(self) -> list[tuple[str, float]]:
-        """Of the critical path in that step, largest first."""
+        """Each cause's share of the critical path in that step, largest first."""
         totals: defaultdict[str, float] = defaultdict(float)
         for part in self.critical_path:
-            totals[part.cause] += (
-                part.time_us if part.unrecorded_us is None else part.unrecorded_us
-            ) / self.reported_step_us
+            time_us = part.time_us if part.unrecorded_us is None else part.unrecorded_us
+            totals[part.cause] += time_us / self.reported_step_us
         return sorted(totals.items(), key=lambda pair: -pair[1])
 
 
@@ -147,6 +158,8 @@ class Timer(Struct, gc=False):
 
 
 class Attempt(Struct):
+    """One run of a job, from its start or its restart."""
+
     run: str | None
     state: State
     began_at: float
@@ -155,6 +168,14 @@ class Attempt(Struct):
     last_step: int | None = None
     """None for an attempt that has left no readable record."""
     steps_lost: int = 0
+
+
+class _HasShare(Protocol):
+    """A finding, or the problem from which it is made."""
+
+    id: FindingId
+    ranks: list[int]
+    share: float
 
 
 class WallClock(Struct, kw_only=True):
@@ -172,13 +193,14 @@ class WallClock(Struct, kw_only=True):
     def seconds_in(self, *activities: str) -> float:
         return sum(part.seconds for part in self.parts if part.activity in activities)
 
-    def share_of(self, finding: Finding) -> float:
-        """What a finding costs the whole job. Most have a share of its steps."""
+    def share_of(self, finding: _HasShare) -> float:
+        """Return the share of the whole job that a finding costs. Most findings give theirs as a share of a step."""
         if finding.id in ("hang", "out_of_memory", "worker_killed", "memory_growth"):
             return 1.0
         if finding.id == "lost_work" or (finding.id == "startup" and not finding.ranks):
             return finding.share
-        return finding.share * (1 - self.seconds_in("startup", "down", "other") / (self.total_seconds or 1))
+        outside_steps = self.seconds_in("startup", "down", "other") / (self.total_seconds or 1)
+        return finding.share * (1 - outside_steps)
 
 
 class MonitoredRank(Struct):
@@ -198,13 +220,13 @@ class MonitoredRank(Struct):
     recent_steps: list[RecentStep] = []
     ended: str | None = None
     capture_sources: dict[int, str] = {}
-    """By a capture's first step, what asked for it."""
+    """For each capture, by its first step, what asked for it."""
     state: State = "silent"
     failure: Failure | None = None
     memory: MemoryHistory | None = None
     gpu: GpuHealth | None = None
     step: int = 0
-    """The one that it was in when it was last heard."""
+    """The step that it was in when it was last heard."""
 
 
 class MonitoredRun(Struct, kw_only=True):
@@ -223,7 +245,7 @@ class MonitoredRun(Struct, kw_only=True):
     """Unix time, or 0 where it was not recorded. Runs are listed in this order."""
     missing_ranks: list[int] = []
     wall_clock: WallClock | None = None
-    """On the last attempt of each job."""
+    """Only the last attempt of each job has it."""
     ranks: list[MonitoredRank] = []
 
 

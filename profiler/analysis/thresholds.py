@@ -57,6 +57,9 @@ RUN_TO_RUN_NOISE = 0.03
 STARVED_SHARE = 0.15
 """From this much time without a core, the host is too busy for shares and gains to be exact."""
 
+STARVED_SHARE_AS_NOISE = 0.5
+"""On a host that is short of cores, this much of the time without a core can pass for waiting on other ranks."""
+
 # The cost of recording.
 
 USUAL_OVERHEAD = (0.45, 0.12)

@@ -1,22 +1,33 @@
 """Join the attempts of a job, and account for its time from the first process's start."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import zip_longest
 
-from profiler.analysis.states import State
+from msgspec.structs import replace
+
+from profiler.analysis.states import ALIVE, State
 from profiler.analysis.summary import Attempt, WallClock
-from profiler.records.attempt import Launch, Spent, TimeSpent
+from profiler.records.attempt import Spent, TimeSpent
 from profiler.records.monitor_record import MonitorRecord
 
-_SLICES = 120
-# An attempt's last record can be written a moment after its launcher has started the next.
+_SLICE_COUNT = 120
+"""The page draws the wall clock as this many columns."""
 _MAX_OVERLAP_SECONDS = 5.0
+"""An attempt's last record can be written a moment after its launcher has started the next."""
+_MAX_UNRECORDED_ATTEMPTS = 100
+"""A launcher's count of restarts may be damaged."""
+_MIN_SECONDS = 0.001
+"""Times are rounded to this."""
+
+SecondsByActivity = dict[str, float]
+_Period = tuple[float, SecondsByActivity]
+"""The length of a period, and the mix of activities in it."""
 
 
 @dataclass
 class AttemptTimes:
-    """One run, as its most telling rank has it."""
+    """The times of one run, as its most telling rank has them."""
 
     run: str
     state: State
@@ -28,132 +39,163 @@ class AttemptTimes:
         return self.spent.began_at + self.spent.seconds
 
 
-def try_of(run: str, state: State, records: list[MonitorRecord]) -> AttemptTimes | None:
-    """Where one rank saves or evaluates, the others only wait. None for the first release's records, with no times."""
-    own = [(record.spent or _from_chart(record), record) for record in records if record.spent or record.began_at]
-    if not own:
+def times_of_attempt(run: str, state: State, records: list[MonitorRecord]) -> AttemptTimes | None:
+    """Return the times of the rank that saves or evaluates, since the others only wait then. None if none has any."""
+    timed = [(record.spent, record) for record in records if record.spent]
+    if not timed:
         return None
-    spent, record = max(
-        own, key=lambda pair: (pair[0].checkpoints, round(pair[0].seconds_in("evaluation")), -pair[1].rank)
-    )
+
+    def how_telling(pair: tuple[TimeSpent, MonitorRecord]) -> tuple[int, int, int]:
+        spent, record = pair
+        return spent.checkpoints, round(spent.seconds_in("evaluation")), -record.rank
+
+    spent, record = max(timed, key=how_telling)
     return AttemptTimes(run, state, spent, record.step)
 
 
-def _from_chart(record: MonitorRecord) -> TimeSpent:
-    """A record from before 0.5 has its steps, from start() on."""
-    whole = max(record.written_at - record.began_at, 0)
-    steps = min(max(sum(stretch.total_us for stretch in record.stretches) / 1e6, 0), whole)
-    first_step = record.stretches[0].first_step if record.stretches else 0
-    parts = [Spent("training", steps), Spent("other", whole - steps)]
-    return TimeSpent(began_at=record.began_at, launch=Launch(), first_step=first_step, parts=parts)
-
-
-def join_attempts(tries: list[AttemptTimes], damaged: list[str]) -> list[list[AttemptTimes]]:
-    """`damaged` are the names of runs whose records cannot be read."""
+def join_attempts(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> list[list[AttemptTimes]]:
+    """Group the attempts into jobs. The job whose last attempt is the latest comes last."""
     jobs: list[list[AttemptTimes]] = []
-    for one in sorted(tries, key=lambda one: one.spent.began_at):
-        job = next((job for job in reversed(jobs) if _goes_on(job[-1], one, damaged)), None)
-        jobs = [other for other in jobs if other is not job] + [[*(job or []), one]]
+    for attempt in sorted(attempts, key=lambda attempt: attempt.spent.began_at):
+        resumed = next((job for job in reversed(jobs) if _resumes(job[-1], attempt, unreadable_runs)), [])
+        jobs = [job for job in jobs if job is not resumed]
+        jobs.append([*resumed, attempt])
     return jobs
 
 
-def _goes_on(before: AttemptTimes, after: AttemptTimes, damaged: list[str]) -> bool:
-    old, new = before.spent, after.spent
+def _resumes(earlier: AttemptTimes, later: AttemptTimes, unreadable_runs: list[str]) -> bool:
+    old = earlier.spent
+    new = later.spent
     scripts = {old.launch.script, new.launch.script} - {""}
-    if len(scripts) > 1 or (before.state in ("starting", "running", "hung") and new.began_at < before.ended_at):
-        return False
-    if new.began_at < before.ended_at - _MAX_OVERLAP_SECONDS:
+    allowed_overlap = 0 if earlier.state in ALIVE else _MAX_OVERLAP_SECONDS
+    if len(scripts) > 1 or new.began_at < earlier.ended_at - allowed_overlap:
         return False
     is_same_launch = new.launch.job_id is not None and new.launch.job_id == old.launch.job_id
-    if is_same_launch and (before.state != "finished" or new.launch.restarts > old.launch.restarts):
+    if is_same_launch and (earlier.state != "finished" or new.launch.restarts > old.launch.restarts):
         return True
-    could_have_saved = new.first_step <= before.last_step + 1 or bool(_between(before, after, damaged))
+    could_have_saved = new.first_step <= earlier.last_step + 1 or bool(_runs_between(earlier, later, unreadable_runs))
     return new.first_step > 0 and new.first_step >= old.first_step and could_have_saved
 
 
-def may_be_resumed(before: AttemptTimes, after: AttemptTimes) -> bool:
-    """A job that goes on from a checkpoint counts its steps from 0 again, unless it tells start() otherwise."""
-    is_same_script = before.spent.launch.script == after.spent.launch.script
-    has_ended_early = before.state in ("failed", "killed") and before.spent.checkpoints > 0
-    return is_same_script and has_ended_early and not (after.spent.first_step or after.spent.launch.job_id)
+def may_be_resumed(earlier: AttemptTimes, later: AttemptTimes) -> bool:
+    """Whether a job that counts its steps from 0 may go on from a checkpoint, without having told start() so."""
+    is_same_script = earlier.spent.launch.script == later.spent.launch.script
+    has_left_checkpoint = earlier.state in ("failed", "killed") and earlier.spent.checkpoints > 0
+    return is_same_script and has_left_checkpoint and not (later.spent.first_step or later.spent.launch.job_id)
 
 
-def _between(before: AttemptTimes, after: AttemptTimes, damaged: list[str]) -> list[str]:
-    """A run's name begins with its time."""
-    return [name for name in damaged if before.run < name < after.run]
+def _runs_between(earlier: AttemptTimes, later: AttemptTimes, runs: list[str]) -> list[str]:
+    """A run's name begins with its time, so names sort by time."""
+    return [run for run in runs if earlier.run < run < later.run]
 
 
-def account_for(tries: list[AttemptTimes], damaged: list[str]) -> WallClock:
-    clock, stretches = WallClock(began_at=tries[0].spent.began_at), list[tuple[float, dict[str, float]]]()
-    for one, after in pairwise([*tries, None]):
-        assert one is not None
-        spent = one.spent
-        lost, steps = _lost(one, after)
-        # The next attempt's start-up is its own, even if this one was still writing its traces.
-        overlap = max(one.ended_at - after.spent.began_at, 0) if after else 0
-        scale = 1 - overlap / spent.seconds if spent.seconds else 1
-        parts = [
-            Spent(part.activity, (part.seconds - lost * (part.activity == "training")) * scale, part.where, part.detail)
-            for part in spent.parts
-        ]
-        clock.parts += [*parts, Spent("lost", lost * scale)]
-        clock.attempts.append(
-            Attempt(one.run, one.state, spent.began_at, spent.seconds * scale, spent.first_step, one.last_step, steps)
-        )
-        clock.checkpoints += spent.checkpoints
-        slices = _with_lost(spent.slices or [{part.activity: part.seconds for part in spent.parts}], lost)
-        stretches += [(sum(own.values()) * scale, own) for own in slices]
-        if after and (gap := after.spent.began_at - one.ended_at) > 0:
-            missing: list[str | None] = [*_between(one, after, damaged)]
-            missing = missing or [None] * min(after.spent.launch.restarts - spent.launch.restarts - 1, 100)
-            clock.attempts += [Attempt(name, "silent", one.ended_at, gap / len(missing)) for name in missing]
-            clock.parts.append(Spent("other", gap, detail="no_record") if missing else Spent("down", gap))
-            stretches.append((gap, {clock.parts[-1].activity: gap}))
-    clock.parts = _joined(clock.parts)
+def account_for(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> WallClock:
+    """Return the wall clock of one job, whose parts add up to the time from its first start to its last word."""
+    clock = WallClock(began_at=attempts[0].spent.began_at)
+    periods: list[_Period] = []
+    for attempt, following in zip_longest(attempts, attempts[1:]):
+        periods += _add_attempt(clock, attempt, following)
+        if following:
+            periods += _add_gap(clock, attempt, following, unreadable_runs)
+    clock.parts = _with_equal_parts_joined(clock.parts)
     clock.total_seconds = round(sum(part.seconds for part in clock.parts), 3)
-    clock.slices = _resliced(stretches)
+    clock.slices = _in_equal_slices(periods)
     return clock
 
 
-def _lost(one: AttemptTimes, after: AttemptTimes | None) -> tuple[float, int]:
-    """The seconds and the steps. Where the next attempt says at which step it goes on, that decides."""
-    spent, training = one.spent, one.spent.seconds_in("training")
-    if after and after.spent.first_step:
-        steps = max(one.last_step - after.spent.first_step, 0)
-        return min(training * steps / max(one.last_step - spent.first_step, 1), training), steps
-    has_ended_early = one.state in ("failed", "killed") or (after is not None and one.state != "finished")
-    return (
-        (min(spent.unsaved_seconds, training), spent.unsaved_steps) if has_ended_early and spent.has_trained else (0, 0)
+def _add_attempt(clock: WallClock, attempt: AttemptTimes, following: AttemptTimes | None) -> list[_Period]:
+    spent = attempt.spent
+    lost_seconds, lost_steps = _lost_work(attempt, following)
+    # The next attempt's start-up is its own, even if this one was still writing its traces.
+    overlap = max(attempt.ended_at - following.spent.began_at, 0) if following else 0
+    scale = 1 - overlap / spent.seconds if spent.seconds else 1
+    for part in spent.parts:
+        kept_seconds = part.seconds - lost_seconds if part.activity == "training" else part.seconds
+        clock.parts.append(replace(part, seconds=kept_seconds * scale))
+    clock.parts.append(Spent("lost", lost_seconds * scale))
+    clock.checkpoints += spent.checkpoints
+    clock.attempts.append(
+        Attempt(
+            run=attempt.run,
+            state=attempt.state,
+            began_at=spent.began_at,
+            seconds=spent.seconds * scale,
+            first_step=spent.first_step,
+            last_step=attempt.last_step,
+            steps_lost=lost_steps,
+        )
     )
+    slices: list[SecondsByActivity] = spent.slices or [{part.activity: part.seconds for part in spent.parts}]
+    return [(sum(mix.values()) * scale, mix) for mix in _with_last_training_lost(slices, lost_seconds)]
 
 
-def _with_lost(slices: list[dict[str, float]], lost: float) -> list[dict[str, float]]:
+def _add_gap(clock: WallClock, earlier: AttemptTimes, later: AttemptTimes, unreadable_runs: list[str]) -> list[_Period]:
+    """Add the time between two attempts. The job was down then, unless attempts without a record lie in it."""
+    seconds = later.spent.began_at - earlier.ended_at
+    if seconds <= 0:
+        return []
+    unrecorded: list[str | None] = [*_runs_between(earlier, later, unreadable_runs)]
+    if not unrecorded:
+        count = later.spent.launch.restarts - earlier.spent.launch.restarts - 1
+        unrecorded = [None] * min(count, _MAX_UNRECORDED_ATTEMPTS)
+    for run in unrecorded:
+        clock.attempts.append(Attempt(run, "silent", earlier.ended_at, seconds / len(unrecorded)))
+    part = Spent("other", seconds, detail="no_record") if unrecorded else Spent("down", seconds)
+    clock.parts.append(part)
+    return [(seconds, {part.activity: seconds})]
+
+
+def _lost_work(attempt: AttemptTimes, following: AttemptTimes | None) -> tuple[float, int]:
+    """Return the seconds and the steps that were lost. If the next attempt says where it goes on, that decides."""
+    spent = attempt.spent
+    training_seconds = spent.seconds_in("training")
+    if following and following.spent.first_step:
+        lost_steps = max(attempt.last_step - following.spent.first_step, 0)
+        all_steps = max(attempt.last_step - spent.first_step, 1)
+        return min(training_seconds * lost_steps / all_steps, training_seconds), lost_steps
+    has_ended_early = attempt.state in ("failed", "killed") or (following is not None and attempt.state != "finished")
+    if has_ended_early and spent.has_trained:
+        return min(spent.unsaved_seconds, training_seconds), spent.unsaved_steps
+    return 0, 0
+
+
+def _with_last_training_lost(slices: list[SecondsByActivity], lost_seconds: float) -> list[SecondsByActivity]:
     changed = []
-    for own in reversed(slices):
-        part = min(own.get("training", 0), lost)
-        changed.append(own | {"training": own["training"] - part, "lost": part} if part else own)
-        lost -= part
+    for mix in reversed(slices):
+        lost_here = min(mix.get("training", 0), lost_seconds)
+        if lost_here:
+            mix = mix | {"training": mix["training"] - lost_here, "lost": lost_here}
+        changed.append(mix)
+        lost_seconds -= lost_here
     return changed[::-1]
 
 
-def _joined(parts: list[Spent]) -> list[Spent]:
-    totals: dict[tuple[str, str | None, str | None], float] = {}
+def _with_equal_parts_joined(parts: list[Spent]) -> list[Spent]:
+    """Add up the parts that have the same activity and place, and return them largest first."""
+    equal_parts = defaultdict(list)
     for part in parts:
-        key = (part.activity, part.where, part.detail)
-        totals[key] = totals.get(key, 0) + part.seconds
+        equal_parts[part.activity, part.where, part.detail].append(part)
     joined = [
-        Spent(activity, round(seconds, 3), where, detail) for (activity, where, detail), seconds in totals.items()
+        replace(equal[0], seconds=round(sum(part.seconds for part in equal), 3)) for equal in equal_parts.values()
     ]
     return sorted((part for part in joined if part.seconds > 0), key=lambda part: -part.seconds)
 
 
-def _resliced(stretches: list[tuple[float, dict[str, float]]]) -> list[dict[str, float]]:
-    """Each stretch has its length and its mix of activities. Returns the seconds of each in slices of one length."""
-    width = sum(length for length, _ in stretches) / _SLICES
-    slices, start = [Counter[str]() for _ in range(_SLICES if width else 0)], 0.0
-    for length, own in (stretch for stretch in stretches if stretch[0] > 0):
-        for at in range(int(start / width), min(int((start + length) / width) + 1, _SLICES)):
-            inside = min(start + length, (at + 1) * width) - max(start, at * width)
-            slices[at].update({name: inside * seconds / sum(own.values()) for name, seconds in own.items()})
-        start += length
-    return [{name: round(seconds, 3) for name, seconds in own.items() if seconds >= 0.001} for own in slices]
+def _in_equal_slices(periods: list[_Period]) -> list[SecondsByActivity]:
+    """Cut periods of any length into slices of one length."""
+    width = sum(length for length, _ in periods) / _SLICE_COUNT
+    if not width:
+        return []
+    slices = [Counter[str]() for _ in range(_SLICE_COUNT)]
+    start = 0.0
+    for length, mix in periods:
+        if length <= 0:
+            continue
+        end = start + length
+        for index in range(int(start / width), min(int(end / width) + 1, _SLICE_COUNT)):
+            inside = min(end, (index + 1) * width) - max(start, index * width)
+            slices[index].update({activity: inside * seconds / sum(mix.values()) for activity, seconds in mix.items()})
+        start = end
+    return [
+        {activity: round(seconds, 3) for activity, seconds in mix.items() if seconds >= _MIN_SECONDS} for mix in slices
+    ]

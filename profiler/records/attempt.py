@@ -30,6 +30,8 @@ class Spent(Struct, gc=False):
     detail: str | None = None
     """Of start-up: `imports`, `process_group`, `loading` or `skipping_batches`. Of `other`: `no_record`."""
     location: Location | None = None
+    is_before_line: bool = False
+    """The time passed before anything was sampled, so only the line that the job had reached afterwards is known."""
 
 
 class Launch(Struct, kw_only=True):

@@ -20,10 +20,13 @@ import msgspec
 from profiler.common.ranks import Rank, parse_ranks
 from profiler.config.schema import AicMetrics, Level
 from profiler.records.attempt import Ending, read_ending
+from profiler.records.migrations import upgrade_status
 from profiler.storage.file_systems import create_once, file_system_time, read_bytes, write_atomic
 from profiler.storage.layout import RANK_NAME
 
 FORMAT_VERSION = 1
+"""Of requests and plans. A running job of an earlier release refuses a request of a later version."""
+STATUS_FORMAT_VERSION = 2
 JOBS_FOLDER = "jobs"
 MAX_REQUEST_BYTES = 64 * 1024
 # Of a plan or a status.
@@ -77,7 +80,7 @@ class Outcome(msgspec.Struct):
 
 
 class Status(msgspec.Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = STATUS_FORMAT_VERSION
     rank: Rank
     world_size: Rank
     listening_ranks: str
@@ -174,6 +177,8 @@ class JobChannel:
         seen = {}
         for path in sorted(self.statuses.glob("rank*.json"))[:most]:
             if status := _read_if_whole(path, Status):
+                if status.format_version == 1:
+                    upgrade_status(status)
                 if status.ending == "ended":
                     status.ending, status.cause = read_ending(str(self.statuses), status.rank)
                 with contextlib.suppress(OSError):

@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 from rich.console import Console
 
+from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, wall_clock_headline
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary
 from profiler.common.units import counted
 from profiler.report.console import say
 from profiler.report.terminal import render_answer, render_run_answer, unreported
-from profiler.report.wording.whole_job import ACTIVITIES, headline
 
 _MAX_BYTES = 3900
 _MAX_RANKS, _MAX_TEXT_BYTES = 16, 400
@@ -34,7 +34,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
     if clock := summary.wall_clock:
         spent = [
             {"activity": name, "seconds": round(seconds, 1)}
-            for name in ACTIVITIES
+            for name in ACTIVITY_NAMES
             if (seconds := clock.seconds_in(name))
         ]
         whole["wall_clock"] = {"total_seconds": clock.total_seconds, "parts": spent}
@@ -60,7 +60,7 @@ def render(summary: Summary, console: Console) -> None:
     if of_run or any(run.headline or not summary.captures for run in summary.runs[-1:]):
         say(console, "Over the whole run:", "bold cyan")
         if summary.wall_clock:
-            say(console, headline(summary.wall_clock))
+            say(console, wall_clock_headline(summary.wall_clock))
         render_run_answer(summary.runs[-1], of_run, console)
         if summary.captures:
             console.print()

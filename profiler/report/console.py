@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, part_text, wall_clock_headline
 from profiler.analysis.summary import WallClock
 from profiler.common.units import seconds_text
-from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 150
@@ -72,8 +72,8 @@ _MARKS = {
 def render_wall_clock(clock: WallClock, console: Console) -> None:
     if not clock.total_seconds:
         return
-    say(console, headline(clock), "bold")
-    shares = {activity: clock.seconds_in(activity) / clock.total_seconds for activity in ACTIVITIES}
+    say(console, wall_clock_headline(clock), "bold")
+    shares = {activity: clock.seconds_in(activity) / clock.total_seconds for activity in ACTIVITY_NAMES}
     bar, reached = Text(), 0.0
     for activity, share in shares.items():
         mark, style = _MARKS[activity]
@@ -86,7 +86,7 @@ def render_wall_clock(clock: WallClock, console: Console) -> None:
             place = f", most of all {part_text(largest)}" if largest.where or largest.detail else ""
             place = f", most of all at {largest.where}" if activity == "compile" and largest.where else place
             time = seconds_text(share * clock.total_seconds)
-            say(console, f"{_MARKS[activity][0]} {share:4.0%} {time:>9}  {ACTIVITIES[activity]}{place}")
+            say(console, f"{_MARKS[activity][0]} {share:4.0%} {time:>9}  {ACTIVITY_NAMES[activity]}{place}")
     if len(clock.attempts) > 1:
         states = ("no record" if one.last_step is None else one.state for one in clock.attempts[-12:])
         say(console, f"Attempts: {', '.join(states)}.")

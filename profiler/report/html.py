@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 import msgspec
 
+from profiler.analysis.findings.wording import CAUSE_NAMES
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, Summary, with_causes
 from profiler.analysis.viewing.exploration import Exploration, explore
@@ -31,7 +32,6 @@ from profiler.report.page_data import (
     script_for,
     web_file,
 )
-from profiler.report.wording.terms import CAUSES
 from profiler.storage import file_systems
 from profiler.storage.outputs import OutputKind
 from profiler.trace.formats import read_trace
@@ -122,7 +122,7 @@ _MAX_ROWS = 15
 
 def render_for_notebook(capture: CaptureSummary) -> str:
     rank = capture.ranks[0]
-    path = ", ".join(f"{CAUSES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005)
+    path = ", ".join(f"{CAUSE_NAMES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005)
     findings = "".join(_item(*pair) for pair in with_causes(capture.findings))
     warnings = "".join(f"<p>Warning: {escape(text)}</p>" for text in capture.warnings)
     lines = [*(f"Not checked: {text}" for text in capture.not_checked), f"Critical path: {path}", *capture.notes]

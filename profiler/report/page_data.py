@@ -7,14 +7,14 @@ import msgspec
 
 from profiler.analysis.diff import diff_captures
 from profiler.analysis.diff_sides import step_spans
+from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, part_text, wall_clock_headline
+from profiler.analysis.findings.wording import between, roughly
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, WallClock, with_causes
 from profiler.analysis.viewing.exploration import Exploration, heat_map
 from profiler.common.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
-from profiler.report.wording.terms import between, roughly
-from profiler.report.wording.whole_job import ACTIVITIES, headline, part_text
 
 DETAILS = (
     "operators",
@@ -127,7 +127,11 @@ def _wall_clock(clock: WallClock) -> dict[str, Any]:
         msgspec.structs.asdict(part) | {"text": part_text(part) if part.where or part.detail else None}
         for part in clock.parts
     ]
-    return msgspec.structs.asdict(clock) | {"parts": parts, "headline": headline(clock), "names": ACTIVITIES}
+    return msgspec.structs.asdict(clock) | {
+        "parts": parts,
+        "headline": wall_clock_headline(clock),
+        "names": ACTIVITY_NAMES,
+    }
 
 
 def _items(findings: list[Finding]) -> list[dict[str, Any]]:

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from profiler.analysis.findings.whole_job import ACTIVITY_NAMES
 from profiler.analysis.loading.job_status import JobStatus
 from profiler.analysis.states import STATES
-from profiler.report.wording.whole_job import ACTIVITIES
 
 _FINDINGS = ("hang", "straggler", "imbalance", "stall", "slowdown", "memory_growth", "data_loading", "gc_pause")
 
@@ -52,7 +52,9 @@ class _JobCollector(Collector):
         )
         yield metric("mfu", "Its share of the device's peak, after a capture.", [], [([], status.mfu)])
         if clock := status.wall_clock:
-            spent: list[tuple[list[object], float | None]] = [([name], clock.seconds_in(name)) for name in ACTIVITIES]
+            spent: list[tuple[list[object], float | None]] = [
+                ([name], clock.seconds_in(name)) for name in ACTIVITY_NAMES
+            ]
             yield metric(
                 "wall_clock_seconds", "By activity. Seconds can move from one to another.", ["activity"], spent
             )

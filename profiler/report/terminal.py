@@ -7,13 +7,13 @@ The short summary for a terminal, findings first.
 from rich.console import Console
 
 from profiler.analysis.diff import Change, Diff, SnapshotDiff
+from profiler.analysis.findings.wording import CAUSE_NAMES, shortened
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock, with_causes
 from profiler.analysis.thresholds import LEADING_STARTUP_SECONDS
 from profiler.common.ranks import format_ranks
 from profiler.common.units import counted, duration, size
 from profiler.report.console import new_table, render_wall_clock, say
-from profiler.report.wording.terms import CAUSES, shortened
 from profiler.trace import classify
 
 MAX_CAPTURES = 3
@@ -100,7 +100,7 @@ def _capture(capture: CaptureSummary, console: Console) -> None:
         return
     render_answer(capture.verdict, capture.findings, capture.not_checked, console)
     console.print()
-    if parts := [f"{CAUSES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005]:
+    if parts := [f"{CAUSE_NAMES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005]:
         say(console, f"Critical path: {', '.join(parts)}")
     for line in capture.notes:
         say(console, line)

@@ -3,30 +3,33 @@
 import contextlib
 import os
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from profiler.analysis.captured_runs import add_captures_to_runs
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
-from profiler.analysis.monitored_run import add_wall_clock, summarise_run
-from profiler.analysis.summary import MonitoredRun, Summary
-from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, try_of
+from profiler.analysis.monitored_run import summarise_run
+from profiler.analysis.states import ALIVE, State, state_of_rank, state_of_run
+from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
+from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.units import printable
 from profiler.common.urls import is_url
 from profiler.records.control import JobChannel
-from profiler.records.monitor_record import MonitorRecord, read_monitor_record
-from profiler.report.wording.whole_job import not_joined
+from profiler.records.monitor_record import MonitorRecord, SlowStep, read_monitor_record
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
 from profiler.storage.file_systems import split_member
 
-# Below this many bytes on disk, starting processes takes longer than the work.
-_PARALLEL_BYTES = 4_000_000
+_MIN_PARALLEL_BYTES = 4_000_000
+"""Below this many bytes on disk, starting processes takes longer than the work."""
+_MAX_LISTED_ERRORS = 3
+_SAVE_PATH_DEPTH = 3
+"""A record lies at save_path/monitor/RUN/RANK/FILE, so its save_path is this one of its parents."""
 OnFractionDone = Callable[[float], None]
 
 
@@ -43,37 +46,52 @@ def collect_summary(
     processes: int | None = None,
     scheduler: str | None = None,
     progress: OnFractionDone | None = None,
+    known_captures: Sequence[CaptureSummary] = (),
 ) -> Summary:
+    """Do the work of `analyse`. `known_captures` were read elsewhere, and are set beside the runs at this path."""
     place = file_systems.absolute(path)
-    if not is_url(place) and not os.path.exists((split_member(place) or (place,))[0]):
-        raise ProfilerError(f"{place} does not exist. Give a trace file, a capture folder or a save_path.")
-    found = discover(place)
-    results = summarise_traces(found.folders, processes, scheduler, progress)
-    captures, warnings = list(captures_in(found.folders, results)), list(map(printable, found.refused))
-    runs = monitored_runs(found.monitor_records, warnings) + runs_of_dumps(found.flight_dumps, place, warnings)
+    _require_existing(place)
+    files = discover(place)
+    results = summarise_traces(files.folders, processes, scheduler, progress)
+    captures = [*known_captures, *captures_in(files.folders, results)]
+    warnings = [printable(refusal) for refusal in files.refused]
+    runs = monitored_runs(files.monitor_records, warnings, captures)
+    runs += runs_of_dumps(files.flight_dumps, place, warnings)
     if not runs and not any(capture.ranks for capture in captures):
-        errors = [bad.error for capture in captures for bad in capture.unreadable] + warnings
-        raise ProfilerError(
-            " ".join(errors[:3])
-            or f"No traces or monitor records in {place}. "
-            f"Give the job's save_path, and check that {'its server is up and ' * is_url(place)}the job reached its "
-            "window."
-        )
-    if [folder.traces for folder in found.folders] == [[place]]:
-        # One file was asked for, so the other ranks are not missing.
-        captures[0].warnings = captures[0].warnings[bool(captures[0].missing_ranks) :]
+        errors = [trace.error for capture in captures for trace in capture.unreadable] + warnings
+        raise ProfilerError(" ".join(errors[:_MAX_LISTED_ERRORS]) or _nothing_found(place))
+
+    is_one_file = [folder.traces for folder in files.folders] == [[place]]
+    if is_one_file and captures[0].missing_ranks:
+        # Only this file was asked for, so the other ranks are not missing. The first warning says that they are.
+        del captures[0].warnings[0]
         captures[0].missing_ranks = []
-    slow_steps = [
-        slow
-        for run in runs
-        for slow in sorted(
-            (slow for rank in run.ranks for slow in rank.slow_steps), key=lambda slow: (slow.step, slow.rank)
-        )
-    ]
-    clock = next((run.wall_clock for run in reversed(runs) if run.wall_clock), None)
-    return add_captures_to_runs(
-        Summary(wall_clock=clock, captures=captures, slow_steps=slow_steps, runs=runs, warnings=warnings)
+    return Summary(
+        warnings=warnings,
+        wall_clock=next((run.wall_clock for run in reversed(runs) if run.wall_clock), None),
+        captures=captures,
+        runs=runs,
+        slow_steps=[slow for run in runs for slow in _slow_steps_of(run)],
     )
+
+
+def _require_existing(place: str) -> None:
+    archive_and_member = split_member(place)
+    file = archive_and_member[0] if archive_and_member else place
+    if not is_url(place) and not os.path.exists(file):
+        raise ProfilerError(f"{place} does not exist. Give a trace file, a capture folder or a save_path.")
+
+
+def _nothing_found(place: str) -> str:
+    to_check = "the job reached its window"
+    if is_url(place):
+        to_check = f"its server is up and {to_check}"
+    return f"No traces or monitor records in {place}. Give the job's save_path, and check that {to_check}."
+
+
+def _slow_steps_of(run: MonitoredRun) -> list[SlowStep]:
+    slow_steps = [slow for rank in run.ranks for slow in rank.slow_steps]
+    return sorted(slow_steps, key=lambda slow: (slow.step, slow.rank))
 
 
 def summarise_traces(
@@ -82,67 +100,111 @@ def summarise_traces(
     scheduler: str | None = None,
     progress: OnFractionDone | None = None,
 ) -> dict[str, Result]:
-    results: dict[str, Result] = {}
-    sizes = {}
-    for folder in folders:
-        stored = set(folder.summaries)
-        for trace in folder.traces:
-            if summary_beside(trace) in stored and (summary := read_stored_summary(summary_beside(trace), trace)):
-                results[trace] = summary
-            else:
-                sizes[trace] = 1
-                with contextlib.suppress(OSError):
-                    sizes[trace] += file_systems.file_size(trace)
-        for path in orphaned_summaries(folder):
-            if summary := read_stored_summary(path):
-                results[path] = summary
-    total, finished = sum(sizes.values()), 0
+    """Return each trace's summary by its path. A trace is only read if it has no stored summary that still holds."""
+    results = _stored_summaries(folders)
+    sizes = {trace: _weight(trace) for folder in folders for trace in folder.traces if trace not in results}
+    total_bytes = sum(sizes.values())
+    finished_bytes = 0
 
-    def report(within_file: int = 0) -> None:
+    def report(bytes_within_file: int = 0) -> None:
         if progress:
-            progress((finished + within_file) / total)
+            progress((finished_bytes + bytes_within_file) / total_bytes)
 
-    def done(trace: str, result: Result) -> None:
-        nonlocal finished
+    def on_done(trace: str, result: Result) -> None:
+        nonlocal finished_bytes
         results[trace] = result
-        finished += sizes[trace]
+        finished_bytes += sizes[trace]
         report()
 
-    if sizes and (scheduler or (len(sizes) > 1 and processes != 1 and (processes or total > _PARALLEL_BYTES))):
+    wants_processes = processes != 1 and (processes or total_bytes > _MIN_PARALLEL_BYTES)
+    if sizes and (scheduler or (len(sizes) > 1 and wants_processes)):
         from profiler.analysis.loading import parallel
 
         largest_first = sorted(sizes, key=lambda trace: -sizes[trace])
         if scheduler:
-            parallel.on_dask(largest_first, scheduler, done)
+            parallel.on_dask(largest_first, scheduler, on_done)
         else:
-            parallel.on_processes(largest_first, processes, done)
+            parallel.on_processes(largest_first, processes, on_done)
     else:
+        # A process that has torch may be a job, which must not be forked.
+        may_fork = processes != 1 and "torch" not in sys.modules
         for trace in sizes:
-            # A process that has torch may be a job, which must not be forked.
-            done(trace, summarise_file(trace, report, on_two_cores=processes != 1 and "torch" not in sys.modules))
+            on_done(trace, summarise_file(trace, report, on_two_cores=may_fork))
     return results
 
 
-def monitored_runs(paths: list[str], warnings: list[str]) -> list[MonitoredRun]:
-    records: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
-    damaged, channels = set(), dict[str, JobChannel]()
+def _stored_summaries(folders: list[TraceFolder]) -> dict[str, Result]:
+    """Return the summaries that still hold by their trace's path, and those whose trace is gone by their own."""
+    results: dict[str, Result] = {}
+    for folder in folders:
+        stored = set(folder.summaries)
+        for trace in folder.traces:
+            path = summary_beside(trace)
+            if path in stored and (summary := read_stored_summary(path, trace)):
+                results[trace] = summary
+        for path in orphaned_summaries(folder):
+            if summary := read_stored_summary(path):
+                results[path] = summary
+    return results
+
+
+def _weight(trace: str) -> int:
+    """Return a trace's size for the progress bar. It is never 0, not even where the file cannot be read."""
+    with contextlib.suppress(OSError):
+        return 1 + file_systems.file_size(trace)
+    return 1
+
+
+def monitored_runs(
+    paths: list[str], warnings: list[str], captures: Sequence[CaptureSummary] = ()
+) -> list[MonitoredRun]:
+    """Summarise the runs of these monitor records, oldest first. A record that is damaged adds to `warnings`."""
+    records_by_run: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
+    path_of_run: dict[str, str] = {}
+    damaged_runs = set()
     for path in paths:
         try:
             record = read_monitor_record(path)
-            records[record.run].append(record)
-            if record.run not in channels and not is_url(path) and len(above := Path(path).parents) > 3:
-                channels[record.run] = JobChannel(above[3] / "control", record.run)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
-            damaged.add(printable(os.path.basename(os.path.dirname(os.path.dirname(path)))))
-    runs = {name: summarise_run(name, own, channels.get(name)) for name, own in records.items()}
-    unread = sorted(damaged - records.keys())
-    tries = filter(None, (try_of(name, runs[name].state, own) for name, own in records.items()))
-    jobs = join_attempts(list(tries), unread)
-    for attempts in jobs:
-        add_wall_clock(runs[attempts[-1].run], account_for(attempts, unread))
-    for before, after in pairwise(jobs):
-        if may_be_resumed(before[-1], after[0]):
-            runs[after[-1].run].warnings.append(not_joined(before[-1].run))
+            damaged_runs.add(printable(os.path.basename(os.path.dirname(os.path.dirname(path)))))
+        else:
+            records_by_run[record.run].append(record)
+            path_of_run.setdefault(record.run, path)
+    unreadable_runs = sorted(damaged_runs - records_by_run.keys())
+
+    states_by_run = {}
+    attempts = []
+    for name, records in records_by_run.items():
+        states_by_run[name] = _states_of_ranks(records, path_of_run[name])
+        if attempt := times_of_attempt(name, state_of_run(states_by_run[name].values(), records), records):
+            attempts.append(attempt)
+    jobs = join_attempts(attempts, unreadable_runs)
+    wall_clocks = {job[-1].run: account_for(job, unreadable_runs) for job in jobs}
+
+    runs = {}
+    for name, records in records_by_run.items():
+        own_captures = [capture for capture in captures if capture.ranks and capture.ranks[0].run == name]
+        runs[name] = summarise_run(name, records, states_by_run[name], wall_clocks.get(name), own_captures)
+    for earlier, later in pairwise(jobs):
+        if may_be_resumed(earlier[-1], later[0]):
+            runs[later[-1].run].warnings.append(
+                f"It is counted as a new job. If it resumes {earlier[-1].run}, call start(step=...) with the "
+                "checkpoint's step."
+            )
     # A run's name has the local time of its host, so it only decides between records that have no time.
     return sorted(runs.values(), key=lambda run: (run.began_at, run.name))
+
+
+def _states_of_ranks(records: list[MonitorRecord], record_path: str) -> dict[int, State]:
+    """Return each rank's state. Statuses are written more often than records, so they show a silent rank sooner."""
+    states = {record.rank: state_of_rank(record, None, time.time()) for record in records}
+    folders = Path(record_path).parents
+    if is_url(record_path) or len(folders) <= _SAVE_PATH_DEPTH or not any(state in ALIVE for state in states.values()):
+        return states
+    channel = JobChannel(folders[_SAVE_PATH_DEPTH] / "control", records[0].run)
+    statuses = channel.read_statuses() if channel.statuses.is_dir() else {}
+    for record in records:
+        if record.rank in statuses and state_of_rank(record, statuses[record.rank], None) == "silent":
+            states[record.rank] = "silent"
+    return states

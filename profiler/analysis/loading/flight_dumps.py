@@ -9,17 +9,15 @@ from typing import Any
 
 import msgspec
 
-from profiler.analysis.detectors.deadlock import find_deadlock, has_waiting_ranks
-from profiler.analysis.standings import Standing
+from profiler.analysis.findings.hangs import Hung
+from profiler.analysis.findings.wording import Wording
+from profiler.analysis.model.deadlock import Standing, find_deadlock, has_waiting_ranks
 from profiler.analysis.summary import MonitoredRun
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import MAX_RANK, format_ranks
 from profiler.common.stacks import lines_in, name_line, own_line
-from profiler.common.units import printable
-from profiler.records.monitor_record import calls_of, standing
-from profiler.report.wording import runs as wording
-from profiler.report.wording.hangs import hang_finding
-from profiler.report.wording.terms import Job
+from profiler.common.units import printable, ranks_label
+from profiler.records.collective_calls import calls_of, standing
 from profiler.storage.file_kinds import read_plain_data
 from profiler.storage.layout import rank_in_name
 
@@ -123,20 +121,37 @@ def _judge(name: str, dumps: dict[int, _Dump], unreadable: set[int]) -> Monitore
     texts = {group: format_ranks(ranks) for group, ranks in members.items()}
     standings = [_standing(rank, dump, members, texts) for rank, dump in sorted(dumps.items())]
     absent = sorted({rank for ranks in members.values() for rank in ranks} - set(dumps))
-    warnings = [wording.no_dump(absent)] if absent else []
-    is_pending = any(one.waits for one in standings)
+    run = MonitoredRun(name=name)
+    if absent:
+        run.warnings.append(f"{ranks_label(absent)}: no readable dump. A rank that has died leaves none.")
+    is_pending = any(standing.waits for standing in standings)
     if not is_pending and not has_waiting_ranks(standings):
-        unseen = sorted({*absent, *(rank for rank, dump in dumps.items() if not dump.entries)})
-        return MonitoredRun(name=name, verdict=wording.nobody_waits(unseen), warnings=warnings)
+        run.verdict = _nobody_waits(absent, dumps)
+        return run
     if not is_pending:
-        warnings.append(wording.ONLY_COUNTS_DIFFER)
+        run.warnings.append(
+            "No call is pending, and only the ranks' counts differ. If the job was running, it is no hang."
+        )
+
     # A rank whose dump was not given is only blamed if none that is there can be.
-    deadlock = find_deadlock(standings, [*absent, *unreadable])
-    deadlock.absent = absent
-    finding = hang_finding(deadlock if deadlock.culprits else find_deadlock(standings, unreadable), Job(has_ranks=True))
-    if is_pending and not finding.ranks:
-        warnings.append(wording.MAY_BE_RUNNING)
-    return MonitoredRun(name=name, state="hung", verdict=finding.message, warnings=warnings, findings=[finding])
+    hung = Hung.of(find_deadlock(standings, [*absent, *unreadable]))
+    if hung.ranks:
+        hung.without_dump = absent
+    else:
+        hung = Hung.of(find_deadlock(standings, unreadable))
+    if is_pending and not hung.ranks:
+        run.warnings.append("Dumps of a job that is running can look the same. If it was running, it is no hang.")
+    run.state = "hung"
+    run.findings = [hung.to_finding(Wording(has_ranks=True))]
+    run.verdict = run.findings[0].message
+    return run
+
+
+def _nobody_waits(absent: list[int], dumps: dict[int, _Dump]) -> str:
+    unseen = sorted({*absent, *(rank for rank, dump in dumps.items() if not dump.entries)})
+    if unseen:
+        return f"Whether the job hung cannot be told, since no call of {ranks_label(unseen).lower()} can be read."
+    return "No rank was waiting in a collective when these dumps were taken."
 
 
 def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict[str, str]) -> Standing:
@@ -156,8 +171,15 @@ def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict
     waits = any(call.is_pending for call in own)
     latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)
     lines = lines_in((latest or dump.entries[-1]).frames) if dump.entries else []
-    where = name_line(own_line(lines)) if lines else None
+    location = own_line(lines) if lines else None
+    where = name_line(location) if location else None
     stack = [name_line(line) for line in lines]
     return Standing(
-        rank=rank, calls=own, where=where, stack=stack, waits=waits, state=None if waits or not where else "last_call"
+        rank=rank,
+        calls=own,
+        where=where,
+        location=location,
+        stack=stack,
+        waits=waits,
+        condition=None if waits or not where else "last_call",
     )

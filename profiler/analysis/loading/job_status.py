@@ -1,4 +1,4 @@
-"""What a running job's control folder and monitor records say of it now."""
+"""What a running job's control folder and monitor records say of it now, for `profiler status`."""
 
 import contextlib
 import glob
@@ -9,17 +9,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from profiler.analysis.findings.hangs import how_it_ended
+from profiler.analysis.findings.wording import sentences
 from profiler.analysis.monitored_run import judge_run
 from profiler.analysis.states import WELL, State, state_of_rank, state_of_run
-from profiler.analysis.summary import Finding, WallClock
-from profiler.analysis.thresholds import MIN_GROWTH_POINTS
-from profiler.analysis.wall_clock import account_for, try_of
+from profiler.analysis.summary import Finding, MonitoredRun, WallClock
+from profiler.analysis.wall_clock import account_for, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import parse_ranks
-from profiler.common.units import printable
+from profiler.common.units import long_time, printable, ranks_label
 from profiler.records.control import JobChannel, SeenStatus, Starting
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
-from profiler.report.wording.runs import status_verdict, still_starting
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
 
@@ -32,7 +32,7 @@ class RankStatus(Struct, kw_only=True):
     capture: str | None = None
     """`idle`, `armed`, `warming up`, `recording` or `publishing`, while the rank runs."""
     where: str | None = None
-    """While it starts, or is in a long step."""
+    """Its line, while it starts or is in a long step."""
     age_seconds: float | None = None
     host: str | None = None
     pid: int | None = None
@@ -40,13 +40,14 @@ class RankStatus(Struct, kw_only=True):
     steps_per_second: float | None = None
     last_error: str | None = None
     cause: str | None = None
+    """Why it does not run."""
 
 
 @dataclass
 class JobStatus:
     job: str
     state: State
-    verdict: str
+    verdict: str = ""
     ranks: list[RankStatus] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -69,103 +70,174 @@ class _CaptureRate(Struct):
 
 
 class _StoredRates(Struct):
+    """The little that a status needs of a capture's stored answer."""
+
     captures: list[_CaptureRate]
 
 
 def read_job_status(channel: JobChannel) -> JobStatus:
-    statuses, warnings = channel.read_statuses(), list[str]()
-    expected = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
+    statuses = channel.read_statuses()
+    listening_ranks = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
     folder = _records_folder(channel, statuses)
-    records = _read_records(folder, warnings)
-    by_rank = {record.rank: record for record in records}
-    ranks = [_describe(rank, statuses.get(rank), by_rank.get(rank)) for rank in sorted({*expected, *statuses})]
+    warnings: list[str] = []
+    records = _read_records(folder, warnings) if folder else []
+    record_of_rank = {record.rank: record for record in records}
+    ranks = [
+        _rank_status(rank, statuses.get(rank), record_of_rank.get(rank))
+        for rank in sorted({*listening_ranks, *statuses})
+    ]
     states = {rank.rank: rank.state for rank in ranks}
-    status = JobStatus(channel.run, state_of_run(states.values(), records), "", ranks, [], warnings, records=records)
-    status.has_unreadable_record, run = bool(warnings), judge_run(channel.run, records, states) if records else None
-    if run and folder:
-        status.findings, status.warnings = run.findings, warnings + run.warnings
-        if any(finding.is_ongoing_hang for finding in run.findings) and status.state in ("starting", "running"):
+    status = JobStatus(
+        job=channel.run,
+        state=state_of_run(states.values(), records),
+        ranks=ranks,
+        warnings=warnings,
+        records=records,
+        has_unreadable_record=bool(warnings),
+    )
+
+    run = None
+    if folder and records:
+        run = judge_run(channel.run, records, states)
+        status.findings = run.findings
+        status.warnings += run.warnings
+        if status.state in ("starting", "running") and any(finding.is_ongoing_hang for finding in run.findings):
             status.state = "hung"  # The record was written a moment before the status.
-        attempt = try_of(run.name, status.state, records)
-        status.wall_clock, status.mfu = account_for([attempt], []) if attempt else None, _mfu(folder, records[0])
+        if attempt := times_of_attempt(run.name, status.state, records):
+            status.wall_clock = account_for([attempt], [])
+        status.mfu = _mfu(folder, records[0])
     is_monitored = any(seen.status.records for seen in statuses.values())
-    lines = [(rank.rank, rank.state, rank.cause, rank.where) for rank in ranks]
-    status.verdict = status_verdict(status.state, lines, run, is_monitored)
+    status.verdict = _verdict(status, run, is_monitored)
     return status
 
 
-def status_before_start(starting: list[Starting]) -> JobStatus:
-    """Its ranks have no numbers yet."""
-    last = max(starting, key=lambda one: one.seconds)
-    return JobStatus("not named yet", "starting", still_starting(last.where, last.seconds))
+def status_before_start(processes: list[Starting]) -> JobStatus:
+    """Return the status of a job under `profiler run` that has yet to start its profiler, and so has no ranks."""
+    longest = max(processes, key=lambda process: process.seconds)
+    return JobStatus("not named yet", "starting", _still_starting(longest.where, longest.seconds))
+
+
+def _verdict(status: JobStatus, run: MonitoredRun | None, is_monitored: bool) -> str:
+    findings = status.findings
+    hang = next((finding.message for finding in findings if finding.is_ongoing_hang), "")
+    # A hang that is over says nothing of the job as it is now.
+    finding = hang or next((finding.message for finding in findings if finding.id != "hang"), "")
+    in_state = [rank for rank in status.ranks if rank.state == status.state]
+    who = ranks_label([rank.rank for rank in in_state]) if len(in_state) < len(status.ranks) else "The job"
+    cause = in_state[0].cause if in_state else None
+    where = in_state[0].where if in_state else None
+    match status.state:
+        case "starting":
+            return _still_starting(where, None)
+        case "failed" | "killed" if run and run.headline:
+            return sentences(run.headline, finding)
+        case "failed" | "killed":
+            return sentences(f"{who} {how_it_ended(cause or status.state)}.", finding)
+        case "silent" if cause:
+            return sentences(f"{who}: silent. It {how_it_ended(cause)}.", finding)
+        case "silent":
+            why = "A silent rank is dead, frozen, or cut off from the control folder."
+            return sentences(f"{who}: silent.", why, finding)
+        case "ended":
+            return sentences(f"{who} has ended. Its exit status is not known, so it may have failed.", finding)
+        case "finished":
+            return sentences("The job has finished.", finding)
+        case "hung" if hang:
+            return hang
+        case "hung":
+            return f"The job makes no progress, at {where}." if where else "The job makes no progress."
+
+    if run is None and is_monitored:
+        return "The job is running. The monitor has no record that can be read."
+    if run is None:
+        return "The job is running. Set monitor.enable: true to learn which rank holds it up."
+    if finding:
+        return finding
+    return "The job is running again, after a hang." if findings else run.verdict
+
+
+def _still_starting(where: str | None, seconds: float | None) -> str:
+    text = f"The job has been starting for {long_time(seconds)}" if seconds else "The job is starting"
+    if where:
+        text += f", and is at {where}"
+    return f"{text}."
 
 
 def _mfu(records_folder: str, record: MonitorRecord) -> float | None:
-    """From the latest capture that the worker has analysed, at the monitor's mean step."""
-    save_path, steps = os.path.dirname(os.path.dirname(records_folder)), record.timers.get("step")
-    for start, _ in reversed(record.captures) if steps and steps.total else ():
-        path = f"{save_path}/{CAPTURE_NAME.format(run=record.run, step=start)}/{META_FOLDER}/{CAPTURE_SUMMARY}"
+    """Return the MFU of the latest capture that the worker has analysed, scaled to the monitor's mean step."""
+    steps = record.timers.get("step")
+    if not (steps and steps.total):
+        return None
+    save_path = os.path.dirname(os.path.dirname(records_folder))
+    for start_step, _ in reversed(record.captures):
+        path = f"{save_path}/{CAPTURE_NAME.format(run=record.run, step=start_step)}/{META_FOLDER}/{CAPTURE_SUMMARY}"
         with contextlib.suppress(OSError, ValueError, LookupError, msgspec.DecodeError):
-            stored = msgspec.json.decode(read_bytes(path, _MAX_SUMMARY_BYTES), type=_StoredRates).captures[0]
-            if stored.mfu and steps:
-                return round(stored.mfu * (stored.unrecorded_step_us or stored.step_us) * steps.count / steps.total, 4)
+            capture = msgspec.json.decode(read_bytes(path, _MAX_SUMMARY_BYTES), type=_StoredRates).captures[0]
+            if capture.mfu:
+                captured_step_us = capture.unrecorded_step_us or capture.step_us
+                return round(capture.mfu * captured_step_us * steps.count / steps.total, 4)
     return None
 
 
 def _records_folder(channel: JobChannel, statuses: dict[int, SeenStatus]) -> str | None:
-    """The folder may have been moved, or be mounted elsewhere than on the job's hosts."""
-    job, said = channel.statuses.parent, next((seen.status.records for seen in statuses.values()), None)
-    folders = [
-        job / MONITOR_FOLDER,
-        *(above / MONITOR_FOLDER / channel.run for above in job.absolute().parents[1:3]),
-        said,
+    """Find the folder of the job's records. It may have been moved, or be mounted elsewhere than on the job's hosts."""
+    job_folder = channel.statuses.parent
+    # The monitor's folder lies inside the control folder, or beside it.
+    control_folder_and_parent = job_folder.absolute().parents[1:3]
+    candidates = [
+        job_folder / MONITOR_FOLDER,
+        *(folder / MONITOR_FOLDER / channel.run for folder in control_folder_and_parent),
+        next((seen.status.records for seen in statuses.values()), None),
     ]
-    return next((str(folder) for folder in folders if folder and os.path.isdir(folder)), None)
+    return next((str(folder) for folder in candidates if folder and os.path.isdir(folder)), None)
 
 
-def _read_records(folder: str | None, warnings: list[str]) -> list[MonitorRecord]:
+def _read_records(folder: str, warnings: list[str]) -> list[MonitorRecord]:
     records = []
-    for path in sorted(glob.glob(f"{glob.escape(folder)}/*/*{MONITOR_SUFFIX}")) if folder else ():
+    for path in sorted(glob.glob(f"{glob.escape(folder)}/*/*{MONITOR_SUFFIX}")):
         try:
-            records.append(_thinned(read_monitor_record(path)))
+            record = read_monitor_record(path)
         except (ProfilerError, OSError) as error:
             warnings.append(printable(describe(error)))
+        else:
+            _drop_details(record)
+            records.append(record)
     return records
 
 
-def _thinned(record: MonitorRecord) -> MonitorRecord:
-    """A status has no charts or percentiles, and thousands of ranks' would take a gigabyte."""
-    points, count = record.stretches, min(len(record.stretches), MIN_GROWTH_POINTS)
-    parts = [points[len(points) * at // count : len(points) * (at + 1) // count] for at in range(count)]
-    record.stretches = [
-        replace(part[-1], steps=sum(one.steps for one in part), total_us=sum(one.total_us for one in part))
-        for part in parts
-    ]
+def _drop_details(record: MonitorRecord) -> None:
+    """Drop the charts and the percentiles. A status shows none, and thousands of ranks' would take a gigabyte."""
+    if stretches := record.stretches:
+        steps = sum(stretch.steps for stretch in stretches)
+        total_us = sum(stretch.total_us for stretch in stretches)
+        record.stretches = [replace(stretches[-1], steps=steps, total_us=total_us)]
     for timer in record.timers.values():
         timer.buckets = {}
     if record.memory and not record.ended:
         record.memory.chart = record.memory.chart[-1:]
     if record.spent:
         record.spent.slices = []
-    record.recent, record.incidents, record.slow_steps = [], [], []
-    return record
+    record.recent = []
+    record.incidents = []
+    record.slow_steps = []
 
 
-def _describe(rank: int, seen: SeenStatus | None, record: MonitorRecord | None) -> RankStatus:
+def _rank_status(rank: int, seen: SeenStatus | None, record: MonitorRecord | None) -> RankStatus:
     state = state_of_rank(record, seen, None)
     if seen is None:
         return RankStatus(rank=rank, state=state)
-    status, is_running = seen.status, state in ("starting", "running")
+    status = seen.status
+    cause = status.cause or (record.ended if record else None)
     return RankStatus(
         rank=rank,
         state=state,
-        capture=status.state if is_running else None,
+        capture=status.state if state in ("starting", "running") else None,
         where=status.where,
         age_seconds=seen.age_seconds,
         host=status.host,
         pid=status.pid,
         step=max(status.step, record.step if record else 0),
-        steps_per_second=status.steps_per_second if is_running or state == "hung" else None,
+        steps_per_second=status.steps_per_second if state in ("starting", "running", "hung") else None,
         last_error=status.last_error,
-        cause=None if state == "finished" else status.cause or (record.ended if record else None),
+        cause=None if state == "finished" else cause,
     )

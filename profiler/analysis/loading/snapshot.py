@@ -8,14 +8,13 @@ from typing import Annotated, Any
 import msgspec
 
 from profiler.analysis.loading.stored import unreadable
-from profiler.analysis.problems import MemoryAtPeak
-from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, MemoryBudget, RankSummary
+from profiler.analysis.memory_notes import MemoryAtPeak, describe_snapshot
+from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, MemoryBudget, Place, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.thresholds import UNUSED_RESERVE
 from profiler.common.errors import ProfilerError, describe
-from profiler.common.stacks import Stack, backward_node_in, lines_in, name_line, own_line, path_in_torch
+from profiler.common.stacks import Location, Stack, backward_node_in, lines_in, name_line, own_line, path_in_torch
 from profiler.common.units import printable
-from profiler.report.wording.snapshots import describe_snapshot
 from profiler.storage.file_kinds import read_plain_data
 from profiler.storage.layout import rank_in_name
 
@@ -128,7 +127,9 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> Me
         allocated=allocated[moment],
         reserved=reserved[moment],
         failed_bytes=failure.size if failure else None,
-        failed_at=memory.peak_operator if failure and (lines or node) else None,
+        failed_at=Place.of_line(memory.peak_operator, own_line(lines) if lines else None)
+        if failure and (lines or node)
+        else None,
         is_fragmented=is_fragmented and not any(one.is_expandable for one in segments),
         allocated_at_end=allocated_now,
         reserved_at_end=reserved_now,
@@ -161,15 +162,17 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
             alive.pop(action.addr, None)
     gradients = _gradients(history, frees)
     held, functions = Counter[tuple[str | None, str | None, str]](), Counter[tuple[str | None, str]]()
+    locations: dict[str | None, Location | None] = {}
     for one in alive.values():
         lines, node = lines_in(one.frames), backward_node_in(one.frames)
         where = name_line(own_line(lines)) if lines else None
+        locations.setdefault(where, own_line(lines) if lines else None)
         held[where, node, "gradients" if id(one) in gradients else _part(lines, node)] += one.size
         functions[where, lines[-1].function if lines else _NO_STACK] += one.size
     held[None, None, "other"] += max(total - held.total(), 0)
     function = {None: _NO_STACK} | {where: name for (where, name), _ in reversed(functions.most_common())}
     return [
-        Holder(node or function[where], count, None, where, part)
+        Holder(node or function[where], count, None, where, part, locations.get(where))
         for (where, node, part), count in held.most_common()
         if count
     ]

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from profiler.analysis.detectors.engine import choose_fixes, step_with
 from profiler.analysis.diff_sides import step_lengths
+from profiler.analysis.findings.engine import choose_fixes
+from profiler.analysis.findings.gains import step_with
 from profiler.analysis.model.critical_path import walk_path
 from profiler.analysis.model.from_traces import model_of_capture
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.summary import CaptureSummary
+from profiler.analysis.verdict import who_holds_back
 from profiler.common.ranks import parse_ranks
-from profiler.report.wording.verdict import who_holds_back
 
 # Every set of the selectable fixes is replayed, so a large job has fewer.
 _MAX_SELECTABLE, _MIN_SELECTABLE, _MAX_POINTS_REPLAYED = 7, 2, 1_000_000

@@ -1,1 +1,0 @@
-"""What is worth telling the user, and what to do about it."""

@@ -1,1 +1,1 @@
-"""One wrapper for each place in torch that we observe. Captures, the monitor and `profiler run` subscribe to it."""
+"""Our wrappers around torch's functions, one for each. Captures, the monitor and `profiler run` give them observers."""

@@ -1,18 +1,7 @@
-"""
-Observe optimizers' steps without torch's step hooks, on whose tables compiled code guards.
+"""The calls in a job that we observe: torch's functions, the model, the optimizer's steps and garbage collections.
 
-Torch runs each step inside a range named `Optimizer.step#...`. That range is enough to time a step, and shows every
-optimizer, however old it is. A capture's step must end outside it, and compiled code leaves it out. So `profiler run`,
-which is there before any optimizer, observes the `step` method of each class instead.
-
-Observe the calls of a model, and find the model in a script that we cannot change.
-
-Nothing is put on a module. Hooks would break TorchScript, CUDA graphs and the pickling of a quantised model, would turn
-off the fused transformer layer, and would have compiled code compiled again.
-
-Time Python's garbage collections, which torch does not record.
-
-Every function that we wrap, but for those of module_calls.py, optimizer_steps.py and loader_workers.py.
+To observe another function of torch, add a `Probe` to the list below, and say why no public hook will do. The probe on
+a DataLoader's workers is in loader_workers.py.
 """
 
 import contextlib
@@ -53,10 +42,13 @@ from profiler.capture.probes.probe import (
 # No release has a hook for a DataLoader's fetch, or for a backward pass.
 LOADER_FETCH = Probe(lambda: _BaseDataLoaderIter, "__next__")
 BACKWARD_PASS = Probe(lambda: torch.autograd, "_engine_run_backward")
-# Nor for the start of an epoch, or for a save. torch.save itself is left alone, since pickle finds it by its name.
+
+# No release has a hook for the start of an epoch, or for a save. torch.save itself is left alone, since pickle finds
+# it by its name.
 EPOCH_START = Probe(lambda: DataLoader, "__iter__")
 SAVING = Probe(lambda: torch.serialization, "_save")
-# Only for `profiler compare`: a worker's making of one batch, and the factor by which a loss is scaled.
+
+# Only `profiler compare` observes these: a worker's making of one batch, and the factor by which a loss is scaled.
 WORKER_FETCHES = (
     Probe(lambda: fetch._MapDatasetFetcher, "fetch"),
     Probe(lambda: fetch._IterableDatasetFetcher, "fetch"),
@@ -75,199 +67,210 @@ PROFILER_STARTS = (
     Probe(lambda: autograd_profiler.emit_itt, "__enter__"),
 )
 
-# The replay of a CUDA graph runs no Python of the step that it holds. And its capture must not be disturbed.
+# The replay of a CUDA graph runs none of the Python of the step that it holds, and its capture must not be disturbed.
 GRAPH_CAPTURE_BEGIN = Probe(lambda: torch.cuda.CUDAGraph, "capture_begin")
 GRAPH_CAPTURE_END = Probe(lambda: torch.cuda.CUDAGraph, "capture_end")
 GRAPH_REPLAY = Probe(lambda: torch.cuda.CUDAGraph, "replay")
-
-# While it traces, torch.fx has a `Module.__call__` of its own in place of ours.
-FX_PATCHES_END = Probe(lambda: torch.fx._symbolic_trace._Patcher, "__exit__")
 
 # transformers' generate() has no hook that works without its caller's help.
 GENERATION_MODULE = "transformers.generation.utils"
 GENERATE = Probe(lambda: sys.modules[GENERATION_MODULE].GenerationMixin, "generate")
 STOPPING_CRITERIA = Probe(lambda: sys.modules[GENERATION_MODULE].StoppingCriteriaList, "__call__")
 
-
-_subscribers: list[tuple[Guard, Callable[[int, int], None]]] = []
-_began = 0
-
-
-def watch_collections(report: Callable[[int, int], None]) -> Undo:
-    """Calls `report(nanoseconds, generation)` as each collection ends."""
-    subscriber = (Guard("Timing garbage collections"), report)
-
-    def undo() -> None:
-        with contextlib.suppress(ValueError):
-            _subscribers.remove(subscriber)
-            if not _subscribers:
-                gc.callbacks.remove(_on_phase)
-
-    _subscribers.append(subscriber)
-    if _on_phase not in gc.callbacks:
-        gc.callbacks.append(_on_phase)
-    return undo
-
-
-@never_compile_below
-def _on_phase(phase: str, info: dict[str, int]) -> None:
-    global _began
-    if phase == "start":
-        _began = monotonic_ns()
-    elif _began:
-        duration = monotonic_ns() - _began
-        _began = 0
-        for guard, report in _subscribers:
-            guard.run(report, duration, info["generation"])
-
-
+# Hooks on modules would break TorchScript, CUDA graphs and the pickling of a quantised model, would turn off the fused
+# transformer layer, and would have compiled code compiled again. So nothing is put on a module.
 ANY_MODULE_CALL = MethodProbe(lambda: torch.nn.Module, "__call__")
-_SEARCH = "Looking for the model"
+# While it traces, torch.fx has a `Module.__call__` of its own in place of ours.
+_FX_PATCHES_END = Probe(lambda: torch.fx._symbolic_trace._Patcher, "__exit__")
+
+# Compiled code guards on the tables of torch's hooks for optimizer steps, so we use none of those hooks.
+_RANGE_BEGINS = MethodProbe(lambda: record_function, "__enter__")
+_RANGE_ENDS = MethodProbe(lambda: record_function, "__exit__")
+_NEW_OPTIMIZER = Probe(lambda: Optimizer, "_patch_step_function")
+
+_OPTIMIZER_RANGE_PREFIX = "Optimizer.step#"
+_OPTIMIZER_FILE = Optimizer.__init__.__code__.co_filename
+_SEARCH_ACTIVITY = "Looking for the model"
+
+compiled_steps: list[bool] = []
+"""It is not empty once dynamo has met an optimizer's step. A step that is wholly inside a graph is not observed."""
+_gc_subscribers: list[tuple[Guard, Callable[[int, int], None]]] = []
+_gc_start_ns = 0
+"""When the running garbage collection began, or 0 if none is being timed."""
 
 
-def observe_model(model: Any, activity: str, observer: Observer) -> Undo:
-    """Other modules of the model's class are not observed, and the model is not kept alive."""
-    reference = weakref.ref(model)
-    return observe_method(type(model), "__call__", activity, observer, lambda module: module is reference())
+# The model
 
 
-def modules_of(model: Any) -> Iterator[Any]:
-    """It and all below it, outermost first. A model may have given `modules` or `parameters` another meaning."""
-    seen = set()
-    left = [model]
-    while left:
-        module = left.pop()
-        if isinstance(module, torch.nn.Module) and id(module) not in seen:
-            seen.add(id(module))
+def observe_model(model: torch.nn.Module, activity: str, observer: Observer) -> Undo:
+    """Observe the calls of one model, without keeping it alive. Other modules of its class are not observed."""
+    model_reference = weakref.ref(model)
+    return observe_method(type(model), "__call__", activity, observer, lambda module: module is model_reference())
+
+
+def modules_of(model: object) -> Iterator[torch.nn.Module]:
+    """Yield a model and all modules below it, each once, outermost first.
+
+    This reads torch's private tables, since a model may have given `modules` or `parameters` another meaning.
+    """
+    seen_ids = set()
+    unvisited = [model]
+    while unvisited:
+        module = unvisited.pop()
+        if isinstance(module, torch.nn.Module) and id(module) not in seen_ids:
+            seen_ids.add(id(module))
             yield module
-            left += reversed(_entries(module, "_modules"))
+            unvisited += reversed(_table_values(module, "_modules"))
 
 
-def parameters_of(model: Any) -> Iterator[torch.Tensor]:
-    return (parameter for module in modules_of(model) for parameter in _entries(module, "_parameters"))
+def parameters_of(model: object) -> Iterator[torch.Tensor]:
+    """Yield the parameters of a model and its submodules. One that several modules share comes several times."""
+    for module in modules_of(model):
+        yield from _table_values(module, "_parameters")
 
 
-def buffers_of(model: Any) -> Iterator[torch.Tensor]:
-    return (buffer for module in modules_of(model) for buffer in _entries(module, "_buffers"))
+def buffers_of(model: object) -> Iterator[torch.Tensor]:
+    """Yield the buffers of a model and its submodules. One that several modules share comes several times."""
+    for module in modules_of(model):
+        yield from _table_values(module, "_buffers")
 
 
-def _entries(module: Any, table: str) -> list[Any]:
-    return [entry for _, entry in list(getattr(module, table, {}).items()) if entry is not None]
+def _table_values(module: torch.nn.Module, table_name: str) -> list[Any]:
+    """Return what one of a module's private tables holds, leaving out the entries that are set to None."""
+    entries = list(getattr(module, table_name, {}).items())
+    return [value for _, value in entries if value is not None]
 
 
 class ModelSearch:
-    """Offers each top-level module that has parameters to `take`, until that returns True.
+    """Finds the model in a script that we cannot change.
 
-    `observer` then sees the calls of that model, beginning with the one in which it was found.
+    It offers each top-level module that has parameters to `take`, until that returns True. `observer` then sees the
+    calls of that model, beginning with the one in which it was found.
     """
 
     def __init__(self, take: Callable[[Any], bool], observer: Observer | None) -> None:
         self._take = take
         self._observer = observer
-        self._model: Callable[[], Any] | None = None
+        self._model_reference: weakref.ref[torch.nn.Module] | None = None
         self._depth = Depth()
         self._lock = threading.RLock()
-        self._stop_observing: Undo = lambda: None
-        self._search = contextlib.ExitStack()
-        self._search.callback(ANY_MODULE_CALL.observe(_SEARCH, self._look_at))
-        self._search.callback(FX_PATCHES_END.observe(_SEARCH, self._search_on))
+        self._stop_observing_model: Undo = lambda: None
+        self._search_subscriptions = contextlib.ExitStack()
+        self._search_subscriptions.callback(ANY_MODULE_CALL.observe(_SEARCH_ACTIVITY, self._on_module_call))
+        self._search_subscriptions.callback(_FX_PATCHES_END.observe(_SEARCH_ACTIVITY, self._on_fx_patches_end))
 
     def close(self) -> None:
-        self._search.close()
-        self._stop_observing()
+        """Stop searching, and stop observing the model if it has been found."""
+        self._search_subscriptions.close()
+        self._stop_observing_model()
 
     def begin_again(self) -> None:
-        """A fork may have copied the lock while another thread held it."""
+        """Replace the lock in the child of a fork, which may have copied it while another thread held it."""
         self._lock = threading.RLock()
 
-    def _look_at(self, call: Call) -> Iterator[None]:
+    def _on_module_call(self, call: Call) -> Iterator[None]:
         module = call.args[0]
         if self._depth.value or next(parameters_of(module), None) is None:
             return
         self._depth.value = 1
         try:
-            if self._is_the_model(module) and self._observer:
-                yield from self._observer(call) or ()
+            if self._offer(module) and self._observer:
+                generator = self._observer(call)
+                if generator is not None:
+                    yield from generator
             else:
                 yield
         finally:
             self._depth.value = 0
 
-    def _is_the_model(self, module: Any) -> bool:
-        """Several threads can be in their first calls at once."""
+    def _offer(self, module: torch.nn.Module) -> bool:
+        """Offer a module to `take` unless the model has been found, and return whether this module is the model."""
+        # Several threads can be in their first calls at once.
         with self._lock:
-            if self._model is None and self._take(module):
-                self._model = weakref.ref(module)
-                self._search.close()
+            if self._model_reference is None and self._take(module):
+                self._model_reference = weakref.ref(module)
+                self._search_subscriptions.close()
                 if self._observer:
-                    self._stop_observing = observe_model(module, "Counting the model's calls", self._observer)
-            return self._model is not None and self._model() is module
+                    self._stop_observing_model = observe_model(module, "Counting the model's calls", self._observer)
+            return self._model_reference is not None and self._model_reference() is module
 
-    def _search_on(self, _: Call) -> Iterator[None]:
-        """When torch.fx has traced a model, it puts back the original of `Module.__call__`."""
+    def _on_fx_patches_end(self, _: Call) -> Iterator[None]:
+        """Install our probe again after torch.fx has traced a model, and has put back the original of `__call__`."""
         yield
         ANY_MODULE_CALL.install_again()
 
 
-_RANGE_BEGINS = MethodProbe(lambda: record_function, "__enter__")
-_RANGE_ENDS = MethodProbe(lambda: record_function, "__exit__")
-_NEW_OPTIMIZER = Probe(lambda: Optimizer, "_patch_step_function")
-_OPTIMIZER_FILE = Optimizer.__init__.__code__.co_filename
-compiled_steps: list[bool] = []
-"""Not empty once dynamo has met an optimizer's step. One that is wholly inside a graph is not seen."""
+# The optimizer's steps
 
 
 def before_each_step(activity: str, observer: Observer) -> Undo:
-    return _RANGE_BEGINS.observe(activity, observer, _is_optimizer_step)
+    """Call `observer` as each optimizer's step begins.
+
+    Torch runs each step inside a range named `Optimizer.step#...`, and this observes that range. It is enough to time a
+    step, and shows every optimizer, however old it is.
+    """
+    return _RANGE_BEGINS.observe(activity, observer, _is_optimizer_range)
 
 
 def after_each_step(activity: str, observer: Observer) -> Undo:
-    return _RANGE_ENDS.observe(activity, observer, _is_optimizer_step)
-
-
-def _is_optimizer_step(named_range: Any) -> bool:
-    name = vars(named_range).get("name")
-    return isinstance(name, str) and name.startswith("Optimizer.step#")
+    """Call `observer` as the range around each optimizer's step ends."""
+    return _RANGE_ENDS.observe(activity, observer, _is_optimizer_range)
 
 
 def stepping_optimizer() -> Any:
-    """For an observer of `before_each_step`. None if other code has opened a range of that name."""
+    """Return the optimizer whose step is beginning. Call this from an observer of `before_each_step`.
+
+    The result is None if other code has opened a range of that name.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename != _OPTIMIZER_FILE:
         frame = frame.f_back
-    optimizer = frame.f_locals.get("self") if frame else None
+    if frame is None:
+        return None
+    optimizer = frame.f_locals.get("self")
     return optimizer if isinstance(optimizer, Optimizer) else None
 
 
 def observe_new_optimizers(activity: str, on_new: Callable[[], None], observer: Observer) -> Undo:
-    """`observer` sees the outermost step of each optimizer that is made from now on."""
+    """Call `on_new` for each optimizer that is made from here on, and have `observer` see its outermost steps.
+
+    A capture's step must end outside torch's range around the optimizer's step, and compiled code leaves that range
+    out. So `profiler run`, which is there before any optimizer, observes the `step` method of each class instead.
+    """
     subscriptions = contextlib.ExitStack()
     observed_classes: set[type] = set()
     observe_outermost = outermost(observer)
 
     def observe_its_class(call: Call) -> Iterator[None]:
         yield
-        kind = type(call.args[0])
-        if call.has_returned and kind not in observed_classes:
-            observed_classes.add(kind)
-            subscriptions.callback(_StepProbe(lambda: kind, "step").observe(activity, observe_outermost))
+        optimizer_class = type(call.args[0])
+        if call.has_returned and optimizer_class not in observed_classes:
+            observed_classes.add(optimizer_class)
+            probe = _StepProbe(lambda: optimizer_class, "step")
+            subscriptions.callback(probe.observe(activity, observe_outermost))
         on_new()
 
     subscriptions.callback(_NEW_OPTIMIZER.observe("Noticing new optimizers", observe_its_class))
     return subscriptions.close
 
 
-class _StepProbe(Probe):
-    """Its wrapper is a plain function, which every release of dynamo can trace, and which stays until the job ends.
+def _is_optimizer_range(named_range: record_function) -> bool:
+    name = vars(named_range).get("name")
+    return isinstance(name, str) and name.startswith(_OPTIMIZER_RANGE_PREFIX)
 
-    cloudpickle and dill copy a script's own optimizer class whole, with that function. So it refers to nothing of ours
-    but one object, which is pickled as the original method.
+
+class _StepProbe(Probe):
+    """A probe on the `step` method of an optimizer's class.
+
+    Its wrapper is a plain function, which every release of dynamo can trace, and which stays until the job ends.
+    cloudpickle and dill copy a script's own optimizer class whole, with that function. So the function refers to
+    nothing of ours but one object, which is pickled as the original method.
     """
 
     def _make_wrapper(self, owner: Any, site: Site) -> Any:
         original = site.original
-        observed = _PickledAs(wrap(original, site))
-        observed.replacement = original
+        observed = _PickledAsOriginal(wrap(original, site))
+        observed.original = original
 
         @run_while_compiling
         def note_compiled() -> bool:
@@ -283,14 +286,49 @@ class _StepProbe(Probe):
             try:
                 return observed(*args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                # The job's traceback is as it would be without this frame.
+                if error.__traceback__:
+                    error.__traceback__ = error.__traceback__.tb_next
                 raise
 
         return step
 
 
-class _PickledAs(functools.partial[Any]):
-    replacement: Any
+class _PickledAsOriginal(functools.partial[Any]):
+    """Calls our wrapper, but turns into `original` when it is pickled."""
+
+    original: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.replacement,), 0)
+        return operator.getitem, ((self.original,), 0)
+
+
+# Garbage collections
+
+
+def watch_collections(report: Callable[[int, int], None]) -> Undo:
+    """Call `report(nanoseconds, generation)` as each of Python's garbage collections ends. Torch records none."""
+    subscriber = (Guard("Timing garbage collections"), report)
+
+    def undo() -> None:
+        with contextlib.suppress(ValueError):
+            _gc_subscribers.remove(subscriber)
+            if not _gc_subscribers:
+                gc.callbacks.remove(_on_gc_phase)
+
+    _gc_subscribers.append(subscriber)
+    if _on_gc_phase not in gc.callbacks:
+        gc.callbacks.append(_on_gc_phase)
+    return undo
+
+
+@never_compile_below
+def _on_gc_phase(phase: str, info: dict[str, int]) -> None:
+    global _gc_start_ns
+    if phase == "start":
+        _gc_start_ns = monotonic_ns()
+    elif _gc_start_ns:
+        duration_ns = monotonic_ns() - _gc_start_ns
+        _gc_start_ns = 0
+        for guard, report in _gc_subscribers:
+            guard.run(report, duration_ns, info["generation"])

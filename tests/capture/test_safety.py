@@ -27,6 +27,9 @@ from support import (
     wait_for,
 )
 
+from profiler.capture.private.exit_and_fork import ended_note
+from profiler.common.stacks import Location
+
 ENDINGS = {
     "stop": (0, ""),
     "exit": (7, ""),
@@ -47,6 +50,20 @@ def test_a_job_that_ends_inside_a_window_keeps_it(ending):
     assert names(trace).count("aten::linear") == 3
     assert manifest["partial"]
     assert (manifest["steps"], manifest["unfinished_step"]) == ([2, 3], 4)
+
+
+@pytest.mark.parametrize(("file", "stored_name"), [("/job/train.py", "train.py"), ("/job/tr\udcffin.py", "tr?in.py")])
+def test_a_failure_has_the_users_innermost_line_as_its_location(file, stored_name):
+    with pytest.raises(ValueError) as raised:
+        exec(compile("import json\njson.loads('')", file, "exec"), {})
+    failure = ended_note("", raised.value, 0, True).failure
+    assert failure.where == f"{stored_name}:2 in <module>"
+    assert failure.location == Location(f"/job/{stored_name}", 2, "<module>")
+
+
+def test_a_failure_without_a_traceback_has_no_location():
+    failure = ended_note("", SystemExit(3), 0, True).failure
+    assert (failure.error, failure.where, failure.location) == ("SystemExit", None, None)
 
 
 def test_the_users_sigterm_handler_still_decides():

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import torch
 from support import ROOT, cli, job, job_file, python, python_path, steps_in, traces
 
 from profiler import Profiler, ProfilerError, analyse
+from profiler.capture.private import imports
 from profiler.capture.probes.torch_calls import BACKWARD_PASS
+from profiler.common.stacks import OUR_FOLDER
 from profiler.integrations.step_finder import StepFinder
 
 ROOMY = ["--set=max_window_mb=100000", "--set=max_pause_seconds=10000"]
@@ -143,3 +146,14 @@ def test_a_script_gets_its_own_modules_whatever_their_names(start):
     result = python("-m", "profiler", "run", *window, "../train.py", start, cwd="elsewhere", fresh=True)
     assert result.stdout == "[True, True, True, True, True]\n" * 2
     assert "failed" not in result.stderr and steps_in(traces("elsewhere")[0]) == [2, 3]
+
+
+def test_the_import_hook_of_every_child_process_loads_only_the_standard_library():
+    program = f"import sys; before = set(sys.modules); import {imports.__name__}; print(*set(sys.modules) - before)"
+    result = python("-c", program, fresh=True)
+    packages = {name.partition(".")[0] for name in result.stdout.split()}
+    assert packages - sys.stdlib_module_names == {"profiler"}
+
+
+def test_the_import_hook_knows_our_folder():
+    assert imports._PACKAGE_FOLDER == OUR_FOLDER

@@ -1,1 +1,1 @@
-"""All that uses torch's private calls, ctypes, signals or fork."""
+"""The code that uses private calls of torch or Python, ctypes, signals or fork. Each function says why it has to."""

@@ -1,20 +1,14 @@
-"""
-Make a user's script the main program of this process, as `python` would. Only `profiler run` does this.
-
-`__main__`, `sys.argv` and `sys.path` stay the script's until the process ends, since its exit handlers may read them.
-The public `runpy` functions would put them back too early, so we call the private one that `python -m` itself calls.
-
-Act as soon as a module has been imported.
-
-Keep our imports and a script's own modules apart, where they have the same names.
+"""Share Python's import system with the user's script: run it as `__main__`, keep our modules apart, and hook imports.
 
 Under `profiler run` we share `sys.modules` with a script that may have its own resource.py or profiler.py. What we have
 imported under such a name is set aside, so that the script gets its own. It comes back while we import more.
+
+Every Python process below `profiler run` loads this file as it starts, so it must import little, and nothing from
+outside the standard library.
 """
 
 import builtins
 import contextlib
-import importlib.machinery
 import importlib.util
 import itertools
 import os
@@ -22,149 +16,42 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
 from profiler.capture.guard import Guard
 from profiler.common.logs import keep_out_of_the_scripts_log
-from profiler.common.stacks import OUR_FOLDER
+
+# This is `OUR_FOLDER` of common/stacks.py, which is too heavy to import here.
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 _set_aside: dict[str, ModuleType] = {}
-_python_path: list[str] = []
-"""The import path without the script's folder."""
+"""The modules that we have imported under names for which the script has its own."""
+_path_without_script: list[str] = []
+"""The import path without the script's folder. It is empty until a script is about to start."""
 _imported_by_python: set[str] = set()
-"""These come before the script's modules under plain Python too."""
+"""What Python imports as it starts. These come before the script's modules under plain Python too."""
 
 
-def make_way_for_script(folders: list[str], imported_by_python: Iterable[str]) -> None:
-    """Before the script starts. `folders` will come first on its import path."""
-    _python_path[:] = sys.path[1:] if sys.path[:1] == folders else sys.path
-    _imported_by_python.update(imported_by_python)
-    _set_aside.update(_remove(name for name in _names_in(folders) if _is_another_file(name, folders)))
-    keep_out_of_the_scripts_log()
-
-
-@contextlib.contextmanager
-def own_imports() -> Iterator[None]:
-    """Around what we import once the script is running."""
-    folders = list(itertools.takewhile(lambda entry: entry not in _python_path, sys.path)) if _python_path else []
-    names = (_names_in(folders) & sys.stdlib_module_names) | {name.partition(".")[0] for name in _set_aside}
-    if not names:
-        yield
-        return
-    # The script may have added a folder to its path after the module of that name had been imported.
-    names -= {name for name in names if name not in _set_aside and _is_another_file(name, folders)}
-    scripts_modules = _remove(names)
-    sys.modules.update(_set_aside)
-    finder = _PastTheScript(names)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-        _set_aside.update(_remove(names))
-        sys.modules.update(scripts_modules)
-
-
-class _PastTheScript:
-    """For the thread that makes it, it finds these modules as if the script's folder were not there."""
-
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
-        self._thread = threading.get_ident()
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in self._names and threading.get_ident() == self._thread:
-            return PathFinder.find_spec(name, _python_path)
-        return None
-
-
-def _names_in(folders: list[str]) -> set[str]:
-    """Of the modules and packages there that the script would get under plain Python, and that we may import too."""
-    candidates = {name for name in sys.modules if "." not in name} | sys.stdlib_module_names
-    candidates -= {*_imported_by_python, *sys.builtin_module_names}
-    specs = (PathFinder.find_spec(name, folders) for name in candidates)
-    return {spec.name for spec in specs if spec and spec.origin}
-
-
-def _is_another_file(name: str, folders: list[str]) -> bool:
-    """Whether the module that has been imported under this name is not the one in those folders."""
-    imported = getattr(sys.modules.get(name), "__file__", None)
-    spec = PathFinder.find_spec(name, folders)
-    return bool(imported and spec and spec.origin and os.path.realpath(imported) != os.path.realpath(spec.origin))
-
-
-def _remove(names: Iterable[str]) -> dict[str, ModuleType]:
-    """With their submodules."""
-    top_level = set(names)
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in top_level}
-
-
-def after_import(name: str, action: Callable[[], object]) -> None:
-    """The finder that this puts on `sys.meta_path` takes itself off again."""
-    if name in sys.modules:
-        _act(action)
-        return
-    finder = next((other for other in sys.meta_path if isinstance(other, _Finder) and other.name == name), None)
-    if finder is None:
-        finder = _Finder(name)
-        sys.meta_path.insert(0, finder)
-    finder.actions.append(action)
-
-
-class _Finder:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.actions: list[Callable[[], object]] = []
-        self._is_finding = False
-
-    def find_spec(self, fullname: str, *_: Any) -> Any:
-        if fullname != self.name or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec: Any = importlib.util.find_spec(fullname)
-        finally:
-            self._is_finding = False
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_act(module: ModuleType) -> None:
-                load(module)
-                # One loader may serve all modules of an archive.
-                if module.__name__ == self.name:
-                    vars(spec.loader).pop("exec_module", None)
-                    sys.meta_path[:] = [other for other in sys.meta_path if other is not self]
-                    while self.actions:
-                        _act(self.actions.pop(0))
-
-            spec.loader.exec_module = load_and_act
-        return spec
-
-
-def _act(action: Callable[[], object]) -> None:
-    with own_imports():
-        Guard("Setting up the profiler").run(action)
-
-
-def first_import_folder(program: str, is_module: bool) -> str:
-    """What Python puts at the front of `sys.path`."""
-    if is_module:
-        return os.getcwd()
-    return os.path.abspath(program) if _is_package(program) else os.path.dirname(os.path.realpath(program))
+# Running the script
 
 
 def run_as_main(program: list[str], is_module: bool) -> None:
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    """Make a user's script the main program of this process, as `python` would. Only `profiler run` does this.
+
+    `program` is the script or module with its arguments. `__main__`, `sys.argv` and `sys.path` stay the script's until
+    the process ends, since its exit handlers may read them.
+    """
+    main = ModuleType("__main__")
+    sys.modules["__main__"] = main
     vars(main)["__builtins__"] = builtins
     sys.argv = list(program)
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = first_import_folder(program[0], is_module)
         # A module moves to the end of sys.modules as its import ends, and Python's own start ends with `site`.
-        imported_by_python = itertools.takewhile(lambda name: name != "site", list(sys.modules))
-        make_way_for_script(sys.path[:1], ["site", *imported_by_python])
+        imported_before_site = itertools.takewhile(lambda name: name != "site", list(sys.modules))
+        make_way_for_script(sys.path[:1], ["site", *imported_before_site])
     try:
         _execute(program[0], is_module, main)
     except BaseException as error:
@@ -173,31 +60,200 @@ def run_as_main(program: list[str], is_module: bool) -> None:
         raise
 
 
-def _is_package(program: str) -> bool:
+def first_import_folder(program: str, is_module: bool) -> str:
+    """Return the folder that Python would put at the front of `sys.path` for this program."""
+    if is_module:
+        return os.getcwd()
+    if _is_folder_or_archive(program):
+        return os.path.abspath(program)
+    return os.path.dirname(os.path.realpath(program))
+
+
+def _is_folder_or_archive(program: str) -> bool:
     return os.path.isdir(program) or program.endswith((".zip", ".pyz"))
 
 
-def _execute(target: str, is_module: bool, main: ModuleType) -> None:
+def _execute(program: str, is_module: bool, main: ModuleType) -> None:
+    """Run the program's code in the module `main`.
+
+    The public `runpy` functions would put `__main__` and `sys.argv` back too early, so we call the private one that
+    `python -m` itself calls.
+    """
     run_module = vars(runpy)["_run_module_as_main"]
     if is_module:
-        run_module(target)
-    elif _is_package(target):
+        run_module(program)
+    elif _is_folder_or_archive(program):
         run_module("__main__", alter_argv=False)
     else:
-        main.__file__ = path = os.path.abspath(target)
-        main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+        path = os.path.abspath(program)
+        main.__file__ = path
+        main.__loader__ = SourceFileLoader("__main__", path)
+        with open(path, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, vars(main))
 
 
 def _hide_our_frames() -> None:
-    show = sys.excepthook
+    """Have the traceback that Python is about to print begin at the script, as it would without us."""
+    original_hook = sys.excepthook
 
-    def from_the_script_on(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def show_from_script(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         while traceback and traceback.tb_frame.f_code is not _execute.__code__:
             traceback = traceback.tb_next
-        while traceback and traceback.tb_frame.f_code.co_filename.startswith(OUR_FOLDER):
+        while traceback and traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
             traceback = traceback.tb_next
-        sys.excepthook = show
-        show(kind, error.with_traceback(traceback), traceback)
+        sys.excepthook = original_hook
+        original_hook(kind, error.with_traceback(traceback), traceback)
 
-    sys.excepthook = from_the_script_on
+    sys.excepthook = show_from_script
+
+
+# Keeping our modules and the script's apart
+
+
+def make_way_for_script(folders: list[str], imported_by_python: Iterable[str]) -> None:
+    """Set aside the modules that would hide the script's own. Call this before the script starts.
+
+    `folders` will come first on the script's import path.
+    """
+    if sys.path[:1] == folders:
+        _path_without_script[:] = sys.path[1:]
+    else:
+        _path_without_script[:] = sys.path
+    _imported_by_python.update(imported_by_python)
+    clashing_names = {name for name in _script_module_names(folders) if _is_imported_from_elsewhere(name, folders)}
+    _set_aside.update(_pop_modules(clashing_names))
+    keep_out_of_the_scripts_log()
+
+
+@contextlib.contextmanager
+def own_imports() -> Iterator[None]:
+    """Put our modules in the place of the script's for the block. Use it to import once the script is running."""
+    folders = _script_folders()
+    names = _script_module_names(folders) & sys.stdlib_module_names
+    names |= {_top_level_name(name) for name in _set_aside}
+    if not names:
+        yield
+        return
+    # The script may have added a folder to its path after the module of that name had been imported.
+    names -= {name for name in names if name not in _set_aside and _is_imported_from_elsewhere(name, folders)}
+    script_modules = _pop_modules(names)
+    sys.modules.update(_set_aside)
+    finder = _FinderIgnoringScript(names)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        _set_aside.update(_pop_modules(names))
+        sys.modules.update(script_modules)
+
+
+class _FinderIgnoringScript:
+    """Finds the named modules as if the script's folder were not there, but only for the thread that has made it."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+        self._thread_id = threading.get_ident()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in self._names and threading.get_ident() == self._thread_id:
+            return PathFinder.find_spec(name, _path_without_script)
+        return None
+
+
+def _script_folders() -> list[str]:
+    """Return the folders that have been put at the front of the import path for the script, or by it."""
+    if not _path_without_script:
+        return []
+    return list(itertools.takewhile(lambda folder: folder not in _path_without_script, sys.path))
+
+
+def _script_module_names(folders: list[str]) -> set[str]:
+    """Return the modules and packages in `folders` that plain Python would load, and whose names we may import too."""
+    candidates = {name for name in sys.modules if "." not in name} | sys.stdlib_module_names
+    candidates -= {*_imported_by_python, *sys.builtin_module_names}
+    specs = (PathFinder.find_spec(name, folders) for name in candidates)
+    return {spec.name for spec in specs if spec and spec.origin}
+
+
+def _is_imported_from_elsewhere(name: str, folders: list[str]) -> bool:
+    """Return whether the module that has been imported under this name is another than the one in `folders`."""
+    imported_file = getattr(sys.modules.get(name), "__file__", None)
+    spec = PathFinder.find_spec(name, folders)
+    if not (imported_file and spec and spec.origin):
+        return False
+    return os.path.realpath(imported_file) != os.path.realpath(spec.origin)
+
+
+def _pop_modules(names: set[str]) -> dict[str, ModuleType]:
+    """Take these top-level modules and their submodules out of `sys.modules`, and return them."""
+    modules = {}
+    for name in list(sys.modules):
+        if _top_level_name(name) in names:
+            modules[name] = sys.modules.pop(name)
+    return modules
+
+
+def _top_level_name(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
+# Acting after an import
+
+
+def after_import(name: str, action: Callable[[], object]) -> None:
+    """Run `action` as soon as the module has been imported, or at once if it has been already.
+
+    The finder that this puts on `sys.meta_path` takes itself off again.
+    """
+    if name in sys.modules:
+        _run_action(action)
+        return
+    for finder in sys.meta_path:
+        if isinstance(finder, _ImportHook) and finder.name == name:
+            finder.actions.append(action)
+            return
+    hook = _ImportHook(name)
+    sys.meta_path.insert(0, hook)
+    hook.actions.append(action)
+
+
+class _ImportHook:
+    """A finder that lets the other finders find one module, and has its loader run our actions after loading it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.actions: list[Callable[[], object]] = []
+        self._is_finding = False
+
+    def find_spec(self, fullname: str, *_: object) -> ModuleSpec | None:
+        if fullname != self.name or self._is_finding:
+            return None
+        self._is_finding = True  # The search below asks this finder too.
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._is_finding = False
+        if spec and spec.loader:
+            self._wrap_loader(spec)
+        return spec
+
+    def _wrap_loader(self, spec: Any) -> None:
+        load = spec.loader.exec_module
+
+        def load_and_act(module: ModuleType) -> None:
+            load(module)
+            # One loader may serve all modules of an archive.
+            if module.__name__ == self.name:
+                vars(spec.loader).pop("exec_module", None)
+                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+                while self.actions:
+                    _run_action(self.actions.pop(0))
+
+        spec.loader.exec_module = load_and_act
+
+
+def _run_action(action: Callable[[], object]) -> None:
+    with own_imports():
+        Guard("Setting up the profiler").run(action)

@@ -1,17 +1,8 @@
-"""
-Have the main thread run a function between two of its bytecodes, as it would a signal handler.
+"""Our threads inside the job, and safe ways to read the stacks of the job's threads and to interrupt its main thread.
 
-Shorten the time for which a thread may keep the GIL from another.
-
-With Python's 5 ms, a sampler would never get the lock inside a shorter stretch of Python. Beside other busy threads the
-interval decides how fast the job runs, so the sampler then puts it back.
-
-Read other threads' stacks. Python's only way to do so has a private name, though it is documented.
-
-Our threads in the job: starting them unseen, a hook for the end of one, and limits on waiting for one.
-
-Torch crashes if a recording is stopped from another thread (https://github.com/pytorch/pytorch/issues/64795), so a
-thread that ends must stop its own.
+Python's only way to read another thread's stack, `sys._current_frames`, has a private name, though it is documented.
+Some functions here chain `map`, `itertools` and `operator` where a loop would be plainer. That is on purpose: such a
+chain runs no bytecode, so Python cannot switch to another thread in the middle of it.
 """
 
 import ctypes
@@ -32,41 +23,49 @@ from profiler.capture.guard import Guard
 from profiler.common.stacks import FileNames, Location, Stack, is_user_code, path_in_torch
 from profiler.common.units import printable
 
-T = TypeVar("T")
+NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
+MAX_DEPTH = 200
+"""How many of a stack's innermost frames are kept."""
+# If none of those frames is the user's, one is looked for among this many.
+_MAX_DEPTH_FOR_USER_FRAME = 21 * MAX_DEPTH
+# How many calling frames are searched for an object that has a certain attribute.
+_MAX_CALLERS_SEARCHED = 5
+_MAX_CACHED_LOCATIONS = 8192
+# How long a thread may keep the GIL from another while stacks are sampled.
+_SHORT_SWITCH_SECONDS = 0.0005
+# Python rounds the switch interval down to whole microseconds, so a little is added to one that is put back.
+_SWITCH_ROUNDING_SECONDS = 1e-7
+
+_Result = TypeVar("_Result")
+_CodeAndLine = tuple[CodeType, int | None]
+
+# The type checker does not know this module's private tables.
 _threading: Any = threading
+# These two are written in C, unlike a lambda.
+_call = operator.methodcaller("__call__")
+_code_and_line = operator.attrgetter("f_code", "f_lineno")
 
 
-class _OwnThread(threading.Thread):
-    pass
-
-
-class _JobsThreads(dict[object, threading.Thread]):
-    """Stands in for a table of the threading module, so that `enumerate()` and `active_count()` leave ours out.
-
-    A script may join every thread that it finds there, or wait until it is alone. Looking a thread up works as before.
-    """
-
-    def values(self) -> Any:
-        return [thread for thread in list(super().values()) if not isinstance(thread, _OwnThread)]
-
-    def __len__(self) -> int:
-        return len(self.values())
+# Our threads
 
 
 def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
-    """Raises RuntimeError while Python is exiting, since it then starts no thread."""
-    if not isinstance(_threading._active, _JobsThreads):
+    """Start a daemon thread that the job does not find in `threading.enumerate()`, and whose errors do not reach it.
+
+    This raises RuntimeError while Python is exiting, since Python then starts no thread.
+    """
+    if not isinstance(_threading._active, _TableHidingOurThreads):
         with _threading._active_limbo_lock:
-            _threading._active = _JobsThreads(_threading._active)
-            _threading._limbo = _JobsThreads(_threading._limbo)
+            _threading._active = _TableHidingOurThreads(_threading._active)
+            _threading._limbo = _TableHidingOurThreads(_threading._limbo)
     guard = Guard(f"The profiler's {name} thread")
-    thread = _OwnThread(target=guard.run, args=(target, *arguments), name=f"profiler-{name}", daemon=True)
+    thread = _ProfilerThread(target=guard.run, args=(target, *arguments), name=f"profiler-{name}", daemon=True)
     thread.start()
     return thread
 
 
 def all_threads() -> list[threading.Thread]:
-    """The job's and ours."""
+    """Return the job's threads and ours, which `threading.enumerate()` leaves out."""
     return list(dict.values(_threading._active))
 
 
@@ -74,24 +73,28 @@ def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class AtThreadExit:
-    """Kept in thread-local storage, it is finalised on its own thread as that thread ends."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-        self._owner = (os.getpid(), threading.get_ident())
-
-    def __del__(
-        self, getpid: Callable[[], int] = os.getpid, get_ident: Callable[[], int] = threading.get_ident
-    ) -> None:
-        # The defaults keep these reachable while the interpreter shuts down.
-        if self._owner == (getpid(), get_ident()):
-            self._action()
+def kernel_id(thread: threading.Thread) -> int:
+    """Return the id by which the kernel knows a thread, or 0 if it has not started."""
+    if thread is threading.main_thread():
+        return os.getpid()  # After a fork, Python keeps the parent's id for the main thread.
+    return thread.native_id or 0
 
 
-def within(seconds: float, action: Callable[[], T]) -> T:
-    """Run `action` on a thread of its own. Raises TimeoutError if it takes longer, and leaves that thread behind."""
-    outcome: Future[T] = Future()
+def has_gil() -> bool:
+    """Return whether Python runs with the GIL.
+
+    Without it, a frame can be freed while another thread reads it, and the journal's writers can race.
+    """
+    is_gil_enabled = getattr(sys, "_is_gil_enabled", None)
+    return is_gil_enabled is None or bool(is_gil_enabled())
+
+
+def within(seconds: float, action: Callable[[], _Result]) -> _Result:
+    """Run `action` on a thread of its own, and return its result.
+
+    If it takes longer than `seconds`, this raises TimeoutError and leaves that thread behind.
+    """
+    outcome: Future[_Result] = Future()
 
     def run() -> None:
         try:
@@ -106,71 +109,134 @@ def within(seconds: float, action: Callable[[], T]) -> T:
 
 
 class Deadline:
+    """A time limit that several waits share."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._at = time.monotonic() + seconds
+        self._end = time.monotonic() + seconds
 
     @property
     def left(self) -> float:
-        return min(max(self._at - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        """The seconds that remain, within the range that the waits of `threading` accept."""
+        seconds_left = max(self._end - time.monotonic(), 0)
+        return min(seconds_left, threading.TIMEOUT_MAX)
 
 
-def kernel_id(thread: threading.Thread) -> int:
-    """After a fork, Python keeps the parent's id for the main thread."""
-    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+class AtThreadExit:
+    """Runs an action on a thread as that thread ends. Keep it in thread-local storage, which is finalised then.
+
+    Torch crashes if a recording is stopped from another thread (https://github.com/pytorch/pytorch/issues/64795), so a
+    thread that ends must stop its own.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._process_and_thread = (os.getpid(), threading.get_ident())
+
+    def __del__(
+        self, getpid: Callable[[], int] = os.getpid, get_ident: Callable[[], int] = threading.get_ident
+    ) -> None:
+        # The defaults keep these functions reachable while the interpreter shuts down.
+        if self._process_and_thread == (getpid(), get_ident()):
+            self._action()
 
 
-MAX_DEPTH = 200
-NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
-_call = operator.methodcaller("__call__")
-_code_and_line = operator.attrgetter("f_code", "f_lineno")
-CodeAndLine = tuple[CodeType, int | None]
+class _ProfilerThread(threading.Thread):
+    """A thread of ours, which the job does not see."""
 
 
-def has_gil() -> bool:
-    """Without it, a frame can be freed while another thread reads it, and the journal's writers can race."""
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+class _TableHidingOurThreads(dict[object, threading.Thread]):
+    """Stands in for a private table of `threading`, so that `enumerate()` and `active_count()` leave our threads out.
+
+    A script may join every thread that it finds there, or wait until it is alone. Looking a thread up works as before.
+    """
+
+    def values(self) -> Any:
+        return [thread for thread in list(super().values()) if not isinstance(thread, _ProfilerThread)]
+
+    def __len__(self) -> int:
+        return len(self.values())
+
+
+# Reading stacks
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    """Return the stack that ends in `frame`, which may be another thread's."""
+
+    def read_lines(max_depth: int) -> list[_CodeAndLine]:
+        return list(map(_code_and_line, frames_from(frame, max_depth)))
+
+    return _build_stack(read_lines)
+
+
+def stack_of_thread(thread: int) -> Stack:
+    """Return the stack of the thread with this `ident`. It is empty if the thread has ended.
+
+    A frame that has returned keeps its tensors alive for as long as we hold it, which on a busy host can be for many
+    steps. So this takes the frames and lets them go within one call of C code, during which no other thread runs.
+    """
+
+    def read_lines(max_depth: int) -> list[_CodeAndLine]:
+        # These iterators are lazy. Nothing is read until `list` runs.
+        frames_by_thread = map(_call, [sys._current_frames])
+        innermost = map(operator.methodcaller("get", thread), frames_by_thread)
+        steps_outwards = itertools.repeat("f_back", max_depth - 1)
+        frames = itertools.accumulate(itertools.chain(innermost, steps_outwards), getattr)
+        lines = map(_code_and_line, itertools.takewhile(bool, frames))
+        return _without_garbage_collection(functools.partial(list, lines))
+
+    return _build_stack(read_lines)
+
+
+def running_threads() -> set[int]:
+    """Return the `ident` of each thread that is in Python code, without holding any of their frames."""
+    thread_ids = itertools.chain.from_iterable(map(_call, [sys._current_frames]))
+    return _without_garbage_collection(functools.partial(set, thread_ids))
 
 
 def current_frames() -> dict[int, FrameType]:
-    return _without_collections(sys._current_frames)
+    """Return each thread's innermost frame, by the thread's `ident`."""
+    return _without_garbage_collection(sys._current_frames)
 
 
-def frames_from(frame: FrameType | None, most: int = MAX_DEPTH) -> list[FrameType]:
-    """It and its callers, innermost first. The frame may be another thread's. A thread that has ended has none."""
+def frames_from(frame: FrameType | None, max_depth: int = MAX_DEPTH) -> list[FrameType]:
+    """Return a frame and its callers, innermost first.
+
+    The frame may be another thread's. A thread that has ended has none, and then the list is empty.
+    """
     if frame is None:
         return []
-    outwards = itertools.accumulate(itertools.repeat("f_back", most - 1), getattr, initial=frame)
+    outwards = itertools.accumulate(itertools.repeat("f_back", max_depth - 1), getattr, initial=frame)
     frames = cast(Iterator[FrameType], itertools.takewhile(bool, outwards))
-    return _without_collections(functools.partial(list, frames))
+    return _without_garbage_collection(functools.partial(list, frames))
 
 
 def locals_of(frame: FrameType) -> Mapping[str, Any]:
-    return _without_collections(functools.partial(getattr, frame, "f_locals"))
+    """Return the local variables of a frame, which may be another thread's."""
+    return _without_garbage_collection(functools.partial(getattr, frame, "f_locals"))
 
 
-def _without_collections(read: Callable[[], T]) -> T:
-    """`read` must run no Python.
+def own_frame() -> FrameType:
+    """Return the frame of the function that calls this."""
+    return sys._getframe(1)
 
-    Before Python 3.12, reading a frame can set off a garbage collection, during which the frame's own thread can go on
-    and free it. The job then crashes or deadlocks. The collector is turned off and on again within one call of C code,
-    so no other thread ever sees it off, or changes it meanwhile.
-    """
-    if sys.version_info >= (3, 12):
-        return read()
-    by_state = {True: (gc.disable, read, gc.enable), False: (int, read, int)}
-    calls = itertools.chain.from_iterable(map(by_state.__getitem__, map(_call, [gc.isenabled])))
-    results: list[Any] = []
-    try:
-        results.extend(map(_call, calls))
-    finally:
-        if results == [None]:  # The collector has been turned off, and then `read` has raised.
-            gc.enable()
-    return cast(T, results[1])
+
+def owner_of_caller(attribute: str) -> Any:
+    """Return the nearest `self` whose `attribute` is a list, among the few methods that led to the caller, or None."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_MAX_CALLERS_SEARCHED):
+        if frame is None:
+            break
+        owner = frame.f_locals.get("self")
+        if isinstance(getattr(owner, attribute, None), list):
+            return owner
+        frame = frame.f_back
+    return None
 
 
 def is_still_in_torch_call(thread: int) -> bool:
-    """Whether the thread's innermost frame is torch's, and is the very one that it had when this was last asked.
+    """Return whether the thread's innermost frame is torch's, and is the very one that it had when this was last asked.
 
     Keeping the frame would keep its tensors alive, so it is marked with a flag that only a debugger reads.
     """
@@ -182,92 +248,102 @@ def is_still_in_torch_call(thread: int) -> bool:
     return is_marked
 
 
-def own_frame() -> FrameType:
-    return sys._getframe(1)
+def namesakes() -> list[str]:
+    """Return the user's imported files that share their name with another.
 
-
-def owner_of_caller(attribute: str) -> Any:
-    """The nearest `self` with this attribute among the few methods that called the caller, or None."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(5):
-        if frame is None:
-            break
-        if isinstance(getattr(frame.f_locals.get("self"), attribute, None), list):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
-
-
-def stack_of(frame: FrameType | None) -> Stack:
-    return _stack(lambda most: list(map(_code_and_line, frames_from(frame, most))))
-
-
-def stack_of_thread(thread: int) -> Stack:
-    """Empty if the thread has ended.
-
-    A frame that has returned keeps its tensors alive for as long as we hold it, which on a busy host can be for many
-    steps. So this takes the frames and lets them go within one call of C code, during which no other thread runs.
+    All ranks have imported the same files, so they name them alike, whichever of them they sample.
     """
-
-    def read(most: int) -> list[CodeAndLine]:
-        innermost = map(operator.methodcaller("get", thread), map(_call, [sys._current_frames]))
-        outwards = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back", most - 1)), getattr)
-        lines = map(_code_and_line, itertools.takewhile(bool, outwards))
-        return _without_collections(functools.partial(list, lines))
-
-    return _stack(read)
-
-
-def running_threads() -> set[int]:
-    """Those that are in Python code. As above, none of their frames is held."""
-    threads = itertools.chain.from_iterable(map(_call, [sys._current_frames]))
-    return _without_collections(functools.partial(set, threads))
+    user_files = []
+    for module in list(sys.modules.values()):
+        # A module that is loaded lazily would be loaded by any other way of asking for its type or its file.
+        if not issubclass(type(module), ModuleType):
+            continue
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+        if isinstance(file, str) and is_user_code(file):
+            user_files.append(printable(file))
+    return FileNames(user_files).namesakes
 
 
-def _stack(read: Callable[[int], list[CodeAndLine]]) -> Stack:
-    """Of a very deep stack, only the innermost part, and the user's innermost frame if that lies outside it."""
-    lines = read(MAX_DEPTH)
+def _build_stack(read_lines: Callable[[int], list[_CodeAndLine]]) -> Stack:
+    """Return a stack, given a function that reads up to so many of its lines, innermost first.
+
+    Of a very deep stack, only the innermost part is kept, and the user's innermost frame if that lies outside it.
+    """
+    lines = read_lines(MAX_DEPTH)
     if len(lines) == MAX_DEPTH and not any(is_user_code(code.co_filename) for code, _ in lines):
-        lines += [(code, line) for code, line in read(21 * MAX_DEPTH) if is_user_code(code.co_filename)][:1]
+        for code, line in read_lines(_MAX_DEPTH_FOR_USER_FRAME):
+            if is_user_code(code.co_filename):
+                lines.append((code, line))
+                break
     return [_frame(code.co_filename, line or 0, code.co_name) for code, line in reversed(lines)]
 
 
-def namesakes() -> list[str]:
-    """The user's imported files that share their name with another. All ranks have them, whichever they sample."""
-    # A module that is loaded lazily would be loaded by any other way of asking.
-    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
-    return FileNames(printable(file) for file in files if isinstance(file, str) and is_user_code(file)).namesakes
-
-
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=_MAX_CACHED_LOCATIONS)
 def _frame(file: str, line: int, function: str) -> Location:
+    """Return one frame of a stack, with its names made safe to write."""
     return Location(printable(file), line, printable(function))
 
 
-_SHORT_SECONDS = 0.0005
+def _without_garbage_collection(read: Callable[[], _Result]) -> _Result:
+    """Call `read`, which must run no Python code, so that no garbage collection can begin meanwhile.
+
+    Before Python 3.12, reading a frame can set off a garbage collection, during which the frame's own thread can go on
+    and free it. The job then crashes or deadlocks. The collector is turned off and on again within one call of C code,
+    so no other thread ever sees it off, or changes it meanwhile.
+    """
+    if sys.version_info >= (3, 12):
+        return read()
+    # An `if` would let another thread run between the question and the calls. `int` is a C function that does nothing.
+    calls_by_gc_state = {True: (gc.disable, read, gc.enable), False: (int, read, int)}
+    gc_state = map(_call, [gc.isenabled])
+    calls = itertools.chain.from_iterable(map(calls_by_gc_state.__getitem__, gc_state))
+    results: list[Any] = []
+    try:
+        results.extend(map(_call, calls))
+    finally:
+        if results == [None]:  # The collector has been turned off, and then `read` has raised.
+            gc.enable()
+    return cast(_Result, results[1])
+
+
+# Getting a turn to run
 
 
 class SwitchInterval:
+    """Shortens the time for which a thread may keep the GIL from another.
+
+    With Python's 5 ms, a sampler would never get the GIL inside a shorter stretch of Python. Where the job has other
+    busy threads, the interval decides how fast it runs, so the sampler then puts it back.
+    """
+
     def __init__(self) -> None:
-        self._original: float | None = None
-        self._ours = 0.0
+        self._original_seconds: float | None = None
+        self._shortened_seconds = 0.0
 
     def shorten(self) -> None:
-        if self._original is None and (original := sys.getswitchinterval()) > _SHORT_SECONDS:
-            self._original = original
-            sys.setswitchinterval(_SHORT_SECONDS)
-            self._ours = sys.getswitchinterval()
+        """Shorten the interval, unless it is short already."""
+        if self._original_seconds is not None:
+            return
+        seconds = sys.getswitchinterval()
+        if seconds > _SHORT_SWITCH_SECONDS:
+            self._original_seconds = seconds
+            sys.setswitchinterval(_SHORT_SWITCH_SECONDS)
+            self._shortened_seconds = sys.getswitchinterval()
 
     def restore(self) -> None:
-        original, self._original = self._original, None
-        if original is not None and sys.getswitchinterval() == self._ours:
-            # Python rounds down to whole microseconds.
-            sys.setswitchinterval(original + 1e-7)
+        """Put the earlier interval back, unless the job has set one of its own since."""
+        original_seconds = self._original_seconds
+        self._original_seconds = None
+        if original_seconds is not None and sys.getswitchinterval() == self._shortened_seconds:
+            sys.setswitchinterval(original_seconds + _SWITCH_ROUNDING_SECONDS)
 
 
-class _Call:
-    """Python wants a C function. Its own test of truth is one, and it passes on an exception such as Ctrl-C's."""
+class _PendingCall:
+    """Runs its action when it is tested for truth.
+
+    `Py_AddPendingCall` wants a C function. Python's own test of truth is one, and it passes on an exception such as
+    KeyboardInterrupt.
+    """
 
     action: Callable[[], None] | None = None
 
@@ -280,17 +356,18 @@ class _Call:
         return False
 
 
-_call_of_main_thread_call = _Call()
+_pending_call = _PendingCall()
 
 
 def call_on_main_thread(action: Callable[[], None]) -> None:
-    """While the main thread is in native code, it does not run. It is dropped while an earlier one is not over.
+    """Have the main thread run `action` between two of its bytecodes, as it would a signal handler.
 
-    Python cannot run one such call inside another. Under a profile function, 3.11 would keep trying for ever.
+    The action does not run while the main thread is in native code. It is dropped while an earlier one is not over,
+    since Python cannot run one such call inside another. Under a profile function, 3.11 would keep trying for ever.
     """
-    if _call_of_main_thread_call.action is None:
-        _call_of_main_thread_call.action = action
-        if ctypes.pythonapi.Py_AddPendingCall(
-            ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_call_of_main_thread_call)
-        ):
-            _call_of_main_thread_call.action = None
+    if _pending_call.action is not None:
+        return
+    _pending_call.action = action
+    has_failed = ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_pending_call))
+    if has_failed:
+        _pending_call.action = None

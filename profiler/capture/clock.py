@@ -1,33 +1,41 @@
-"""The little state that the hot path touches."""
+"""The little state that `step()`, spans and the timers of phases touch in every step."""
 
 import sys
 from collections.abc import Callable
 from threading import get_ident
 from time import monotonic_ns
 
-from profiler.records.journal import STEP, TIMER, WriteEntry
+from profiler.records.journal import STEP, STEP_BEGAN, THREAD, TIMER, WriteEntry
 
 NEVER = sys.maxsize
+"""A step that no job reaches."""
+
+_WORDS_WRITTEN_BY_STEP = max(STEP, STEP_BEGAN, THREAD) + 1
 
 
 class StepClock:
+    """The current step, and the way into the journal. A profiler shares one with its session."""
+
     __slots__ = ("is_recording", "number_of", "step", "wake", "words", "write")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
-        # The next step at which step() calls the session. Until then it only counts. Any thread may lower it.
         self.wake = NEVER
-        # Whether a window is being recorded, so that spans must open a range.
+        """The next step at which step() calls the session. Until then it only counts. Any thread may lower it."""
         self.is_recording = False
+        """Whether a window is being recorded, so that spans must open a range."""
         self.leave_journal()
 
     def leave_journal(self) -> None:
-        # With the monitor on, these write an entry in the journal and give the number of a timer's name.
+        """Replace what leads into the journal with stand-ins, so that step() works the same way without one."""
         self.write: WriteEntry | None = None
+        """With the monitor on, this writes an entry in the journal."""
         self.number_of: Callable[[str], int] = len
-        # With a watcher, these are the journal's words, in which step() tells it the step.
-        self.words: memoryview | list[int] = [0] * (STEP + 3)
+        """With the monitor on, this returns the journal's number for a timer's name."""
+        self.words: memoryview | list[int] = [0] * _WORDS_WRITTEN_BY_STEP
+        """With a watcher, these are the journal's words, in which step() tells it the step."""
 
     def add_timing(self, timer: str, nanoseconds: int) -> None:
+        """Write the duration of something that has just ended in the journal, if the monitor is on."""
         if write := self.write:
             write(TIMER, self.number_of(timer), self.step, get_ident(), monotonic_ns(), nanoseconds)

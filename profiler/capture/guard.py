@@ -1,9 +1,8 @@
-"""
-Replace an attribute of a class or a module, and put it back.
+"""The two tools with which our code enters the job safely.
 
-The guard that stands where the job's code calls ours, so that no error of ours reaches the job.
-
-Probes, trainer callbacks, the garbage collector's callback, the import hook and our threads all go through it.
+A `Guard` stands wherever the job's code calls ours, so that no error of ours reaches the job. Probes, trainer
+callbacks, the garbage collector's callback, the import hook and our threads all go through one. `patch` replaces an
+attribute of a class or a module in a way that can be undone.
 """
 
 import contextlib
@@ -12,28 +11,35 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from types import CodeType
 
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.logs import log
 
+Undo = Callable[[], None]
+"""A function that takes back a patch or a subscription."""
 Reporter = Callable[[str, str], None]
-"""It is given a message, and a cause by which it can tell that it has had that message before."""
+"""A function that is given a fault's message, and a cause by which it can tell that it has had that fault before."""
+
+_ABSENT = object()
+
 reporters: list[Reporter] = []
-"""One for each running profiler. The latest is told of faults, so that `strict` and `profiler status` have them."""
+"""Each running profiler adds one. The latest is told of faults, so that `strict` and `profiler status` have them."""
 callers_of_signal_handlers: list[Callable[..., None]] = []
-"""Our functions that call a handler of the job's, after its signal has been put off."""
+"""Our functions that call a signal handler of the job's, after its signal has been put off."""
 
 
 class Guard:
-    """For one activity, such as "Timing the forward pass". Its first error is logged, and turns it off."""
+    """Protects the job from one activity, such as "Timing the forward pass". Its first error turns it off."""
 
     def __init__(self, activity: str) -> None:
         self.is_on = True
         self._activity = activity
         self._first_fault = threading.Lock()
+        """The first thread to fail takes this lock and keeps it, so that the fault is reported once."""
 
-    def run(self, action: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    def run(self, action: Callable[..., object], *args: object, **kwargs: object) -> None:
+        """Call `action`, unless the activity has been turned off."""
         if self.is_on:
             try:
                 action(*args, **kwargs)
@@ -41,7 +47,10 @@ class Guard:
                 self.turn_off(error)
 
     def turn_off(self, error: Exception) -> None:
-        """Call this while handling the error. One that is meant for the job is raised again."""
+        """Turn the activity off and report the error, or raise it again if it is meant for the job.
+
+        Call this while handling the error.
+        """
         if is_meant_for_the_job(error):
             raise error
         self.is_on = False
@@ -58,25 +67,19 @@ class Guard:
 
 
 def is_meant_for_the_job(error: Exception) -> bool:
-    """The job has asked for it with `strict`, or its own signal handler has raised it while our code was running."""
+    """Return whether an error must reach the job, although it came out of our code.
+
+    It must if the job has asked for it with `strict`, or if the job's own signal handler raised it while our code ran.
+    """
     if isinstance(error, ProfilerError) and error.is_for_the_job:
         return True
-    handlers = [*filter(callable, map(signal.getsignal, signal.valid_signals())), *callers_of_signal_handlers]
-    codes = set(map(_code_of, handlers))
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    installed_handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    handler_codes = set(map(_code_of, [*installed_handlers, *callers_of_signal_handlers]))
+    return any(frame.f_code in handler_codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _code_of(handler: Any) -> object:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
-
-
-Undo = Callable[[], None]
-_ABSENT = object()
-
-
-def patch(owner: object, name: str, replacement: Any) -> Undo:
+def patch(owner: object, name: str, replacement: object) -> Undo:
+    """Replace an attribute of a class or a module, and return the function that puts it back."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
 
@@ -90,3 +93,10 @@ def patch(owner: object, name: str, replacement: Any) -> Undo:
             setattr(owner, name, original)
 
     return undo
+
+
+def _code_of(handler: Callable[..., object]) -> CodeType | None:
+    """Return the code that runs when a function, a partial or a callable object is called. None if it is native."""
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

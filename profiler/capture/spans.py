@@ -1,4 +1,7 @@
-"""Named ranges and timed loaders. They show in captures, and the monitor adds them up."""
+"""What `Profiler.span` and `Profiler.timed` return. Both show as ranges in captures, and the monitor adds them up.
+
+Users' checkpoints hold objects of these classes, so their module, names and attributes must stay.
+"""
 
 import functools
 import inspect
@@ -9,17 +12,27 @@ from typing import Any, Generic, Protocol, TypeVar
 from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.trace.classify import TIMED_LOADER
 
-T = TypeVar("T")
+# The monitor's timer for the waits of all timed loaders.
+_LOADER_TIMER = "data"
+
+Batch = TypeVar("Batch")
 
 
 class RangeSink(Protocol):
-    def _open_range(self, name: str) -> Callable[[], None] | None: ...
+    """What a span needs of its `Profiler`. The methods are private, since they are not for users."""
 
-    def _add_timing(self, timer: str, nanoseconds: int) -> None: ...
+    def _open_range(self, name: str) -> Callable[[], None] | None:
+        """Open a named range if this thread is being recorded, and return the function that closes it."""
+
+    def _add_timing(self, timer: str, nanoseconds: int) -> None:
+        """Add a duration to one of the monitor's timers."""
 
 
 class Span:
-    """A context manager and a decorator. It does nothing in compiled code, where it would break the graph."""
+    """A named range, as a context manager or a decorator.
+
+    It does nothing in compiled code, where it would break the graph.
+    """
 
     __slots__ = ("_name", "_open", "_sink", "_timer")
 
@@ -28,20 +41,26 @@ class Span:
         self._name = name
         self._timer = timer
         self._open: list[tuple[Callable[[], None] | None, int]] = []
+        """For each `with` block that has not ended, the function that closes its range and the time when it began."""
 
     def __enter__(self) -> None:
         if not is_compiling():
-            self._open.append((self._sink._open_range(self._name), perf_counter_ns()))
+            close_range = self._sink._open_range(self._name)
+            self._open.append((close_range, perf_counter_ns()))
 
     def __exit__(self, *_: object) -> None:
         if not is_compiling() and self._open:
-            close, began = self._open.pop()
-            self._sink._add_timing(self._timer, perf_counter_ns() - began)
-            if close is not None:
-                (call_directly if dynamo_callback() is None else call_outside_graph)(close)
+            close_range, began_ns = self._open.pop()
+            self._sink._add_timing(self._timer, perf_counter_ns() - began_ns)
+            if close_range is not None:
+                call = call_directly if dynamo_callback() is None else call_outside_graph
+                call(close_range)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        sink, name, timer = self._sink, self._name, self._timer
+        """Wrap a function or a coroutine function, so that each call runs in a span of its own."""
+        sink = self._sink
+        name = self._name
+        timer = self._timer
 
         async def await_in_span(*args: Any, **kwargs: Any) -> Any:
             with Span(sink, name, timer):
@@ -60,23 +79,29 @@ class Span:
         return functools.wraps(function)(call_in_span)
 
 
-class TimedLoader(Generic[T]):
-    """Stands in for the loader: it can be iterated once for each epoch, and has its length and attributes."""
+class TimedLoader(Generic[Batch]):
+    """Stands in for a loader, and times the wait for each batch.
 
-    def __init__(self, sink: RangeSink, loader: Iterable[T]) -> None:
+    It can be iterated once for each epoch, and has the loader's length and public attributes.
+    """
+
+    def __init__(self, sink: RangeSink, loader: Iterable[Batch]) -> None:
         self._sink = sink
         self._loader = loader
-        self._iterator: Iterator[T] | None = None
+        self._iterator: Iterator[Batch] | None = None
+        """The iterator behind direct calls of next()."""
 
-    def __iter__(self) -> Iterator[T]:
-        wait = Span(self._sink, TIMED_LOADER, "data")
-        # Now, not at the first batch: a DataLoader draws its seed here, and the order of draws must not change.
-        with wait:
+    def __iter__(self) -> Iterator[Batch]:
+        span = Span(self._sink, TIMED_LOADER, _LOADER_TIMER)
+        # A DataLoader draws its seed here. Putting this off until the first batch would change the order of draws.
+        with span:
             batches = iter(self._loader)
-        return _yield_timed(wait(next), batches)
+        timed_next = span(next)
+        return _yield_timed(timed_next, batches)
 
-    def __next__(self) -> T:
-        self._iterator = self._iterator or iter(self)
+    def __next__(self) -> Batch:
+        if self._iterator is None:
+            self._iterator = iter(self)
         return next(self._iterator)
 
     def __len__(self) -> int:
@@ -86,14 +111,16 @@ class TimedLoader(Generic[T]):
         return bool(self._loader)
 
     def __getattr__(self, name: str) -> Any:
+        # While this object is being unpickled or copied it has no `_loader`, and asking for that would recurse.
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
 
-def _yield_timed(fetch: Callable[[Iterator[T]], T], batches: Iterator[T]) -> Iterator[T]:
+def _yield_timed(timed_next: Callable[[Iterator[Batch]], Batch], batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Yield each batch without keeping it in a variable, which would keep it alive during the next fetch."""
     while True:
         try:
-            yield fetch(batches)
+            yield timed_next(batches)
         except StopIteration:
             return

@@ -1,9 +1,8 @@
-"""
-One thread samples stacks for all subscribers, each at the times that it asks for.
+"""Samples the Python stack of the thread that steps.
 
-Which other Python thread is busy, and whether it keeps the GIL from the thread that steps.
-
-Numbers stacks, and stores the frames that they share once.
+One thread samples for all subscribers, each at the times that it asks for (`sample_stacks`). A `Sample` also says what
+may be holding that thread up: a DataLoader's workers, or another Python thread that keeps the GIL from it. A capture
+keeps its many stacks in a `StackTree`.
 """
 
 import contextlib
@@ -24,192 +23,275 @@ from profiler.common.logs import log
 from profiler.common.stacks import Location, Stack, is_user_code
 from profiler.records.capture_notes import NO_STACK, Frame, Stacks
 
+# A stack tree stores at most this many frames.
 _MAX_FRAMES = 20_000
 
+# Another thread counts as busy if it has run for more than this share of the time since the sample before.
+_MIN_BUSY_SHARE = 0.2
+# The GIL counts as taken if the sampler has waited for it for this part of Python's switch interval.
+_MIN_WAIT_SHARE_OF_SWITCH_INTERVAL = 0.5
+# A thread that holds the GIL may still pass it on by luck, so this many of the sampler's waits are considered.
+_GIL_WAITS_REMEMBERED = 4
 
-class StackTree:
-    def __init__(self) -> None:
-        self._frames: dict[tuple[int, Location], int] = {}
+# Linux makes the id of a thread's CPU clock from the thread's id, shifted by this many bits, and these flags.
+_CLOCK_FLAG_BITS = 3
+_THREAD_CPU_CLOCK_FLAGS = 6
 
-    def add(self, lines: Stack) -> int:
-        """NO_STACK for a new stack once the tree is full."""
-        frames, stack = self._frames, NO_STACK
-        for line in lines:
-            found = frames.get((stack, line))
-            if found is None:
-                if len(frames) >= _MAX_FRAMES:
-                    return NO_STACK
-                found = frames[stack, line] = len(frames)
-            stack = found
-        return stack
+# How long a change of subscribers waits for the sampler's old thread to end.
+_JOIN_SECONDS = 1.0
+# A subscriber that has raised an error is called again after this time.
+_RETRY_NS = 1_000_000_000
 
-    def stored(self, namesakes: list[str]) -> Stacks:
-        """`namesakes` are listed too, so that analysis tells them apart."""
-        files = {file: number for number, file in enumerate(namesakes)}
-        frames = [
-            Frame(caller, files.setdefault(location.file, len(files)), location.line or 0, location.function)
-            for caller, location in list(self._frames)
-        ]
-        return Stacks(list(files), list(map(is_user_code, files)), frames)
-
-
-# A thread counts as busy from this share of the time.
-_BUSY_SHARE = 0.2
-_LOOKS_REMEMBERED = 4
+_due_ns_of = operator.attrgetter("due_ns")
 
 
 class GilHolder(NamedTuple):
+    """The other Python thread that has worked most since the sample before, and what that cost the stepping thread."""
+
     thread: threading.Thread
     stepping_cpu_ns: int
+    """For how long the stepping thread has run in that time."""
     held_up_ns: int
-
-
-class OtherThreads:
-    def __init__(self) -> None:
-        self._cpu_ns: dict[threading.Thread, int] = {}
-        self._looked_at = time.perf_counter_ns()
-        self._was_kept_waiting: deque[bool] = deque(maxlen=_LOOKS_REMEMBERED)
-        self.busiest(0, 0)
-
-    def busiest(self, stepping: int, waited_ns: float) -> GilHolder | None:
-        """Since the last call. `waited_ns` is how long the caller has just had to wait for the lock itself."""
-        now, before = time.perf_counter_ns(), self._cpu_ns
-        elapsed, self._looked_at = now - self._looked_at, now
-        threads = threading.enumerate()
-        self._cpu_ns = {thread: _cpu_ns(thread) for thread in threads} if len(threads) > 1 else {}
-        own, rival, most = 0, None, _BUSY_SHARE * elapsed
-        for thread, total in self._cpu_ns.items():
-            used = total - before.get(thread, 0 if before else total)
-            if thread.ident == stepping:
-                own = used
-            elif used > most:
-                rival, most = thread, used
-        if rival is None:
-            self._was_kept_waiting.clear()
-            return None
-        # A thread that works in native code leaves the lock free. One that holds it may still pass it on by luck.
-        self._was_kept_waiting.append(waited_ns >= sys.getswitchinterval() * 1e9 / 2)
-        # A thread that waits for the lock wakes up again and again. One that waits for something else uses no time.
-        is_held_up = own > 0 and any(self._was_kept_waiting)
-        return GilHolder(rival, own, int(max(min(elapsed - own, most), 0)) * is_held_up)
-
-
-def _cpu_ns(thread: threading.Thread) -> int:
-    """Linux numbers a thread's clock like this. Asking through its pthread id would crash if it has just ended."""
-    try:
-        return time.clock_gettime_ns(~kernel_id(thread) << 3 | 6)
-    except OSError:
-        return 0
-
-
-_JOIN_SECONDS = 1.0
-_due = operator.attrgetter("due")
+    """For how long the stepping thread was kept from the GIL. It is 0 if the other thread leaves the GIL free."""
 
 
 class Sample(NamedTuple):
+    """What one thread was doing at one moment."""
+
     at: int
-    """In monotonic nanoseconds."""
+    """When it was taken, in monotonic nanoseconds."""
     late_ns: int
     """How long the sampler had to wait for the GIL."""
     stack: Stack
-    """Empty if the thread has ended."""
+    """It is empty if the thread has ended."""
     rival: GilHolder | None
-    """The other Python thread that has worked most since the sample before."""
+    """None unless another Python thread is busy."""
     rival_stack: Stack
+    """The stack of that busy thread, or an empty one."""
     loader: Wait | None
-    """If the thread waits for a DataLoader's workers."""
+    """None unless the thread is waiting for a DataLoader's workers."""
 
 
 class Subscriber(Protocol):
     def when_due(self, reader: "StackReader", late_ns: int) -> int:
-        """Take a sample with `reader`, if it is still wanted. Returns when the next one is due."""
+        """Take a sample with `reader`, if it is still wanted. Return when the next is due, in monotonic nanoseconds.
+
+        This is called on the sampler's thread, `late_ns` after it was due.
+        """
+
+
+def sample_stacks(subscriber: Subscriber, first_due_ns: int) -> Undo:
+    """Subscribe to the sampler. Return a function, after whose call the subscriber gets no more samples."""
+    subscription = _Subscription(subscriber, first_due_ns)
+    _sampler.change(added=subscription)
+
+    def unsubscribe() -> None:
+        if subscription in _sampler.subscriptions:
+            _sampler.change(removed=subscription)
+            subscription.reader.close()
+
+    return unsubscribe
 
 
 class StackReader:
-    """For one thread's use."""
+    """Takes samples. It remembers things from one sample to the next, so only one thread may use it."""
 
     def __init__(self) -> None:
-        self._others, self._workers = OtherThreads(), WorkerStacks()
-        self._not_autograds: set[int] = set()
+        self._gil_watch = _GilWatch()
+        self._worker_stacks = WorkerStacks()
+        self._threads_outside_backward: set[int] = set()
+        """The threads that had frames at the latest sample outside a backward pass. None of them is autograd's."""
 
     def read(self, thread: int, late_ns: int) -> Sample:
-        now = monotonic_ns()
+        """Take a sample of the thread with this Python id. `late_ns` is how long the caller has waited for the GIL."""
+        now_ns = monotonic_ns()
         stack = stack_of_thread(thread)
-        rival = self._others.busiest(thread, late_ns)
+        gil_holder = self._gil_watch.busiest_other_thread(thread, late_ns)
         loader = awaited_loader(thread, stack)
-        stack += self._below_backward(stack)
-        rival_stack = stack_of_thread(rival.thread.ident or 0) if rival else []
-        return Sample(now, late_ns, stack, rival, rival_stack, loader and self._workers.ask(loader))
+        stack += self._frames_below_backward(stack)
+        holder_stack = stack_of_thread(gil_holder.thread.ident or 0) if gil_holder else []
+        loader_wait = self._worker_stacks.ask(loader) if loader else None
+        return Sample(now_ns, late_ns, stack, gil_holder, holder_stack, loader_wait)
 
     def close(self) -> None:
-        self._workers.close()
+        self._worker_stacks.close()
 
-    def _below_backward(self, stack: Stack) -> Stack:
-        """Beside a device, hooks and recomputation run on a thread of autograd, which has no frames at other times."""
+    def _frames_below_backward(self, stack: Stack) -> Stack:
+        """Return the frames that autograd's thread is running, if `stack` is waiting for a backward pass.
+
+        On a GPU, hooks and recomputation run on a thread of autograd, which has no frames at other times.
+        """
         if not stack or stack[-1].function != "_engine_run_backward":
-            self._not_autograds = running_threads()
+            self._threads_outside_backward = running_threads()
             return []
-        started = {one.ident for one in all_threads() if not one.name.startswith("Dummy-")}
-        others = running_threads() - self._not_autograds - started
-        return stack_of_thread(min(others)) if others else []
+        # Python makes up a "Dummy" thread object for a native thread that asks for its own.
+        started_by_python = {thread.ident for thread in all_threads() if not thread.name.startswith("Dummy-")}
+        autograd_threads = running_threads() - self._threads_outside_backward - started_by_python
+        return stack_of_thread(min(autograd_threads)) if autograd_threads else []
+
+
+class StackTree:
+    """Numbers stacks, and stores the frames that they share once. A stack's number is that of its innermost frame."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, Location], int] = {}
+        """The number of each frame, by the number of its caller and its own location."""
+
+    def add(self, stack: Stack) -> int:
+        """Return the stack's number. Once the tree is full, return NO_STACK for a stack that it does not have."""
+        numbers = self._numbers
+        caller = NO_STACK
+        for location in stack:
+            number = numbers.get((caller, location))
+            if number is None:
+                number = len(numbers)
+                if number >= _MAX_FRAMES:
+                    return NO_STACK
+                numbers[caller, location] = number
+            caller = number
+        return caller
+
+    def stored(self, namesakes: list[str]) -> Stacks:
+        """Return the tree as a manifest stores it, with rows that give their file by its number.
+
+        `namesakes` are the user's files that share a name. They are listed too, so that analysis tells them apart.
+        """
+        file_numbers = {file: number for number, file in enumerate(namesakes)}
+        rows = []
+        for caller, location in list(self._numbers):
+            file_number = file_numbers.setdefault(location.file, len(file_numbers))
+            rows.append(Frame(caller, file_number, location.line or 0, location.function))
+        files = list(file_numbers)
+        return Stacks(files, [is_user_code(file) for file in files], rows)
+
+
+class _GilWatch:
+    """Finds which other Python thread is busy, and whether it keeps the GIL from the thread that steps."""
+
+    def __init__(self) -> None:
+        self._cpu_ns: dict[threading.Thread, int] = {}
+        self._previous_call_ns = time.perf_counter_ns()
+        self._gil_was_taken: deque[bool] = deque(maxlen=_GIL_WAITS_REMEMBERED)
+        self.busiest_other_thread(stepping_thread=0, waited_ns=0)  # This takes the first reading of the clocks.
+
+    def busiest_other_thread(self, stepping_thread: int, waited_ns: float) -> GilHolder | None:
+        """Return the other thread that has run most since the last call, or None if none was busy.
+
+        `waited_ns` is how long the caller has just had to wait for the GIL itself.
+        """
+        now_ns = time.perf_counter_ns()
+        elapsed_ns = now_ns - self._previous_call_ns
+        self._previous_call_ns = now_ns
+
+        stepping_ns = 0
+        busiest_thread = None
+        busiest_ns = _MIN_BUSY_SHARE * elapsed_ns
+        for thread, used_ns in self._cpu_ns_since_last_call().items():
+            if thread.ident == stepping_thread:
+                stepping_ns = used_ns
+            elif used_ns > busiest_ns:
+                busiest_thread = thread
+                busiest_ns = used_ns
+        if busiest_thread is None:
+            self._gil_was_taken.clear()
+            return None
+
+        # A thread that works in native code leaves the GIL free, and then the sampler does not wait for it either.
+        switch_interval_ns = sys.getswitchinterval() * 1e9
+        self._gil_was_taken.append(waited_ns >= switch_interval_ns * _MIN_WAIT_SHARE_OF_SWITCH_INTERVAL)
+        # A thread that waits for the GIL wakes up again and again. One that waits for something else uses no time.
+        held_up_ns = 0
+        if stepping_ns > 0 and any(self._gil_was_taken):
+            not_running_ns = elapsed_ns - stepping_ns
+            held_up_ns = int(max(min(not_running_ns, busiest_ns), 0))
+        return GilHolder(busiest_thread, stepping_ns, held_up_ns)
+
+    def _cpu_ns_since_last_call(self) -> dict[threading.Thread, int]:
+        """Return for how long each Python thread has run. No clock is read while there is only one thread."""
+        previous = self._cpu_ns
+        threads = threading.enumerate()
+        self._cpu_ns = {thread: _total_cpu_ns(thread) for thread in threads} if len(threads) > 1 else {}
+        if not previous:
+            return dict.fromkeys(self._cpu_ns, 0)
+        # A thread that is missing from the previous reading has started since.
+        return {thread: total_ns - previous.get(thread, 0) for thread, total_ns in self._cpu_ns.items()}
+
+
+def _total_cpu_ns(thread: threading.Thread) -> int:
+    """Return for how long the thread has run, or 0 if it has ended."""
+    try:
+        # Asking for the clock through the thread's pthread id would crash if it has just ended.
+        clock_id = (~kernel_id(thread) << _CLOCK_FLAG_BITS) | _THREAD_CPU_CLOCK_FLAGS
+        return time.clock_gettime_ns(clock_id)
+    except OSError:
+        return 0
 
 
 @dataclass(eq=False)
 class _Subscription:
     subscriber: Subscriber
-    due: int
+    due_ns: int
     reader: StackReader = field(default_factory=StackReader)
 
 
 class _Sampler:
-    """Each change of subscribers starts a new thread. A capture with stacks traces the threads that exist before it."""
+    """The process's subscriptions, and the thread that serves them.
+
+    Each change of subscribers starts a new thread, since a capture with stacks traces the threads that exist before it.
+    """
 
     def __init__(self) -> None:
         self.subscriptions: list[_Subscription] = []
         self._lock = threading.RLock()
         self._running: tuple[threading.Thread, threading.Lock] | None = None
+        """The thread, and a held lock whose release stops it. That is much cheaper to wait on than an Event."""
 
     def change(self, added: _Subscription | None = None, removed: _Subscription | None = None) -> None:
+        """Add or remove a subscription, and replace the thread."""
         with self._lock:
-            if running := self._running:
-                self._running = None
-                running[1].release()
-                if running[0] is not threading.current_thread():
-                    running[0].join(_JOIN_SECONDS)
-            self.subscriptions = [one for one in (*self.subscriptions, added) if one and one is not removed]
-            if self.subscriptions:
-                # A held lock is much cheaper to wait on than an Event.
-                (ending := threading.Lock()).acquire()
-                with contextlib.suppress(RuntimeError):  # Python starts no thread while it is exiting.
-                    self._running = start_thread("sampler", _run, list(self.subscriptions), ending), ending
+            self._stop_thread()
+            subscriptions = [subscription for subscription in self.subscriptions if subscription is not removed]
+            if added:
+                subscriptions.append(added)
+            self.subscriptions = subscriptions
+            if subscriptions:
+                self._start_thread()
+
+    def _start_thread(self) -> None:
+        stop_lock = threading.Lock()
+        stop_lock.acquire()
+        with contextlib.suppress(RuntimeError):  # Python starts no thread while it is exiting.
+            thread = start_thread("sampler", _serve, list(self.subscriptions), stop_lock)
+            self._running = (thread, stop_lock)
+
+    def _stop_thread(self) -> None:
+        running = self._running
+        if running is None:
+            return
+        self._running = None
+        thread, stop_lock = running
+        stop_lock.release()
+        if thread is not threading.current_thread():
+            thread.join(_JOIN_SECONDS)
 
 
-def _run(subscriptions: list[_Subscription], ending: threading.Lock) -> None:
+def _serve(subscriptions: list[_Subscription], stop_lock: threading.Lock) -> None:
+    """Call each subscriber when it is due, until the lock is released. This is the sampler's thread."""
     while subscriptions:
-        first = min(subscriptions, key=_due)
-        if ending.acquire(timeout=max(first.due - monotonic_ns(), 0) / 1e9):
+        subscription = min(subscriptions, key=_due_ns_of)
+        wait_seconds = max(subscription.due_ns - monotonic_ns(), 0) / 1e9
+        if stop_lock.acquire(timeout=wait_seconds):
             return
         try:
-            first.due = first.subscriber.when_due(first.reader, monotonic_ns() - first.due)
+            late_ns = monotonic_ns() - subscription.due_ns
+            subscription.due_ns = subscription.subscriber.when_due(subscription.reader, late_ns)
         except Exception:
             log.debug("Sampling stacks failed. It is tried again in a second.", exc_info=True)
-            first.due = monotonic_ns() + 1_000_000_000
-
-
-def sample_stacks(subscriber: Subscriber, first_due: int) -> Undo:
-    """Once the result has been called, the subscriber gets no more samples."""
-    subscription = _Subscription(subscriber, first_due)
-    _sampler.change(added=subscription)
-
-    def undo() -> None:
-        if subscription in _sampler.subscriptions:
-            _sampler.change(removed=subscription)
-            subscription.reader.close()
-
-    return undo
+            subscription.due_ns = monotonic_ns() + _RETRY_NS
 
 
 def _forget_in_child() -> None:
+    """Give the child of a fork a sampler of its own, since it has neither the parent's thread nor its subscribers."""
     global _sampler
     _sampler = _Sampler()
 

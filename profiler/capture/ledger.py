@@ -1,7 +1,7 @@
-"""
-What the job is told at stop(): which windows it never reached, and where its traces are.
+"""The record of what became of each capture, and of every fault of profiling.
 
-What became of each capture, and every fault of profiling.
+A fault never stops the job. It is logged once, shown by `profiler status`, and raised from step() or stop() only under
+`strict`. At stop(), the job is also told from this record which windows it never reached, and where its traces are.
 """
 
 import contextlib
@@ -21,12 +21,19 @@ from profiler.config.schema import ProfilerConfig
 from profiler.records.schedule import Schedule
 
 State = Literal["recording", "exported", "published", "partial", "failed", "skipped", "missed"]
-_MAX_REMEMBERED_FAULTS = 100
+
+ANOTHER_PROFILER_STARTED = "another profiler started in this process"
+"""Why a window was ended to make way. It becomes a part of the capture's error."""
+
+# The states of a capture that has left no trace, and how a warning words each.
+_VERBS_OF_FAILURE: dict[State, str] = {"skipped": "was skipped", "missed": "was missed", "failed": "failed"}
+# After this many different causes all are forgotten, so that a long job's memory of them stays small.
+_MAX_REMEMBERED_CAUSES = 100
 
 
 @dataclass
 class Capture:
-    """One capture on this rank."""
+    """One capture on this rank. Checkpoints can hold one, so its module and fields must stay."""
 
     steps: list[int]
     """The global steps that it holds, or was meant to hold."""
@@ -38,6 +45,8 @@ class Capture:
 
 
 class Ledger:
+    """The captures and faults of one session."""
+
     def __init__(
         self,
         captures: list[Capture],
@@ -47,64 +56,72 @@ class Ledger:
         strict: bool,
         on_event: Callable[[Event], None],
     ) -> None:
-        self.own_captures: list[Capture] = []
-        """Those of this session, out of all the profiler's."""
-        self.by_plan: dict[int, Capture] = {}
+        """Begin a session's record. `captures` is the profiler's list, to which all of its sessions add."""
+        self.session_captures: list[Capture] = []
+        self.captures_by_plan: dict[int, Capture] = {}
+        """The captures that were requested through the control folder, by the number of their plan there."""
         self.last_error: str | None = None
         self.on_event = on_event
         self.on_change: Callable[[], None] = lambda: None
-        """Called from any thread, when a capture has moved on or there is a new error."""
+        """This is called, from any thread, when a capture has changed its state or there is a new error."""
         self._all_captures = captures
         self._clock = clock
-        self._rank, self._world_size = rank, world_size
+        self._rank = rank
+        self._world_size = world_size
         self._strict = strict
-        self._logged: set[str] = set()
-        self._unraised: list[str] = []
-
-    @property
-    def must_raise(self) -> bool:
-        return bool(self._unraised)
+        self._logged_causes: set[str] = set()
+        self._faults_to_raise: list[str] = []
 
     def add(self, capture: Capture, plan: int | None) -> Capture:
+        """Record a new capture, and return it."""
         self._all_captures.append(capture)
-        self.own_captures.append(capture)
+        self.session_captures.append(capture)
         if plan is not None:
-            self.by_plan[plan] = capture
+            self.captures_by_plan[plan] = capture
         return capture
 
+    def settle(self, capture: Capture, state: State) -> None:
+        """Give the capture its final state, and send an event about it."""
+        # A capture that was never recorded is added in its final state, and has had no event yet.
+        is_news = state != capture.state or state in _VERBS_OF_FAILURE
+        capture.state = state
+        if is_news:
+            first_step = capture.steps[0]
+            detail = f" ({capture.error})" if capture.error else ""
+            message = f"The capture at step {first_step}: {state}{detail}."
+            self.on_event(Event("capture", self._rank, first_step, message, paths=tuple(capture.paths)))
+        self.on_change()
+
+    def fail(self, capture: Capture, state: State, cause: str) -> None:
+        """Settle a capture that has gone wrong, and report that as a fault."""
+        capture.error = cause
+        self.settle(capture, state)
+        verb = _VERBS_OF_FAILURE.get(state, "has a fault")
+        # Causes that differ only in a step or a size are logged once.
+        cause_without_numbers = re.sub(r"\d+", "", cause)
+        self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", cause_without_numbers)
+
     def warn(self, message: str, cause: str | None = None) -> None:
-        """Log once for each cause."""
+        """Log a warning, once for each cause. Without a cause, the message counts as one."""
         self.last_error = message
-        if (cause or message) not in self._logged:
-            if len(self._logged) >= _MAX_REMEMBERED_FAULTS:
-                self._logged.clear()
-            self._logged.add(cause or message)
+        cause = cause or message
+        if cause not in self._logged_causes:
+            if len(self._logged_causes) >= _MAX_REMEMBERED_CAUSES:
+                self._logged_causes.clear()
+            self._logged_causes.add(cause)
             log.warning("%s", said_by_rank(self._rank, self._world_size, message))
         self.on_change()
 
     def fault(self, message: str, cause: str | None = None) -> None:
-        """From any thread. Under `strict`, the next step() or stop() raises it."""
+        """Warn of a fault, from any thread. Under `strict`, the next step() or stop() also raises it."""
         self.warn(message, cause)
         if self._strict:
-            self._unraised.append(message)
+            self._faults_to_raise.append(message)
             self._clock.wake = 0
-
-    def settle(self, capture: Capture, state: State) -> None:
-        """The capture has reached its last state."""
-        is_news, capture.state = state != capture.state or state in ("missed", "skipped", "failed"), state
-        if is_news:
-            message = f"The capture at step {capture.steps[0]}: {state}{f' ({capture.error})' * bool(capture.error)}."
-            self.on_event(Event("capture", self._rank, capture.steps[0], message, paths=tuple(capture.paths)))
-        self.on_change()
-
-    def fail(self, capture: Capture, state: State, cause: str) -> None:
-        capture.error = cause
-        self.settle(capture, state)
-        verb = {"skipped": "was skipped", "missed": "was missed", "failed": "failed"}.get(state, "has a fault")
-        self.fault(f"The capture at step {capture.steps[0]} {verb}: {cause}.", re.sub(r"\d+", "", cause))
 
     @contextlib.contextmanager
     def absorbing(self, activity: str) -> Iterator[None]:
+        """Turn an error in the block into a fault, unless it is meant for the job. Unlike a Guard, turn nothing off."""
         try:
             yield
         except Exception as error:
@@ -113,51 +130,77 @@ class Ledger:
             log.debug("%s failed", activity, exc_info=True)
             self.fault(f"{activity} failed: {describe(error)}. The job goes on.", f"{activity} {type(error)}")
 
+    @property
+    def must_raise(self) -> bool:
+        """Whether `raise_if_strict` has a fault to raise."""
+        return bool(self._faults_to_raise)
+
     def raise_if_strict(self) -> None:
-        if self._unraised:
-            messages, self._unraised = self._unraised, []
-            error = ProfilerError(" ".join(dict.fromkeys(messages)))
-            error.is_for_the_job = True
-            raise error
+        """Under `strict`, raise the faults since the last call as one ProfilerError."""
+        if not self._faults_to_raise:
+            return
+        messages = self._faults_to_raise
+        self._faults_to_raise = []
+        distinct_messages = dict.fromkeys(messages)
+        error = ProfilerError(" ".join(distinct_messages))
+        error.is_for_the_job = True
+        raise error
 
 
-_NO_STEP = "Call step() after each step. To record one block of code, use `with profiler.record() as recording:`."
+def note_windows_not_reached(ledger: Ledger, schedule: Schedule, last_step: int) -> None:
+    """Record the windows that are still pending at stop() as missed.
 
-
-def note_windows_not_reached(
-    ledger: Ledger, schedule: Schedule, config: ProfilerConfig, first_step: int, step: int, is_first_rank: bool
-) -> None:
-    """What is true of the whole job is logged by its first rank alone."""
+    The rest of a repeating schedule is not missed, unless the session has no capture at all.
+    """
     while pending := schedule.pending():
         window = pending[0]
         schedule.finish(window)
-        if window.start < step:
+        if window.start < last_step:
             cause = f"the job passed its window at step {window.start} while the recorder was not free"
-        elif window.source != "schedule" or not ledger.own_captures:
-            cause = f"the job stopped at step {step}, before its window at step {window.start}"
+        elif window.source != "schedule" or not ledger.session_captures:
+            cause = f"the job stopped at step {last_step}, before its window at step {window.start}"
         else:
             schedule.end_static()
             continue
-        ledger.add(Capture(list(range(window.start, window.end)), "missed", error=cause), window.plan)
-    missed = [capture for capture in ledger.own_captures if capture.state == "missed"]
-    if not is_first_rank:
+        steps = list(range(window.start, window.end))
+        ledger.add(Capture(steps, "missed", error=cause), window.plan)
+
+
+def warn_if_nothing_was_captured(ledger: Ledger, config: ProfilerConfig, first_step: int, last_step: int) -> None:
+    """Warn at stop() if every window was missed, or if all of them lay before the job's first step."""
+    captures = ledger.session_captures
+    if not captures:
+        if config.profile_type == "static":
+            ledger.warn(
+                f"Nothing was captured: the job started at step {first_step}, after its last window. "
+                f"start_step ({config.static_param.start_step}) and end_step count global steps."
+            )
         return
-    if missed and len(missed) == len(ledger.own_captures):
-        remedy = _NO_STEP if step == first_step else "Lower static_param.start_step, or run for longer."
-        if "another profiler" in (missed[-1].error or ""):
-            remedy = "Torch allows one at a time, so use the other outside this one's window."
-        ledger.warn(f"Nothing was captured: {missed[-1].error}. {remedy}")
-    elif not ledger.own_captures and config.profile_type == "static":
-        ledger.warn(
-            f"Nothing was captured: the job started at step {first_step}, after its last window. "
-            f"start_step ({config.static_param.start_step}) and end_step count global steps."
-        )
+    if any(capture.state != "missed" for capture in captures):
+        return
+
+    cause = captures[-1].error
+    if ANOTHER_PROFILER_STARTED in (cause or ""):
+        remedy = "Torch allows one at a time, so use the other outside this one's window."
+    elif last_step == first_step:
+        remedy = "Call step() after each step. To record one block of code, use `with profiler.record() as recording:`."
+    else:
+        remedy = "Lower static_param.start_step, or run for longer."
+    ledger.warn(f"Nothing was captured: {cause}. {remedy}")
 
 
 def say_where_traces_are(ledger: Ledger, save_path: str) -> None:
-    saved = [one for one in ledger.own_captures if one.state in ("published", "partial") and one.paths]
-    if saved:
-        steps = saved[-1].steps
-        latest = f"step{'s' * (len(steps) > 1)} {format_ranks(steps)}"
-        what = f"Captured {latest}" if len(saved) == 1 else f"Made {len(saved)} captures, the latest of {latest}"
-        say_what_to_run(f"{what}, in {os.path.dirname(saved[-1].paths[-1])}", save_path)
+    """Log the folder of the session's latest trace, and the command that analyses it."""
+    saved_captures = [
+        capture for capture in ledger.session_captures if capture.state in ("published", "partial") and capture.paths
+    ]
+    if not saved_captures:
+        return
+    latest = saved_captures[-1]
+    noun = "steps" if len(latest.steps) > 1 else "step"
+    latest_steps = f"{noun} {format_ranks(latest.steps)}"
+    if len(saved_captures) == 1:
+        summary = f"Captured {latest_steps}"
+    else:
+        summary = f"Made {len(saved_captures)} captures, the latest of {latest_steps}"
+    say_what_to_run(f"{summary}, in {os.path.dirname(latest.paths[-1])}", save_path)

@@ -1,7 +1,8 @@
-"""
-Subscribes to the probes and the sampler, and answers the watcher's questions.
+"""The monitor's part inside the job. It only gathers facts, and the watcher process judges them.
 
-What a process did before start(), and which job it belongs to.
+`MonitorRecorder` writes phases, stack samples and a few slowly changing facts in the journal from start() on, and
+answers the watcher's questions. `time_before_start` accounts for the time of the process until then, which
+`StartupSampler` can break down by line.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import get_ident
 from time import monotonic_ns
+from typing import Literal
 
 from profiler.capture import devices
 from profiler.capture.clock import StepClock
@@ -30,9 +32,8 @@ from profiler.capture.probes.torch_calls import before_each_step, stepping_optim
 from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.common import host
 from profiler.common.stacks import Stack, is_user_code, name_line, pack, waits_for_requests
-from profiler.common.units import printable
 from profiler.records import journal_notes as notes
-from profiler.records.attempt import Launch, Spent
+from profiler.records.attempt import Spent
 from profiler.records.journal import (
     NORMAL_NS,
     SERVES_REQUESTS,
@@ -49,260 +50,435 @@ from profiler.watcher.activities import Activity, doing_at_startup
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 
-_SAMPLE_NS, _MAX_PARTS = 25_000_000, 30
+_MS = 1_000_000
 
+# Each sample takes the GIL from the job for a moment. So while the job is calm, the sampler mostly just checks that it
+# keeps its pace: after a few normal steps, but no more often than this.
+_MIN_CHECK_INTERVAL_NS = 100 * _MS
+_NORMAL_STEPS_PER_CHECK = 3
+_CALM_SAMPLE_INTERVAL_NS = 300 * _MS
+# A check that comes this little before a calm sample is due takes it.
+_EARLY_SAMPLE_NS = _MIN_CHECK_INTERVAL_NS // 2
+# It samples more often in the first seconds and while steps are slower than normal.
+_EAGER_SAMPLE_INTERVAL_NS = 40 * _MS
+_EAGER_START_NS = 5000 * _MS
+# It samples most often once a step is overdue.
+_OVERDUE_SAMPLE_INTERVAL_NS = 5 * _MS
+# Steps are slower than normal beyond this many times the normal length. The current step is overdue if it has also
+# taken more than this share of the length at which the watcher calls it slow.
+_SLOWER_THAN_NORMAL = 1.25
+_OVERDUE_SHARE_OF_SLOW_STEP = 0.5
+# Long steps need few samples. The interval is at least the normal step's length, and the current step's length so far,
+# divided by these numbers.
+_MAX_SAMPLES_PER_NORMAL_STEP = 5
+_MAX_SAMPLES_PER_ELAPSED_TIME = 10
+_MAX_SAMPLES_PER_ELAPSED_TIME_IF_OVERDUE = 25
+# Uneven intervals keep the samples from falling into step with the job. Each is between this factor and one more.
+_MIN_JITTER_FACTOR = 0.5
 
-class StartupSampler:
-    """Under `profiler run`, from the import of torch until start()."""
-
-    def __init__(self, on_sample: Callable[[str | None], None]) -> None:
-        """`on_sample` is given the place, on the sampler's thread."""
-        self.times = Counter[Activity]()
-        self._thread, self._on_sample = get_ident(), on_sample
-        self._began = self._sampled_at = _process.imported_ns = time.monotonic_ns()
-        self.close = sample_stacks(self, self._began + _SAMPLE_NS)
-        _process.sampler = self
-
-    def when_due(self, reader: StackReader, late_ns: int) -> int:
-        sample = reader.read(self._thread, late_ns)
-        doing = doing_at_startup(sample.stack, name_line)
-        if doing in self.times or len(self.times) < 10 * _MAX_PARTS:
-            self.times[doing] += sample.at - self._sampled_at
-        self._sampled_at = sample.at
-        self._on_sample(doing.where)
-        return sample.at + max(_SAMPLE_NS, (sample.at - self._began) // 100)
-
-
-class _Process:
-    def __init__(self) -> None:
-        self.imported_ns = time.monotonic_ns()
-        """Torch has been imported by then."""
-        self.sampler: StartupSampler | None = None
-        self.has_started = False
-
-
-def time_before_start() -> list[Spent]:
-    """Only a process's first profiler has any. In a notebook, that time is the user's and not the job's."""
-    has_started, _process.has_started = _process.has_started, True
-    sampler, _process.sampler = _process.sampler, None
-    if sampler:
-        sampler.close()
-    if has_started or "ipykernel" in sys.modules or hasattr(sys, "ps1"):
-        return []
-    whole = _seconds_alive()
-    since_import = min((time.monotonic_ns() - _process.imported_ns) / 1e9, whole)
-    sampled = [
-        Spent(one.activity, ns / 1e9, one.where, one.detail)
-        for one, ns in (sampler.times if sampler else Counter()).most_common(_MAX_PARTS)
-    ]
-    rest = max(since_import - sum(part.seconds for part in sampled), 0)
-    return [
-        Spent("startup", whole - since_import, detail="imports"),
-        *sampled,
-        Spent("startup", rest, None if sampler else _before(stack_of(own_frame()))),
-    ]
-
-
-def _before(stack: Stack) -> str | None:
-    return next((f"before {name_line(frame)}" for frame in reversed(stack) if is_user_code(frame.file)), None)
-
-
-def _seconds_alive() -> float:
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
-    return 0.0
-
-
-def describe_launch() -> Launch:
-    variable = os.environ.get
-    torchrun = variable("TORCHELASTIC_RUN_ID")
-    if torchrun == "none":  # Without --rdzv-id, the name of torchrun's own folder is all that its attempts share.
-        torchrun = Path(variable("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent.name
-    counts = (variable(name, "") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
-    return Launch(
-        script=printable(os.path.basename(next(iter(sys.argv), ""))),
-        job_id=printable(variable("SLURM_JOB_ID") or torchrun or "")[:200] or None,
-        restarts=sum(int(count) for count in counts if count.isdecimal() and len(count) < 7),
-    )
-
-
-def _forget() -> None:
-    global _process
-    _process = _Process()
-
-
-_process = _Process()
-forget_in_child(_forget)
-
-
-MS = 1_000_000
-# Each sample takes the GIL from the job for a moment. So the sampler mostly just looks whether the job keeps its pace.
-# It samples more often in the first seconds, while steps are slower than normal, and most often once a step is overdue.
-_LOOK_NS, _CALM_SAMPLE_NS, _EAGER_SAMPLE_NS, _OVERDUE_SAMPLE_NS = 100 * MS, 300 * MS, 40 * MS, 5 * MS
-_FIRST_SECONDS_NS, _SLOWER = 5000 * MS, 1.25
-_SLOW_FACTS_NS = 2000 * MS
+# A sample shows another thread's stack if that thread has held the step up for more than this share of its time.
+_MIN_HELD_UP_SHARE = 0.5
+# A server's wait for requests is looked for in this many of the innermost frames.
+_FRAMES_OF_A_WAIT = 2
+# How often the facts that change slowly are read, such as the process groups' timeout and compilations.
+_SLOW_FACTS_INTERVAL_NS = 2000 * _MS
 # metrics() reads no further back than this, however long ago it was last called.
-_ENTRIES_FOR_METRICS = 16_384
+_MAX_ENTRIES_FOR_METRICS = 16_384
+# The text of all threads' stacks is cut to this size, so that it fits in the journal.
+_MAX_ALL_STACKS_BYTES = 1 << 19
+
+# Start-up is sampled at this interval, or at its length so far divided by this number if that is longer.
+_STARTUP_SAMPLE_INTERVAL_NS = 25 * _MS
+_MAX_STARTUP_SAMPLES_PER_ELAPSED_TIME = 100
+# This many different activities of start-up are timed, and the longest few of them are reported.
+_MAX_STARTUP_ACTIVITIES_TIMED = 300
+_MAX_STARTUP_ACTIVITIES_REPORTED = 30
+# The index of `starttime` among the fields of /proc/PID/stat that follow the command's name.
+_START_TIME_FIELD = 19
 
 
 class MonitorRecorder:
+    """Writes what the monitor needs in the journal, from start() until `close`."""
+
     def __init__(self, job: notes.JobDescription, journal: JournalWriter, clock: StepClock) -> None:
-        self._job, self._journal, self._words, self._clock = job, journal, journal.words, clock
+        self._job = job
+        self._journal = journal
+        self._words = journal.words
+        self._clock = clock
+
         self._device = devices.accelerator()
         self._device_facts = DeviceFacts(self._device, journal.add_note)
         self._device_times = DeviceTimes(self._device, self._device_facts, journal.write, journal.words)
-        self._timeout: float | None = None
-        self._last_metrics: dict[str, float] | None = None
+
+        # These say which slowly changing facts the journal has.
+        self._group_timeout: float | None = None
         self._compile_log = CompileLog()
+        self._module_count = 0
+        self._slow_facts_due_ns = 0
+
+        # These decide when to sample.
         self._jitter = random.Random(job.rank)
-        self._sampled_at, self._looked = job.began_ns, (job.began_ns, job.first_step, job.began_ns)
-        self._sample_at = self._slow_facts_at = self._modules = 0
-        self._metrics_lock, self._reader = threading.RLock(), JournalReader(journal)
+        self._last_sample_ns = job.began_ns
+        self._calm_sample_due_ns = 0
+        self._last_check_ns = job.began_ns
+        self._step_at_last_check = job.first_step
+        self._step_began_ns_at_last_check = job.began_ns
+
+        # For metrics(), the job keeps accounts like the watcher's, from the same journal.
+        self._metrics_lock = threading.RLock()
+        self._final_metrics: dict[str, float] | None = None
+        self._reader = JournalReader(journal)
         self._accounts = Accounts(job, self._reader, Process(), Suspensions(), send=lambda _: None)
-        clock.number_of, clock.write = journal.number_of, journal.write
-        self._waits = PeerWaits(journal.words, job.rank)
+
+        clock.number_of = journal.number_of
+        clock.write = journal.write
+        self._peer_waits = PeerWaits(journal.words, job.rank)
         self._subscriptions = contextlib.ExitStack()
-        self._subscriptions.callback(self._waits.close)
+        self._subscriptions.callback(self._peer_waits.close)
         self._subscriptions.callback(time_phases(clock))
-        self._calls = CollectiveCalls(job.rank) if job.world_size > 1 else None
-        if self._calls:
-            self._subscriptions.callback(self._calls.close)
-        if self._calls and self._device:
+        self._collective_calls = CollectiveCalls(job.rank) if job.world_size > 1 else None
+        if self._collective_calls:
+            self._subscriptions.callback(self._collective_calls.close)
+        if self._collective_calls and self._device:
             self._subscriptions.callback(before_each_step("Counting the optimizer's weights", self._note_optimizer))
-        self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_NS))
+        self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_INTERVAL_NS))
+
+    # Sampling
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
-        """On the sampler's thread."""
-        now, words = monotonic_ns(), self._words
-        step, began, normal = words[STEP], words[STEP_BEGAN], words[NORMAL_NS]
-        (looked_at, step_before, began_before), self._looked = self._looked, (now, step, began)
-        elapsed = now - began
-        # However long a step is, its samples must still show whether it makes progress.
-        spread = min(elapsed, int(self._job.hang_seconds(self._timeout) * 1e9))
-        is_overdue = normal and elapsed > _SLOWER * normal and 2 * elapsed > words[SLOW_NS]
-        is_slower = step > step_before and began - began_before > _SLOWER * normal * (step - step_before)
-        is_eager = is_overdue or is_slower or not normal or now - self._job.began_ns < _FIRST_SECONDS_NS
-        if is_eager or now >= self._sample_at:
+        """Check the job's pace, take a sample if one is wanted, and return when to be called again.
+
+        This runs on the sampler's thread.
+        """
+        now_ns = monotonic_ns()
+        words = self._words
+        step = words[STEP]
+        step_began_ns = words[STEP_BEGAN]
+        normal_ns = words[NORMAL_NS]  # This is 0 until the watcher knows how long a normal step takes.
+        elapsed_ns = now_ns - step_began_ns
+
+        last_check_ns = self._last_check_ns
+        finished_steps = step - self._step_at_last_check
+        finished_steps_ns = step_began_ns - self._step_began_ns_at_last_check
+        self._last_check_ns = now_ns
+        self._step_at_last_check = step
+        self._step_began_ns_at_last_check = step_began_ns
+
+        is_overdue = self._is_overdue(elapsed_ns, normal_ns)
+        were_steps_slower = finished_steps > 0 and finished_steps_ns > _SLOWER_THAN_NORMAL * normal_ns * finished_steps
+        is_starting = not normal_ns or now_ns - self._job.began_ns < _EAGER_START_NS
+        is_eager = is_overdue or were_steps_slower or is_starting
+        # The interval grows with the step. But however long that is, its samples must show whether it makes progress.
+        capped_elapsed_ns = min(elapsed_ns, int(self._job.hang_seconds(self._group_timeout) * 1e9))
+
+        if is_eager or now_ns >= self._calm_sample_due_ns:
             sample = reader.read(words[THREAD], late_ns)
             # A sample that was taken because the job is slow does not stand for the time before it was.
-            since = now - (looked_at if is_eager else self._sampled_at)
-            self._sampled_at, self._sample_at = now, now + _CALM_SAMPLE_NS - _LOOK_NS // 2
-            self._journal.add_note(self._note_of(sample, since, elapsed))
-            self._note_slow_facts(now)
-            if is_overdue and not (words[SERVES_REQUESTS] and _waits_for_requests(sample)):
-                return now + max(_OVERDUE_SAMPLE_NS, normal // 5, spread // 25)
-        calm = min(max(_LOOK_NS, 3 * normal), _CALM_SAMPLE_NS)
-        usual = max(_EAGER_SAMPLE_NS if is_eager else calm, normal // 5, spread // 10)
-        return now + int(usual * (0.5 + self._jitter.random()))
+            weight_ns = now_ns - (last_check_ns if is_eager else self._last_sample_ns)
+            self._last_sample_ns = now_ns
+            self._calm_sample_due_ns = now_ns + _CALM_SAMPLE_INTERVAL_NS - _EARLY_SAMPLE_NS
+            self._journal.add_note(self._note_of_sample(sample, weight_ns, elapsed_ns))
+            self._follow_device_once_used()
+            self._note_slow_facts(now_ns)
+            if is_overdue and not self._is_idle_server(sample):
+                return now_ns + _overdue_interval_ns(normal_ns, capped_elapsed_ns)
 
-    def answer(self, about: str) -> None:
-        if about == "stacks":
-            with contextlib.closing(StackReader()) as reader:
-                sample = self._note_of(reader.read(self._words[THREAD], late_ns=0), 0, 0)
-            self._journal.add_note(notes.AllStacks(sample, _all_stacks()))
+        interval_ns = _usual_interval_ns(normal_ns, capped_elapsed_ns, is_eager)
+        return now_ns + int(interval_ns * (_MIN_JITTER_FACTOR + self._jitter.random()))
+
+    def _is_overdue(self, elapsed_ns: int, normal_ns: int) -> bool:
+        """Return whether the current step is on its way to being a slow one."""
+        if not normal_ns or elapsed_ns <= _SLOWER_THAN_NORMAL * normal_ns:
+            return False
+        return elapsed_ns > _OVERDUE_SHARE_OF_SLOW_STEP * self._words[SLOW_NS]
+
+    def _is_idle_server(self, sample: Sample) -> bool:
+        """Return whether the job serves requests, and its step is only long because it waits for the next."""
+        if not self._words[SERVES_REQUESTS]:
+            return False
+        if not sample.stack:
+            return True  # The thread of the last request has ended.
+        return any(waits_for_requests(frame.file) for frame in sample.stack[-_FRAMES_OF_A_WAIT:])
+
+    def _note_of_sample(self, sample: Sample, weight_ns: int, elapsed_ns: int) -> notes.StackSample:
+        """Return the journal's note for a sample that stands for `weight_ns`, taken `elapsed_ns` into its step.
+
+        Its stack is that of the DataLoader worker or the thread that holds the step up, if there is one.
+        """
+        held_up_ns = sample.rival.held_up_ns if sample.rival else 0
+        if sample.loader and sample.loader.stack:
+            stack = sample.loader.stack
+        elif weight_ns > 0 and held_up_ns > weight_ns * _MIN_HELD_UP_SHARE:
+            stack = sample.rival_stack
         else:
-            self._journal.add_note(self._collectives(is_standing=about == "standing"))
+            stack = sample.stack
+        in_step_ns = max(min(weight_ns, elapsed_ns), 0)
+        waits_for_loader = sample.loader is not None
+        return notes.StackSample(self._clock.step, sample.at, weight_ns, in_step_ns, pack(stack), waits_for_loader)
 
-    def repeat_notes(self) -> None:
-        self._modules, self._slow_facts_at, self._timeout = 0, 0, None
-        self._device_facts.repeat()
+    # Facts that change slowly
 
-    def metrics(self) -> dict[str, float]:
-        """Worked out here, and only when asked, so that they hold the step that has just ended."""
-        with self._metrics_lock:
-            return self._work_out_metrics() if self._last_metrics is None else dict(self._last_metrics)
+    def _follow_device_once_used(self) -> None:
+        """Once the job has initialised its GPU, write entries with the time at which the GPU reaches them."""
+        if self._device and not self._device_times.is_following and self._device.is_initialized():
+            self._device_times.is_following = True
+            if self._clock.write:  # It is None once the monitor has stopped, and must stay so.
+                self._clock.write = self._device_times.write
 
-    def keep_last_metrics(self) -> None:
-        """Before the journal is closed."""
-        with self._metrics_lock:
-            self._last_metrics = self.metrics()
+    def _note_slow_facts(self, now_ns: int) -> None:
+        """Write those facts in the journal that have changed, unless they were read only a moment ago."""
+        if now_ns < self._slow_facts_due_ns:
+            return
+        self._slow_facts_due_ns = now_ns + _SLOW_FACTS_INTERVAL_NS
 
-    def _work_out_metrics(self) -> dict[str, float]:
-        self._accounts.take(self._reader.entries()[-_ENTRIES_FOR_METRICS:], self._reader.notes())
-        self._accounts.count()
-        figures = self._accounts.log.figures()
-        sizes = {"host": host.resident_bytes(), "device": self._device_facts.memory().allocated_bytes}
-        return {
-            "step": self._clock.step,
-            "slow_steps": max(self._words[SLOW_STEPS], self._accounts.record.slow_step_count),
-            **figures,
-            **{f"memory/{name}_mb": size / 1e6 for name, size in sizes.items() if size is not None},
-        }
+        if self._collective_calls:
+            # A job may shorten its timeout once it has started up.
+            timeout = shortest_group_timeout()
+            if timeout and timeout != self._group_timeout:
+                self._group_timeout = timeout
+                self._journal.add_note(notes.GroupTimeout(timeout))
 
-    def close(self) -> None:
-        self.unsubscribe()
-        self._device_times.close()
-        self._note_slow_facts(self._slow_facts_at)
-        if self._device:
-            self._journal.add_note(self._device_facts.memory())
-        if self._calls and not devices.is_capturing_graph():
-            self.answer("standing")
+        has_compiled_more = self._compile_log.update()
+        is_first_for_this_watcher = self._module_count == 0
+        if has_compiled_more or is_first_for_this_watcher:
+            history = self._compile_log.history()
+            if history:
+                self._journal.add_note(notes.Compiled(history))
 
-    def leave_in_child(self) -> None:
-        self.unsubscribe()
-        self._device_times.leave_in_child()
-
-    def unsubscribe(self) -> None:
-        self._subscriptions.close()
-        self._clock.write = None
+        # Only an import can add a file that shares its name with another.
+        if self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)
+            self._journal.add_note(notes.Namesakes(namesakes()))
 
     def _note_optimizer(self, _: object) -> None:
         if optimizer := stepping_optimizer():
             self._device_facts.note_optimizer(optimizer)
 
-    def _note_of(self, sample: Sample, since_ns: int, elapsed_ns: int) -> notes.StackSample:
-        """Its stack is that of the worker or the thread that holds the step up, if there is one."""
-        is_held_up = sample.rival is not None and sample.rival.held_up_ns > since_ns / 2 > 0
-        stack = (sample.loader and sample.loader.stack) or (sample.rival_stack if is_held_up else sample.stack)
-        in_step = max(min(since_ns, elapsed_ns), 0)
-        return notes.StackSample(self._clock.step, sample.at, since_ns, in_step, pack(stack), sample.loader is not None)
+    def repeat_notes(self) -> None:
+        """Have all facts written again, for a watcher that has been restarted."""
+        self._module_count = 0
+        self._slow_facts_due_ns = 0
+        self._group_timeout = None
+        self._device_facts.repeat()
 
-    def _note_slow_facts(self, now: int) -> None:
-        if self._device and not self._device_times.is_following and self._device.is_initialized():
-            self._device_times.is_following = True
-            self._clock.write = self._clock.write and self._device_times.write
-        if now < self._slow_facts_at:
-            return
-        self._slow_facts_at = now + _SLOW_FACTS_NS
-        # A job may shorten it once it has started up.
-        if self._calls and (timeout := shortest_group_timeout()) and timeout != self._timeout:
-            self._timeout = timeout
-            self._journal.add_note(notes.GroupTimeout(timeout))
-        if (self._compile_log.update() or not self._modules) and (history := self._compile_log.history()):
-            self._journal.add_note(notes.Compiled(history))
-        if self._modules != len(sys.modules):
-            self._modules = len(sys.modules)
-            self._journal.add_note(notes.Namesakes(namesakes()))
+    # The watcher's questions
 
-    def _collectives(self, is_standing: bool) -> notes.Collectives:
-        step, began, calls = self._clock.step, monotonic_ns(), self._calls
-        recorders = [] if calls is None else calls.from_recorder() if is_standing else calls.of_latest_steps()
-        messages, has_lost_messages = self._waits.messages()
+    def answer(self, about: Literal["collectives", "standing", "stacks"]) -> None:
+        """Write the answer to one of the watcher's questions in the journal."""
+        if about == "stacks":
+            with contextlib.closing(StackReader()) as reader:
+                sample = reader.read(self._words[THREAD], late_ns=0)
+                sample_note = self._note_of_sample(sample, weight_ns=0, elapsed_ns=0)
+            self._journal.add_note(notes.AllStacks(sample_note, _format_all_stacks()))
+        else:
+            self._journal.add_note(self._read_collectives(is_standing=about == "standing"))
+
+    def _read_collectives(self, is_standing: bool) -> notes.Collectives:
+        """Return the rank's latest collectives. Only with `is_standing` is it sure to say which have finished."""
+        step = self._clock.step
+        began_ns = monotonic_ns()
+        if self._collective_calls is None:
+            flight_records = []
+        elif is_standing:
+            flight_records = self._collective_calls.from_recorder()
+        else:
+            flight_records = self._collective_calls.of_latest_steps()
+        messages, has_lost_messages = self._peer_waits.messages()
         return notes.Collectives(
             step=step,
-            at=began,
-            reading_ns=monotonic_ns() - began,
-            native_thread=next(
-                (kernel_id(one) for one in threading.enumerate() if one.ident == self._words[THREAD]), 0
-            ),
-            recorded=[calls for calls, _ in recorders],
-            has_lost_calls=[has_lost for _, has_lost in recorders],
+            at=began_ns,
+            reading_ns=monotonic_ns() - began_ns,
+            native_thread=self._native_id_of_stepping_thread(),
+            recorded=[calls for calls, _ in flight_records],
+            has_lost_calls=[has_lost_calls for _, has_lost_calls in flight_records],
             messages=messages,
             has_lost_messages=has_lost_messages,
-            waits=list(self._waits.waits.copy()),
+            waits=list(self._peer_waits.waits.copy()),
             is_standing=is_standing,
         )
 
+    def _native_id_of_stepping_thread(self) -> int:
+        """Return the kernel's id of the thread that stepped last, or 0 if it has ended."""
+        for thread in threading.enumerate():
+            if thread.ident == self._words[THREAD]:
+                return kernel_id(thread)
+        return 0
 
-def _waits_for_requests(sample: Sample) -> bool:
-    return not sample.stack or any(waits_for_requests(frame.file) for frame in sample.stack[-2:])
+    # Profiler.metrics()
+
+    def metrics(self) -> dict[str, float]:
+        """Return the current figures. They are worked out here, when asked, so that they hold the step just ended."""
+        with self._metrics_lock:
+            if self._final_metrics is not None:
+                return dict(self._final_metrics)
+            return self._work_out_metrics()
+
+    def keep_final_metrics(self) -> None:
+        """Work the figures out a last time, so that `metrics` still answers once the journal is closed."""
+        with self._metrics_lock:
+            self._final_metrics = self.metrics()
+
+    def _work_out_metrics(self) -> dict[str, float]:
+        self._accounts.take(self._reader.entries()[-_MAX_ENTRIES_FOR_METRICS:], self._reader.notes())
+        self._accounts.count()
+        step_figures = self._accounts.log.figures()
+        host_bytes = host.resident_bytes()
+        device_bytes = self._device_facts.memory().allocated_bytes
+        metrics: dict[str, float] = {
+            "step": self._clock.step,
+            "slow_steps": max(self._words[SLOW_STEPS], self._accounts.record.slow_step_count),
+            **step_figures,
+            "memory/host_mb": host_bytes / 1e6,
+        }
+        if device_bytes is not None:
+            metrics["memory/device_mb"] = device_bytes / 1e6
+        return metrics
+
+    # Stopping
+
+    def close(self) -> None:
+        """Stop recording, and write the last state of each fact in the journal."""
+        self._unsubscribe()
+        self._device_times.close()
+        self._follow_device_once_used()
+        self._note_slow_facts(self._slow_facts_due_ns)  # This makes them due.
+        if self._device:
+            self._journal.add_note(self._device_facts.memory())
+        if self._collective_calls and not devices.is_capturing_graph():
+            self.answer("standing")
+
+    def leave_in_child(self) -> None:
+        """Stop recording in the child of a fork, without a write to the parent's journal."""
+        self._unsubscribe()
+        self._device_times.leave_in_child()
+
+    def _unsubscribe(self) -> None:
+        self._subscriptions.close()
+        self._clock.write = None
 
 
-def _all_stacks() -> str:
-    names = {thread.ident: thread.name for thread in all_threads()}
-    stacks = []
-    for ident, frame in current_frames().items():
-        lines = traceback.format_list([(one.file, one.line or 0, one.function, None) for one in stack_of(frame)])
-        stacks.append(f"Thread {names.get(ident, ident)}:\n{''.join(lines)}")
-    return "\n".join(stacks).encode(errors="replace")[: 1 << 19].decode(errors="ignore")
+class StartupSampler:
+    """Samples what a script does under `profiler run`, from the import of torch until start()."""
+
+    def __init__(self, on_sample: Callable[[str | None], None]) -> None:
+        """Begin to sample this thread. `on_sample` is given each sample's line, on the sampler's thread."""
+        self.ns_by_activity = Counter[Activity]()
+        self._thread = get_ident()
+        self._on_sample = on_sample
+        self._began_ns = monotonic_ns()
+        self._last_sample_ns = self._began_ns
+        _startup.torch_imported_ns = self._began_ns
+        self._unsubscribe = sample_stacks(self, self._began_ns + _STARTUP_SAMPLE_INTERVAL_NS)
+        _startup.sampler = self
+
+    def when_due(self, reader: StackReader, late_ns: int) -> int:
+        """Take a sample, and return when the next is due."""
+        sample = reader.read(self._thread, late_ns)
+        activity = doing_at_startup(sample.stack, name_line)
+        if activity in self.ns_by_activity or len(self.ns_by_activity) < _MAX_STARTUP_ACTIVITIES_TIMED:
+            self.ns_by_activity[activity] += sample.at - self._last_sample_ns
+        self._last_sample_ns = sample.at
+        self._on_sample(activity.where)
+        elapsed_ns = sample.at - self._began_ns
+        return sample.at + max(_STARTUP_SAMPLE_INTERVAL_NS, elapsed_ns // _MAX_STARTUP_SAMPLES_PER_ELAPSED_TIME)
+
+    def close(self) -> None:
+        self._unsubscribe()
+
+
+def time_before_start() -> list[Spent]:
+    """End the sampling of start-up, and return how the process has spent its time until now.
+
+    Only a process's first profiler gets any. Nor does one in a notebook, where that time is the user's, not the job's.
+    """
+    has_started_before = _startup.has_started
+    _startup.has_started = True
+    sampler = _startup.sampler
+    _startup.sampler = None
+    if sampler:
+        sampler.close()
+    is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
+    if has_started_before or is_interactive:
+        return []
+
+    seconds_alive = _seconds_alive()
+    seconds_since_import = min((monotonic_ns() - _startup.torch_imported_ns) / 1e9, seconds_alive)
+    imports = Spent("startup", seconds_alive - seconds_since_import, detail="imports")
+    if sampler is None:
+        return [imports, Spent("startup", seconds_since_import, _name_time_before(stack_of(own_frame())))]
+
+    sampled_parts = [
+        Spent(activity.activity, nanoseconds / 1e9, activity.where, activity.detail)
+        for activity, nanoseconds in sampler.ns_by_activity.most_common(_MAX_STARTUP_ACTIVITIES_REPORTED)
+    ]
+    other_seconds = max(seconds_since_import - sum(part.seconds for part in sampled_parts), 0)
+    return [imports, *sampled_parts, Spent("startup", other_seconds)]
+
+
+def _overdue_interval_ns(normal_ns: int, elapsed_ns: int) -> int:
+    """Return the time until the next sample of an overdue step."""
+    return max(
+        _OVERDUE_SAMPLE_INTERVAL_NS,
+        normal_ns // _MAX_SAMPLES_PER_NORMAL_STEP,
+        elapsed_ns // _MAX_SAMPLES_PER_ELAPSED_TIME_IF_OVERDUE,
+    )
+
+
+def _usual_interval_ns(normal_ns: int, elapsed_ns: int, is_eager: bool) -> int:
+    """Return the mean time until the next check of the job's pace."""
+    if is_eager:
+        shortest_ns = _EAGER_SAMPLE_INTERVAL_NS
+    else:
+        shortest_ns = min(max(_MIN_CHECK_INTERVAL_NS, _NORMAL_STEPS_PER_CHECK * normal_ns), _CALM_SAMPLE_INTERVAL_NS)
+    return max(shortest_ns, normal_ns // _MAX_SAMPLES_PER_NORMAL_STEP, elapsed_ns // _MAX_SAMPLES_PER_ELAPSED_TIME)
+
+
+def _format_all_stacks() -> str:
+    """Return the stacks of all threads, as a traceback prints them."""
+    thread_names = {thread.ident: thread.name for thread in all_threads()}
+    sections = []
+    for thread_id, frame in current_frames().items():
+        rows = [(location.file, location.line or 0, location.function, None) for location in stack_of(frame)]
+        lines = "".join(traceback.format_list(rows))
+        sections.append(f"Thread {thread_names.get(thread_id, thread_id)}:\n{lines}")
+    encoded = "\n".join(sections).encode(errors="replace")
+    return encoded[:_MAX_ALL_STACKS_BYTES].decode(errors="ignore")
+
+
+def _name_time_before(stack: Stack) -> str | None:
+    """Return "before" and the user's innermost line, which is the one that has called start()."""
+    for location in reversed(stack):
+        if is_user_code(location.file):
+            return f"before {name_line(location)}"
+    return None
+
+
+def _seconds_alive() -> float:
+    """Return the age of this process, or 0 if the kernel does not say."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        _, _, after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")
+        start_ticks = int(after_name.split()[_START_TIME_FIELD])
+        start_seconds = start_ticks / os.sysconf("SC_CLK_TCK")
+        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - start_seconds, 0)
+    return 0.0
+
+
+class _Startup:
+    """What is known of this process's start-up."""
+
+    def __init__(self) -> None:
+        self.torch_imported_ns = monotonic_ns()
+        """A time by which torch had been imported."""
+        self.sampler: StartupSampler | None = None
+        self.has_started = False
+        """Whether a profiler has already been given the time before its start()."""
+
+
+def _forget_in_child() -> None:
+    """Let the child of a fork account for a start-up of its own."""
+    global _startup
+    _startup = _Startup()
+
+
+_startup = _Startup()
+forget_in_child(_forget_in_child)

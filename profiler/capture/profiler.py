@@ -1,4 +1,13 @@
-"""The public face of capture. step() counts, and calls the session only at the steps that it has asked for."""
+"""The `Profiler` class, which users start, step and stop.
+
+Most calls of `step()` only count the step on a `StepClock` and, with the monitor on, write it in the journal. All else
+is the work of a `Session`, which each `start()` makes. The session sets `clock.wake` to the next step at which it has
+something to do, and `step()` calls it only from that step on.
+
+Any of these methods may be called below a compiled function, where dynamo would compile our code too. So calls into the
+session go through `call_outside_graph` there. That choice is written out at each call, since dynamo would also compile
+a helper that made it.
+"""
 
 import contextlib
 import functools
@@ -7,12 +16,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from sys import exc_info
 from threading import get_ident
 from time import monotonic_ns
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import SupportsIndex, TypeVar
 
 import torch
 
@@ -21,7 +29,7 @@ from profiler.capture.collectors.phases import require_model, time_forward
 from profiler.capture.events import Event, Events
 from profiler.capture.guard import Guard
 from profiler.capture.ledger import Capture, Ledger
-from profiler.capture.position import find_position, warn_of_absent_ranks
+from profiler.capture.position import Position, find_position, warn_of_absent_ranks
 from profiler.capture.private.exit_and_fork import HandledError, is_failure
 from profiler.capture.private.signals import absorb_signal
 from profiler.capture.private.threads import NEEDS_GIL, has_gil
@@ -40,9 +48,11 @@ from profiler.config.schema import StaticParam
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
 from profiler.records.journal_notes import STOP_WAS_CALLED
 
-T = TypeVar("T")
-C = TypeVar("C", bound=Callable[[Event], object])
+# A float holds every whole number below this one exactly.
 _MAX_STEPS = 1 << 53
+
+Batch = TypeVar("Batch")
+Callback = TypeVar("Callback", bound=Callable[[Event], object])
 
 
 class Profiler:
@@ -56,23 +66,31 @@ class Profiler:
     `config` is anything that `load_config` takes. A wrong one raises ConfigError here.
     """
 
-    # `record()` and `profiler run` change these.
+    # The subclasses behind `record()` and `profiler run` change these two.
     _publishing = PublishingOptions()
     _marks_steps = True
 
     def __init__(self, config: object = None) -> None:
         self.config = load_config(config)
-        self._clock, self._events = StepClock(), Events()
+
+        # Each start() replaces these three.
+        self._clock = StepClock()
         self._session: Session | None = None
+        self._handled_error = HandledError(None)
+
         self._is_started = False
+        self._events = Events()
         self._captures: list[Capture] = []
         self._early_triggers: list[int] = []
-        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The `steps` of each trigger() that came before the first start()."""
+        self._models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        """The attached models by id. The monitor times their forward passes."""
         self._owners = TrackedModels()
-        self._handled_error = HandledError(None)
+        """The models and optimizers whose memory is counted."""
         self._has_default_window = _is_left_at_default(self.config.static_param)
         self._undo_at_stop = contextlib.ExitStack()
-        self._lock, self._lock_owner = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._lock_owner = os.getpid()
         self._memory = MemoryProfiling(self.config.memory_profile, self._fault)
 
     @property
@@ -82,60 +100,79 @@ class Profiler:
 
     def start(self, step: int = 0) -> "Profiler":
         """Begin at global step `step`. Raises ConfigError if the config cannot work on this machine."""
-        step = _whole_number(step, "start(step=)", least=0)
-        with self._own_lock():
+        step = _require_whole_number(step, "start(step=)", minimum=0)
+        with self._lock_of_this_process():
             if not self._is_started:
                 self._start(step)
         return self
 
     def step(self) -> None:
-        """Call at the end of each step."""
+        """Mark the end of a step, which is also the beginning of the next. Call it at the end of each step."""
+        # This runs in every step of every job, so it calls no helper. Analysis looks for its name in stacks.
         if is_compiling():
             call_outside_graph(self.step)
             return
+
         clock = self._clock
-        clock.step = step = clock.step + 1
-        words, write = clock.words, clock.write
+        step = clock.step + 1
+        clock.step = step
+
+        # Tell the watcher that the step has begun. `write` is None while the monitor is off.
+        words = clock.words
+        write = clock.write
         try:
             if write is not None:
-                words[THREAD] = thread = get_ident()
-                words[STEP_BEGAN] = now = monotonic_ns()
-                write(STEP_BEGINS, 0, step, thread, now, 0)
-                if (error := exc_info()[1]) is not None:
+                thread = get_ident()
+                words[THREAD] = thread
+                now_ns = monotonic_ns()
+                words[STEP_BEGAN] = now_ns
+                write(STEP_BEGINS, 0, step, thread, now_ns, 0)
+                # A job that goes on stepping inside an `except` block has survived that exception.
+                error = exc_info()[1]
+                if error is not None:
                     self._handled_error.note_step(error)
             words[STEP] = step
         except ValueError:
             return  # stop() has just closed the journal, on another thread.
-        if step >= clock.wake and (session := self._session):
-            (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
+
+        if step < clock.wake:
+            return
+        session = self._session
+        if session:
+            call = call_directly if dynamo_callback() is None else call_outside_graph
+            call(session.advance, step)
 
     def stop(self) -> None:
         """End any open capture, and wait until every trace is published or `stop_timeout` has passed."""
-        # From a `finally` block, the job may be ending with an exception.
-        if (error := exc_info()[1]) is not None and not self._handled_error.was_survived(error):
+        # If this is called from a `finally` block, the job may be ending with an exception.
+        error = exc_info()[1]
+        if error is not None and not self._handled_error.was_survived(error):
             self._note_error(error)
         self._stop(STOP_WAS_CALLED)
 
     def trigger(self, steps: int = 1) -> None:
         """Capture the next steps. With several ranks listening, they first agree on a step about a second ahead."""
-        steps = _whole_number(steps, "trigger(steps=)", least=1)
+        steps = _require_whole_number(steps, "trigger(steps=)", minimum=1)
         if self._session and self._is_started:
             self._session.trigger(steps)
         elif self._session is None and not self._is_started:
             self._early_triggers.append(steps)
 
-    def span(self, name: str) -> Any:
-        """A named range, as a context manager or a decorator."""
+    def span(self, name: str) -> Span:
+        """Return a named range, for use as a context manager or a decorator."""
         if is_compiling():
-            return contextlib.nullcontext()
+            return contextlib.nullcontext()  # type: ignore[return-value]
         return Span(self, str(name), f"span/{name}")
 
-    def timed(self, loader: Iterable[T]) -> TimedLoader[T]:
-        """Yields the loader's batches and times the wait for each. It does not call step()."""
+    def timed(self, loader: Iterable[Batch]) -> TimedLoader[Batch]:
+        """Return an iterable that yields the loader's batches and times the wait for each. It does not call step()."""
         return TimedLoader(self, loader)
 
-    def attach(self, model: Any, optimizer: Any = None) -> None:
-        """Count their memory, and time the model's forward pass for the monitor. Nothing is put on either."""
+    def attach(self, model: object, optimizer: object = None) -> None:
+        """Count the memory of a model and its optimizer, and time the model's forward pass for the monitor.
+
+        Nothing is put on either object.
+        """
         if self._is_monitored:
             require_model(model, optimizer)
         self._owners.add(model, optimizer)
@@ -145,10 +182,10 @@ class Profiler:
                 self._time_forward(model)
 
     def metrics(self) -> dict[str, float]:
-        """The monitor's current figures on this rank. Empty while it is off."""
+        """Return the monitor's current figures on this rank. They are empty while the monitor is off."""
         return self._session.metrics() if self._session else {}
 
-    def on_event(self, callback: C) -> C:
+    def on_event(self, callback: Callback) -> Callback:
         """Call back with an `Event` on a slow step, a slowdown, a hang and a finished capture, on another thread."""
         if not callable(callback):
             raise ProfilerError(f"on_event() cannot take {callback!r}: give it a function that takes one event.")
@@ -163,26 +200,31 @@ class Profiler:
     ) -> None:
         if kind is None:
             self._stop(STOP_WAS_CALLED)
-        else:
-            self._note_error(error)
-            # Even under `strict`, the job's own exception comes before any of ours.
-            with contextlib.suppress(ProfilerError):
-                self._stop(f"the job ended with {kind.__name__}")
+            return
+        self._note_error(error)
+        # Even under `strict`, the job's own exception comes before any of ours.
+        with contextlib.suppress(ProfilerError):
+            self._stop(f"the job ended with {kind.__name__}")
 
     def __deepcopy__(self, memo: object) -> "Profiler":
-        """A model that holds the profiler may be copied, for a moving average of its weights. The copy shares it."""
+        """Share this profiler with the copy. A model that holds it may be copied, for a moving average of weights."""
         return self
 
-    def __reduce__(self) -> tuple[Callable[..., "Profiler"], tuple[Any, ...]]:
-        """In another process, or out of a checkpoint, it is a new profiler that has not been started."""
+    def __reduce__(self) -> tuple[Callable[[], "Profiler"], tuple[()]]:
+        """Pickle only the config. In another process, or out of a checkpoint, it is a new profiler, not yet started."""
         return functools.partial(type(self), self.config), ()
+
+    # Starting and stopping
 
     @property
     def _is_monitored(self) -> bool:
         return self.config.enable and self.config.monitor.enable
 
     def _start(self, step: int) -> None:
-        config, position, clock = self.config, find_position(), StepClock(step)
+        """Do the work of start(). The caller holds the lock."""
+        config = self.config
+        position = find_position()
+        clock = StepClock(step)
         warn_of_absent_ranks(config, position)
         self._handled_error = HandledError(exc_info()[1])
         if config.enable and not has_gil():
@@ -190,76 +232,109 @@ class Profiler:
                 raise ProfilerError(NEEDS_GIL)
             log.warning("%s The job goes on without profiling.", NEEDS_GIL)
             return
-        snapshots = self._memory.take(position.rank)
-        has_work = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
-        earlier, session = self._session.unfinished() if self._session else [], None
-        if has_work or snapshots or earlier:
-            ledger = Ledger(self._captures, clock, position.rank, position.world_size, config.strict, self._events.send)
-            session = Session(config, position, clock, ledger, self._publishing, snapshots, earlier)
-        self._clock, self._session, self._is_started = clock, session, True
-        if has_work:
+
+        profiles_this_rank = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
+        session = self._make_session(position, clock, profiles_this_rank)
+        self._clock = clock
+        self._session = session
+        self._is_started = True
+
+        if profiles_this_rank:
             self._undo_at_stop.callback(follow_workers())
         elif config.enable:
+            # The signal that asks for a capture may be sent to all ranks, and must not kill this one.
             self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))
-        for model in list(self._models.values()) if self._is_monitored else ():
-            self._time_forward(model)
+        if self._is_monitored:
+            for model in list(self._models.values()):
+                self._time_forward(model)
         if session:
-            self._events.open()
-            session.owners = self._owners
-            if session.driver:
-                session.driver.recorder.owners, session.driver.recorder.marks_steps = self._owners, self._marks_steps
-                session.driver.has_default_window = self._has_default_window
-            while self._early_triggers:
-                session.trigger(self._early_triggers.pop(0))
-            (call_directly if dynamo_callback() is None else call_outside_graph)(session.advance, step)
+            self._begin_session(session, step)
+
+    def _make_session(self, position: Position, clock: StepClock, profiles_this_rank: bool) -> Session | None:
+        """Return a new session, or None if it would have nothing to do on this rank."""
+        config = self.config
+        snapshots = self._memory.take(position.rank)
+        earlier_sessions = self._session.unfinished() if self._session else []
+        if not (profiles_this_rank or snapshots or earlier_sessions):
+            return None
+        ledger = Ledger(self._captures, clock, position.rank, position.world_size, config.strict, self._events.send)
+        return Session(config, position, clock, ledger, self._publishing, snapshots, earlier_sessions)
+
+    def _begin_session(self, session: Session, step: int) -> None:
+        """Hand the session what was set up before start(), and begin its first step."""
+        self._events.open()
+        session.tracked_models = self._owners
+        if session.driver:
+            session.driver.recorder.owners = self._owners
+            session.driver.recorder.marks_steps = self._marks_steps
+            session.driver.has_default_window = self._has_default_window
+        while self._early_triggers:
+            session.trigger(self._early_triggers.pop(0))
+        call = call_directly if dynamo_callback() is None else call_outside_graph
+        call(session.advance, step)
 
     def _stop(self, reason: str) -> None:
-        with self._own_lock():
-            self._is_started, session = False, self._session
+        """Stop the session, and any earlier one that could not end its capture at the time."""
+        with self._lock_of_this_process():
+            self._is_started = False
+            latest_session = self._session
             self._undo_at_stop.close()
-        if session:
-            unfinished = session.unfinished()
-            for stopping in unfinished:
-                stopping.stop(reason)
-            self._events.close()
-            for stopped in (*unfinished, session):
-                stopped.ledger.raise_if_strict()
+        if latest_session is None:
+            return
+        unfinished_sessions = latest_session.unfinished()
+        for session in unfinished_sessions:
+            session.stop(reason)
+        self._events.close()
+        for session in (*unfinished_sessions, latest_session):
+            session.ledger.raise_if_strict()
 
-    def _time_forward(self, model: Any) -> None:
-        # The model's class may refuse a new attribute.
+    def _lock_of_this_process(self) -> "threading.RLock":
+        """Return the lock of start() and stop(). A forked child gets a new one, since its copy may be held for good."""
+        if self._lock_owner != os.getpid():
+            self._lock = threading.RLock()
+            self._lock_owner = os.getpid()
+        return self._lock
+
+    def _time_forward(self, model: torch.nn.Module) -> None:
+        """Time the model's forward pass until stop(). This is guarded, since its class may refuse a new attribute."""
         Guard("Timing the forward pass").run(lambda: self._undo_at_stop.callback(time_forward(model, self._clock)))
 
     def _note_error(self, error: BaseException | None) -> None:
+        """Tell the session which exception is ending the job, if it is a failure."""
         if self._session and not self._session.is_finished and is_failure(error):
             self._session.error = error
 
-    def _own_lock(self) -> AbstractContextManager[Any]:
-        if self._lock_owner != os.getpid():  # A fork may have copied it while another thread held it.
-            self._lock, self._lock_owner = threading.RLock(), os.getpid()
-        return self._lock
-
     def _fault(self, message: str) -> None:
+        """Report a fault of memory profiling, which can come while there is no session."""
         if self._session:
             self._session.ledger.fault(message)
         else:
             log.warning("%s", message)
 
+    # What a `Span` calls: see `RangeSink`
+
     def _open_range(self, name: str) -> Callable[[], None] | None:
-        if self._clock.is_recording and (session := self._session):
-            return (call_directly if dynamo_callback() is None else call_outside_graph)(session.open_range, name)
-        return None
+        if not self._clock.is_recording:
+            return None
+        session = self._session
+        if session is None:
+            return None
+        call = call_directly if dynamo_callback() is None else call_outside_graph
+        return call(session.open_range, name)
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:
         self._clock.add_timing(timer, nanoseconds)
 
 
 def _is_left_at_default(options: StaticParam) -> bool:
-    """Whether the config says nothing of what is recorded, or when."""
+    """Return whether the config says nothing of what is recorded, or when."""
     return options == StaticParam(save_path=options.save_path, analyse_flag=options.analyse_flag)
 
 
-def _whole_number(value: Any, argument: str, least: int) -> int:
+def _require_whole_number(value: SupportsIndex, argument: str, minimum: int) -> int:
+    """Return `value` as an int, or raise a ProfilerError that names the argument."""
     with contextlib.suppress(TypeError):
-        if least <= (number := operator.index(value)) < _MAX_STEPS:
+        number = operator.index(value)
+        if minimum <= number < _MAX_STEPS:
             return number
-    raise ProfilerError(f"{argument} cannot be {value!r}: use a whole number, {least} or more.")
+    raise ProfilerError(f"{argument} cannot be {value!r}: use a whole number, {minimum} or more.")

@@ -94,6 +94,7 @@ def test_valid_json_is_never_changed_wherever_the_blocks_end(events, indent, blo
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("profiler.trace.formats.chrome.source.BLOCK_BYTES", block)
         patch.setattr(stream_module, "BLOCK_BYTES", block)
+        patch.setattr(stream_module, "_MIN_BUFFERED_BYTES", block // 2)
         found, stream = decoded(
             json.dumps({"traceEvents": events, "after": 1}, indent=indent, ensure_ascii=False).encode()
         )

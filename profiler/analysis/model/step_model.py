@@ -2,24 +2,30 @@
 
 `from_traces` builds a `StepModel` of a capture, and `from_journals` builds one of a monitored run. So a detector that
 only uses the model works for both.
+
+The code that words findings imports this module too, and starts faster without numpy. So numpy and the graph are only
+imported for type checking, or where a model is made.
 """
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
-from typing import Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
-import numpy as np
 from msgspec import structs
 
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMN, COMPUTE, columns
-from profiler.analysis.model.graph import TINY_US, Floats, Graph, Replay, Scenario
 from profiler.analysis.rank_summary import Collective, Place, RankSummary, Symptom
 from profiler.records.manifest import CoreUse
 from profiler.records.monitor_record import GpuHealth
 from profiler.trace import classify
+
+if TYPE_CHECKING:
+    from profiler.analysis.model.graph import Floats, Graph, Replay, Scenario
 
 PASSES = ("forward", "backward", "optimizer")
 
@@ -44,6 +50,8 @@ _MAX_PROFILER_COST_US = 200.0
 """The profiler's own step() and its stack samples take up to this much of a recorded step."""
 _MAX_UNMATCHED_SHARE = 0.25
 """With more of the communication unmatched across ranks, it may be waiting."""
+_MIN_STEP_US = 1e-9
+"""This stands in for a step of no length in a division."""
 
 
 @dataclass(kw_only=True)
@@ -118,6 +126,8 @@ class StepModel:
     """The share of a step by which a rank may take longer for the same work, only because its core is slow."""
 
     def __post_init__(self) -> None:
+        import numpy as np
+
         self.step_us = self.replay.step_us(self.job)
         self.times = self.graph.by_step(self.job.work)
         """The job's work by rank, step and column."""
@@ -171,12 +181,12 @@ class StepModel:
 
     def share(self, time_us: float) -> float:
         """Return that time as a share of the step, which is at most 1."""
-        return min(float(time_us) / max(self.step_us, TINY_US), 1.0)
+        return min(float(time_us) / max(self.step_us, _MIN_STEP_US), 1.0)
 
     def affected(self, times: Floats) -> list[int]:
         """Return the numbers of the ranks that have nearly as much of `times` as the worst rank."""
         is_affected = times >= thresholds.AFFECTED_SHARE * times.max()
-        return [self.ranks[index].number for index in np.flatnonzero(is_affected).tolist()]
+        return [self.ranks[index].number for index in is_affected.nonzero()[0].tolist()]
 
 
 def facts_of_trace(rank: RankSummary) -> RankFacts:

@@ -1,4 +1,4 @@
-"""`profiler analyse`."""
+"""`profiler analyse`: print the findings for traces and monitor records, and export their tables."""
 
 import enum
 import re
@@ -8,12 +8,20 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.summary import Summary
-from profiler.cli.shared import Json, analyse_and_warn, print_json, tell, warn_if_outdated
+from profiler.cli.shared import Json, analyse_and_warn, print_json, print_stderr, warn, warn_if_outdated
 from profiler.common.errors import ProfilerError
 from profiler.common.urls import is_url, set_credentials_aside
 
+_SIZE = re.compile(r"(?P<number>\d{1,18}\.?\d*(?:e\d\d?)?) *(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?")
+_POWER_OF_PREFIX = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+# A --memory-limit outside these is refused as a mistake, such as 80 without its unit.
+_MIN_MEMORY_LIMIT_BYTES = 1000
+_MAX_MEMORY_LIMIT_BYTES = 1 << 60
+
 
 class ExportType(str, enum.Enum):
+    """The values of `--export-type`."""
+
     text = "text"
     db = "db"
 
@@ -51,66 +59,33 @@ def command(
 ) -> None:
     """Say why the step is slow, and which rank is to blame."""
     path = _choose_path(path, profiler_path, mm_tool)
-    limit = None if memory_limit is None else _bytes_in(memory_limit)
-    summary = analyse_and_warn(path, max_process_number, scheduler, warns=not is_brief)
-    if limit:
-        _set_memory_limit(summary, limit)
-    warn_if_outdated(set_credentials_aside(path), summary)
+    limit_bytes = None if memory_limit is None else _parse_memory_limit(memory_limit)
+    summary = analyse_and_warn(path, max_process_number, scheduler, prints_warnings=not is_brief)
+    if limit_bytes:
+        _set_memory_limit(summary, limit_bytes)
+    shown_path = set_credentials_aside(path)
+    warn_if_outdated(shown_path, summary)
     if is_brief:
-        _print_brief(set_credentials_aside(path), summary, as_json)
+        _print_brief(shown_path, summary, as_json)
     elif as_json:
         print_json(summary)
     else:
         from profiler.report import console, terminal
 
         terminal.render(summary, console.new_console())
+    # A type that is given twice is written once.
     for kind in dict.fromkeys(export_type or ()):
-        _export(summary, kind, output or _default_output(path))
-
-
-def _bytes_in(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,18}\.?\d*(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    count = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    if not count or not 1e3 <= count < 1 << 60:
-        raise ProfilerError(
-            f"--memory-limit cannot be {text!r}. Give a size such as 80GB or 512MiB, or a number of bytes."
-        )
-    return int(count)
-
-
-def _set_memory_limit(summary: Summary, limit: int) -> None:
-    from profiler.analysis.combine import set_memory_limit
-
-    for capture in summary.captures:
-        set_memory_limit(capture, limit)
-    budgets = [rank.memory_budget for capture in summary.captures for rank in capture.ranks]
-    if not any(budget and budget.fullest_moments for budget in budgets):
-        tell("warning: What fits in that limit cannot be told. Capture with with_memory: true, and attach() the model.")
-
-
-def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
-    from profiler.analysis.loading.captures import latest_at
-    from profiler.report import brief, console
-
-    latest = latest_at(path, summary)
-    captures, runs = summary.captures[-1:], summary.runs[-1:]
-    answer = Summary(
-        warnings=[*summary.warnings, *latest.notes.values()],
-        wall_clock=latest.run.wall_clock if latest.run else summary.wall_clock,
-        captures=[latest.capture] if latest.capture else captures,
-        runs=[latest.run] if latest.run else runs,
-    )
-    if as_json:
-        print_json(brief.as_json(answer), may_indent=False)
-    else:
-        brief.render(answer, console.new_console())
+        _export(summary, kind, output or _default_export_folder(path))
 
 
 def _choose_path(path: str | None, profiler_path: str | None, config: str | None) -> str:
+    """Return the path to analyse, from whichever of the three ways to give it was used."""
     if path and profiler_path and path != profiler_path:
         raise ProfilerError("Both PATH and --profiler-path are given. Keep one of the two.")
-    if given := path or profiler_path:
-        return given
+    if path:
+        return path
+    if profiler_path:
+        return profiler_path
     if not config:
         raise ProfilerError("Nothing to analyse. Give a trace file, a capture folder or a save_path.")
     from profiler.config.loading import load_config
@@ -118,17 +93,61 @@ def _choose_path(path: str | None, profiler_path: str | None, config: str | None
     return load_config(config).static_param.save_path
 
 
-def _default_output(path: str) -> Path:
-    place = Path() if is_url(path) else Path(path).expanduser()
-    return (place.parent if place.is_file() else place) / "analysis"
+def _parse_memory_limit(text: str) -> int:
+    """Return the bytes in a size such as `80GB`, `512MiB` or `8e10`."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match:
+        base = 1024 if match["binary"] else 1000
+        limit_bytes = float(match["number"]) * base ** _POWER_OF_PREFIX[match["prefix"]]
+        if _MIN_MEMORY_LIMIT_BYTES <= limit_bytes < _MAX_MEMORY_LIMIT_BYTES:
+            return int(limit_bytes)
+    raise ProfilerError(f"--memory-limit cannot be {text!r}. Give a size such as 80GB or 512MiB, or a number of bytes.")
+
+
+def _set_memory_limit(summary: Summary, limit_bytes: int) -> None:
+    from profiler.analysis.combine import set_memory_limit
+
+    for capture in summary.captures:
+        set_memory_limit(capture, limit_bytes)
+    budgets = [rank.memory_budget for capture in summary.captures for rank in capture.ranks]
+    if not any(budget and budget.fullest_moments for budget in budgets):
+        warn("What fits in that limit cannot be told. Capture with with_memory: true, and attach() the model.")
+
+
+def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
+    """Print the answer for only the latest capture and the latest monitored run."""
+    from profiler.analysis.loading.captures import latest_at
+    from profiler.report import brief, console
+
+    latest = latest_at(path, summary)
+    answer = Summary(
+        warnings=[*summary.warnings, *latest.notes.values()],
+        wall_clock=latest.run.wall_clock if latest.run else summary.wall_clock,
+        captures=[latest.capture] if latest.capture else summary.captures[-1:],
+        runs=[latest.run] if latest.run else summary.runs[-1:],
+    )
+    if as_json:
+        print_json(brief.as_json(answer), may_indent=False)
+    else:
+        brief.render(answer, console.new_console())
+
+
+def _default_export_folder(path: str) -> Path:
+    """Return `analysis` in that folder, or beside that file. For a URL it is in the working folder."""
+    parent = Path() if is_url(path) else Path(path).expanduser()
+    if parent.is_file():
+        parent = parent.parent
+    return parent / "analysis"
 
 
 def _export(summary: Summary, kind: ExportType, folder: Path) -> None:
     from profiler.report import exports
 
     try:
-        write = exports.write_csv_files if kind is ExportType.text else exports.write_database
-        written = write(summary, folder)
+        if kind is ExportType.text:
+            files = exports.write_csv_files(summary, folder)
+        else:
+            files = exports.write_database(summary, folder)
     except OSError as error:
         raise ProfilerError(f"Cannot export to {folder} ({error}). Choose another folder with --output.") from None
-    tell(f"Wrote {', '.join(file.name for file in written)} in {folder}")
+    print_stderr(f"Wrote {', '.join(file.name for file in files)} in {folder}")

@@ -1,23 +1,20 @@
-"""`profiler bench`."""
+"""`profiler bench`: time a model on several backends, precisions and shapes."""
 
-import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from profiler.cli.shared import Json, print_json, tell
+from profiler.cli.shared import Json, print_json, print_stderr
 from profiler.common.errors import import_extra
 from profiler.storage.file_systems import require_writable
 
 if TYPE_CHECKING:
     from profiler.bench.models.results import Row
+    from profiler.bench.models.sweep import Sweep
 
-Text = str | None
-Words = list[str] | None
-Numbers = list[int] | None
-_TAKE_SEVERAL = {
+_FLAGS_WITH_SEVERAL_VALUES = {
     "--backend",
     "--provider",
     "--precision",
@@ -31,19 +28,12 @@ _TAKE_SEVERAL = {
     "--nb-threads",
     "--threads",
 }
+# Every other parameter of `command` is a key of the benchmark's options.
+_PARAMETERS_OF_THE_COMMAND_ONLY = ("file", "config", "as_json")
 
-
-def repeat_flags(arguments: list[str]) -> list[str]:
-    """`--seq-len 1 8 16` becomes the flag three times, which is how typer takes several values."""
-    spread: list[str] = []
-    flag = None
-    for before, argument in itertools.pairwise(["", *arguments]):
-        if argument.startswith("-"):
-            flag = argument if argument in _TAKE_SEVERAL else None
-        elif flag and before != flag:
-            spread.append(flag)
-        spread.append(argument)
-    return spread
+Text = str | None
+Words = list[str] | None
+Numbers = list[int] | None
 
 
 def command(
@@ -117,29 +107,60 @@ def command(
     from profiler.bench.models.options import load_options
     from profiler.bench.models.sweep import Sweep
 
-    given = {key: value for key, value in context.params.items() if key not in ("file", "config", "as_json")}
-    options = load_options(
-        config or file,
-        {key: value for key, value in given.items() if value is not False and value not in (None, (), [])},
-    )
+    options = load_options(config or file, _given_flags(context))
     import_extra("matplotlib", "bench")
     folder = Path(options.output)
     sweep = Sweep(options)
     require_writable(folder, "--output")
-    earlier = results.read_rows(folder)
-    rows: list[Row] = []
-    for row in sweep.rows(
-        lambda row: tell(
-            f"[{len(rows) + 1}/{len(sweep)}] {row.label}, batch {row.batch_size}, length {row.sequence_length}"
-        )
-    ):
-        # Written after each row, so that nothing finished is lost if an engine takes the process down.
-        rows.append(row)
-        results.write_rows(folder, earlier + rows)
-        results.write_csv_files(earlier + rows, folder)
+    rows = _run_sweep(sweep, folder)
     results.write_chart(rows, folder)
-    print_json(results.Results(rows=rows)) if as_json else results.render(rows)
-    if as_json and rows[0].task == "text-generation":
-        tell(results.what_is_timed(rows[0]))
-    tell(f"Results are in {folder}")
+    if as_json:
+        print_json(results.Results(rows=rows))
+        if rows[0].task == "text-generation":
+            print_stderr(results.what_is_timed(rows[0]))
+    else:
+        results.render(rows)
+    print_stderr(f"Results are in {folder}")
     raise typer.Exit(1 if any(row.error for row in rows) else 0)
+
+
+def repeat_flags(arguments: list[str]) -> list[str]:
+    """Turn `--seq-len 1 8` into `--seq-len 1 --seq-len 8`, which is how typer takes several values."""
+    expanded: list[str] = []
+    flag = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            flag = argument if argument in _FLAGS_WITH_SEVERAL_VALUES else None
+        elif flag and expanded[-1] != flag:
+            expanded.append(flag)
+        expanded.append(argument)
+    return expanded
+
+
+def _given_flags(context: typer.Context) -> dict[str, Any]:
+    """Return the options that the command line gives. The others must not override the YAML file."""
+    flags = {}
+    for key, value in context.params.items():
+        is_left_out = value is False or value in (None, (), [])
+        if key not in _PARAMETERS_OF_THE_COMMAND_ONLY and not is_left_out:
+            flags[key] = value
+    return flags
+
+
+def _run_sweep(sweep: "Sweep", folder: Path) -> list["Row"]:
+    """Measure every row, add it to the results that `folder` already holds, and return the new rows."""
+    from profiler.bench.models import results
+
+    earlier_rows = results.read_rows(folder)
+    rows: list[Row] = []
+
+    def announce(row: "Row") -> None:
+        progress = f"[{len(rows) + 1}/{len(sweep)}]"
+        print_stderr(f"{progress} {row.label}, batch {row.batch_size}, length {row.sequence_length}")
+
+    for row in sweep.rows(announce):
+        rows.append(row)
+        # The files are written after each row, so that nothing finished is lost if an engine takes the process down.
+        results.write_rows(folder, earlier_rows + rows)
+        results.write_csv_files(earlier_rows + rows, folder)
+    return rows

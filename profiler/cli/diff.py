@@ -1,6 +1,6 @@
-"""`profiler diff`."""
+"""`profiler diff`: compare the latest captures, monitored runs or memory snapshots at two paths."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from profiler.analysis.diff import (
     latest_snapshot,
 )
 from profiler.analysis.loading.captures import Latest, latest_at
-from profiler.cli.shared import Gate, Json, analyse_and_warn, leave, print_json, require_percent, tell
+from profiler.cli.shared import Gate, Json, analyse_and_warn, exit_with, print_json, print_stderr, require_percent, warn
 from profiler.common.errors import CannotTellError, ProfilerError
 from profiler.common.urls import set_credentials_aside
 from profiler.report import console, terminal
@@ -40,87 +40,110 @@ def command(
 ) -> None:
     """Show whether B is slower or faster than A, and why."""
     require_percent("--fail-above", fail_above)
-    paths = [set_credentials_aside(path) for path in (before, after)]
-    summaries = list(map(analyse_and_warn, paths))
-    sides = list(map(latest_at, paths, summaries))
-    old, new = (latest_snapshot(summary.captures) for summary in summaries)
-    if old and new and not monitor and not all(side.capture or side.run for side in sides):
-        _compare_snapshots(diff_snapshots(old, new), fail_above, as_json)
+    old_path = set_credentials_aside(before)
+    new_path = set_credentials_aside(after)
+    old_summary = analyse_and_warn(old_path)
+    new_summary = analyse_and_warn(new_path)
+    old = latest_at(old_path, old_summary)
+    new = latest_at(new_path, new_summary)
+
+    old_snapshot = latest_snapshot(old_summary.captures)
+    new_snapshot = latest_snapshot(new_summary.captures)
+    both_have_steps = all(side.capture or side.run for side in (old, new))
+    if old_snapshot and new_snapshot and not monitor and not both_have_steps:
+        _report_snapshots(diff_snapshots(old_snapshot, new_snapshot), fail_above, as_json)
         return
+
     try:
-        diff = _compare(sides, monitor)
+        diff = _diff_steps(old, new, wants_runs=monitor)
     except CannotTellError as error:
         if fail_above is None:
             raise
-        leave(Gate.CANNOT_TELL, f"--fail-above cannot tell. {error}")
-    for warning in diff.warnings:
-        tell(f"warning: {warning}")
-    if as_json:
-        print_json(diff)
-    else:
-        terminal.render_diff(diff, console.new_console())
-    if fail_above is not None:
-        leave(*_judge(diff, fail_above))
+        exit_with(Gate.CANNOT_TELL, f"--fail-above cannot tell. {error}")
+    _report_steps(diff, fail_above, as_json)
 
 
-def _compare_snapshots(diff: SnapshotDiff, limit: float | None, as_json: bool) -> None:
-    if as_json:
-        print_json(diff)
-    else:
-        terminal.render_snapshots(diff, console.new_console())
-    if limit is not None:
-        gate = Gate.FAILS if diff.change_percent > limit else Gate.PASSES
-        leave(gate, f"B's peak differs from A's by {diff.change_percent:+.1f}%, against --fail-above {limit:g}.")
-
-
-def _compare(sides: list[Latest], wants_runs: bool) -> Diff:
-    old, new = sides
+def _diff_steps(old: Latest, new: Latest, wants_runs: bool) -> Diff:
+    """Compare the captures, or the monitored runs if those are asked for or only they are up to date."""
+    sides = (old, new)
     have_captures = all(side.capture and "capture" not in side.outdated for side in sides)
     have_runs = all(side.run and "run" not in side.outdated for side in sides)
-    kind = "run" if wants_runs or (have_runs and not have_captures) else "capture"
+    kind: Literal["capture", "run"] = "run" if wants_runs or (have_runs and not have_captures) else "capture"
     for side in sides:
         if kind in side.notes:
-            tell(side.notes[kind])
+            print_stderr(side.notes[kind])
         if kind == "run" and "capture" in side.outdated and not wants_runs:
-            tell(f"{side.outdated['capture']} Comparing the monitored runs instead.")
-    if kind == "run" and old.run and new.run:
-        diff = diff_runs(old.run, new.run)
-    elif kind == "run":
-        path = new.path if old.run else old.path
-        if (new if old.run else old).has_unreadable_files:
-            raise CannotTellError(f"{path} holds no monitor record that can be read.")
-        raise ProfilerError(f"{path} holds no monitored run. Set monitor.enable, and give the job's save_path.")
-    elif old.capture and new.capture:
-        diff = diff_captures(old.capture, new.capture)
-        if have_runs and diff.outcome == "too_few_steps":
-            tell("Both jobs were monitored too. --monitor compares all of their steps.")
-    elif (lacking := new if old.capture else old).run:
-        raise CannotTellError(
-            f"{lacking.path} holds a monitored run but no capture, and the other holds no monitored run. Capture "
-            "both, or set monitor.enable in both."
-        )
+            print_stderr(f"{side.outdated['capture']} Comparing the monitored runs instead.")
+    if kind == "run":
+        diff = _diff_latest_runs(old, new)
     else:
-        raise ProfilerError(f"{lacking.path} holds no trace with a timeline. Give a trace file or a capture folder.")
+        diff = _diff_latest_captures(old, new)
+        if have_runs and diff.outcome == "too_few_steps":
+            print_stderr("Both jobs were monitored too. --monitor compares all of their steps.")
     outdated = [side.outdated[kind] for side in sides if kind in side.outdated]
     return replace(diff, warnings=outdated + diff.warnings, unfit=outdated + diff.unfit)
 
 
-def _judge(diff: Diff, limit: float) -> tuple[Gate, str]:
-    gate = f"--fail-above {limit:g}"
+def _diff_latest_runs(old: Latest, new: Latest) -> Diff:
+    if old.run and new.run:
+        return diff_runs(old.run, new.run)
+    lacking = new if old.run else old
+    if lacking.has_unreadable_files:
+        raise CannotTellError(f"{lacking.path} holds no monitor record that can be read.")
+    raise ProfilerError(f"{lacking.path} holds no monitored run. Set monitor.enable, and give the job's save_path.")
+
+
+def _diff_latest_captures(old: Latest, new: Latest) -> Diff:
+    if old.capture and new.capture:
+        return diff_captures(old.capture, new.capture)
+    lacking = new if old.capture else old
+    if lacking.run:
+        raise CannotTellError(
+            f"{lacking.path} holds a monitored run but no capture, and the other holds no monitored run. Capture "
+            "both, or set monitor.enable in both."
+        )
+    raise ProfilerError(f"{lacking.path} holds no trace with a timeline. Give a trace file or a capture folder.")
+
+
+def _report_snapshots(diff: SnapshotDiff, limit_percent: float | None, as_json: bool) -> None:
+    """Print the difference in memory. With a limit, exit with the gate's status."""
+    if as_json:
+        print_json(diff)
+    else:
+        terminal.render_snapshots(diff, console.new_console())
+    if limit_percent is not None:
+        status = Gate.FAILS if diff.change_percent > limit_percent else Gate.PASSES
+        reason = f"B's peak differs from A's by {diff.change_percent:+.1f}%, against --fail-above {limit_percent:g}."
+        exit_with(status, reason)
+
+
+def _report_steps(diff: Diff, limit_percent: float | None, as_json: bool) -> None:
+    """Print the difference in time. With a limit, exit with the gate's status."""
+    for warning in diff.warnings:
+        warn(warning)
+    if as_json:
+        print_json(diff)
+    else:
+        terminal.render_diff(diff, console.new_console())
+    if limit_percent is not None:
+        status, reason = _judge(diff, limit_percent)
+        exit_with(status, reason)
+
+
+def _judge(diff: Diff, limit_percent: float) -> tuple[Gate, str]:
+    """Return the exit status for --fail-above, and the sentence that gives the reason."""
+    option = f"--fail-above {limit_percent:g}"
     if diff.unfit:
-        return Gate.CANNOT_TELL, f"{gate} cannot tell. {' '.join(diff.unfit)}"
+        return Gate.CANNOT_TELL, f"{option} cannot tell. {' '.join(diff.unfit)}"
     if diff.low_percent is None or diff.high_percent is None:
-        return Gate.CANNOT_TELL, f"{gate} cannot tell, since there are too few steps. Capture about 20 of each."
-    if diff.low_percent > limit:
-        return Gate.FAILS, f"B is at least {diff.low_percent:.1f}% slower than A, which is above {gate}."
-    if diff.high_percent > limit:
-        return (
-            Gate.CANNOT_TELL,
-            f"{gate} cannot tell: B may be up to {diff.high_percent:.1f}% slower. {TRY_COMPARE}",
-        )
-    if diff.recurring_percent > limit:
+        return Gate.CANNOT_TELL, f"{option} cannot tell, since there are too few steps. Capture about 20 of each."
+    if diff.low_percent > limit_percent:
+        return Gate.FAILS, f"B is at least {diff.low_percent:.1f}% slower than A, which is above {option}."
+    if diff.high_percent > limit_percent:
+        return Gate.CANNOT_TELL, f"{option} cannot tell: B may be up to {diff.high_percent:.1f}% slower. {TRY_COMPARE}"
+    if diff.recurring_percent > limit_percent:
         return Gate.CANNOT_TELL, (
-            f"{gate} cannot tell. B's mean step is {diff.step.change_percent:.0f}% longer, from too few slow steps to "
-            "tell them from chance. Capture more, or use --monitor."
+            f"{option} cannot tell. B's mean step is {diff.step.change_percent:.0f}% longer, from too few slow steps "
+            "to tell them from chance. Capture more, or use --monitor."
         )
-    return Gate.PASSES, f"{gate} passes: B is at most {max(diff.high_percent, 0):.1f}% slower than A."
+    return Gate.PASSES, f"{option} passes: B is at most {max(diff.high_percent, 0):.1f}% slower than A."

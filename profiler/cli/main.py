@@ -1,4 +1,4 @@
-"""Builds the command line, and turns every user's error into one message and exit status 2."""
+"""The entry point: it builds the command line, and turns every user's error into one message and exit status 2."""
 
 import importlib
 import io
@@ -11,6 +11,7 @@ from profiler import __version__
 from profiler.common.errors import ProfilerError
 from profiler.common.urls import set_credentials_aside, without_secrets
 
+# Each is the name of a module in this package. `--help` lists them in this order.
 COMMANDS = (
     "demo",
     "check",
@@ -28,11 +29,36 @@ COMMANDS = (
     "compare",
 )
 ALIASES = {"analyze": "analyse"}
-_TAKE_URLS = ("analyse", "analyze", "diff", "merge", "report", "view", "recover")
+_COMMANDS_THAT_TAKE_URLS = ("analyse", "analyze", "diff", "merge", "report", "view", "recover")
+_USER_ERROR_STATUS = 2
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command that `arguments` name, which by default are those of this process."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    # A command can append to this list, which it gets as `context.obj`.
+    deferred_actions: list[Callable[[], None]] = []
+    try:
+        _dispatch(arguments, deferred_actions)
+    except (ProfilerError, OSError) as error:
+        from profiler.report.console import strip_control_codes
+
+        print(f"error: {strip_control_codes(without_secrets(str(error)))}", file=sys.stderr)
+        sys.exit(_USER_ERROR_STATUS)
+    except SystemExit as exit_request:
+        if exit_request.code or not deferred_actions:
+            raise
+    # A user's script runs outside our handlers and typer's, so that its errors and exit status stay its own.
+    for action in deferred_actions:
+        action()
 
 
 def build_app(first_argument: str) -> typer.Typer:
-    """Only the command that was asked for is imported, which is much of a short command's time."""
+    """Return an app with only the command that `first_argument` names, or with all of them if it names none.
+
+    Imports are much of a short command's time, so the other commands are not imported.
+    """
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -47,39 +73,31 @@ def build_app(first_argument: str) -> typer.Typer:
         if version:
             print(f"step-profiler {__version__}")
 
-    for name in [first_argument] if first_argument in (*COMMANDS, *ALIASES) else COMMANDS:
+    is_command = first_argument in COMMANDS or first_argument in ALIASES
+    names = (first_argument,) if is_command else COMMANDS
+    for name in names:
         module = importlib.import_module(f"profiler.cli.{ALIASES.get(name, name)}")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     return app
 
 
-def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    afterwards: list[Callable[[], None]] = []
-    try:
-        _dispatch(arguments[0] if arguments else "", arguments, afterwards)
-    except (ProfilerError, OSError) as error:
-        from profiler.report.console import strip_control_codes
-
-        print(f"error: {strip_control_codes(without_secrets(str(error)))}", file=sys.stderr)
-        sys.exit(2)
-    except SystemExit as ending:
-        if ending.code or not afterwards:
-            raise
-    # A user's script runs outside our handlers and typer's, so that its errors and exit status stay its own.
-    for action in afterwards:
-        action()
-
-
-def _dispatch(name: str, arguments: list[str], afterwards: list[Callable[[], None]]) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if name != "run" and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    if name in _TAKE_URLS:
-        # A message about a wrong call repeats the arguments.
-        arguments = [one if one.startswith("-") else set_credentials_aside(one) for one in arguments]
+def _dispatch(arguments: list[str], deferred_actions: list[Callable[[], None]]) -> None:
+    name = arguments[0] if arguments else ""
+    # Under `profiler run` the streams are the script's, so they stay as they are.
+    if name != "run":
+        _escape_unencodable_output()
+    if name in _COMMANDS_THAT_TAKE_URLS:
+        # A message about a wrong call repeats the arguments, so they must hold no credentials.
+        arguments = [word if word.startswith("-") else set_credentials_aside(word) for word in arguments]
     if name == "bench":
         from profiler.cli.bench import repeat_flags
 
         arguments = repeat_flags(arguments)
-    build_app(name)(args=arguments, prog_name="profiler", obj=afterwards)
+    app = build_app(name)
+    app(args=arguments, prog_name="profiler", obj=deferred_actions)
+
+
+def _escape_unencodable_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""`profiler recover`."""
+"""`profiler recover`: finish the work of the worker and the watcher, after they were killed with their job."""
 
 import contextlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.shared import tell
+from profiler.cli.shared import print_stderr
 from profiler.common.errors import ProfilerError, describe, require_linux
 from profiler.common.urls import is_url
 from profiler.records.manifest import read_manifest
@@ -19,64 +19,87 @@ def command(
 ) -> None:
     """Publish what a killed job left behind: its exports, and the last steps in its journal."""
     require_linux()
+    save_path = file_systems.absolute(path)
+    roots = [folder for folder in (Path(save_path), *default_stagings(save_path)) if folder.is_dir()]
+    if not roots and not is_url(save_path):
+        raise ProfilerError(f"{save_path} is not a folder. Give the job's save_path.")
+    successes = _publish_exports(roots)
+    successes += _recover_journals(roots)
+    successes += _deliver_folders(_staged_folders(roots, save_path))
+    if not successes:
+        print_stderr("Nothing is left unfinished on this machine. If the job set staging_path, give that folder.")
+    raise typer.Exit(0 if all(successes) else 1)
+
+
+def _publish_exports(roots: list[Path]) -> list[bool]:
+    """Publish each unfinished export, and return for each whether that worked."""
     from profiler.worker.pipeline import finish_all, unfinished_below
 
-    place = file_systems.absolute(path)
-    folders = [folder for folder in (Path(place), *default_stagings(place)) if folder.is_dir()]
-    if not folders and not is_url(place):
-        raise ProfilerError(f"{place} is not a folder. Give the job's save_path.")
-    exports = [files for folder in folders for files in unfinished_below(folder)]
+    exports = [files for root in roots for files in unfinished_below(root)]
     errors = finish_all(exports)
     for files in exports:
         if files in errors:
-            tell(f"error: {files.manifest}: {errors[files]}.")
+            print_stderr(f"error: {files.manifest}: {errors[files]}.")
         elif files.manifest.exists():
-            print(f"{read_manifest(files.manifest).destination or files.folder}/{files.trace.name}")
-    outcomes = [*_read_journals(folders), *_deliver_folders(_staged_folders(folders, place))]
-    if not exports and not outcomes:
-        tell("Nothing is left unfinished on this machine. If the job set staging_path, give that folder.")
-    raise typer.Exit(1 if errors or not all(outcomes) else 0)
+            folder = read_manifest(files.manifest).destination or files.folder
+            print(f"{folder}/{files.trace.name}")
+    return [files not in errors for files in exports]
 
 
-def _read_journals(roots: list[Path]) -> list[bool]:
-    """For each whose job and watcher are both gone, whether its record could be written."""
+def _recover_journals(roots: list[Path]) -> list[bool]:
+    """Write the record of each journal whose job and watcher are both gone, and return for each whether that worked."""
     from profiler.records.journal import open_if_abandoned
     from profiler.watcher.main import recover_journal
 
-    outcomes = []
-    for path in sorted(path for root in roots for path in root.glob(f"*{JOURNAL_SUFFIX}")):
+    paths = sorted(path for root in roots for path in root.glob(f"*{JOURNAL_SUFFIX}"))
+    successes = []
+    for path in paths:
         try:
-            if journal := open_if_abandoned(path):
+            journal = open_if_abandoned(path)
+            if journal:
                 with contextlib.closing(journal):
                     print(recover_journal(journal))
-                outcomes.append(True)
+                successes.append(True)
         except (OSError, ProfilerError) as error:
-            tell(f"error: {path}: {describe(error)}")
-            outcomes.append(False)
-    return outcomes
+            print_stderr(f"error: {path}: {describe(error)}")
+            successes.append(False)
+    return successes
 
 
-def _staged_folders(roots: list[Path], place: str) -> dict[Path, str]:
-    """The monitor's folders and vendors' output, with their destinations."""
-    staged = {folder: destination for root in roots for folder, destination in noted_destinations(root).items()}
-    # The first release left no notes. Its monitor's folders are bound for the save_path that was given.
+def _staged_folders(roots: list[Path], save_path: str) -> dict[Path, str]:
+    """Return the destination of each staged folder of the monitor, or of a vendor's output."""
+    destinations: dict[Path, str] = {}
     for root in roots:
-        for folder in set(root.glob(f"{MONITOR_FOLDER}/*/rank*")) - set(staged) if str(root) != place else ():
-            staged[folder] = f"{place}/{folder.relative_to(root)}"
-    return staged
+        destinations.update(noted_destinations(root))
+    for folder, destination in _first_release_destinations(roots, save_path).items():
+        destinations.setdefault(folder, destination)
+    return destinations
 
 
-def _deliver_folders(staged: dict[Path, str]) -> list[bool]:
-    """For each that had something new, whether it arrived. The local files stay, since a job may still add to them."""
+def _first_release_destinations(roots: list[Path], save_path: str) -> dict[Path, str]:
+    """Return the staged monitor folders as bound for `save_path`, since the first release noted no destinations."""
+    destinations = {}
+    for root in roots:
+        if str(root) != save_path:
+            for folder in root.glob(f"{MONITOR_FOLDER}/*/rank*"):
+                destinations[folder] = f"{save_path}/{folder.relative_to(root)}"
+    return destinations
+
+
+def _deliver_folders(destinations: dict[Path, str]) -> list[bool]:
+    """Copy each folder that has something new, and return for each whether it arrived.
+
+    The local files stay, since a job may still add to them.
+    """
     from profiler.worker.delivery import deliver_folder
 
-    delivered = []
-    for folder, destination in staged.items():
+    successes = []
+    for folder, destination in destinations.items():
         try:
             if deliver_folder(folder, destination, only_changed=True):
                 print(destination)
-                delivered.append(True)
+                successes.append(True)
         except ProfilerError as error:
-            tell(f"error: {folder}: {error}.")
-            delivered.append(False)
-    return delivered
+            print_stderr(f"error: {folder}: {error}.")
+            successes.append(False)
+    return successes

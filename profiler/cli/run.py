@@ -1,22 +1,16 @@
-"""`profiler run`."""
+"""`profiler run`: load the config, and hand the user's script to the launcher, which profiles it unchanged."""
 
-import enum
 import os
 from typing import Annotated
 
 import typer
 
-from profiler.cli.shared import Overrides
+from profiler.cli.shared import Overrides, StepOn
 from profiler.config.loading import CONFIG_VARIABLE, load_config
-from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP
 
-# Everything from the script's name on is the script's.
+# Typer's settings for this command. Everything from the script's name on is the script's.
 CONTEXT = {"allow_interspersed_args": False}
-
-
-class StepOn(str, enum.Enum):
-    optimizer = "optimizer"
-    forward = "forward"
+_WINDOW_KEYS = ("start_step", "end_step", "every")
 
 
 def command(
@@ -49,16 +43,28 @@ def command(
     """Profile a script without changing it."""
     from profiler.integrations.launcher import Launcher
 
-    gives_answer = config is None and not os.environ.get(CONFIG_VARIABLE)
-    settings = [*_defaults(overrides or []), *(overrides or ())] if gives_answer else overrides or []
-    launcher = Launcher(
-        load_config(config, settings), program, is_module, step_on is StepOn.forward, only, gives_answer
-    )
+    overrides = overrides or []
+    prints_answer = config is None and not os.environ.get(CONFIG_VARIABLE)
+    if prints_answer:
+        overrides = [*_default_overrides(overrides), *overrides]
+    on_forward = step_on is StepOn.forward
+    launcher = Launcher(load_config(config, overrides), program, is_module, on_forward, only, prints_answer)
+    # `main` calls this once typer has returned.
     context.obj.append(launcher.run)
 
 
-def _defaults(overrides: list[str]) -> list[str]:
-    """Without a config, the job is monitored and captured early, unless an override says when."""
-    keys = {override.partition("=")[0].strip().rpartition(".")[2] for override in overrides}
-    window = [f"static_param.start_step={FIRST_STEP}", f"static_param.end_step={FIRST_STEP + CAPTURED_STEPS}"]
-    return ["monitor.enable=true", *window * keys.isdisjoint(("start_step", "end_step", "every"))]
+def _default_overrides(overrides: list[str]) -> list[str]:
+    """Return the settings for a job without a config: it is monitored, and captured early unless the user says when."""
+    from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP
+
+    defaults = ["monitor.enable=true"]
+    if not any(_last_key(override) in _WINDOW_KEYS for override in overrides):
+        defaults.append(f"static_param.start_step={FIRST_STEP}")
+        defaults.append(f"static_param.end_step={FIRST_STEP + CAPTURED_STEPS}")
+    return defaults
+
+
+def _last_key(override: str) -> str:
+    """Return `every` for `static_param.every=100`."""
+    dotted_key = override.partition("=")[0].strip()
+    return dotted_key.rpartition(".")[2]

@@ -1,27 +1,29 @@
-"""
-Find the job that a control folder belongs to.
+"""What several commands have in common: options, output, the exit status for CI, and finding a running job.
 
-The exit status of a command that CI relies on. Status 2 is a wrong call, as everywhere.
-
-Arguments and output that several commands have in common.
+Every command imports this file, so what only some of them need is imported inside the functions.
 """
 
 import contextlib
 import enum
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, Annotated, BinaryIO, NoReturn
 
 import msgspec
 import typer
 
-from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
 from profiler.common.errors import ProfilerError
 from profiler.common.urls import set_credentials_aside
-from profiler.records.control import JobChannel, find_jobs
-from profiler.storage import file_systems
-from profiler.storage.outputs import OutputKind, is_stream, open_output
+
+if TYPE_CHECKING:
+    from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
+    from profiler.records.control import JobChannel
+    from profiler.storage.outputs import OutputKind
+
+# A control folder keeps every job that has used it. Only this many of the latest are checked for signs of life.
+_MAX_JOBS_CHECKED = 16
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TracePath = Annotated[
@@ -36,24 +38,62 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as static_param.level=level2. Repeatable."),
 ]
+ControlFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The job's control folder (dynamic_param.config_path), or its save_path.")
+]
+JobName = Annotated[str | None, typer.Option("--job", help="The run name, if several jobs share the folder.")]
+
+
+class StepOn(str, enum.Enum):
+    """The values of `--step-on`, which says what call ends a step."""
+
+    optimizer = "optimizer"
+    forward = "forward"
+
+
+class Gate(enum.IntEnum):
+    """The exit status of a command that CI relies on. Status 2 is a wrong call, as everywhere."""
+
+    PASSES = 0
+    FAILS = 1
+    CANNOT_TELL = 3
+
+
+def exit_with(status: Gate, reason: str) -> NoReturn:
+    """Print the reason to standard error, and end the command with that status."""
+    print_stderr(reason)
+    raise typer.Exit(int(status))
+
+
+def require_percent(option: str, percent: float | None) -> None:
+    """Raise ProfilerError if the option is given, and is negative or not finite."""
+    if percent is not None and not 0 <= percent < math.inf:
+        raise ProfilerError(f"{option} cannot be {percent}: use a percentage, 0 or more.")
 
 
 def print_json(value: object, may_indent: bool = True) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value), indent=1 if may_indent and sys.stdout.isatty() else -1)
+    """Print `value` to standard output as JSON, which is indented only on a terminal."""
+    # To msgspec, a negative indent means one line without spaces.
+    indent = 1 if may_indent and sys.stdout.isatty() else -1
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent)
     sys.stdout.flush()
     sys.stdout.buffer.write(text + b"\n")
 
 
-def tell(message: str) -> None:
-    """Progress and warnings go to standard error."""
+def print_stderr(message: str) -> None:
+    """Print progress or a warning to standard error, without any control codes of the terminal."""
     from profiler.report.console import strip_control_codes
 
     print(strip_control_codes(message), file=sys.stderr, flush=True)
 
 
+def warn(message: str) -> None:
+    print_stderr(f"warning: {message}")
+
+
 @contextlib.contextmanager
 def progress_bar(activity: str) -> Iterator[Callable[[float], None] | None]:
-    """On a terminal, yields what takes the fraction that is done."""
+    """Show a bar, and yield a function that takes the fraction that is done. Without a terminal, yield None."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -66,31 +106,11 @@ def progress_bar(activity: str) -> Iterator[Callable[[float], None] | None]:
         yield lambda fraction: bar.update(task, completed=fraction)
 
 
-def analyse_and_warn(
-    path: str, processes: int | None = None, scheduler: str | None = None, warns: bool = True
-) -> Summary:
-    from profiler.analysis.loading.collect import collect_summary
+def write_output(output: str, kind: "OutputKind", inputs: list[str], write: Callable[[BinaryIO], object]) -> None:
+    """Call `write` with the open output file. Then print its name, unless it is a stream that this could spoil."""
+    from profiler.storage import file_systems
+    from profiler.storage.outputs import is_stream, open_output
 
-    with progress_bar("Reading traces") as progress:
-        summary = collect_summary(path, processes, scheduler, progress)
-    parts: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
-    for text in [*summary.warnings, *(f"{one.name}: {text}" for one in parts for text in one.warnings)] * warns:
-        tell(f"warning: {text}")
-    return summary
-
-
-def warn_if_outdated(path: str, summary: Summary) -> None:
-    from profiler.analysis.loading.captures import latest_at
-
-    latest = latest_at(path, summary)
-    # A latest run that has left either of the two is in the answer.
-    if len(latest.outdated) == sum(map(bool, (latest.capture, latest.run))):
-        for text in list(latest.outdated.values())[:1]:
-            tell(f"warning: {text}")
-
-
-def write_output(output: str, kind: OutputKind, inputs: list[str], write: Callable[[BinaryIO], object]) -> None:
-    """Prints the file's name, unless it is a stream that this could spoil."""
     target = file_systems.absolute(output)
     try:
         with open_output(target, kind, map(file_systems.absolute, inputs)) as file:
@@ -101,48 +121,68 @@ def write_output(output: str, kind: OutputKind, inputs: list[str], write: Callab
         print(output)
 
 
-class Gate(enum.IntEnum):
-    PASSES = 0
-    FAILS = 1
-    CANNOT_TELL = 3
+def analyse_and_warn(
+    path: str, processes: int | None = None, scheduler: str | None = None, prints_warnings: bool = True
+) -> "Summary":
+    """Analyse everything at `path` behind a progress bar, and print the warnings to standard error."""
+    from profiler.analysis.loading.collect import collect_summary
+
+    with progress_bar("Reading traces") as progress:
+        summary = collect_summary(path, processes, scheduler, progress)
+    if prints_warnings:
+        for warning in summary.warnings:
+            warn(warning)
+        parts: list[CaptureSummary | MonitoredRun] = [*summary.captures, *summary.runs]
+        for part in parts:
+            for warning in part.warnings:
+                warn(f"{part.name}: {warning}")
+    return summary
 
 
-def require_percent(option: str, percent: float | None) -> None:
-    if percent is not None and not 0 <= percent < float("inf"):
-        raise ProfilerError(f"{option} cannot be {percent}: use a percentage, 0 or more.")
+def warn_if_outdated(path: str, summary: "Summary") -> None:
+    """Warn if the latest run at `path` has left neither a capture nor a monitor record, so that the answer is old."""
+    from profiler.analysis.loading.captures import latest_at
+
+    latest = latest_at(path, summary)
+    present = [part for part in (latest.capture, latest.run) if part]
+    # A latest run that has left either of the two is in the answer.
+    if present and len(latest.outdated) == len(present):
+        warn(next(iter(latest.outdated.values())))
 
 
-def leave(status: Gate, reason: str) -> NoReturn:
-    tell(reason)
-    raise typer.Exit(int(status))
+def running_jobs(folder: Path, name: str | None) -> list["JobChannel"]:
+    """Return the jobs of a control folder that have a live rank. If `name` is given, only that run counts."""
+    running = []
+    for job in _jobs_named(folder, name)[-_MAX_JOBS_CHECKED:]:
+        if any(status.alive for status in job.read_statuses().values()):
+            running.append(job)
+    return running
 
 
-ControlFolder = Annotated[
-    Path, typer.Argument(metavar="DIR", help="The job's control folder (dynamic_param.config_path), or its save_path.")
-]
-JobName = Annotated[str | None, typer.Option("--job", help="The run name, if several jobs share the folder.")]
-_JOBS_CHECKED = 16
-
-
-def running_jobs(folder: Path, name: str | None) -> list[JobChannel]:
-    jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
-    return [job for job in jobs[-_JOBS_CHECKED:] if any(seen.alive for seen in job.read_statuses().values())]
-
-
-def choose_job(folder: Path, name: str | None, must_be_running: bool) -> JobChannel:
-    jobs = [job for job in find_jobs(folder.expanduser()) if name in (None, job.run)]
+def choose_job(folder: Path, name: str | None, must_be_running: bool) -> "JobChannel":
+    """Return the one running job of a control folder, or else the latest if it need not be running."""
+    jobs = _jobs_named(folder, name)
     if len(jobs) == 1 and not must_be_running:
         return jobs[0]
     running = running_jobs(folder, name)
     if len(running) > 1:
+        names = ", ".join(job.run for job in running)
+        raise ProfilerError(f"Several jobs are listening in {folder}: {names}. Choose one with --job.")
+    if not jobs:
         raise ProfilerError(
-            f"Several jobs are listening in {folder}: {', '.join(job.run for job in running)}. Choose one with --job."
+            f"No job is listening in {folder}. "
+            "Give the folder in dynamic_param.config_path of a job with profile_type: dynamic or the monitor."
         )
-    if not jobs or (must_be_running and not running):
-        cause = (
-            f"The last one, {jobs[-1].run}, has stopped or gone silent."
-            if jobs
-            else "Give the folder in dynamic_param.config_path of a job with profile_type: dynamic or the monitor."
+    if running:
+        return running[0]
+    if must_be_running:
+        raise ProfilerError(
+            f"No job is listening in {folder}. The last one, {jobs[-1].run}, has stopped or gone silent."
         )
-        raise ProfilerError(f"No job is listening in {folder}. {cause}")
-    return (running or jobs)[-1]
+    return jobs[-1]
+
+
+def _jobs_named(folder: Path, name: str | None) -> list["JobChannel"]:
+    from profiler.records.control import find_jobs
+
+    return [job for job in find_jobs(folder.expanduser()) if name is None or job.run == name]

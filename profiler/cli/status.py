@@ -1,4 +1,4 @@
-"""`profiler status`."""
+"""`profiler status`: show the state of a running job, once or continually, as text, JSON or Prometheus metrics."""
 
 import contextlib
 import gc
@@ -14,16 +14,30 @@ from typing import Annotated
 import typer
 
 from profiler.analysis.loading.job_status import JobStatus, read_job_status, status_before_start
-from profiler.cli.shared import ControlFolder, Gate, JobName, Json, choose_job, leave, print_json, running_jobs, tell
+from profiler.cli.shared import (
+    ControlFolder,
+    Gate,
+    JobName,
+    Json,
+    choose_job,
+    exit_with,
+    print_json,
+    print_stderr,
+    running_jobs,
+)
 from profiler.common.errors import ProfilerError, describe
 from profiler.records.control import find_starting
 from profiler.report import status_terminal
 from profiler.report.console import new_console
 from profiler.storage.outputs import OutputKind, open_output
 
-_METRICS = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
-_WATCH_SECONDS, _FIRST_ATTEMPTS = 2.0, 15
-_ADDRESS = re.compile(r"(?:\[?([^/]*?)\]?:)?(\d+)")
+_WATCH_SECONDS = 2.0
+# --watch looks this many times for a job that is not there yet, which takes half a minute.
+_FIRST_READ_ATTEMPTS = 15
+_ADDRESS = re.compile(r"(?:\[?(?P<host>[^/]*?)\]?:)?(?P<port>\d+)")
+_DEFAULT_HOST = "127.0.0.1"
+_METRICS_FILE = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
+_JSON_FIELDS = ("job", "state", "verdict", "ranks", "findings", "warnings", "mfu", "wall_clock")
 
 
 def command(
@@ -38,114 +52,138 @@ def command(
     ] = None,
 ) -> None:
     """Say what is wrong with a running job, and show each rank's step, speed and state."""
-
-    is_served = bool(prometheus and _ADDRESS.fullmatch(prometheus))
-    read = _Follower(folder, job, goes_on=watch or is_served).read
-    status = _once_there(read) if watch else read()
-    if prometheus and (address := _ADDRESS.fullmatch(prometheus)):
-        _serve(read, address[1] or "127.0.0.1", int(address[2]))
+    address = _ADDRESS.fullmatch(prometheus) if prometheus else None
+    metrics_file = None if address else prometheus
+    reader = _StatusReader(folder, job, follows_restarts=watch or address is not None)
+    status = _wait_for_first_status(reader) if watch else reader.read()
+    if address:
+        _serve_metrics(reader.read, address["host"] or _DEFAULT_HOST, int(address["port"]))
         if not watch:
             threading.Event().wait()
-    with contextlib.ExitStack() as at_the_end:
-        if watch and prometheus and not is_served:
-            # Nothing will bring the file up to date any more, so it must not go on saying that the job is healthy.
-            for number in (signal.SIGTERM, signal.SIGHUP) if hasattr(signal, "SIGHUP") else ():
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-            at_the_end.callback(lambda: _write(_unwatched(status), prometheus))
+    with contextlib.ExitStack() as at_exit:
+        if watch and metrics_file:
+            # Once nothing brings the file up to date any more, it must not go on saying that the job is healthy.
+            _raise_on_signals()
+            at_exit.callback(lambda: _write_metrics(_as_unwatched(status), metrics_file))
         while True:
-            if prometheus and not is_served:
-                _write(status, prometheus)
-            _show(status, as_json, clears=watch)
-            if check and status.state == "ended":
-                leave(Gate.CANNOT_TELL, "--check cannot tell, since the job's exit status is not known.")
-            if check and not status.is_well:
-                raise typer.Exit(1)
-            if check and status.has_unreadable_record:
-                leave(Gate.CANNOT_TELL, "--check cannot tell, since a rank's record cannot be read.")
+            if metrics_file:
+                _write_metrics(status, metrics_file)
+            _print_status(status, as_json, clears_screen=watch)
+            if check:
+                _exit_unless_well(status)
             if not watch:
                 return
             time.sleep(_WATCH_SECONDS)
-            status = read()
+            status = reader.read()
 
 
-def _once_there(read: Callable[[], JobStatus]) -> JobStatus:
-    """A watch is often started together with its job, which has yet to import torch."""
-    for attempt in range(_FIRST_ATTEMPTS):
-        try:
-            return read()
-        except ProfilerError as error:
-            if not attempt:
-                tell(f"{describe(error)} Waiting half a minute for one.")
-            time.sleep(_WATCH_SECONDS)
-    return read()
+class _StatusReader:
+    """Reads the status of the job in a control folder.
 
+    With `follows_restarts`, it stays with a job while that runs, and then goes on to the one that has taken its place.
+    """
 
-class _Follower:
-    """It stays with a job while that runs, and then goes on to the one that has taken its place."""
-
-    def __init__(self, folder: Path, name: str | None, goes_on: bool) -> None:
-        self._folder, self._name, self._goes_on = folder.expanduser(), name, goes_on
-        self._followed: str | None = None
+    def __init__(self, folder: Path, name: str | None, follows_restarts: bool) -> None:
+        self._folder = folder.expanduser()
+        self._name = name
+        self._follows_restarts = follows_restarts
+        self._followed_run: str | None = None
 
     def read(self) -> JobStatus:
+        """Return the status. Once a job has been read, an error is reported as that job having gone silent."""
         # A large job's records are millions of objects without cycles, and collecting would double the time.
         gc.disable()
         try:
-            status = self._read()
+            status = self._choose_and_read()
         except (ProfilerError, OSError) as error:
-            if self._followed is None:
+            if self._followed_run is None:
                 raise
-            return JobStatus(self._followed, "silent", describe(error))
+            return JobStatus(self._followed_run, "silent", describe(error))
         finally:
             gc.enable()
-        self._followed = status.job
+        self._followed_run = status.job
         return status
 
-    def _read(self) -> JobStatus:
+    def _choose_and_read(self) -> JobStatus:
         starting = [] if self._name else find_starting(self._folder)
-        running = running_jobs(self._folder, self._name) if starting or self._goes_on else []
+        running = []
+        if starting or self._follows_restarts:
+            running = running_jobs(self._folder, self._name)
         if starting and not running:
             return status_before_start(starting)
-        if running and self._goes_on:
-            return read_job_status(next((job for job in running if job.run == self._followed), running[-1]))
+        if running and self._follows_restarts:
+            followed = next((job for job in running if job.run == self._followed_run), running[-1])
+            return read_job_status(followed)
         return read_job_status(choose_job(self._folder, self._name, must_be_running=False))
 
 
-def _unwatched(status: JobStatus) -> JobStatus:
-    return JobStatus(status.job, "silent", "") if status.state in ("starting", "running") else status
+def _wait_for_first_status(reader: _StatusReader) -> JobStatus:
+    """Read until there is a job. A watch is often started together with its job, which has yet to import torch."""
+    for attempt in range(_FIRST_READ_ATTEMPTS):
+        try:
+            return reader.read()
+        except ProfilerError as error:
+            if attempt == 0:
+                print_stderr(f"{describe(error)} Waiting half a minute for one.")
+            time.sleep(_WATCH_SECONDS)
+    return reader.read()
 
 
-def _show(status: JobStatus, as_json: bool, clears: bool) -> None:
+def _raise_on_signals() -> None:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that cleanup runs. Windows has no SIGHUP, and is left as it is."""
+    if hasattr(signal, "SIGHUP"):
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+
+
+def _as_unwatched(status: JobStatus) -> JobStatus:
+    """Return the status to leave behind when the watch ends, in which a job that still runs counts as silent."""
+    if status.state in ("starting", "running"):
+        return JobStatus(status.job, "silent", "")
+    return status
+
+
+def _exit_unless_well(status: JobStatus) -> None:
+    if status.state == "ended":
+        exit_with(Gate.CANNOT_TELL, "--check cannot tell, since the job's exit status is not known.")
+    if not status.is_well:
+        raise typer.Exit(int(Gate.FAILS))
+    if status.has_unreadable_record:
+        exit_with(Gate.CANNOT_TELL, "--check cannot tell, since a rank's record cannot be read.")
+
+
+def _print_status(status: JobStatus, as_json: bool, clears_screen: bool) -> None:
     if as_json:
-        keys = ("job", "state", "verdict", "ranks", "findings", "warnings", "mfu", "wall_clock")
-        print_json({key: getattr(status, key) for key in keys})
+        print_json({field: getattr(status, field) for field in _JSON_FIELDS})
     else:
-        with new_console() as console:  # All at once, so that the screen does not flicker.
-            if clears:
+        # Inside `with`, the console writes everything at once, so that the screen does not flicker.
+        with new_console() as console:
+            if clears_screen:
                 console.clear()
             status_terminal.render(status, console)
     sys.stdout.flush()
 
 
-def _serve(read: Callable[[], JobStatus], host: str, port: int) -> None:
+def _serve_metrics(read_status: Callable[[], JobStatus], host: str, port: int) -> None:
+    """Start the server on a thread of its own, and return."""
     from prometheus_client import start_http_server
 
     from profiler.report.prometheus import registry_of
 
     try:
-        server, _ = start_http_server(port, host, registry_of(read))
+        server, _ = start_http_server(port, host, registry_of(read_status))
     except (OSError, OverflowError) as error:
         raise ProfilerError(f"Cannot serve on {host}:{port} ({error}). Choose another port or host.") from None
-    tell(f"Serving metrics at http://{host}:{server.server_port}/metrics until Ctrl-C.")
+    print_stderr(f"Serving metrics at http://{host}:{server.server_port}/metrics until Ctrl-C.")
 
 
-def _write(status: JobStatus, path: str) -> None:
+def _write_metrics(status: JobStatus, path: str) -> None:
     from prometheus_client import generate_latest
 
     from profiler.report.prometheus import registry_of
 
     try:
-        with open_output(path, _METRICS) as file:
+        with open_output(path, _METRICS_FILE) as file:
             file.write(generate_latest(registry_of(lambda: status)))
     except OSError as error:
         raise ProfilerError(

@@ -1,4 +1,4 @@
-"""`profiler view`."""
+"""`profiler view`: serve a path in TensorBoard, with our tab."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.shared import tell
+from profiler.cli.shared import print_stderr
 from profiler.common.errors import ProfilerError
 from profiler.common.urls import is_url
 from profiler.storage import file_systems
@@ -25,16 +25,17 @@ def command(
 
     from profiler.report.tensorboard_tab import StepProfilerPlugin
 
-    place = file_systems.absolute(path)
-    if not is_url(place) and not os.path.exists(place):
-        raise ProfilerError(f"{place} does not exist. Give the job's save_path.")
-    # Of the installed plugins only ours: torch-tb-profiler's would start loading every trace.
+    logdir = file_systems.absolute(path)
+    if not is_url(logdir) and not os.path.exists(logdir):
+        raise ProfilerError(f"{logdir} does not exist. Give the job's save_path.")
+    # Of the installed plugins only ours is loaded, since torch-tb-profiler's would start loading every trace.
     board = program.TensorBoard(plugins=[StepProfilerPlugin, *default.get_static_plugins()])
-    board.configure(argv=["tensorboard"], logdir=place, host=LOOPBACK, port=port, load_fast="false")
+    board.configure(argv=["tensorboard"], logdir=logdir, host=LOOPBACK, port=port, load_fast="false")
     try:
         address = board.launch()
     except program.TensorBoardServerException as error:
         raise ProfilerError(f"{error.msg}. Choose another with --port.") from None
     print(f"{address}#{StepProfilerPlugin.plugin_name}", flush=True)
-    tell("Press Ctrl-C to stop.")
+    print_stderr("Press Ctrl-C to stop.")
+    # The server runs on a thread of its own.
     threading.Event().wait()

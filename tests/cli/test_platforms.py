@@ -39,3 +39,9 @@ def test_commands_that_record_say_that_they_need_linux(words):
 def test_the_import_says_so_too():
     last_line = python("-c", f"{NOT_LINUX}\nfrom profiler import Profiler", status=1).stderr.splitlines()[-1]
     assert "needs Linux, and this is darwin" in last_line
+
+
+@pytest.mark.parametrize("name", ["compare", "doctor", "run", "trigger", "analyse"])
+def test_a_command_imports_nothing_slow_before_it_runs(name):
+    code = f"import sys, profiler.cli.{name}; print(sorted({{'numpy', 'psutil', 'rich', 'torch'}} & set(sys.modules)))"
+    assert python("-c", code).stdout == "[]\n"

@@ -1,4 +1,8 @@
-"""The config keys, their defaults and their ranges."""
+"""The config keys, their defaults and their ranges.
+
+Users' checkpoints can hold these classes as pickles, so the classes keep their names and their module, and the fields
+keep their order. The annotations say how `values.py` converts and checks each value.
+"""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -9,6 +13,8 @@ from msgspec import Meta
 from profiler.common.ranks import ALL_RANKS
 from profiler.common.urls import is_url
 from profiler.config.values import Location, Ranks
+
+_DEFAULT_CONTROL_FOLDER = "./profiling/control"
 
 Level = Literal["level0", "level1", "level2"]
 AicMetrics = Literal[
@@ -22,7 +28,6 @@ AicMetrics = Literal[
     "MemoryAccess",
     "AiCoreNone",
 ]
-_DEFAULT_CONTROL = "./profiling/control"
 Count = Annotated[int, Meta(ge=0)]
 PositiveCount = Annotated[int, Meta(ge=1)]
 PositiveNumber = Annotated[float, Meta(gt=0)]
@@ -63,16 +68,19 @@ class StaticParam:
 
     @property
     def shapes(self) -> bool:
+        """Whether input shapes are recorded, by their own key or else by the level and the counter set."""
         if self.record_shapes is not None:
             return self.record_shapes
         return self.level != "level0" or self.aic_metrics_type == "ArithmeticUtilization"
 
     @property
     def memory(self) -> bool:
+        """Whether allocations are recorded, by their own key or else by the level."""
         return self.level == "level2" if self.with_memory is None else self.with_memory
 
     @property
     def stacks(self) -> bool:
+        """Whether Python calls are recorded, by their own key or else by the level."""
         return self.level == "level2" if self.with_stack is None else self.with_stack
 
 
@@ -80,7 +88,7 @@ class StaticParam:
 class DynamicParam:
     """How a running job takes requests."""
 
-    config_path: Location = _DEFAULT_CONTROL
+    config_path: Location = _DEFAULT_CONTROL_FOLDER
     """The control folder, shared by all ranks. A config that leaves it out gets `control` below a local save_path."""
     signal: Literal["SIGUSR1", "SIGUSR2"] | None = None
     """A signal that asks for a capture."""
@@ -174,12 +182,19 @@ class ProfilerConfig:
 
     def __post_init__(self) -> None:
         # Only the default object itself counts as left out. A folder that is written out stays, even the same one.
-        if isinstance(self.dynamic_param, DynamicParam) and self.dynamic_param.config_path is _DEFAULT_CONTROL:
-            vars(self)["dynamic_param"] = replace(self.dynamic_param, config_path=usual_control_folder(self))
+        if isinstance(self.dynamic_param, DynamicParam) and self.dynamic_param.config_path is _DEFAULT_CONTROL_FOLDER:
+            # The class is frozen, so the field is set through the instance's dict.
+            vars(self)["dynamic_param"] = replace(self.dynamic_param, config_path=default_control_folder(self))
 
 
-def usual_control_folder(config: ProfilerConfig) -> str:
+def default_control_folder(config: ProfilerConfig) -> str:
+    """Return the control folder for a config that names none: `control` below its save_path, if that is local."""
+    # A config that was built by hand has not been checked yet, and may hold anything.
     save_path = getattr(config.static_param, "save_path", None)
-    is_local = isinstance(save_path, str | os.PathLike) and not is_url(str(save_path))
+    if not isinstance(save_path, str | os.PathLike) or is_url(str(save_path)):
+        return _DEFAULT_CONTROL_FOLDER
     folder = os.path.join(str(save_path), "control")
-    return folder if is_local and folder != _DEFAULT_CONTROL else _DEFAULT_CONTROL
+    if folder == _DEFAULT_CONTROL_FOLDER:
+        # The very same object is returned, so that it still counts as left out in a copy of the config.
+        return _DEFAULT_CONTROL_FOLDER
+    return folder

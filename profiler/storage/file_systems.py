@@ -1,9 +1,9 @@
-"""
-Read and write by path, whether that is a local path or an fsspec URL. Local paths never import fsspec.
+"""Read and write files, whether they are local, behind an fsspec URL, or inside a tar or zip archive.
 
-Local files that appear whole or not at all.
+Functions that take a path as `str` accept URLs too, and those that take a `Path` work on local files only. A file in an
+archive has a path such as `a.tar!/folder/file`, and can only be read. A local file appears whole or not at all.
 
-Files inside a tar or zip archive, and compressed files. A member's path is `a.tar!/folder/file`.
+Nearly every process imports this file, so fsspec and the modules for archives are imported only for such paths.
 """
 
 import contextlib
@@ -14,88 +14,232 @@ import os
 import re
 import shutil
 import stat
-import tarfile
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 from profiler.common.errors import ConfigError, ProfilerError, describe, import_extra
 from profiler.common.urls import is_url, set_credentials_aside, with_credentials, without_secrets
 
-_SUFFIX = r"\.(?:zip|tar|tgz|tbz2?|txz|tar\.(?:gz|bz2|xz|zst))"
-is_archive = re.compile(rf".*{_SUFFIX}", re.IGNORECASE | re.DOTALL).fullmatch
-_MEMBER = re.compile(rf"(.*?{_SUFFIX})!(?:/(.*))?", re.IGNORECASE | re.DOTALL)
-_MAGIC = {
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+Compression = Literal["gzip", "bz2", "xz", "zstd", "lz4"]
+
+TEMPORARY_SUFFIX = ".part"
+
+_ARCHIVE_SUFFIX = r"\.(?:zip|tar|tgz|tbz2?|txz|tar\.(?:gz|bz2|xz|zst))"
+_ARCHIVE = re.compile(rf".*{_ARCHIVE_SUFFIX}", re.IGNORECASE | re.DOTALL)
+_PATH_IN_ARCHIVE = re.compile(rf"(?P<archive>.*?{_ARCHIVE_SUFFIX})!(?:/(?P<name>.*))?", re.IGNORECASE | re.DOTALL)
+_MAX_ARCHIVE_MEMBERS = 100_000
+# Listing a tar reads all of it, so this many archives stay open with their listings.
+_CACHED_ARCHIVES = 2
+
+_COMPRESSION_BY_MAGIC: dict[bytes, Compression] = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
     b"\xfd7zXZ\x00": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\x04\x22M\x18": "lz4",
 }
-_MODULES = {
+_MAX_MAGIC_BYTES = max(len(magic) for magic in _COMPRESSION_BY_MAGIC)
+# The first of these modules that is installed is used.
+_DECOMPRESSION_MODULES: dict[Compression, list[str]] = {
     "gzip": ["gzip"],
     "bz2": ["bz2"],
     "xz": ["lzma"],
     "zstd": ["compression.zstd", "backports.zstd", "zstandard"],
     "lz4": ["lz4.frame"],
 }
-MAX_MEMBERS = 100_000
+
+# Our own retries are the bounded ones: the client's would multiply them.
+_S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+# What S3, Google Cloud Storage and Azure call the time of change.
+_CHANGE_TIME_KEYS = ("LastModified", "mtime", "last_modified")
 
 
-def split_member(path: str) -> tuple[str, str] | None:
-    found = _MEMBER.fullmatch(path) if "!" in path else None
-    return (found[1], found[2] or "") if found else None
+class TooLargeError(ProfilerError, ValueError):
+    """A file is larger than its reader allows. The text is a part of a sentence about the file."""
 
 
-def compression_of(file: BinaryIO) -> str | None:
-    start = file.read(6)
-    file.seek(0)
-    return next((name for magic, name in _MAGIC.items() if start.startswith(magic)), None)
+# Any path: local, a URL, or in an archive.
 
 
-def decompressed(file: BinaryIO, compression: str) -> BinaryIO:
-    for name in _MODULES[compression]:
-        with contextlib.suppress(ImportError):
-            return importlib.import_module(name).open(file, "rb")
-    raise ProfilerError(f"It is compressed with {compression}, for which no package is installed. Unpack it first.")
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Return the absolute path, or the URL without credentials. Every path that a user gives comes through here."""
+    text = os.fspath(path).removeprefix("file://")
+    if is_url(text):
+        return set_credentials_aside(text).rstrip("/")
+    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
 
 
-@functools.lru_cache(maxsize=2)
-def members_of(archive: str, _version: object) -> tuple[Any, dict[str, tuple[str, int]]]:
-    """Its file system, and each file's own name and size by its plain path. Listing a tar reads all of it."""
-    import fsspec
+def exists(path: str) -> bool:
+    """Return whether a local path or a URL exists. This does not look into archives."""
+    if not is_url(path):
+        return os.path.exists(path)
+    with _remote(path) as (system, remote_path):
+        return bool(system.exists(remote_path))
 
-    protocol = "zip" if archive.lower().endswith(".zip") else "tar"
-    try:
-        if is_url(archive):
-            file = fsspec.open(with_credentials(archive), "rb", expand=False).open()
+
+def file_size(path: str) -> int:
+    """Return the size in bytes, which is 0 for a member that its archive does not have."""
+    if in_archive := _find_in_archive(path):
+        archive, name = in_archive
+        return archive.members[name].size if name in archive.members else 0
+    if not is_url(path):
+        return os.path.getsize(path)
+    with _remote(path) as (system, remote_path):
+        return system.size(remote_path)
+
+
+@contextlib.contextmanager
+def open_bytes(path: str) -> Iterator[BinaryIO]:
+    """Open a file for reading. A compressed one is not decompressed."""
+    if in_archive := _find_in_archive(path):
+        archive, name = in_archive
+        with _open_member(archive, name, path) as file:
+            yield file
+    elif is_url(path):
+        with _remote(path) as (system, remote_path), system.open(remote_path, "rb") as file:
+            yield file
+    elif stat.S_ISFIFO(os.stat(path).st_mode):
+        raise OSError(f"{path} is a pipe, which cannot be read twice. Save it to a file first")
+    else:
+        with open(path, "rb") as file:
+            yield file
+
+
+def read_bytes(path: str, limit: int) -> bytes:
+    """Return the content of a file. Raise TooLargeError if it has more than `limit` bytes."""
+    with open_bytes(path) as file:
+        size = limit
+        if file.seekable():
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+        if size <= limit:
+            data = file.read(size + 1)
+            if len(data) <= limit:
+                return data
+        raise TooLargeError(f"it is larger than the limit of {limit:,} bytes")
+
+
+@contextlib.contextmanager
+def local_file(path: str) -> Iterator[str]:
+    """Yield the path of a local file with this content, which is a temporary copy if it is remote or in an archive."""
+    if not is_url(path) and not split_member(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, open_bytes(path) as file:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield copy.name
+
+
+@contextlib.contextmanager
+def create(path: str) -> Iterator[BinaryIO]:
+    """Open a file for writing. It replaces any file of that name."""
+    if is_url(path):
+        with _remote(path) as (system, remote_path), system.open(remote_path, "wb") as file:
+            yield file
+    else:
+        with atomic_file(Path(path)) as file:
+            yield file
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with create(path) as file:
+        file.write(data)
+
+
+def create_if_absent(path: str, data: bytes) -> bool:
+    """Create a file unless it exists, and return whether it did so. Of several hosts that try at once, one does."""
+    if not is_url(path):
+        return create_once(Path(os.path.realpath(path)), data)
+    with contextlib.suppress(FileExistsError), _remote(path) as (system, remote_path):
+        if not system.exists(remote_path):
+            system.pipe_file(remote_path, data, mode="create")
+            return True
+    return False
+
+
+def remove(path: str) -> None:
+    """Remove a file, if it exists."""
+    with contextlib.suppress(FileNotFoundError):
+        if is_url(path):
+            with _remote(path) as (system, remote_path):
+                system.rm_file(remote_path)
         else:
-            file = Path(archive).open("rb")  # noqa: SIM115
-        options = {"compression": compression_of(file)} if protocol == "tar" else {}
-        system = fsspec.filesystem(protocol, fo=file, skip_instance_cache=True, **options)
-        entries = system.find("", detail=True)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{archive} does not exist") from None
-    except Exception as error:
-        cause = without_secrets(str(error))
+            os.unlink(path)
+
+
+def list_files(path: str) -> list[str]:
+    """Return every file at or below `path`, sorted, without hidden ones. Links to folders are not followed."""
+    if in_archive := _find_in_archive(path):
+        archive, name = in_archive
+        if not name:
+            root = path.removesuffix("/")
+            return sorted(f"{root}/{member}" for member in archive.members)
+        return [path] if name in archive.members else []
+    if is_url(path):
+        with _remote(path) as (system, remote_path):
+            endings = [name[len(remote_path) :] for name in system.find(remote_path)]
+            return sorted(path + ending for ending in endings if "/." not in ending)
+    if os.path.isfile(path):
+        return [path]
+    files = []
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files += [os.path.join(folder, name).replace(os.sep, "/") for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def list_names(folder: str) -> list[str]:
+    """Return the sorted names directly in a folder, or none if there is no such folder."""
+    if in_archive := _find_in_archive(folder):
+        archive, name = in_archive
+        return sorted(os.path.basename(member) for member in archive.members if os.path.dirname(member) == name)
+    try:
+        if not is_url(folder):
+            return sorted(os.listdir(folder))
+        with _remote(folder) as (system, remote_path):
+            return sorted(os.path.basename(entry.rstrip("/")) for entry in system.ls(remote_path, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def stamps(root: str, paths: list[str]) -> dict[str, tuple[int, float]]:
+    """Return the size and the Unix time of change of each of these files below `root` that exists.
+
+    A store is asked once for everything below `root`, and so the result may hold other files too.
+    """
+    by_path = {}
+    if is_url(root):
+        with contextlib.suppress(OSError), _remote(root) as (system, remote_root):
+            for name, details in system.find(remote_root, detail=True).items():
+                by_path[root + name[len(remote_root) :]] = (details["size"], _change_time(details))
+        return by_path
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            by_path[path] = (status.st_size, status.st_mtime)
+    return by_path
+
+
+def require_known_version(version: int, newest: int, what: str) -> None:
+    """Raise ProfilerError for a stored file that a later release has written. `what` names it in the message."""
+    if version > newest:
         raise ProfilerError(
-            f"{archive} cannot be read as a {protocol} archive ({cause}). Copy it again, or unpack it."
-        ) from None
-    if len(entries) > MAX_MEMBERS:
-        raise ProfilerError(f"{archive} has more than the limit of {MAX_MEMBERS:,} files. Unpack it first.")
-    files = {os.path.normpath(f"/{name}").lstrip("/"): (name, entry["size"]) for name, entry in entries.items()}
-    return system, {name: own for name, own in files.items() if "/." not in f"/{name}" and "__MACOSX/" not in name}
+            f"{what} has format version {version}; this release reads up to {newest}. Upgrade step-profiler."
+        )
 
 
-TEMPORARY_SUFFIX = ".part"
+# Local files and folders.
 
 
 @contextlib.contextmanager
 def temporary_beside(path: Path, folder: Path | None = None) -> Iterator[Path]:
-    """A name to build `path` under. Whatever still has that name afterwards is removed."""
+    """Yield a hidden name to build `path` under, beside it or in `folder`. What has that name afterwards is removed."""
     temporary = (folder or path.parent) / f".{path.name}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
     try:
         yield temporary
@@ -106,6 +250,7 @@ def temporary_beside(path: Path, folder: Path | None = None) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_file(path: Path, keeps_permissions: bool = False) -> Iterator[BinaryIO]:
+    """Open a temporary file, which replaces `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with temporary_beside(path) as temporary:
         with temporary.open("wb") as file:
@@ -113,15 +258,6 @@ def atomic_file(path: Path, keeps_permissions: bool = False) -> Iterator[BinaryI
                 _copy_permissions(path.stat(), temporary)
             yield file
         temporary.replace(path)
-
-
-def _copy_permissions(status: os.stat_result, path: Path) -> None:
-    # Only root can give a file away, Windows has no owners of this kind, and some file systems have no modes.
-    for owner in (-1, status.st_uid):
-        with contextlib.suppress(OSError, AttributeError):
-            os.chown(path, owner, status.st_gid)
-    with contextlib.suppress(OSError):
-        path.chmod(stat.S_IMODE(status.st_mode))
 
 
 def write_atomic(path: Path, data: bytes) -> None:
@@ -144,6 +280,57 @@ def create_once(path: Path, data: bytes) -> bool:
     return True
 
 
+def file_system_time(folder: Path) -> float:
+    """Return the present time on the clock that stamps files in `folder`. Hosts' clocks may disagree with it."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_mtime
+
+
+def make_shared_folder(folder: Path) -> None:
+    """Make a folder that every job in a save_path writes to. Whoever may write to its parent may write to it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        parent_mode = folder.parent.stat().st_mode
+        shared_bits = 0
+        if parent_mode & stat.S_IWGRP:
+            shared_bits |= stat.S_IRWXG
+        if parent_mode & stat.S_IWOTH:
+            shared_bits |= stat.S_IRWXO
+        if shared_bits:
+            inherited_bits = parent_mode & (shared_bits | stat.S_ISVTX)
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                folder.chmod(stat.S_IMODE(folder.stat().st_mode) | inherited_bits)
+
+
+def require_writable(folder: Path, key: str) -> None:
+    """Make the folder, and raise ConfigError if it cannot be written to. `key` is the setting that names it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_probe(folder)
+    except OSError as error:
+        raise _unwritable_error(folder, key, error) from None
+
+
+def require_could_be_written(folder: Path, key: str) -> None:
+    """Check like `require_writable`, but make no folder: the nearest one that exists is tried instead."""
+    full_path = folder.absolute()
+    nearest = next(path for path in (full_path, *full_path.parents) if os.path.lexists(path))
+    try:
+        _write_probe(nearest)
+    except OSError as error:
+        raise _unwritable_error(folder, key, error) from None
+
+
+def _copy_permissions(status: os.stat_result, path: Path) -> None:
+    # Only root can give a file away, so the group is first set by itself. Windows has no owners of this kind.
+    for owner in (-1, status.st_uid):
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(path, owner, status.st_gid)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        path.chmod(stat.S_IMODE(status.st_mode))
+
+
 def _create_without_links(path: Path, data: bytes) -> bool:
     try:
         with path.open("xb") as file:
@@ -153,67 +340,130 @@ def _create_without_links(path: Path, data: bytes) -> bool:
     return True
 
 
-def file_system_time(folder: Path) -> float:
-    """Now, on the clock that stamps files in `folder`. Hosts' clocks may disagree with it."""
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        return os.fstat(probe.fileno()).st_mtime
+def _write_probe(folder: Path) -> None:
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"x")
 
 
-def make_shared_folder(folder: Path) -> None:
-    """For a folder that every job in a save_path writes to. Whoever may write to its parent may write to it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        folder.mkdir()
-        parent = folder.parent.stat().st_mode
-        shared = stat.S_IRWXG * bool(parent & stat.S_IWGRP) | stat.S_IRWXO * bool(parent & stat.S_IWOTH)
-        if shared:
-            with contextlib.suppress(OSError):  # Some file systems have no modes.
-                folder.chmod(stat.S_IMODE(folder.stat().st_mode) | parent & (shared | stat.S_ISVTX))
-
-
-def require_writable(folder: Path, key: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"x")
-    except OSError as error:
-        raise _unwritable(folder, key, error) from None
-
-
-def require_could_be_written(folder: Path, key: str) -> None:
-    """Like `require_writable`, but it makes no folder."""
-    nearest = next(one for one in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(one))
-    try:
-        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
-            probe.write(b"x")
-    except OSError as error:
-        raise _unwritable(folder, key, error) from None
-
-
-def _unwritable(folder: Path, key: str, error: OSError) -> ConfigError:
+def _unwritable_error(folder: Path, key: str, error: OSError) -> ConfigError:
     return ConfigError(
         f"{key} {str(folder)!r} cannot be written ({error.strerror}). Choose a folder that this job can write to."
     )
 
 
-def require_known_version(version: int, newest: int, what: str) -> None:
-    if version > newest:
+# Compressed files and archives.
+
+
+def compression_of(file: BinaryIO) -> Compression | None:
+    """Return the compression that a newly opened file's first bytes show, and go back to its start."""
+    start = file.read(_MAX_MAGIC_BYTES)
+    file.seek(0)
+    for magic, compression in _COMPRESSION_BY_MAGIC.items():
+        if start.startswith(magic):
+            return compression
+    return None
+
+
+def decompressed(file: BinaryIO, compression: Compression) -> BinaryIO:
+    """Return a file that decompresses `file` as it is read."""
+    for module in _DECOMPRESSION_MODULES[compression]:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(module).open(file, "rb")
+    raise ProfilerError(f"It is compressed with {compression}, for which no package is installed. Unpack it first.")
+
+
+def is_archive(path: str) -> bool:
+    """Return whether `path` is named like a tar or zip archive."""
+    return _ARCHIVE.fullmatch(path) is not None
+
+
+def split_member(path: str) -> tuple[str, str] | None:
+    """Split `a.tar!/folder/file` into the archive and the name in it. Return None for a path outside archives."""
+    if "!" not in path:
+        return None
+    match = _PATH_IN_ARCHIVE.fullmatch(path)
+    if match is None:
+        return None
+    return match["archive"], match["name"] or ""
+
+
+class _Member(NamedTuple):
+    stored_name: str
+    size: int
+
+
+class _Archive(NamedTuple):
+    system: "AbstractFileSystem"
+    members: dict[str, _Member]
+    """The files that are not hidden, by their normalised names."""
+
+
+def _find_in_archive(path: str) -> tuple[_Archive, str] | None:
+    """Return the opened archive that `path` points into, and the name in it. Return None for any other path."""
+    member = split_member(path)
+    if member is None:
+        return None
+    archive_path, name = member
+    changed_ns = None if is_url(archive_path) else os.stat(archive_path).st_mtime_ns
+    # An archive is opened anew if it has changed, or in a forked process.
+    version = (os.getpid(), file_size(archive_path), changed_ns)
+    return _open_archive(archive_path, version), name
+
+
+@functools.lru_cache(maxsize=_CACHED_ARCHIVES)
+def _open_archive(path: str, _version: object) -> _Archive:
+    """Open an archive and list its files. `_version` only serves as a part of the cache's key."""
+    import fsspec
+
+    protocol = "zip" if path.lower().endswith(".zip") else "tar"
+    try:
+        if is_url(path):
+            url = with_credentials(path)
+            file = fsspec.open(url, "rb", expand=False).open()
+        else:
+            file = Path(path).open("rb")  # noqa: SIM115
+        options = {"compression": compression_of(file)} if protocol == "tar" else {}
+        system = fsspec.filesystem(protocol, fo=file, skip_instance_cache=True, **options)
+        entries = system.find("", detail=True)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path} does not exist") from None
+    except Exception as error:
+        cause = without_secrets(str(error))
         raise ProfilerError(
-            f"{what} has format version {version}; this release reads up to {newest}. Upgrade step-profiler."
-        )
+            f"{path} cannot be read as a {protocol} archive ({cause}). Copy it again, or unpack it."
+        ) from None
+    if len(entries) > _MAX_ARCHIVE_MEMBERS:
+        raise ProfilerError(f"{path} has more than the limit of {_MAX_ARCHIVE_MEMBERS:,} files. Unpack it first.")
+    members = {}
+    for stored_name, entry in entries.items():
+        name = os.path.normpath(f"/{stored_name}").lstrip("/")
+        is_hidden = "/." in f"/{name}" or "__MACOSX/" in name
+        if not is_hidden:
+            members[name] = _Member(stored_name, entry["size"])
+    return _Archive(system, members)
 
 
-# Our own retries are the bounded ones: the client's would multiply them.
-_S3_OPTIONS = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
-# What S3, Google Cloud Storage and Azure call the time of change.
-_TIME_KEYS = ("LastModified", "mtime", "last_modified")
+@contextlib.contextmanager
+def _open_member(archive: _Archive, name: str, path: str) -> Iterator[BinaryIO]:
+    """Open a file in an archive, and turn the errors of unpacking into OSError. `path` names it in messages."""
+    import tarfile
+    import zipfile
+    import zlib
+
+    if name not in archive.members:
+        raise FileNotFoundError(f"{path} does not exist")
+    try:
+        with archive.system.open(archive.members[name].stored_name, "rb") as file:
+            yield file
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, NotImplementedError, RuntimeError) as error:
+        raise OSError(f"{path} cannot be unpacked ({error})") from None
 
 
-class TooLargeError(ProfilerError, ValueError):
-    """Its text is part of a sentence about the file."""
+# Remote file systems.
 
 
-def file_system(url: str) -> tuple[Any, str]:
+def file_system(url: str) -> tuple["AbstractFileSystem", str]:
+    """Return the fsspec file system of a URL, and the path within it."""
     import fsspec
 
     options: dict[str, Any] = {"use_listings_cache": False}
@@ -222,9 +472,13 @@ def file_system(url: str) -> tuple[Any, str]:
             import_extra(module, "http")
     if "s3://" in url:
         import_extra("s3fs", "s3")
-        ours = {key: value for key, value in _S3_OPTIONS.items() if key not in fsspec.config.conf.get("s3", {})}
-        # In a chain such as simplecache::s3://, each layer's options stand under its protocol.
-        options |= ours if url.startswith("s3://") else {"s3": options | ours}
+        user_options = fsspec.config.conf.get("s3", {})
+        s3_options = {key: value for key, value in _S3_OPTIONS.items() if key not in user_options}
+        if url.startswith("s3://"):
+            options.update(s3_options)
+        else:
+            # In a chain such as simplecache::s3://, each layer's options stand under its protocol.
+            options["s3"] = {**options, **s3_options}
     try:
         return fsspec.url_to_fs(with_credentials(url), **options)
     except (ImportError, ValueError) as error:
@@ -234,11 +488,11 @@ def file_system(url: str) -> tuple[Any, str]:
 
 
 @contextlib.contextmanager
-def _remote(url: str) -> Iterator[tuple[Any, str]]:
-    """Each client has its own exceptions. Callers get OSError."""
-    place = file_system(url)
+def _remote(url: str) -> Iterator[tuple["AbstractFileSystem", str]]:
+    """Yield what `file_system` returns. Each client's own exceptions become OSError, without secrets in the text."""
+    system, remote_path = file_system(url)
     try:
-        yield place
+        yield system, remote_path
     except FileNotFoundError:
         raise FileNotFoundError(without_secrets(f"{url} does not exist")) from None
     except (ProfilerError, FileExistsError) as error:
@@ -249,157 +503,9 @@ def _remote(url: str) -> Iterator[tuple[Any, str]]:
         raise OSError(without_secrets(f"{url} : {describe(error)}")) from None
 
 
-def _in_archive(path: str) -> tuple[Any, dict[str, tuple[str, int]], str] | None:
-    found = split_member(path)
-    if found is None:
-        return None
-    archive, name = found
-    changed = None if is_url(archive) else os.stat(archive).st_mtime_ns
-    return (*members_of(archive, (os.getpid(), file_size(archive), changed)), name)
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Every path that a user gives comes through here, so what it returns holds no credentials."""
-    text = os.fspath(path).removeprefix("file://")
-    if is_url(text):
-        return set_credentials_aside(text).rstrip("/")
-    return os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
-
-
-def exists(path: str) -> bool:
-    if not is_url(path):
-        return os.path.exists(path)
-    with _remote(path) as (system, inner):
-        return bool(system.exists(inner))
-
-
-@contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[BinaryIO]:
-    if inside := _in_archive(path):
-        system, members, name = inside
-        if name not in members:
-            raise FileNotFoundError(f"{path} does not exist")
-        try:
-            with system.open(members[name][0], "rb") as file:
-                yield file
-        except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, NotImplementedError, RuntimeError) as error:
-            raise OSError(f"{path} cannot be unpacked ({error})") from None
-    elif is_url(path):
-        with _remote(path) as (system, inner), system.open(inner, "rb") as file:
-            yield file
-    elif stat.S_ISFIFO(os.stat(path).st_mode):
-        raise OSError(f"{path} is a pipe, which cannot be read twice. Save it to a file first")
-    else:
-        with open(path, "rb") as file:
-            yield file
-
-
-@contextlib.contextmanager
-def create(path: str) -> Iterator[BinaryIO]:
-    if is_url(path):
-        with _remote(path) as (system, inner), system.open(inner, "wb") as file:
-            yield file
-    else:
-        with atomic_file(Path(path)) as file:
-            yield file
-
-
-@contextlib.contextmanager
-def local_file(path: str) -> Iterator[str]:
-    """A copy, where `path` is remote or in an archive."""
-    if not (is_url(path) or split_member(path)):
-        yield path
-        return
-    with tempfile.NamedTemporaryFile() as copy, open_bytes(path) as file:
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        yield copy.name
-
-
-def read_bytes(path: str, limit: int) -> bytes:
-    """Raises TooLargeError for a file of more than `limit` bytes."""
-    with open_bytes(path) as file:
-        size = file.seek(0, os.SEEK_END) if file.seekable() else limit
-        if file.seekable():
-            file.seek(0)
-        if size > limit or len(data := file.read(size + 1)) > limit:
-            raise TooLargeError(f"it is larger than the limit of {limit:,} bytes")
-    return data
-
-
-def write_bytes(path: str, data: bytes) -> None:
-    with create(path) as file:
-        file.write(data)
-
-
-def create_if_absent(path: str, data: bytes) -> bool:
-    """Of several hosts that try at once, one gets True."""
-    if not is_url(path):
-        return create_once(Path(os.path.realpath(path)), data)
-    with contextlib.suppress(FileExistsError), _remote(path) as (system, inner):
-        if not system.exists(inner):
-            system.pipe_file(inner, data, mode="create")
-            return True
-    return False
-
-
-def list_files(path: str) -> list[str]:
-    """Every file at or below `path`, hidden ones left out. Links to folders are not followed."""
-    if inside := _in_archive(path):
-        return sorted(f"{path.removesuffix(f'/{inside[2]}')}/{name}" for name in inside[1] if inside[2] in ("", name))
-    if is_url(path):
-        with _remote(path) as (system, inner):
-            return sorted(path + name[len(inner) :] for name in system.find(inner) if "/." not in name[len(inner) :])
-    if os.path.isfile(path):
-        return [path]
-    files = []
-    for folder, folders, names in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [os.path.join(folder, name).replace(os.sep, "/") for name in names if not name.startswith(".")]
-    return sorted(files)
-
-
-def stamps(root: str, paths: list[str]) -> dict[str, tuple[int, float]]:
-    """The size and the Unix time of change of those files below `root` that exist. A store is asked once for all."""
-    found = {}
-    if is_url(root):
-        with contextlib.suppress(OSError), _remote(root) as (system, inner):
-            for name, info in system.find(inner, detail=True).items():
-                changed = next((info[key] for key in _TIME_KEYS if isinstance(info.get(key), datetime.datetime)), None)
-                found[root + name[len(inner) :]] = (info["size"], changed.timestamp() if changed else 0.0)
-        return found
-    for path in paths:
-        with contextlib.suppress(OSError):
-            status = os.stat(path)
-            found[path] = (status.st_size, status.st_mtime)
-    return found
-
-
-def list_names(folder: str) -> list[str]:
-    if inside := _in_archive(folder):
-        return sorted(os.path.basename(name) for name in inside[1] if os.path.dirname(name) == inside[2])
-    try:
-        if not is_url(folder):
-            return sorted(os.listdir(folder))
-        with _remote(folder) as (system, inner):
-            return sorted(os.path.basename(name.rstrip("/")) for name in system.ls(inner, detail=False))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-def file_size(path: str) -> int:
-    if inside := _in_archive(path):
-        return inside[1].get(inside[2], ("", 0))[1]
-    if not is_url(path):
-        return os.path.getsize(path)
-    with _remote(path) as (system, inner):
-        return system.size(inner)
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if is_url(path):
-            with _remote(path) as (system, inner):
-                system.rm_file(inner)
-        else:
-            os.unlink(path)
+def _change_time(details: dict[str, Any]) -> float:
+    """Return the Unix time of change in a store's details of a file, or 0 if they have none."""
+    for key in _CHANGE_TIME_KEYS:
+        if isinstance(details.get(key), datetime.datetime):
+            return details[key].timestamp()
+    return 0.0

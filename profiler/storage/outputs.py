@@ -1,9 +1,7 @@
-"""
-Keep text from becoming a formula when a spreadsheet opens a CSV file.
-
-Write a file that the user has named, without destroying anything.
+"""Write a file that the user has named, without doing harm.
 
 Only a file of the kind that we are about to write is replaced, and never an input. A pipe or a device is written to.
+Text in a CSV file is kept from becoming a formula when a spreadsheet opens it.
 """
 
 import contextlib
@@ -19,22 +17,29 @@ from profiler.common.errors import ProfilerError
 from profiler.common.urls import is_url
 from profiler.storage import file_systems
 from profiler.storage.file_kinds import first_bytes, split_part
-from profiler.storage.file_systems import atomic_file, split_member
 
+# The file descriptors of standard output and standard error.
 _STANDARD_STREAMS = (1, 2)
+_FORMULA_SIGNS = ("=", "+", "-", "@")
+_FORMULA_WHITESPACE = ("\t", "\r")
 
 
 @dataclass(frozen=True)
 class OutputKind:
+    """A kind of file that we write, and so may replace."""
+
     name: str
-    """As in "it is not a report of ours"."""
+    """What a message calls it, as in "it is not a report of ours"."""
     beginning: bytes
     """A pattern that the first bytes of every such file match, once it is decompressed."""
 
 
 @contextlib.contextmanager
 def open_output(path: str, kind: OutputKind, inputs: Iterable[str] = ()) -> Iterator[BinaryIO]:
-    """A file appears whole or not at all. A link to it stays a link, and it keeps its permissions."""
+    """Open `path` for writing, if `require_replaceable` allows it.
+
+    A file appears whole or not at all. A link to it stays a link, and it keeps its permissions.
+    """
     require_replaceable(path, kind, inputs)
     if is_url(path):
         with file_systems.create(path) as file:
@@ -44,24 +49,26 @@ def open_output(path: str, kind: OutputKind, inputs: Iterable[str] = ()) -> Iter
             yield file
     else:
         target = Path(os.path.realpath(path))
-        with atomic_file(target, keeps_permissions=True) as file:
+        with file_systems.atomic_file(target, keeps_permissions=True) as file:
             yield file
 
 
 def is_stream(path: str) -> bool:
-    """A pipe or a terminal, or the file that this process's own output is redirected to."""
+    """Return whether `path` is a pipe, a terminal, or the file that this process's own output is redirected to."""
     try:
         status = os.stat(path)
-        is_special = stat.S_ISFIFO(status.st_mode) or stat.S_ISCHR(status.st_mode)
-        return is_special or any(os.path.samestat(status, os.fstat(stream)) for stream in _STANDARD_STREAMS)
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISCHR(status.st_mode):
+            return True
+        return any(os.path.samestat(status, os.fstat(stream)) for stream in _STANDARD_STREAMS)
     except OSError:
         return False
 
 
 def require_replaceable(path: str, kind: OutputKind, inputs: Iterable[str] = ()) -> None:
+    """Raise ProfilerError if `path` is an input, or holds anything but an earlier, writable file of this kind."""
     if not file_systems.exists(path):
         return
-    if any(_is_same_file(path, one) for one in inputs):
+    if any(_holds_input(path, input_path) for input_path in inputs):
         raise ProfilerError(f"{path} is one of the inputs, so it is left as it is. Choose another name.")
     if is_stream(path):
         return
@@ -75,15 +82,23 @@ def require_replaceable(path: str, kind: OutputKind, inputs: Iterable[str] = ())
         raise ProfilerError(f"{path} is write-protected, so it is left as it is. Choose another name.")
 
 
-def _is_same_file(path: str, given: str) -> bool:
-    file = split_part((split_member(given) or (given,))[0])[0]
-    with contextlib.suppress(OSError):
-        return file == path or os.path.samefile(file, path)
-    return False
-
-
 def as_text(cell: object) -> object:
-    if isinstance(cell, str):
-        is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-        return "'" * is_formula + cell.replace("\0", "\ufffd")
-    return cell
+    """Return a CSV cell with a quote before text that a spreadsheet would take for a formula, and without NULs."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.replace("\0", "\ufffd")
+    if cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(_FORMULA_WHITESPACE):
+        return "'" + text
+    return text
+
+
+def _holds_input(path: str, input_path: str) -> bool:
+    """Return whether `path` is that input, or the archive or the Nsight Systems export that the input is inside."""
+    member = file_systems.split_member(input_path)
+    if member:
+        input_path, _ = member
+    input_file, _ = split_part(input_path)
+    try:
+        return input_file == path or os.path.samefile(input_file, path)
+    except OSError:
+        return False

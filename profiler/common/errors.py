@@ -1,4 +1,7 @@
-"""The exceptions that users see."""
+"""The exceptions that users see, and the checks that raise them in many places.
+
+Users' checkpoints can hold these classes as pickles, so the classes keep their names and their module.
+"""
 
 import sys
 from importlib import import_module
@@ -9,7 +12,7 @@ class ProfilerError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
     is_for_the_job = False
-    """No guard keeps it from the job's code, since the job has asked for it, as with `strict: true`."""
+    """If set, our guards let the error reach the job's code, because the job has asked for it, as with `strict`."""
 
 
 class ConfigError(ProfilerError, ValueError):
@@ -25,13 +28,15 @@ class CannotTellError(ProfilerError):
 
 
 def describe(error: BaseException) -> str:
-    """One line for a log or a manifest."""
+    """Return the error as one line for a log or a manifest. Unless it is ours, the line begins with its type."""
     text = " ".join(str(error).split())
-    return text if isinstance(error, ProfilerError) else f"{type(error).__name__}: {text}"
+    if isinstance(error, ProfilerError):
+        return text
+    return f"{type(error).__name__}: {text}"
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or raise ProfilerError that says to install the package's `extra`."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -42,6 +47,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def require_linux() -> None:
+    """Raise PlatformError on any other system. Call this before importing what only Linux has."""
     if sys.platform != "linux":
         raise PlatformError(
             f"Recording a job needs Linux, and this is {sys.platform}. Record it there. `profiler analyse`, `report`, "

@@ -1,7 +1,7 @@
-"""
-How much memory this process has, how much more it can have, and giving back what it has freed.
+"""What a job uses of its host's memory and cores, and how much more it may have. This needs Linux.
 
-How many cores a job uses, and how many it may have. More DataLoader workers only help where there is room.
+The limits come from the host, from the job's cgroups and from its resource limits. The figures for cores tell whether
+more DataLoader workers would help, which they only do where there is room.
 """
 
 import contextlib
@@ -12,86 +12,226 @@ import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import psutil
 
 from profiler.records.manifest import CoreUse
 
-# Each is `torch.<name>`. The number is its c10::DeviceType, which traces use. Ascend takes torch's private slot.
+CgroupVersion = Literal[1, 2]
 
-
-# For each version of cgroups, the files that hold the CPU time that it may have in a period, and that period.
-_QUOTA_FILES = {2: ("cpu.max",), 1: ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
-
-
-class CoreMeter:
-    """From when it is made. The job is `process` with its DataLoader workers, and without our own helpers."""
-
-    def __init__(self, process: int, world_size: int) -> None:
-        self._process, self._world_size = process, world_size
-        self._began, self._before = time.monotonic(), _cpu_seconds(process)
-
-    def read(self) -> CoreUse | None:
-        """None once the process is gone."""
-        with contextlib.suppress(OSError, psutil.Error):
-            used = sum(seconds - self._before.get(pid, 0) for pid, seconds in _cpu_seconds(self._process).items())
-            return CoreUse(used=round(used / (time.monotonic() - self._began), 2), available=self._available())
-        return None
-
-    def _available(self) -> float:
-        # A rank that is pinned has its cores to itself. Its launcher still has those of all ranks.
-        own = len(os.sched_getaffinity(self._process))
-        of_launcher = len(os.sched_getaffinity(psutil.Process(self._process).ppid()))
-        return min(own, min([max(own, of_launcher), *_quotas()]) / ranks_on_host(self._world_size))
-
-
-def _cpu_seconds(process: int) -> dict[int, float]:
-    """By process. Our helpers are told apart by having a process group of their own."""
-    seconds: dict[int, float] = {}
-    with contextlib.suppress(OSError, psutil.Error):
-        seconds[process] = sum(psutil.Process(process).cpu_times()[:2])
-        # psutil would read every process of the host to find them, while the job waits.
-        for child in map(int, Path(f"/proc/{process}/task/{process}/children").read_text().split()):
-            if os.getpgid(child) == os.getpgid(process):
-                seconds |= _cpu_seconds(child)
-    return seconds
-
-
-def _quotas() -> list[float]:
-    quotas = []
-    for version, folder in cgroup_folders("cpu"):
-        with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
-            quota, period = map(int, " ".join(Path(folder, name).read_text() for name in _QUOTA_FILES[version]).split())
-            quotas += [quota / period] * (quota > 0)
-    return quotas
-
-
-# For each version of cgroups: the limit, the use, and the entry of memory.stat for cache that can be dropped.
-_CGROUP_FILES = {
-    2: ("memory.max", "memory.current", "inactive_file"),
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_MIN_HEAP_WITH_TORCH = 10_000_000
-_RANKS_ON_HOST = (
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# The launchers' variables for the number of ranks on this host.
+_RANKS_ON_HOST_VARIABLES = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "SLURM_NTASKS_PER_NODE",
     "SLURM_STEP_TASKS_PER_NODE",
 )
+_USUAL_RANKS_ON_HOST = 8
+# A process that has loaded torch has more than this on malloc's heap, unless another allocator has taken its place.
+_MIN_HEAP_BYTES_WITH_TORCH = 10_000_000
+_MAX_COUNTED_BYTES_PER_MAPPING = 1 << 20
+_MAX_STATM_BYTES = 256
+
+
+class _CgroupFiles(NamedTuple):
+    """What one version of cgroups calls its files."""
+
+    cpu_quota: tuple[str, ...]
+    """Together these hold the CPU time that the cgroup may have in a period, and that period."""
+    memory_limit: str
+    memory_used: str
+    droppable_cache: str
+    """The entry of memory.stat for cache that can be dropped."""
+    oom_events: str
+
+
+_CGROUP_FILES: dict[CgroupVersion, _CgroupFiles] = {
+    1: _CgroupFiles(
+        cpu_quota=("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+        memory_limit="memory.limit_in_bytes",
+        memory_used="memory.usage_in_bytes",
+        droppable_cache="total_inactive_file",
+        oom_events="memory.oom_control",
+    ),
+    2: _CgroupFiles(
+        cpu_quota=("cpu.max",),
+        memory_limit="memory.max",
+        memory_used="memory.current",
+        droppable_cache="inactive_file",
+        oom_events="memory.events",
+    ),
+}
+
+
+def ranks_on_host(world_size: int) -> int:
+    """Return how many ranks share this host: what the launcher says, or else as many as a host usually has.
+
+    It is never more than `world_size`, since Slurm also counts tasks that it never starts.
+    """
+    for name in _RANKS_ON_HOST_VARIABLES:
+        # Slurm writes `8(x2)` for two hosts with eight tasks each.
+        count = os.environ.get(name, "").partition("(")[0]
+        if count.isdecimal() and int(count):
+            return min(int(count), world_size)
+    return min(_USUAL_RANKS_ON_HOST, world_size)
+
+
+class CoreMeter:
+    """Measures how many cores a rank keeps busy, from when the meter is made.
+
+    The rank is `process` with its DataLoader workers, and without our own helpers.
+    """
+
+    def __init__(self, process: int, world_size: int) -> None:
+        self._pid = process
+        self._world_size = world_size
+        self._began = time.monotonic()
+        self._seconds_before = _cpu_seconds_by_pid(process)
+
+    def read(self) -> CoreUse | None:
+        """Return the average use so far, or None once the process is gone."""
+        try:
+            seconds_now = _cpu_seconds_by_pid(self._pid)
+            used_seconds = sum(seconds - self._seconds_before.get(pid, 0) for pid, seconds in seconds_now.items())
+            used_cores = used_seconds / (time.monotonic() - self._began)
+            return CoreUse(used=round(used_cores, 2), available=self._available_cores())
+        except (OSError, psutil.Error):
+            return None
+
+    def _available_cores(self) -> float:
+        # A rank that is pinned has its cores to itself. Its launcher still has those of all ranks.
+        rank_cores = len(os.sched_getaffinity(self._pid))
+        launcher_cores = len(os.sched_getaffinity(psutil.Process(self._pid).ppid()))
+        job_cores = min([max(rank_cores, launcher_cores), *_cpu_quotas()])
+        return min(rank_cores, job_cores / ranks_on_host(self._world_size))
 
 
 def resident_bytes(process: int | str = "self") -> int:
-    """In as few calls as can be, since each lets go of the GIL."""
+    """Return a process's resident memory. This makes as few system calls as it can, since each lets go of the GIL."""
     file = os.open(f"/proc/{process}/statm", os.O_RDONLY)
     try:
-        return int(os.read(file, 256).split()[1]) * resource.getpagesize()
+        resident_pages = int(os.read(file, _MAX_STATM_BYTES).split()[1])
+        return resident_pages * resource.getpagesize()
     finally:
         os.close(file)
 
 
-class _HeapFigures(ctypes.Structure):
-    """glibc's `struct mallinfo2`."""
+def small_allocations_bytes() -> int | None:
+    """Return what malloc has handed out, counting at most 1 MB of each large tensor that has a mapping of its own.
+
+    Return None before glibc 2.33, and where another allocator has taken its place, as jemalloc does.
+    """
+    mallinfo2 = getattr(_c_library(), "mallinfo2", None)
+    if not mallinfo2:
+        return None
+    mallinfo2.restype = _MallocInfo
+    heap = mallinfo2()
+    if heap.heap_bytes_in_use <= _MIN_HEAP_BYTES_WITH_TORCH:
+        return None
+    mapped_bytes = min(heap.mapped_bytes, heap.mapped_blocks * _MAX_COUNTED_BYTES_PER_MAPPING)
+    return int(heap.heap_bytes_in_use + mapped_bytes)
+
+
+def return_freed_memory() -> None:
+    """Ask glibc to give freed memory back to the system. It would keep what a window has freed for good."""
+    with contextlib.suppress(OSError, AttributeError):
+        _c_library().malloc_trim(0)
+
+
+def spare_bytes(ranks_on_host: int, process: int | None = None) -> int:
+    """Return how much more memory a rank can have.
+
+    That is the least of free memory, what the cgroups have left, and address space. Ranks share the first two.
+    """
+    shared_bytes = min([psutil.virtual_memory().available, *cgroup_spare_bytes()])
+    spare = shared_bytes // ranks_on_host
+    address_space = spare_address_space(process)
+    return spare if address_space is None else min(spare, address_space)
+
+
+def address_space_limit() -> int | None:
+    """Return this process's limit on address space in bytes, as `ulimit -v` sets it, or None if it has none."""
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if soft_limit == resource.RLIM_INFINITY else soft_limit
+
+
+def spare_address_space(process: int | None = None) -> int | None:
+    """Return the bytes of address space that a process has left under our own limit, or None if there is no limit."""
+    limit = address_space_limit()
+    if limit is None:
+        return None
+    return limit - int(psutil.Process(process).memory_info().vms)
+
+
+def cgroup_spare_bytes(membership: Path = _CGROUP_MEMBERSHIP, root: Path = _CGROUP_ROOT) -> Iterator[int]:
+    """Yield what is left in each of this process's cgroups that has a limit. Cache that can be dropped counts too."""
+    for files, folder in _cgroups("memory", membership, root):
+        with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
+            limit = int((folder / files.memory_limit).read_text())
+            used = int((folder / files.memory_used).read_text())
+            cache = int(_read_table(folder / "memory.stat").get(files.droppable_cache, 0))
+            yield limit - used + cache
+
+
+def oom_kills(membership: Path = _CGROUP_MEMBERSHIP, root: Path = _CGROUP_ROOT) -> int | None:
+    """Return how many processes of this cgroup the kernel has killed for lack of memory, if that can be read."""
+    for files, folder in _cgroups("memory", membership, root):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return int(_read_table(folder / files.oom_events)["oom_kill"])
+    return None
+
+
+def _cgroups(controller: str, membership: Path, root: Path) -> Iterator[tuple[_CgroupFiles, Path]]:
+    """Yield the file names and the folder of each cgroup of a controller, from this process's own up to the root."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        # Version 2 has one hierarchy for everything, whose line names no controllers.
+        version: CgroupVersion = 1 if controllers else 2
+        if version == 1 and controller not in controllers.split(","):
+            continue
+        cgroup = Path(path.lstrip("/"))
+        for ancestor in (cgroup, *cgroup.parents):
+            yield _CGROUP_FILES[version], root / controllers / ancestor
+
+
+def _read_table(path: Path) -> dict[str, str]:
+    """Read a cgroup's file that has a name and a value on each line."""
+    return dict(line.split() for line in path.read_text().splitlines())
+
+
+def _cpu_quotas() -> list[float]:
+    """Return the limit in cores of each of this process's cgroups that has one."""
+    quotas = []
+    for files, folder in _cgroups("cpu", _CGROUP_MEMBERSHIP, _CGROUP_ROOT):
+        with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
+            text = " ".join((folder / name).read_text() for name in files.cpu_quota)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                quotas.append(quota / period)
+    return quotas
+
+
+def _cpu_seconds_by_pid(pid: int) -> dict[int, float]:
+    """Return the CPU time of a process and of each descendant in its process group, which our helpers are not in."""
+    seconds: dict[int, float] = {}
+    with contextlib.suppress(OSError, psutil.Error):
+        cpu_times = psutil.Process(pid).cpu_times()
+        seconds[pid] = cpu_times.user + cpu_times.system
+        # psutil would read every process of the host to find the children, while the job waits.
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        for child in map(int, children):
+            if os.getpgid(child) == os.getpgid(pid):
+                seconds.update(_cpu_seconds_by_pid(child))
+    return seconds
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`. The arrays stand for the fields that are not needed."""
 
     _fields_ = [
         ("before", ctypes.c_size_t * 3),
@@ -103,77 +243,6 @@ class _HeapFigures(ctypes.Structure):
     ]
 
 
-def small_allocations_bytes() -> int | None:
-    """What malloc has handed out, counting at most 1 MB of each large tensor that has a mapping of its own.
-
-    None before glibc 2.33, and where another allocator has taken its place, as jemalloc does.
-    """
-    if read := getattr(_c_library(), "mallinfo2", None):
-        read.restype = _HeapFigures
-        heap = read()
-        if heap.heap_bytes_in_use > _MIN_HEAP_WITH_TORCH:
-            return int(heap.heap_bytes_in_use + min(heap.mapped_bytes, heap.mapped_blocks << 20))
-    return None
-
-
 @functools.cache
 def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
-
-
-def address_space_limit() -> int | None:
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
-
-
-def spare_bytes(ranks_on_host: int, process: int | None = None) -> int:
-    """The least of free memory, what the cgroups have left, and address space. Ranks share the first two."""
-    spare = min(psutil.virtual_memory().available, *cgroup_spare_bytes(), 1 << 62) // ranks_on_host
-    address_space = spare_address_space(process)
-    return spare if address_space is None else min(spare, address_space)
-
-
-def spare_address_space(process: int | None = None) -> int | None:
-    """None if it has no limit."""
-    limit = address_space_limit()
-    return None if limit is None else limit - int(psutil.Process(process).memory_info().vms)
-
-
-def ranks_on_host(world_size: int) -> int:
-    """What the launcher says, or else as many as a host usually has. Slurm also counts tasks that it never starts."""
-    said = (os.environ.get(name, "").partition("(")[0] for name in _RANKS_ON_HOST)
-    return min(next((int(count) for count in said if count.isdecimal() and int(count)), 8), world_size)
-
-
-def cgroup_folders(controller: str, membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[tuple[int, Path]]:
-    """Each with its version of cgroups, from this process's own up to the root."""
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from ((1 if controllers else 2, root / controllers / part) for part in (own, *own.parents))
-
-
-def cgroup_spare_bytes(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
-    """One figure for each cgroup with a limit."""
-    for version, folder in cgroup_folders("memory", membership, root):
-        limit, used, cache = _CGROUP_FILES[version]
-        with contextlib.suppress(OSError, ValueError):  # It has no limit, or a container does not show it.
-            left = int((folder / limit).read_text()) - int((folder / used).read_text())
-            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            yield left + int(statistics.get(cache, 0))
-
-
-def oom_kills(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> int | None:
-    """How many processes of this cgroup the kernel has killed for lack of memory. None where that cannot be read."""
-    for version, folder in cgroup_folders("memory", membership, root):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            text = (folder / ("memory.events" if version == 2 else "memory.oom_control")).read_text()
-            return int(dict(map(str.split, text.splitlines()))["oom_kill"])
-    return None
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what a window has freed, for good, unless it is asked."""
-    with contextlib.suppress(OSError, AttributeError):
-        _c_library().malloc_trim(0)

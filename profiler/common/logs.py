@@ -8,11 +8,15 @@ from profiler.common.urls import is_url
 
 
 class _FallbackHandler(logging.Handler):
+    """Prints a record to standard error, if no handler of the program's will get it."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        if len(log.handlers) > 1 or (log.propagate and logging.getLogger().handlers):
+        has_other_handler = len(log.handlers) > 1
+        reaches_root_handler = log.propagate and logging.getLogger().handlers
+        if has_other_handler or reaches_root_handler:
             return
         try:
-            # One write, so that the lines of several ranks do not interleave.
+            # The line is written in one call, so that the lines of several ranks do not interleave.
             sys.stderr.write(f"[profiler] {record.getMessage()}\n")
             sys.stderr.flush()
         except Exception:
@@ -26,14 +30,15 @@ if log.level == logging.NOTSET:
 
 
 def keep_out_of_the_scripts_log() -> None:
-    """Under `profiler run`, the script's log files are as they would be without us. Our lines go to standard error."""
+    """Send our lines only to standard error, so that under `profiler run` the script's logs are as without us."""
     log.propagate = False
-    if "profiler" not in sys.modules:  # The script has a module of that name, whose logger has that name too.
+    if "profiler" not in sys.modules:
+        # The script has a module of that name, whose logger has that name too. It must get a logger of its own.
         logging.Logger.manager.loggerDict.pop(log.name, None)
 
 
-def say_what_to_run(news: str, save_path: str) -> None:
-    """The job's one closing message."""
+def say_what_to_run(headline: str, save_path: str) -> None:
+    """Log the job's one closing message: the headline, and the commands that analyse and show its output."""
     folder = shlex.quote(save_path)
-    view = f"profiler report {folder} -o report.html" if is_url(save_path) else f"tensorboard --logdir {folder}"
-    log.info("%s\n  Why is it slow?  profiler analyse %s\n  View it:         %s", news, folder, view)
+    view_command = f"profiler report {folder} -o report.html" if is_url(save_path) else f"tensorboard --logdir {folder}"
+    log.info("%s\n  Why is it slow?  profiler analyse %s\n  View it:         %s", headline, folder, view_command)

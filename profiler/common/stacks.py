@@ -1,7 +1,7 @@
-"""
-The stacks in torch's dumps and snapshots, which come innermost first and may have C++ frames among them.
+"""The frames of a stack, whether their files are the user's own, and how they are named. Findings point at such files.
 
-Frames of a stack, whether their files are the user's own, and how they are named. Findings point at such files.
+This also reads the stacks in torch's flight recorder dumps and memory snapshots. Those come innermost first, and may
+have C++ frames among them.
 """
 
 import contextlib
@@ -12,26 +12,34 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec import Struct
 
 from profiler.common.units import printable
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
-_INSTALLED = re.compile(
+_INSTALLED_OR_GENERATED = re.compile(
     r"<frozen|.*/bin/profiler$|<eval_with_key|"
     r".*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture|torchinductor_[^/]*)/"
 )
 # A trace may come from another host, where torch was installed or built elsewhere. Its own tracer cuts the folder off.
 _TORCH_FOLDER = re.compile(r"(.*/((site|dist)-packages|pytorch)/)?torch/")
 _KNOWN_LIBRARIES = {"torch", "profiler", "numpy", "transformers", "accelerate", "lightning", *sys.stdlib_module_names}
-waits_for_requests = re.compile(
+_FILE_OF_IDLE_SERVER = re.compile(
     r".*/python3\.\d+t?/(selectors|socket|socketserver|queue|asyncio/\w+|concurrent/futures/thread"
     r"|multiprocessing/(connection|queues))\.py$|.*/(site|dist)-packages/(zmq|uvloop|grpc)/"
-).match
-"""Whether a file is one of those in which a server's thread stands while it has nothing to do."""
+)
+_CACHED_PATHS = 16_384
+
+# Of a stack in a dump, only this many of the innermost frames are read. A line number from the limit up is damage.
+_MAX_DUMPED_FRAMES = 500
+_LINE_NUMBER_LIMIT = 1 << 31
+_AUTOGRAD_NODE = re.compile(
+    r"torch::autograd::(?:(?:generated::)?(?P<builtin>\w+Backward\w*?|AccumulateGrad|CopySlices)::apply"
+    r"|CppNode<(?:\w+::)*(?P<custom>\w+))"
+)
 
 
 class Location(Struct, frozen=True, gc=False):
@@ -48,50 +56,60 @@ Stack = list[Location]
 """Outermost frame first."""
 
 
-@functools.lru_cache(maxsize=16_384)
+@functools.lru_cache(maxsize=_CACHED_PATHS)
 def is_user_code(path: str) -> bool:
-    """`path` is a running frame's file, or one from a trace, where torch has cut off its entry of `sys.path`."""
+    """Return whether a file is the user's own, and not a library's, ours or generated.
+
+    `path` is a running frame's file, or one from a trace, where torch has cut off its entry of `sys.path`.
+    """
     if path == _DEMO_JOB:
         return True
-    if _INSTALLED.match(path) or path.startswith((OUR_FOLDER, _own_torch_folder())):
+    if _INSTALLED_OR_GENERATED.match(path) or path.startswith((OUR_FOLDER, _local_torch_folder())):
         return False
-    return os.path.isabs(path) or path.partition("/")[0].removesuffix(".py") not in _KNOWN_LIBRARIES
+    if os.path.isabs(path):
+        return True
+    top_level_module = path.partition("/")[0].removesuffix(".py")
+    return top_level_module not in _KNOWN_LIBRARIES
 
 
-@functools.lru_cache(maxsize=16_384)
+@functools.lru_cache(maxsize=_CACHED_PATHS)
 def path_in_torch(path: str) -> str:
-    """Such as `nn/functional.py`, or "" for a file outside torch. Other folders may be named torch too."""
-    if path.startswith(folder := _own_torch_folder()):
-        return path.removeprefix(folder)
-    found = _TORCH_FOLDER.match(path)
-    return path[found.end() :] if found else ""
+    """Return a file's path within torch, such as `nn/functional.py`, or "" for a file outside it.
+
+    Other folders may be named torch too, and do not count.
+    """
+    local_folder = _local_torch_folder()
+    if path.startswith(local_folder):
+        return path.removeprefix(local_folder)
+    match = _TORCH_FOLDER.match(path)
+    return path[match.end() :] if match else ""
 
 
-@functools.cache
-def _own_torch_folder() -> str:
-    """That of this environment, found without importing it."""
-    with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec("torch")) and spec.origin:
-            return os.path.dirname(spec.origin) + os.sep
-    return "torch/"
+def waits_for_requests(path: str) -> bool:
+    """Return whether a file is one of those in which a server's thread stands while it has nothing to do."""
+    return _FILE_OF_IDLE_SERVER.match(path) is not None
 
 
 class FileNames:
     """Names a file as briefly as tells it from the user's other files: `utils.py`, or else `data/utils.py`."""
 
     def __init__(self, user_files: Iterable[str] = ()) -> None:
-        by_name = defaultdict(set)
+        files_by_name = defaultdict(set)
         for file in user_files:
-            by_name[os.path.basename(file)].add(file)
-        self.namesakes = sorted(file for files in by_name.values() if len(files) > 1 for file in files)
-        self._common_folders = {
-            name: os.path.commonpath([os.path.join("/", file) for file in files]).lstrip("/") + "/"
-            for name, files in by_name.items()
-            if len(files) > 1
-        }
+            files_by_name[os.path.basename(file)].add(file)
+        self.namesakes: list[str] = []
+        """The files that share their name with another, sorted."""
+        # For each such name, the folder above all of its files, which is left out when one of them is named.
+        self._common_folders: dict[str, str] = {}
+        for name, files in files_by_name.items():
+            if len(files) > 1:
+                self.namesakes.extend(files)
+                common_folder = os.path.commonpath([os.path.join("/", file) for file in files])
+                self._common_folders[name] = common_folder.lstrip("/") + "/"
+        self.namesakes.sort()
 
     def name_line(self, location: Location) -> str:
-        """`data.py:12 in decode`, or `data.py in decode` where only the function is known."""
+        """Return `data.py:12 in decode`, or `data.py in decode` where only the function is known."""
         file = location.file
         name = os.path.basename(file)
         if name in self._common_folders and is_user_code(file):
@@ -102,6 +120,7 @@ class FileNames:
 
 
 name_line = FileNames().name_line
+"""Name a line by its file's name alone, where the user's other files are not known."""
 
 
 def pack(stack: Stack) -> list[tuple[str, int | None, str]]:
@@ -110,42 +129,62 @@ def pack(stack: Stack) -> list[tuple[str, int | None, str]]:
 
 
 def own_line(stack: Stack) -> Location:
-    """The innermost of the user's own frames in a stack, or else the innermost."""
-    return next((frame for frame in reversed(stack) if is_user_code(frame.file)), stack[-1])
+    """Return the innermost frame that is in the user's own code, or else the innermost of all."""
+    for frame in reversed(stack):
+        if is_user_code(frame.file):
+            return frame
+    return stack[-1]
 
 
-def with_own_line(lines: list[str], own: str | None, most: int) -> list[str]:
-    """The innermost `most` lines of a stack. If the user's own line is further out, it comes before them."""
-    inner = lines[-most:]
-    return [own, "...", *inner[2:]] if own in lines and own not in inner else inner
+def with_own_line(lines: list[str], user_line: str | None, max_lines: int) -> list[str]:
+    """Return the innermost `max_lines` of a stack's lines, with the user's own line first if that is further out."""
+    innermost = lines[-max_lines:]
+    if user_line not in lines or user_line in innermost:
+        return innermost
+    heading = [user_line, "..."]
+    return heading + innermost[len(heading) :]
 
 
-_MAX_FRAMES = 500
-_NODE = re.compile(
-    r"torch::autograd::(?:(?:generated::)?(\w+Backward\w*?|AccumulateGrad|CopySlices)::apply|CppNode<(?:\w+::)*(\w+))"
-)
+def lines_in(frames: object) -> Stack:
+    """Return the Python frames of a stack in one of torch's dumps, outermost first. Malformed ones are skipped."""
+    if not isinstance(frames, list):
+        return []
+    stack = []
+    for frame in reversed(frames[:_MAX_DUMPED_FRAMES]):
+        if not isinstance(frame, dict):
+            continue
+        file = frame.get("filename")
+        if not isinstance(file, str) or not (file.endswith(".py") or file.startswith("<")):
+            continue
+        function = frame.get("name")
+        line = frame.get("line")
+        if isinstance(function, str) and isinstance(line, int) and 0 <= line < _LINE_NUMBER_LIMIT:
+            stack.append(Location(printable(file), line, printable(function)))
+    return stack
 
 
-def lines_in(frames: Any) -> Stack:
-    """The Python lines, outermost first."""
-    return [
-        Location(printable(file), line, printable(function))
-        for frame in (frames[:_MAX_FRAMES][::-1] if isinstance(frames, list) else ())
-        if isinstance(frame, dict)
-        and isinstance(file := frame.get("filename"), str)
-        and isinstance(function := frame.get("name"), str)
-        and isinstance(line := frame.get("line"), int)
-        and 0 <= line < 1 << 31
-        and (file.endswith(".py") or file.startswith("<"))
-    ]
+def backward_node_in(frames: object) -> str | None:
+    """Return the autograd node, such as `LogSoftmaxBackward0`, that a stack in one of torch's dumps is in.
+
+    Autograd's thread has no Python frames, but its C++ ones name the node.
+    """
+    if not isinstance(frames, list):
+        return None
+    for frame in frames[:_MAX_DUMPED_FRAMES]:
+        function = frame.get("name") if isinstance(frame, dict) else None
+        if not isinstance(function, str):
+            continue
+        match = _AUTOGRAD_NODE.match(function)
+        if match:
+            return printable(match["builtin"] or match["custom"])
+    return None
 
 
-def backward_node_in(frames: Any) -> str | None:
-    """Autograd's thread has no Python frames, but its C++ ones name the node, such as `LogSoftmaxBackward0`."""
-    names = (
-        (frame.get("name") for frame in frames[:_MAX_FRAMES] if isinstance(frame, dict))
-        if isinstance(frames, list)
-        else ()
-    )
-    found = (_NODE.match(name) for name in names if isinstance(name, str))
-    return next((printable(one[1] or one[2]) for one in found if one), None)
+@functools.cache
+def _local_torch_folder() -> str:
+    """Return the folder of this environment's torch, which is found without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec("torch")
+        if spec and spec.origin:
+            return os.path.dirname(spec.origin) + os.sep
+    return "torch/"

@@ -8,16 +8,30 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-T = TypeVar("T")
 _URL = re.compile(r"[^/]{2,}?://")
-# Before an @, Azure has the name of a container. In HTTP it is a token, also without a colon.
-_USER = re.compile(r"(?<=://)[^/@?]*:[^@?]*(?:@[^/@?]*)*@|(?:(?<=http://)|(?<=https://))[^/?]*@")
+# A user with a password. Before an @, Azure has the name of a container. In HTTP it is a token, also without a colon.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/@?]*:[^@?]*(?:@[^/@?]*)*@|(?:(?<=http://)|(?<=https://))[^/?]*@")
 _SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNECTION_STRING|_KEY$")
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]*:[^\s@]*(?=@)|(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*")
-# For each URL without its credentials: the same with its user and password, and its query.
-_set_aside: dict[str, tuple[str, str]] = {}
+# A shorter value of such a variable is not hidden, since it could be any part of a message.
+_MIN_SECRET_CHARACTERS = 6
+
+_T = TypeVar("_T")
+
+
+class _UrlParts(NamedTuple):
+    public: str
+    """The URL without user, password and query."""
+    with_user: str
+    """The URL without only its query."""
+    query: str
+    """The query with its question mark, or ""."""
+
+
+# The URLs that had credentials, by their public form.
+_set_aside: dict[str, _UrlParts] = {}
 
 
 def is_url(path: str) -> bool:
@@ -25,51 +39,58 @@ def is_url(path: str) -> bool:
 
 
 def has_credentials(path: str) -> bool:
-    return is_url(path) and _split(path)[0] != path.rstrip("/")
+    """Return whether `path` is a URL with a password, a token or a query."""
+    return is_url(path) and _split(path).public != path.rstrip("/")
 
 
 def set_credentials_aside(path: str) -> str:
-    """The path as it may be stored and shown."""
+    """Return the path as it may be stored and shown, and remember its credentials for `with_credentials`."""
     if not has_credentials(path):
         return path
-    plain, with_user, query = _split(path)
-    _set_aside[plain] = with_user, query
-    return plain
+    parts = _split(path)
+    _set_aside[parts.public] = parts
+    return parts.public
 
 
 def with_credentials(path: str) -> str:
-    """For opening a path that `set_credentials_aside` returned, or one below it. Never store or show the result."""
-    above = [plain for plain in list(_set_aside) if f"{path}/".startswith(f"{plain}/")]
-    if not above:
+    """Return the URL with which to open a path that `set_credentials_aside` returned, or one below it.
+
+    Never store or show the result.
+    """
+    ancestors = [public for public in list(_set_aside) if f"{path}/".startswith(f"{public}/")]
+    if not ancestors:
         return path
-    plain = max(above, key=len)
-    with_user, query = _set_aside[plain]
-    return with_user + path[len(plain) :] + query
+    nearest = _set_aside[max(ancestors, key=len)]
+    return nearest.with_user + path[len(nearest.public) :] + nearest.query
 
 
-def carrying_credentials(function: Callable[[str], T]) -> Callable[[str], T]:
-    """`function` for another process, which can then open the same URLs."""
-    return functools.partial(_call_with, dict(_set_aside), function)
+def carrying_credentials(function: Callable[[str], _T]) -> Callable[[str], _T]:
+    """Wrap `function` so that another process that it is sent to can open the same URLs as this one."""
+    return functools.partial(_call_with_credentials, dict(_set_aside), function)
 
 
-def _call_with(credentials: dict[str, tuple[str, str]], function: Callable[[str], T], path: str) -> T:
+def without_secrets(text: str) -> str:
+    """Replace the keys, passwords and signed queries in a text. Storage clients quote them in their errors."""
+    for name, value in os.environ.items():
+        if len(value) >= _MIN_SECRET_CHARACTERS and _SECRET_VARIABLE.search(name.upper()):
+            text = text.replace(value, "***")
+    for parts in list(_set_aside.values()):
+        if parts.query:
+            text = text.replace(parts.query, "?***")
+    return _SECRET_IN_URL.sub("***", text)
+
+
+def _call_with_credentials(credentials: dict[str, _UrlParts], function: Callable[[str], _T], path: str) -> _T:
     _set_aside.update(credentials)
     return function(path)
 
 
-def without_secrets(text: str) -> str:
-    """Storage clients quote keys and signed URLs in their errors."""
-    for name, value in os.environ.items():
-        if len(value) >= 6 and _SECRET_VARIABLE.search(name.upper()):
-            text = text.replace(value, "***")
-    for _, query in list(_set_aside.values()):
-        text = text.replace(query, "?***") if query else text
-    return _SECRET_IN_URL.sub("***", text)
-
-
-def _split(url: str) -> tuple[str, str, str]:
-    with_user, mark, query = url.partition("?")
-    if "=" not in query and not re.search("https?://", with_user):
-        with_user, mark, query = url, "", ""  # In an object store, a name may hold a question mark.
-    with_user = with_user.rstrip("/")
-    return _USER.sub("", with_user), with_user, mark + query
+def _split(url: str) -> _UrlParts:
+    address, question_mark, parameters = url.partition("?")
+    query = question_mark + parameters
+    if "=" not in parameters and not re.search("https?://", address):
+        # In an object store, a name may hold a question mark.
+        address = url
+        query = ""
+    address = address.rstrip("/")
+    return _UrlParts(public=_USER_AND_PASSWORD.sub("", address), with_user=address, query=query)

@@ -30,7 +30,7 @@ _BOOTSTRAP = (
 _ONE_THREAD_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _START_TIMEOUT_SECONDS = 20.0
 _POLL_SECONDS = 0.05
-# A worker that gives way to the job is this much nicer than the job.
+# A worker at low priority is this much nicer than the job.
 _WORKER_NICENESS = 10
 # A worker that is ready to run, and gets less than this share of a core, counts as starved.
 _MIN_SHARE_OF_A_CORE = 0.3

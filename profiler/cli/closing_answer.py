@@ -9,8 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from profiler.analysis.captured_runs import add_captures_to_runs
-from profiler.analysis.loading.collect import analyse
+from profiler.analysis.loading.collect import analyse, collect_summary
 from profiler.analysis.summary import CaptureSummary, Summary
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
@@ -45,10 +44,8 @@ def summarise_run(save_path: str, run: str) -> Summary:
         whole = [capture for capture in captures if not any(rank.partial for rank in capture.ranks)]
         summary.captures = (whole or captures)[-1:]
     with contextlib.suppress(OSError, ProfilerError):
-        monitored = analyse(f"{save_path}/{MONITOR_FOLDER}/{run}")
-        summary.runs = monitored.runs
-        summary.wall_clock = monitored.wall_clock
-    return add_captures_to_runs(summary)
+        summary = collect_summary(f"{save_path}/{MONITOR_FOLDER}/{run}", known_captures=summary.captures)
+    return summary
 
 
 def _latest_captures(save_path: str, run: str) -> list[CaptureSummary]:

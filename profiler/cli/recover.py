@@ -10,8 +10,9 @@ from profiler.cli.shared import print_stderr
 from profiler.common.errors import ProfilerError, describe, require_linux
 from profiler.common.urls import is_url
 from profiler.records.manifest import read_manifest
+from profiler.records.migrations import unnoted_destinations
 from profiler.storage import file_systems
-from profiler.storage.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, default_stagings, noted_destinations
+from profiler.storage.layout import JOURNAL_SUFFIX, default_stagings, noted_destinations
 
 
 def command(
@@ -71,18 +72,8 @@ def _staged_folders(roots: list[Path], save_path: str) -> dict[Path, str]:
     destinations: dict[Path, str] = {}
     for root in roots:
         destinations.update(noted_destinations(root))
-    for folder, destination in _first_release_destinations(roots, save_path).items():
+    for folder, destination in unnoted_destinations(roots, save_path).items():
         destinations.setdefault(folder, destination)
-    return destinations
-
-
-def _first_release_destinations(roots: list[Path], save_path: str) -> dict[Path, str]:
-    """Return the staged monitor folders as bound for `save_path`, since the first release noted no destinations."""
-    destinations = {}
-    for root in roots:
-        if str(root) != save_path:
-            for folder in root.glob(f"{MONITOR_FOLDER}/*/rank*"):
-                destinations[folder] = f"{save_path}/{folder.relative_to(root)}"
     return destinations
 
 

@@ -7,6 +7,7 @@ what it lacks. Rank summaries belong to analysis, and are upgraded in analysis/l
 import contextlib
 import re
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,7 +18,7 @@ from profiler.records.attempt import Ending, Launch, Spent, TimeSpent
 from profiler.records.memory import Level, MemoryHistory, steady_growth
 from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, Hang, MonitorRecord
 from profiler.storage.file_systems import read_bytes
-from profiler.storage.layout import MONITOR_SUFFIX, RANK_NAME
+from profiler.storage.layout import MONITOR_FOLDER, MONITOR_SUFFIX, RANK_NAME
 
 if TYPE_CHECKING:
     from profiler.records.control import Status
@@ -44,6 +45,16 @@ def upgrade_status(status: "Status") -> None:
     """Upgrade a rank's status from version 1. Before 0.5, it did not say how a rank had stopped."""
     if status.state == "stopped" and status.ending is None:
         status.ending = "finished"
+
+
+def unnoted_destinations(staging_roots: list[Path], save_path: str) -> dict[Path, str]:
+    """Return the staged monitor folders as bound for `save_path`, since the first release noted no destinations."""
+    destinations = {}
+    for root in staging_roots:
+        if str(root) != save_path:
+            for folder in root.glob(f"{MONITOR_FOLDER}/*/rank*"):
+                destinations[folder] = f"{save_path}/{folder.relative_to(root)}"
+    return destinations
 
 
 def upgrade_monitor_record(record: MonitorRecord, stored: bytes, path: str) -> None:

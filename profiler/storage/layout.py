@@ -40,7 +40,6 @@ MANIFEST_SUFFIX = ".manifest.json"
 RANK_SUMMARY_SUFFIX = ".summary.json"
 MONITOR_SUFFIX = ".monitor.json"
 JOURNAL_SUFFIX = ".journal"
-STUCK_SUFFIX = ".stuck.txt"
 CAPTURE_SUMMARY = "summary.json"
 CAPTURE_REPORT = "report.html"
 

@@ -92,7 +92,8 @@ def work_out_waits(records: list[MonitorRecord]) -> Waits | None:
 
     speeds = None
     all_on_device = all(record.arrivals[-1].on_device for record in records)
-    if all_on_device and timers and not _has_device_calls_of_older_release(records):
+    has_call_times = any(record.arrivals[-1].calls for record in records)
+    if all_on_device and timers and not has_call_times:
         delays_us, speeds = _device_delays(records, timers)
         waited_us = delays_us.max(0) - delays_us
     else:
@@ -199,11 +200,6 @@ def _is_point_to_point(group_name: str) -> bool:
 
 def _is_receiver(group_name: str, rank: int) -> bool:
     return group_name.endswith(f"->{rank}")
-
-
-def _has_device_calls_of_older_release(records: list[MonitorRecord]) -> bool:
-    """Return whether ranks on GPUs have the times of their calls too, as they did before release 0.5."""
-    return any(record.arrivals[-1].calls for record in records)
 
 
 def _components(records: list[MonitorRecord], has_calls: bool) -> Indexes:

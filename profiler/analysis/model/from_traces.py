@@ -15,7 +15,6 @@ from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, ON_DEVICE, SMALL_OPS, columns
 from profiler.analysis.model.graph import TINY_US, Floats, Graph, Replay, Scenario, links_of
 from profiler.analysis.model.matching import Matching, has_unnamed_groups, match_ranks, with_waits
-from profiler.analysis.model.older_summaries import add_savings, skeleton_from_totals
 from profiler.analysis.model.step_model import StepModel, facts_of_trace, loader_kind
 from profiler.analysis.rank_summary import RankSummary, Skeleton
 
@@ -39,9 +38,8 @@ def model_of_capture(ranks: list[RankSummary]) -> tuple[StepModel, Matching]:
 
     Each rank of the model has a copy of its summary that also says how long it waited for the other ranks.
     """
-    _add_savings_to_older_summaries(ranks)
     matching = match_ranks(ranks)
-    skeletons = [_skeleton_or_older_totals(rank) for rank in ranks]
+    skeletons = [_skeleton_of(rank) for rank in ranks]
     graph = Graph(skeletons, links_of(matching), matching.shifts_us)
     replay = Replay(graph)
 
@@ -64,15 +62,9 @@ def model_of_capture(ranks: list[RankSummary]) -> tuple[StepModel, Matching]:
     return model, matching
 
 
-def _add_savings_to_older_summaries(ranks: list[RankSummary]) -> None:
-    """Add what better matmul kernels would save, which a summary from before release 0.5 does not say."""
-    for rank in ranks:
-        add_savings(rank)
-
-
-def _skeleton_or_older_totals(rank: RankSummary) -> Skeleton:
-    """Return the rank's skeleton, or make one from the totals that are all that our first release stored."""
-    return rank.skeleton or skeleton_from_totals(rank)
+def _skeleton_of(rank: RankSummary) -> Skeleton:
+    assert rank.skeleton is not None, "Only an allocator's snapshot has no skeleton, and it has no steps to model."
+    return rank.skeleton
 
 
 def _core_speed_noise(ranks: list[RankSummary], graph: Graph) -> float:

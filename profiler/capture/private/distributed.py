@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from profiler.common.ranks import format_ranks
-from profiler.records.monitor_record import Call, calls_of
+from profiler.records.collective_calls import calls_of
+from profiler.records.monitor_record import Call
 
 HOST_BACKENDS = {"gloo", "mpi"}
 """The backends whose collectives run on the host's threads."""

@@ -1,4 +1,7 @@
-"""Have a Python process below `profiler run` or `profiler compare` count its steps, once it has imported torch."""
+"""Have a Python process below `profiler run` or `profiler compare` count its steps, once it has imported torch.
+
+This runs as each such process starts, and many of them never import torch. So all that is heavy is imported late.
+"""
 
 import os
 import sys
@@ -8,34 +11,44 @@ from profiler.integrations import run_orders
 
 
 def follow_orders(imported_by_python: list[str]) -> None:
-    """Python has yet to put the script's folder on the import path."""
-    if kept_files := os.environ.get(run_orders.KEPT_FILES_VARIABLE):
+    """Set this process up as its environment variables ask.
+
+    It is called before Python has put the script's folder on the import path. `imported_by_python` names the modules
+    that were loaded before any of ours.
+    """
+    if kept_files_folder := os.environ.get(run_orders.KEPT_FILES_VARIABLE):
         from profiler.integrations.file_writes import keep_files_before_writes
 
-        keep_files_before_writes(kept_files)
+        keep_files_before_writes(kept_files_folder)
     if compare_orders := os.environ.get(run_orders.COMPARE_VARIABLE):
         after_import("torch", lambda: _take_turns(compare_orders))
     else:
         orders = run_orders.inherited_orders()
         after_import("torch", lambda: _profile(orders))
-    program = sys.argv[0]
-    if program == "-c" and "multiprocessing" in sys.orig_argv[-1] + sys.orig_argv[-2]:
-        folder = os.environ.get(run_orders.FOLDER_VARIABLE, "")  # It is about to be given its parent's import path.
+
+    if _is_started_by_multiprocessing():
+        # It is about to be given its parent's import path.
+        script_folder = os.environ.get(run_orders.SCRIPT_FOLDER_VARIABLE, "")
     else:
-        folder = first_import_folder(program, is_module=program in ("-c", "-m", ""))
-        os.environ[run_orders.FOLDER_VARIABLE] = folder
-    make_way_for_script([folder], imported_by_python)
+        program = sys.argv[0]
+        script_folder = first_import_folder(program, is_module=program in ("-c", "-m", ""))
+        os.environ[run_orders.SCRIPT_FOLDER_VARIABLE] = script_folder
+    make_way_for_script([script_folder], imported_by_python)
 
 
-def _take_turns(orders: str) -> None:
+def _is_started_by_multiprocessing() -> bool:
+    return sys.argv[0] == "-c" and "multiprocessing" in sys.orig_argv[-1] + sys.orig_argv[-2]
+
+
+def _take_turns(orders_json: str) -> None:
     from profiler.integrations.turn_taker import take_turns
 
-    take_turns(orders)
+    take_turns(orders_json)
 
 
 def _profile(orders: run_orders.RunOrders) -> None:
-    # A child that is itself `profiler run` has orders of its own.
-    if not run_orders.is_launcher:
-        from profiler.integrations.stepper import Stepper
+    if run_orders.is_launcher:
+        return  # A child that is itself `profiler run` has orders of its own.
+    from profiler.integrations.stepper import Stepper
 
-        Stepper(orders, None)
+    Stepper(orders, None)  # The observers that it installs keep it alive.

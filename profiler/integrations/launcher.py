@@ -1,4 +1,9 @@
-"""Run a script as Python would, with steps counted from its optimizer or its model."""
+"""`profiler run`: run a script as Python would, with steps counted from its optimizer or its model.
+
+The script runs in this very process. Once it has imported torch, a `Stepper` finds its steps and profiles them. The
+Python processes that it starts do the same for themselves (see `run_orders.py`). When the script ends, the launcher
+gives one closing message for all of them.
+"""
 
 import atexit
 import contextlib
@@ -11,7 +16,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from profiler.capture.guard import Guard
 from profiler.capture.private.exit_and_fork import forget_script_exit, note_script_exit
@@ -21,22 +26,24 @@ from profiler.common.helper_process import calling_main
 from profiler.common.logs import log, say_what_to_run
 from profiler.common.urls import is_url
 from profiler.config.schema import ProfilerConfig
+from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
 from profiler.integrations.run_orders import (
     COMPARE_VARIABLE,
     FIRST_STEP,
-    FOLDER_VARIABLE,
-    ChildNote,
+    SCRIPT_FOLDER_VARIABLE,
     RunOrders,
-    count_captures,
-    finish_exports,
-    pass_on,
-    read_notes,
+    pass_on_to_children,
 )
 from profiler.storage import file_systems
 from profiler.storage.file_systems import require_could_be_written
 
+if TYPE_CHECKING:
+    from profiler.integrations.stepper import Stepper
+
 
 class Launcher:
+    """Runs one script, or one module, under the profiler."""
+
     def __init__(
         self,
         config: ProfilerConfig,
@@ -46,31 +53,31 @@ class Launcher:
         only: str | None,
         gives_answer: bool,
     ) -> None:
-        self._config, self._program, self._is_module = config, program, is_module
-        self._on_forward, self._only, self._gives_answer = on_forward, only, gives_answer
-        self._stepper: Any = None
+        """Raise ProfilerError if the script is missing, or if its captures could not be saved.
+
+        `program` is the script with its arguments. With `gives_answer`, the analysis is printed when the job ends.
+        """
+        self._config = config
+        self._program = program
+        self._is_module = is_module
+        self._on_forward = on_forward
+        self._only = only
+        self._gives_answer = gives_answer
+        self._stepper: Stepper | None = None
         if not is_module and not os.path.exists(program[0]):
             raise ProfilerError(f"{program[0]} does not exist. Give a script, or a module with -m.")
         self._save_path = file_systems.absolute(config.static_param.save_path)
-        self._control = file_systems.absolute(config.dynamic_param.config_path)
+        self._control_path = file_systems.absolute(config.dynamic_param.config_path)
         if config.enable and not is_url(self._save_path):
             # The profiler starts inside the script, which is too late to refuse.
             require_could_be_written(Path(self._save_path), "static_param.save_path")
 
     def run(self) -> None:
-        config = self._config
+        """Run the script as this process's main program."""
+        is_enabled = self._config.enable or self._config.memory_profile.enable
         # Under `profiler compare`, nothing is recorded.
-        if (config.enable or config.memory_profile.enable) and COMPARE_VARIABLE not in os.environ:
-            notes = tempfile.mkdtemp(prefix="step-profiler-run-")
-            pickled = pickle.dumps(_with_absolute_paths(config))
-            is_early = (config.static_param.start_step, config.static_param.every) == (FIRST_STEP, None)
-            has_default_window = self._gives_answer and config.profile_type == "static" and is_early
-            orders = RunOrders(pickled, self._on_forward, self._only, config.monitor.enable, notes, has_default_window)
-            pass_on(orders)
-            os.environ[FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
-            # Not now: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it imports torch.
-            after_import("torch", lambda: self._install(orders))
-            atexit.register(self._at_exit, os.getpid(), notes)
+        if is_enabled and COMPARE_VARIABLE not in os.environ:
+            self._prepare_profiling()
         try:
             run_as_main(self._program, self._is_module)
         except SystemExit as error:
@@ -78,48 +85,84 @@ class Launcher:
             raise
         note_script_exit(SystemExit(0))
 
-    def _install(self, orders: RunOrders) -> None:
+    def _prepare_profiling(self) -> None:
+        notes_folder = tempfile.mkdtemp(prefix="step-profiler-run-")
+        orders = RunOrders(
+            pickled_config=pickle.dumps(_with_absolute_paths(self._config)),
+            on_forward=self._on_forward,
+            only=self._only,
+            is_monitored=self._config.monitor.enable,
+            notes_folder=notes_folder,
+            has_default_window=self._has_default_window(),
+        )
+        pass_on_to_children(orders)
+        os.environ[SCRIPT_FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
+        # We must not import torch first: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it does.
+        after_import("torch", lambda: self._install_stepper(orders))
+        atexit.register(self._at_exit, os.getpid(), notes_folder)
+
+    def _has_default_window(self) -> bool:
+        """Return whether the user has left it to us which steps are captured."""
+        if not self._gives_answer or self._config.profile_type != "static":
+            return False
+        schedule = self._config.static_param
+        return schedule.start_step == FIRST_STEP and schedule.every is None
+
+    def _install_stepper(self, orders: RunOrders) -> None:
         from profiler.integrations.stepper import Stepper
 
         self._stepper = Stepper(orders, self._config)
 
-    def _at_exit(self, pid: int, notes_folder: str) -> None:
+    def _at_exit(self, launcher_pid: int, notes_folder: str) -> None:
         forget_script_exit()
         with own_imports():
-            Guard("Giving the answer").run(self._finish, pid, notes_folder)
+            Guard("Giving the answer").run(self._finish, launcher_pid, notes_folder)
 
-    def _finish(self, pid: int, notes_folder: str) -> None:
+    def _finish(self, launcher_pid: int, notes_folder: str) -> None:
         if self._stepper:
             self._stepper.close()
-        if pid != os.getpid():
-            return
+        if launcher_pid != os.getpid():
+            return  # A forked child has inherited the exit handler.
         notes = read_notes(notes_folder)
         shutil.rmtree(notes_folder, ignore_errors=True)
         if notes:
-            self._speak_for_children(notes)
+            finish_exports(notes, self._config.stop_timeout)
+            self._announce_captures_of_children(notes)
         elif not (self._stepper and self._stepper.has_stepped):
-            log.warning("No step was ever seen. %s", self._remedy())
+            log.warning("No step was ever seen. %s", self._why_no_step())
             return
-        own = self._stepper.run_to_answer_for if self._stepper and self._stepper.has_stepped else None
-        run = own or min((note.run for note in notes if note.is_first_rank), default=None)
+        run = self._run_to_answer_for(notes)
         if self._gives_answer and run:
-            # Analysis stays out of the job's process, whose libraries may be half shut down by now.
-            arguments = calling_main("profiler.cli.closing_answer", json.dumps([self._save_path, self._control, run]))
-            with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
-                sys.stdout.flush()
-                subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)
+            self._print_answer(run)
 
-    def _speak_for_children(self, notes: list[ChildNote]) -> None:
-        finish_exports(notes, self._config.stop_timeout)
-        has_spoken = self._stepper and any(capture.paths for capture in self._stepper.captures)
-        if not has_spoken and (count := count_captures(notes, self._save_path)):
-            who = "One process" if len(notes) == 1 else f"{len(notes)} processes"
-            what = "a capture" if count == 1 else f"{count} captures"
-            say_what_to_run(f"{who} that the script started made {what}, in {self._save_path}", self._save_path)
+    def _announce_captures_of_children(self, notes: list[ChildNote]) -> None:
+        if self._stepper and any(capture.paths for capture in self._stepper.captures):
+            return  # This process has given the closing message, for captures of its own.
+        capture_count = count_captures(notes, self._save_path)
+        if not capture_count:
+            return
+        processes = "One process" if len(notes) == 1 else f"{len(notes)} processes"
+        captures = "a capture" if capture_count == 1 else f"{capture_count} captures"
+        say_what_to_run(f"{processes} that the script started made {captures}, in {self._save_path}", self._save_path)
 
-    def _remedy(self) -> str:
-        if self._only and self._stepper and self._stepper.finder.seen:
-            return f"--only {self._only} matches none of: {', '.join(self._stepper.finder.seen)}."
+    def _run_to_answer_for(self, notes: list[ChildNote]) -> str | None:
+        """Return this process's run if it has stepped as rank 0, or else the earliest run of a child that has."""
+        stepper = self._stepper
+        if stepper and stepper.has_stepped and stepper.run_of_first_rank:
+            return stepper.run_of_first_rank
+        return min((note.run for note in notes if note.is_first_rank), default=None)
+
+    def _print_answer(self, run: str) -> None:
+        """Have another process analyse the run, since the job's libraries may be half shut down by now."""
+        request = json.dumps([self._save_path, self._control_path, run])
+        arguments = calling_main("profiler.cli.closing_answer", request)
+        with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
+            sys.stdout.flush()
+            subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)
+
+    def _why_no_step(self) -> str:
+        if self._only and self._stepper and self._stepper.finder.candidates:
+            return f"--only {self._only} matches none of: {', '.join(self._stepper.finder.candidates)}."
         where = "in the script or in a Python process that it started on this host"
         if self._on_forward:
             return f"No model with parameters was called, {where}."
@@ -127,8 +170,10 @@ class Launcher:
 
 
 def _with_absolute_paths(config: ProfilerConfig) -> ProfilerConfig:
-    """A process that the script starts may have another working folder."""
-    static, dynamic, memory = config.static_param, config.dynamic_param, config.memory_profile
+    """Return the config with absolute paths, since a process that the script starts may have another working folder."""
+    static = config.static_param
+    dynamic = config.dynamic_param
+    memory = config.memory_profile
     return replace(
         config,
         static_param=replace(static, save_path=file_systems.absolute(static.save_path)),

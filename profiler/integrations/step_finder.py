@@ -1,16 +1,16 @@
-"""
-Find the steps of a script that knows nothing of the profiler. Any thread of the script may be in here.
+"""Find the steps of a script that knows nothing of the profiler.
 
-Notice replays of a CUDA graph that holds a step, since they run no Python of it. Only `profiler run` does this.
-
-Which of a script's optimizer steps ends an iteration, where there are several in each.
+A step ends at the last optimizer step of an iteration or, with `--step-on forward`, at a top-level forward pass. Where
+these run no Python, a backward pass or the replay of a CUDA graph stands for them. `profiler run` and `profiler compare
+--command` both find their steps this way. Any thread of the script may be in here.
 """
 
 import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+
+import torch
 
 from profiler.capture.devices import is_capturing_graph
 from profiler.capture.private.exit_and_fork import forget_in_child
@@ -26,80 +26,13 @@ from profiler.capture.probes.torch_calls import (
     observe_new_optimizers,
 )
 
-# An iteration has no more rounds of a backward pass and an optimizer than this. More are new optimizers each time.
+# A round is a backward pass and the optimizer step after it. If an iteration seems to have more rounds than this, the
+# script makes new optimizers each time.
 _MAX_ROUNDS = 8
 
 
-def call_key(optimizer: Any) -> Hashable:
-    """DeepSpeed steps one optimizer once for each parameter group, and shows it only that group each time."""
-    return id(optimizer), *(id(group) for group in optimizer.param_groups if group.get("params"))
-
-
-class Iterations:
-    """Calls come round in a cycle, and one of them ends it: the first, until the second cycle shows the last."""
-
-    def __init__(self) -> None:
-        self._ending: Hashable = None
-        self._since_ending: dict[Hashable, None] = {}
-        self._count = self._rounds = 0
-        self._has_new_work = self._ever_worked = self._knows_last = self._keys_change = False
-
-    def note_work(self) -> None:
-        """A backward pass has run, or a graph that may hold one."""
-        self._has_new_work = self._ever_worked = True
-
-    def is_ended_by(self, key: Hashable) -> bool:
-        self._rounds, self._has_new_work = self._rounds + self._has_new_work, False
-        self._keys_change |= self._rounds > _MAX_ROUNDS
-        if self._count:
-            # A call that comes again first shows that the one which used to end the cycle has gone, or is rare.
-            if key != self._ending and key not in self._since_ending and not self._keys_change:
-                self._since_ending[key] = None
-                return False
-            if self._ever_worked and not self._rounds:
-                return False
-            if self._count == 1 and self._since_ending and key == self._ending and not self._knows_last:
-                self._knows_last = True
-                self._ending, self._since_ending = next(reversed(self._since_ending)), {key: None}
-                return False
-        self._ending, self._since_ending, self._rounds = key, {}, 0
-        self._count += 1
-        return True
-
-
-class GraphReplays:
-    def __init__(self, after_replay: Callable[[bool], None]) -> None:
-        """`after_replay` is told whether the graph holds a step."""
-        self._after_replay = after_replay
-        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._holds_step = False
-        self._subscriptions = contextlib.ExitStack()
-        self._subscriptions.callback(GRAPH_CAPTURE_END.observe("Noticing new CUDA graphs", self._on_capture_end))
-        self._subscriptions.callback(GRAPH_REPLAY.observe("Counting replays of CUDA graphs", self._on_replay))
-
-    def note_step(self) -> None:
-        """The graph that is being captured holds one."""
-        self._holds_step = True
-
-    def unwatch(self) -> None:
-        self._subscriptions.close()
-
-    def _on_capture_end(self, call: Call) -> Iterator[None]:
-        yield
-        if call.has_returned and self._holds_step:
-            self._graphs.add(call.args[0])
-        else:
-            self._graphs.discard(call.args[0])
-        self._holds_step = False
-
-    def _on_replay(self, call: Call) -> Iterator[None]:
-        yield
-        if call.has_returned:
-            self._after_replay(call.args[0] in self._graphs)
-
-
 class StepFinder:
-    """`before_work` is called at each optimizer, batch or first forward, and `on_model` with the model once found."""
+    """Watches torch's optimizers, models and CUDA graphs until `unwatch()`, and calls `on_step` as each step ends."""
 
     def __init__(
         self,
@@ -107,43 +40,52 @@ class StepFinder:
         only: str | None,
         on_step: Callable[[], None],
         before_work: Callable[[], None] = lambda: None,
-        on_model: Callable[[Any], None] | None = None,
-        on_optimizer: Callable[[Any], None] = lambda _: None,
+        on_model: Callable[[torch.nn.Module], None] | None = None,
+        on_optimizer: Callable[[torch.optim.Optimizer], None] = lambda _: None,
     ) -> None:
-        self.seen: list[str] = []
+        """Begin to watch.
+
+        `only` limits the counting to one optimizer or model, by its class or by its place in the order of first use.
+        `before_work` is called at each optimizer, each batch and the first forward pass. `on_model` is given the model
+        once it is found, and `on_optimizer` is given the optimizer after each of its steps.
+        """
+        self.candidates: list[str] = []
+        """The place and class of each optimizer or model that has been seen, which is what `only` can name."""
         self._on_forward = on_forward
         self._only = only
-        self._step = on_step
+        self._on_step = on_step
         self._before_work = before_work
         self._on_model = on_model
         self._on_optimizer = on_optimizer
         self._forward_depth = Depth()
-        # By id, since the job's class may have its own idea of equality.
+        # The keys are ids, since the job's class may have its own idea of equality.
         self._is_counted_by_id: dict[int, bool] = {}
-        self._search: ModelSearch | None = None
+        self._model_search: ModelSearch | None = None
         self._begin_process()
         forget_in_child(self._begin_process)
         self._graphs = GraphReplays(self._after_replay)
-        undo = self._subscriptions = contextlib.ExitStack()
-        undo.callback(self._graphs.unwatch)
-        undo.callback(LOADER_FETCH.observe("Noticing the first batch", lambda _: before_work()))
-        undo.callback(observe_new_optimizers("Counting the optimizer's steps", before_work, self._on_optimizer_step))
+
+        self._subscriptions = contextlib.ExitStack()
+        undo_later = self._subscriptions.callback
+        undo_later(self._graphs.unwatch)
+        undo_later(LOADER_FETCH.observe("Noticing the first batch", lambda _: before_work()))
+        undo_later(observe_new_optimizers("Counting the optimizer's steps", before_work, self._on_optimizer_step))
         if not on_forward:
-            undo.callback(BACKWARD_PASS.observe("Noticing backward passes", outermost(self._on_backward)))
+            undo_later(BACKWARD_PASS.observe("Noticing backward passes", outermost(self._on_backward)))
         if on_forward or on_model:
-            self._search = ModelSearch(self._take_model, self._on_model_call if on_forward else None)
-            undo.callback(self._search.close)
+            self._model_search = ModelSearch(self._take_model, self._on_model_call if on_forward else None)
+            undo_later(self._model_search.close)
 
     def unwatch(self) -> None:
         self._subscriptions.close()
 
     def _begin_process(self) -> None:
-        """A forked child has a loop of its own."""
+        """Start with nothing known of the loop. A forked child does this again, since it has a loop of its own."""
         self._lock = threading.RLock()
         self._iterations = Iterations()
-        self._step_is_due = False
-        if self._search:
-            self._search.begin_again()
+        self._step_ends_with_backward = False
+        if self._model_search:
+            self._model_search.begin_again()
 
     def _on_backward(self, call: Call) -> Iterator[None]:
         # On a GPU, a pass inside another runs on autograd's own thread, and counts as outermost there.
@@ -151,10 +93,13 @@ class StepFinder:
             return
         self._iterations.note_work()
         yield
+        if not call.has_returned:
+            return
         # An optimizer that is wholly inside a compiled graph runs no Python, so its backward pass stands for it.
-        if call.has_returned and (self._step_is_due or (not self.seen and compiled_steps)):
-            self._step_is_due = False
-            self._step()
+        has_only_compiled_optimizer = not self.candidates and bool(compiled_steps)
+        if self._step_ends_with_backward or has_only_compiled_optimizer:
+            self._step_ends_with_backward = False
+            self._on_step()
 
     def _on_optimizer_step(self, call: Call) -> Iterator[None]:
         self._before_work()
@@ -168,12 +113,13 @@ class StepFinder:
         if is_capturing_graph():
             self._graphs.note_step()
         elif in_backward():
-            self._step_is_due = True  # Optimizers in gradient hooks. No window can open or end before the pass does.
+            # The optimizer steps in a gradient hook. No capture can begin or end before the backward pass is over.
+            self._step_ends_with_backward = True
         else:
             with self._lock:
-                ends_iteration = self._iterations.is_ended_by(call_key(optimizer))
+                ends_iteration = self._iterations.is_ended_by(_key_of_step(optimizer))
             if ends_iteration:
-                self._step()
+                self._on_step()
 
     def _on_model_call(self, call: Call) -> Iterator[None]:
         self._forward_depth.value += 1
@@ -186,17 +132,17 @@ class StepFinder:
         if is_capturing_graph():
             self._graphs.note_step()
         else:
-            self._step()
+            self._on_step()
 
     def _after_replay(self, holds_step: bool) -> None:
         # A model from make_graphed_callables replays its graph inside its own call, which counts already.
         if holds_step and not self._forward_depth.value:
-            self._step()
+            self._on_step()
         else:
-            self._iterations.note_work()  # It may hold the backward pass for an optimizer that runs eagerly.
+            self._iterations.note_work()  # The graph may hold the backward pass for an optimizer that runs eagerly.
 
-    def _take_model(self, model: Any) -> bool:
-        """Called as a top-level model begins. True ends the search."""
+    def _take_model(self, model: torch.nn.Module) -> bool:
+        """Return whether this top-level model, whose call is beginning, is the job's. That ends the search."""
         if self._on_forward and not self._is_counted(model):
             return False
         self._before_work()
@@ -204,11 +150,112 @@ class StepFinder:
             self._on_model(model)
         return True
 
-    def _is_counted(self, source: Any) -> bool:
+    def _is_counted(self, candidate: torch.optim.Optimizer | torch.nn.Module) -> bool:
+        """Return whether `only` lets the calls of this optimizer or model count as steps."""
         with self._lock:
-            if id(source) not in self._is_counted_by_id:
-                name = type(uncompiled(source)).__name__
-                self._is_counted_by_id[id(source)] = self._only in (None, name, str(len(self.seen)))
-                self.seen.append(f"{len(self.seen)} ({name})")
-                weakref.finalize(source, self._is_counted_by_id.pop, id(source), None).atexit = False
-            return self._is_counted_by_id[id(source)]
+            if id(candidate) not in self._is_counted_by_id:
+                class_name = type(uncompiled(candidate)).__name__
+                place = len(self.candidates)
+                self._is_counted_by_id[id(candidate)] = self._only in (None, class_name, str(place))
+                self.candidates.append(f"{place} ({class_name})")
+                # A later object may get the same id.
+                finalizer = weakref.finalize(candidate, self._is_counted_by_id.pop, id(candidate), None)
+                finalizer.atexit = False
+            return self._is_counted_by_id[id(candidate)]
+
+
+class Iterations:
+    """Decides which optimizer step ends an iteration, where there are several in each.
+
+    The optimizers' steps come round in a cycle, and a key tells them apart. At the start, the first step of the cycle
+    is taken to end the iteration. Once the second cycle has shown which step is the last, that one ends it.
+    """
+
+    def __init__(self) -> None:
+        self._ending_key: Hashable = None
+        self._keys_since_ending: dict[Hashable, None] = {}
+        """The keys of the steps since the last iteration ended, in their order."""
+        self._iteration_count = 0
+        self._rounds_since_ending = 0
+        self._has_new_work = False
+        self._has_ever_worked = False
+        self._knows_last_key = False
+        self._keys_keep_changing = False
+
+    def note_work(self) -> None:
+        """Note that a backward pass has run, or a CUDA graph that may hold one."""
+        self._has_new_work = True
+        self._has_ever_worked = True
+
+    def is_ended_by(self, key: Hashable) -> bool:
+        """Note an optimizer step, and return whether it ends an iteration."""
+        if self._has_new_work:
+            self._has_new_work = False
+            self._rounds_since_ending += 1
+        if self._rounds_since_ending > _MAX_ROUNDS:
+            self._keys_keep_changing = True
+
+        if self._iteration_count:
+            # If another key comes a second time first, the ending one has gone or is rare, and that key takes over.
+            is_new_in_cycle = key != self._ending_key and key not in self._keys_since_ending
+            if is_new_in_cycle and not self._keys_keep_changing:
+                self._keys_since_ending[key] = None
+                return False
+            if self._has_ever_worked and not self._rounds_since_ending:
+                return False  # No backward pass has run since the last iteration ended.
+            begins_second_cycle = self._iteration_count == 1 and key == self._ending_key
+            if begins_second_cycle and self._keys_since_ending and not self._knows_last_key:
+                self._knows_last_key = True
+                self._ending_key = next(reversed(self._keys_since_ending))
+                self._keys_since_ending = {key: None}
+                return False
+
+        self._ending_key = key
+        self._keys_since_ending = {}
+        self._rounds_since_ending = 0
+        self._iteration_count += 1
+        return True
+
+
+class GraphReplays:
+    """Notices the replays of CUDA graphs, since a graph that holds a step runs none of that step's Python."""
+
+    def __init__(self, after_replay: Callable[[bool], None]) -> None:
+        """Begin to watch. `after_replay` is told whether the replayed graph holds a step."""
+        self._after_replay = after_replay
+        self._graphs_with_step: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._new_graph_holds_step = False
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(GRAPH_CAPTURE_END.observe("Noticing new CUDA graphs", self._on_capture_end))
+        self._subscriptions.callback(GRAPH_REPLAY.observe("Counting replays of CUDA graphs", self._on_replay))
+
+    def note_step(self) -> None:
+        """Note that the graph which is being captured holds a step."""
+        self._new_graph_holds_step = True
+
+    def unwatch(self) -> None:
+        self._subscriptions.close()
+
+    def _on_capture_end(self, call: Call) -> Iterator[None]:
+        yield
+        graph = call.args[0]
+        if call.has_returned and self._new_graph_holds_step:
+            self._graphs_with_step.add(graph)
+        else:
+            self._graphs_with_step.discard(graph)
+        self._new_graph_holds_step = False
+
+    def _on_replay(self, call: Call) -> Iterator[None]:
+        yield
+        if call.has_returned:
+            graph = call.args[0]
+            self._after_replay(graph in self._graphs_with_step)
+
+
+def _key_of_step(optimizer: torch.optim.Optimizer) -> Hashable:
+    """Return what tells this optimizer step from the others of an iteration.
+
+    DeepSpeed steps one optimizer once for each parameter group, and shows it only that group each time.
+    """
+    group_ids = [id(group) for group in optimizer.param_groups if group.get("params")]
+    return (id(optimizer), *group_ids)

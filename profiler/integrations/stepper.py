@@ -1,11 +1,20 @@
-"""Profile a script that knows nothing of the profiler, at the steps that are found in it."""
+"""Profile a script under `profiler run`, at the steps that a `StepFinder` finds in it.
+
+`Stepper` starts and steps the profiler in the script's stead. Where the user has not chosen which steps to capture,
+`Settling` asks for another capture once the job's warm-up is over.
+"""
 
 import contextlib
 import pickle
 import threading
+import time
+from collections import deque
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import median
+from typing import TYPE_CHECKING
 
+import torch
 from torch.utils.data import get_worker_info
 
 from profiler.capture.monitor import StartupSampler
@@ -13,51 +22,78 @@ from profiler.capture.private.exit_and_fork import forget_in_child
 from profiler.capture.private.imports import own_imports
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
-from profiler.integrations.run_orders import STEPS_AHEAD, RunOrders, Settling
+from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP, RunOrders
 from profiler.integrations.step_finder import StepFinder
 from profiler.records.control import StartingFile
 
 if TYPE_CHECKING:
+    from profiler.capture.ledger import Capture
     from profiler.config.schema import ProfilerConfig
     from profiler.integrations.trainer import TrainerProfiler
 
+# For this long a job's steps are disturbed: at its start, while it faults its memory in and our watcher starts beside
+# it, and after a capture, while our worker starts.
+_DISTURBED_SECONDS = 3.0
+# Steps have become faster if they take less than this share of the captured ones, and are this much shorter too.
+_FASTER_RATIO = 0.75
+_MIN_SPEED_UP_SECONDS = 0.002
+# Steps shorter than this get few stack samples each, so a later capture takes this many times as many of them.
+_SHORT_STEP_SECONDS = 0.1
+_SHORT_STEPS_FACTOR = 2
+# This includes the first capture.
+_MAX_CAPTURES = 3
+# After this step, only a capture that was disturbed is still repeated.
+_LAST_STEP_OF_WARM_UP = 1000
+# A later capture begins this many steps after it was asked for, and the pace is timed meanwhile.
+_STEPS_AHEAD = 8
+
 
 class Stepper:
-    """The profiler starts at the first optimizer, batch or forward. By then the script has its process group.
+    """Starts a profiler in this process, and steps it at each step that is found.
 
-    A process that the script starts may never step, so there it waits for the first step, unless it must record that.
+    The profiler starts at the first optimizer, batch or forward pass. By then the script has its process group. A
+    process that the script starts may never step, so there it waits for the first step, unless it must record that.
     Any thread of the script may be in here.
     """
 
     def __init__(self, orders: RunOrders, config: "ProfilerConfig | None") -> None:
-        """`config` is given in the launcher's own process."""
+        """Begin to look for steps. `config` is given in the launcher's own process, and is None in its children."""
         self._orders = orders
         self._config = config
         self._begin_process(is_child=config is None)
         forget_in_child(lambda: self._begin_process(is_child=True))
-        attach = self._attach if orders.on_forward or orders.is_monitored else None
+        needs_model = orders.on_forward or orders.is_monitored
         self.finder = StepFinder(
-            orders.on_forward, orders.only, self._step, self._before_work, attach, self._note_optimizer
+            on_forward=orders.on_forward,
+            only=orders.only,
+            on_step=self._step,
+            before_work=self._before_work,
+            on_model=self._attach if needs_model else None,
+            on_optimizer=self._note_optimizer,
         )
-        self._startup = contextlib.ExitStack()
+        self._startup_sampling = contextlib.ExitStack()
         if config and config.enable and orders.is_monitored:
-            starting = StartingFile(Path(config.dynamic_param.config_path).absolute())
-            self._startup.callback(starting.remove)
-            self._startup.callback(StartupSampler(starting.report).close)
+            starting_file = StartingFile(Path(config.dynamic_param.config_path).absolute())
+            self._startup_sampling.callback(starting_file.remove)
+            sampler = StartupSampler(starting_file.report)
+            self._startup_sampling.callback(sampler.close)
 
     def close(self) -> None:
-        self._startup.close()
+        """Stop looking for steps. This does not stop the profiler."""
+        self._startup_sampling.close()
         self.finder.unwatch()
 
     @property
-    def captures(self) -> list[Any]:
+    def captures(self) -> "list[Capture]":
         return self._profiler.captures if self._profiler else []
 
     @property
-    def run_to_answer_for(self) -> str | None:
+    def run_of_first_rank(self) -> str | None:
+        """The run's name, if this process is rank 0 and its profiler has started."""
         return self._profiler.run_of_first_rank if self._profiler else None
 
     def _begin_process(self, is_child: bool) -> None:
+        """Start with no profiler and no step. A forked child does this again."""
         self._lock = threading.RLock()
         self._is_child = is_child
         self.has_stepped = False
@@ -65,8 +101,8 @@ class Stepper:
         self._profiler: TrainerProfiler | None = None
         self._settling = Settling() if self._orders.has_default_window else None
 
-    def _own_profiler(self) -> "TrainerProfiler | None":
-        """None in a DataLoader's worker."""
+    def _get_profiler(self) -> "TrainerProfiler | None":
+        """Return this process's profiler, which is made on first use. A DataLoader's worker has none."""
         if get_worker_info() is not None:
             return None
         with self._lock:
@@ -74,23 +110,27 @@ class Stepper:
                 with own_imports():
                     from profiler.integrations.trainer import TrainerProfiler
 
-                    config = None if self._is_child else self._config
-                    self._profiler = TrainerProfiler(config or pickle.loads(self._orders.pickled_config))
+                    config = pickle.loads(self._orders.pickled_config) if self._is_child else self._config
+                    self._profiler = TrainerProfiler(config)
                 if self._orders.has_default_window:
                     self._profiler.keep_captures_small()
             return self._profiler
 
     def _before_work(self) -> None:
         with self._lock:
-            if not self._is_started and (profiler := self._own_profiler()):
-                if not self._is_child or _records_first_step(profiler.config):
-                    self._start(profiler, step=0)
-                else:
-                    profiler.follow_loader_workers()
+            if self._is_started:
+                return
+            profiler = self._get_profiler()
+            if profiler is None:
+                return
+            if self._is_child and not _records_first_step(profiler.config):
+                profiler.follow_loader_workers()
+            else:
+                self._start(profiler, step=0)
 
     def _start(self, profiler: "TrainerProfiler", step: int) -> None:
         self._is_started = True
-        self._startup.close()
+        self._startup_sampling.close()
         try:
             with own_imports():
                 if self._is_child:
@@ -103,16 +143,16 @@ class Stepper:
                 raise
             log.warning("%s The script goes on without profiling.", error)
 
-    def _attach(self, model: Any) -> None:
-        if profiler := self._own_profiler():
+    def _attach(self, model: torch.nn.Module) -> None:
+        if profiler := self._get_profiler():
             profiler.attach(model)
 
-    def _note_optimizer(self, optimizer: Any) -> None:
-        if profiler := self._own_profiler():
+    def _note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if profiler := self._get_profiler():
             profiler.count_memory_of(optimizer)
 
     def _step(self) -> None:
-        profiler = self._own_profiler()
+        profiler = self._get_profiler()
         if profiler is None:
             return
         self.has_stepped = True
@@ -121,12 +161,76 @@ class Stepper:
             if not was_started:
                 self._start(profiler, step=1)
         if was_started:
-            profiler.step()  # Without the lock, since ending a capture can take seconds.
+            profiler.step()  # The lock is not held here, since ending a capture can take seconds.
         with self._lock:
-            steps = self._settling.steps_to_capture(profiler.has_cut_a_capture) if self._settling else 0
-        if steps and profiler.run_of_first_rank:
-            profiler.capture_soon(steps, STEPS_AHEAD)
+            step_count = self._settling.steps_to_capture(profiler.has_cut_a_capture) if self._settling else 0
+        if step_count and profiler.run_of_first_rank:
+            profiler.capture_soon(step_count, _STEPS_AHEAD)
+
+
+class Settling:
+    """Decides when a job's steps have settled, so that it should be captured again.
+
+    Compilation, autotuning and cold caches can slow a job's first hundreds of steps. So a capture is repeated if the
+    steps have become faster since, or if it was made while the job was disturbed.
+    """
+
+    def __init__(self) -> None:
+        self._recent_step_ends: deque[float] = deque(maxlen=CAPTURED_STEPS + 1)
+        self._step = 0
+        self._capture_count = 1
+        # The rest describes the latest capture.
+        self._last_captured_step = FIRST_STEP + CAPTURED_STEPS
+        self._captured_step_seconds = 0.0
+        self._disturbed_until = 0.0
+        self._was_disturbed = False
+
+    def steps_to_capture(self, are_steps_costly: bool) -> int:
+        """Note the end of a step, and return how many steps a new capture should take. Mostly that is 0.
+
+        Steps that are costly to capture are captured again only if they have become faster.
+        """
+        self._step += 1
+        if self._capture_count >= _MAX_CAPTURES:
+            return 0
+        if self._step > _LAST_STEP_OF_WARM_UP and not self._was_disturbed:
+            return 0
+
+        now = time.perf_counter()
+        self._recent_step_ends.append(now)
+        recent_seconds = [end - start for start, end in pairwise(self._recent_step_ends)]
+        if self._step == FIRST_STEP:
+            self._captured_step_seconds = median(recent_seconds)
+            self._was_disturbed = sum(recent_seconds) < _DISTURBED_SECONDS
+        if self._step <= self._last_captured_step:
+            self._disturbed_until = now + _DISTURBED_SECONDS
+            return 0
+
+        is_disturbed = now < self._disturbed_until
+        has_calmed_down = self._was_disturbed and not is_disturbed
+        if self._have_become_faster(recent_seconds) or (has_calmed_down and not are_steps_costly):
+            return self._plan_capture(median(recent_seconds), is_disturbed)
+        return 0
+
+    def _have_become_faster(self, recent_seconds: list[float]) -> bool:
+        captured_seconds = self._captured_step_seconds
+        limit = min(_FASTER_RATIO * captured_seconds, captured_seconds - _MIN_SPEED_UP_SECONDS)
+        # Workers that deliver in bursts make single steps fast, so all of the latest steps must be.
+        return max(recent_seconds) < limit
+
+    def _plan_capture(self, step_seconds: float, is_disturbed: bool) -> int:
+        """Note that another capture is asked for, and return its number of steps."""
+        step_count = CAPTURED_STEPS
+        if step_seconds < _SHORT_STEP_SECONDS:
+            step_count *= _SHORT_STEPS_FACTOR
+        self._captured_step_seconds = step_seconds
+        self._was_disturbed = is_disturbed
+        self._capture_count += 1
+        self._last_captured_step = self._step + _STEPS_AHEAD + step_count
+        return step_count
 
 
 def _records_first_step(config: "ProfilerConfig") -> bool:
-    return config.memory_profile.enable or (config.profile_type == "static" and config.static_param.start_step == 0)
+    if config.memory_profile.enable:
+        return True
+    return config.profile_type == "static" and config.static_param.start_step == 0

@@ -1,11 +1,11 @@
-"""What the callbacks and the launcher need beyond the public Profiler."""
+"""A Profiler with what the trainers' callbacks and `profiler run` need beyond the public interface."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Literal
 
 from profiler.capture.collectors.phases import mark_phase
 from profiler.capture.guard import Guard
@@ -16,56 +16,91 @@ from profiler.capture.publishing import PublishingOptions
 from profiler.capture.spans import Span
 from profiler.capture.window import SETTLED_STEPS
 from profiler.common.errors import ProfilerError
-from profiler.integrations.run_orders import leave_note
+from profiler.integrations.child_notes import leave_note
 from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
 
+Timer = Literal["checkpoint"]
+"""The monitor's timers that a callback feeds."""
 
-def guarded(hook: Callable[..., None]) -> Callable[..., None]:
-    """For a hook of a trainer's callback, which has its TrainerProfiler in `profiler`."""
-
-    @functools.wraps(hook)
-    def run_guarded(callback: Any, /, *args: Any, **kwargs: Any) -> None:
-        guards = callback.profiler.guards
-        if hook.__qualname__ not in guards:
-            guards[hook.__qualname__] = Guard(hook.__qualname__)
-        guards[hook.__qualname__].run(hook, callback, *args, **kwargs)
-
-    return run_guarded
+_LOGGED_DECIMALS = 3
+# It stands for the run's name in the note of a process that writes no output.
+_NO_RUN = "-"
 
 
 class TrainerProfiler(Profiler):
+    """A Profiler that a trainer's callback or `profiler run` drives, and not the user's own loop.
+
+    Users' checkpoints may hold one, so it keeps its module, its name and its attributes.
+    """
+
     def __init__(self, config: object = None) -> None:
         super().__init__(config)
         self.guards: dict[str, Guard] = {}
-        """For each hook of a trainer's callback."""
+        """One guard for each hook of a trainer's callback, by the hook's name."""
         self._follows_workers = False
-        self._phase: tuple[str | None, int] = (None, 0)
+        self._phase: tuple[Timer | None, int] = (None, 0)
+        """The timer that is running, and when it began."""
         self._interlude: contextlib.ExitStack | None = None
+
+    # Both the callbacks and `profiler run` use these.
+
+    def count_memory_of(self, *owners: object) -> None:
+        """Count the tensors of these models and optimizers in the account of memory."""
+        self._owners.add(*owners)
+
+    def follow_loader_workers(self) -> None:
+        """Follow DataLoader workers from now until stop(), since a trainer may start them before its first step."""
+        if self.config.enable and not self._follows_workers:
+            self._follows_workers = True
+            self._undo_at_stop.callback(setattr, self, "_follows_workers", False)
+            self._undo_at_stop.callback(follow_workers())
+
+    # Only `profiler run` uses these.
 
     @property
     def run_of_first_rank(self) -> str | None:
-        """The run's name. None on other ranks, and before start()."""
+        """The run's name. It is None on other ranks than 0, and before start()."""
         output = self._session.output if self._session else None
-        return output.run if output and output.position.rank == 0 else None
+        if output and output.position.rank == 0:
+            return output.run
+        return None
 
     @property
     def has_cut_a_capture(self) -> bool:
+        """Whether a capture had to be ended early."""
         return bool(self._session and self._session.driver and self._session.driver.has_cut_a_capture)
 
     def keep_captures_small(self) -> None:
-        """Before start(), where `profiler run` has chosen the schedule's steps itself."""
+        """Note that `profiler run`, and not the user, has chosen the steps to capture. Call it before start()."""
         self._has_default_window = True
 
-    def count_memory_of(self, *owners: object) -> None:
-        """Models and optimizers."""
-        self._owners.add(*owners)
-
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
+        """Ask for a capture of the settled job, which begins `steps_ahead` steps from now."""
         if self._session and self._is_started:
             self._session.trigger(steps, steps_ahead, SETTLED_STEPS)
 
+    def start_in_launcher(self) -> None:
+        """Start in the process of `profiler run` itself.
+
+        If there is no step, it is the launcher that says so, since it knows whether the script's children made any.
+        """
+        self._publishing = PublishingOptions(warns_of_no_step=False)
+        self.start()
+
+    def start_in_child(self, step: int, notes_folder: str) -> None:
+        """Start in a process below `profiler run`, which gives the one closing message for all of its processes."""
+        self._publishing = PublishingOptions(has_closing_message=False)
+        self.start(step=step)
+        output = self._session.output if self._session else None
+        if output:
+            leave_note(notes_folder, output.run, output.staging, is_first_rank=output.position.rank == 0)
+        else:
+            leave_note(notes_folder, _NO_RUN, Path(notes_folder), is_first_rank=False)
+
+    # Only the callbacks use these.
+
     def restart(self, global_step: int) -> None:
-        """A trainer may train again, without having said that its last attempt was over."""
+        """Stop if need be, and start. A trainer may train again without having said that its last attempt was over."""
         self.end()
         self.guards.clear()
         try:
@@ -75,58 +110,42 @@ class TrainerProfiler(Profiler):
             error.is_for_the_job = True
             raise
 
-    def start_in_launcher(self) -> None:
-        """`profiler run` itself says so if there is no step, since it knows whether the script's children made any."""
-        self._publishing = PublishingOptions(warns_of_no_step=False)
-        self.start()
-
-    def start_in_child(self, step: int, notes_folder: str) -> None:
-        """Below `profiler run`, which gives the one closing message for all of its processes."""
-        self._publishing = PublishingOptions(has_closing_message=False)
-        self.start(step=step)
-        if (session := self._session) and session.output:
-            leave_note(notes_folder, session.output.run, session.output.staging, session.output.position.rank == 0)
-        else:
-            leave_note(notes_folder, "-", Path(notes_folder), is_first_rank=False)
-
-    def follow_loader_workers(self) -> None:
-        """Until stop(). A trainer may start its workers before its first step."""
-        if self.config.enable and not self._follows_workers:
-            self._follows_workers = True
-            self._undo_at_stop.callback(setattr, self, "_follows_workers", False)
-            self._undo_at_stop.callback(follow_workers())
-
-    def follow(self, global_step: int) -> None:
+    def step_until(self, global_step: int) -> None:
+        """Step as often as it takes to catch up with the trainer's count."""
         while self._is_started and self._clock.step < global_step:
             self.step()
 
     def end(self, error: BaseException | None = None) -> None:
+        """Close whatever is open, and stop as a `with` block would that `error` has ended."""
         self.end_interlude()
-        self.enter_phase(None)
+        self.switch_timer(None)
         self.__exit__(type(error) if error else None, error, None)
 
     def mark_forward(self, is_beginning: bool) -> None:
+        """Note the beginning or the end of a forward pass."""
         if not is_compiling():
             mark_phase(self._clock, PHASE_BEGINS if is_beginning else PHASE_ENDS, FORWARD)
 
-    def enter_phase(self, timer: str | None) -> None:
-        """The host's time until the next call goes to the monitor's `timer`."""
-        (previous, began), now = self._phase, perf_counter_ns()
-        self._phase = (timer, now)
-        if previous:
-            self._add_timing(previous, now - began)
+    def switch_timer(self, timer: Timer | None) -> None:
+        """End the running timer, and charge the host's time until the next call to the monitor's `timer`, if given."""
+        previous_timer, start_ns = self._phase
+        now_ns = perf_counter_ns()
+        self._phase = (timer, now_ns)
+        if previous_timer:
+            self._add_timing(previous_timer, now_ns - start_ns)
 
     def metrics_for_loggers(self) -> dict[str, float]:
-        """Medians and rates, which are few enough for a line of a log."""
-        figures = self.metrics()
-        return {
-            f"profiler/{name}": round(value, 3)
-            for name, value in figures.items()
-            if name != "step" and (name == "step_ms/p99" or not name.endswith(("/p90", "/p99")))
-        }
+        """Return the medians and rates, and the step's 99th percentile. These are few enough for a line of a log."""
+        metrics = {}
+        for name, value in self.metrics().items():
+            is_tail_percentile = name.endswith(("/p90", "/p99"))
+            if name == "step" or (is_tail_percentile and name != "step_ms/p99"):
+                continue
+            metrics[f"profiler/{name}"] = round(value, _LOGGED_DECIMALS)
+        return metrics
 
     def ignore_step(self) -> None:
-        """The monitor takes the current step for a long one by design."""
+        """Tell the monitor that the current step is long by design."""
         if self._session and self._session.watcher:
             self._session.watcher.ignore_step()
 
@@ -135,16 +154,35 @@ class TrainerProfiler(Profiler):
         return self._interlude is not None
 
     def begin_interlude(self, name: str) -> None:
-        """Work that is no part of a step, such as validation. A trace shows it as one empty range."""
-        if self._is_started and self._interlude is None:
-            self.ignore_step()
-            self._interlude = contextlib.ExitStack()
-            self._interlude.enter_context(Span(self, name, name))
-            if self._session:
-                self._session.set_paused(True)
-                self._interlude.callback(self._session.set_paused, False)
+        """Begin work that is no part of a step, such as validation. A trace shows it as one empty range."""
+        if not self._is_started or self._interlude is not None:
+            return
+        self.ignore_step()
+        self._interlude = contextlib.ExitStack()
+        self._interlude.enter_context(Span(self, name, name))
+        if self._session:
+            self._session.set_paused(True)
+            self._interlude.callback(self._session.set_paused, False)
 
     def end_interlude(self) -> None:
-        interlude, self._interlude = self._interlude, None
+        interlude = self._interlude
+        self._interlude = None
         if interlude:
             interlude.close()
+
+
+def guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    """Decorate a hook of a trainer's callback, so that a fault of ours in it does not reach the job.
+
+    The callback must have its TrainerProfiler in the attribute `profiler`.
+    """
+
+    @functools.wraps(hook)
+    def run_guarded(callback: Any, /, *args: Any, **kwargs: Any) -> None:
+        guards = callback.profiler.guards
+        hook_name = hook.__qualname__
+        if hook_name not in guards:
+            guards[hook_name] = Guard(hook_name)
+        guards[hook_name].run(hook, callback, *args, **kwargs)
+
+    return run_guarded

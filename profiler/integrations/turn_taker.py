@@ -1,12 +1,7 @@
-"""
-Inside a job under `profiler compare --command`: step only in the job's own turns, and say when each step ended.
+"""Inside a job under `profiler compare --command`: step only in the job's own turns, and say when each step ended.
 
-Keep a DataLoader's workers from getting ahead while their job waits for its turn.
-
-Stopping them is not enough: a read or a sleep that has begun would end all the same, and hide a slow loader. So a fetch
-that has begun is let finish, and its batch is then held back until the job has run for as long as the fetch took.
-
-The losses of a script's first steps: the values on which it calls backward().
+After its first step, and after each turn, every process that steps sends a `Report` and waits for the next `Turn`.
+The other end of that socket is `profiler.bench.jobs.launch`.
 """
 
 import contextlib
@@ -17,14 +12,13 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
 from torch.utils.data import get_worker_info
 
 from profiler.capture import devices
-from profiler.capture.devices import is_capturing_graph
 from profiler.capture.position import find_position
 from profiler.capture.private.distributed import shortest_group_timeout
 from profiler.capture.private.imports import after_import, own_imports
@@ -38,92 +32,62 @@ from profiler.common.stacks import is_user_code
 from profiler.integrations.step_finder import StepFinder
 from profiler.records.comparison import LOSS_STEPS, SOCKET_NAME, JobClock, LaunchOrders, Report, Turn
 
+if TYPE_CHECKING:
+    from profiler.capture.profiler import Profiler
 
-class FirstLosses:
-    def __init__(self) -> None:
-        self.values: list[float | None] = []
-        """For each step, the sum over its backward passes."""
-        self._sum: float | None = None
-        self._scaler: Any = None
-        self._subscriptions = contextlib.ExitStack()
-        self._subscriptions.callback(BACKWARD_PASS.observe("Reading the first losses", self._on_backward))
-        self._subscriptions.callback(LOSS_SCALING.observe("Reading the loss's scale", self._on_scaling))
-
-    def end_step(self) -> None:
-        if len(self.values) < LOSS_STEPS:
-            self.values.append(self._sum)
-            self._sum = None
-        else:
-            self._subscriptions.close()
-
-    def _on_scaling(self, call: Call) -> None:
-        self._scaler = call.args[0]
-
-    def _on_backward(self, call: Call) -> None:
-        # torch.autograd.grad() comes through here too, and accumulates nothing.
-        if not call.kwargs.get("accumulate_grad", True):
-            return
-        if len(self.values) < LOSS_STEPS and not in_backward() and not is_capturing_graph():
-            with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):  # It is no plain number.
-                (loss,) = call.args[0]
-                scale = self._scaler.get_scale() if self._scaler else 1.0
-                self._sum, self._scaler = (self._sum or 0.0) + float(loss.detach()) / scale, None
-
-
-_LOOK_NS = 1_000_000
-
-
-def keep_workers_from_getting_ahead(folder: str) -> None:
-    clock_of_process = functools.cache(lambda _process: JobClock(folder))
-
-    def hold_back(_: Call) -> Iterator[None]:
-        if get_worker_info() is None:
-            return
-        clock = clock_of_process(os.getpid())
-        with clock.fetching():
-            on_jobs_clock, began, used = clock.running_ns(), time.monotonic_ns(), time.thread_time_ns()
-            yield
-            took, used = time.monotonic_ns() - began, time.thread_time_ns() - used
-        while (left := on_jobs_clock + took - clock.running_ns()) > 0:
-            # A fetch that computes would have competed with the job for a core.
-            if used < took / 2:
-                time.sleep(min(left, _LOOK_NS) / 1e9)
-
-    for probe in WORKER_FETCHES:
-        probe.observe("Keeping the DataLoader's workers from getting ahead", hold_back)
+_MAX_TURN_MESSAGE_BYTES = 1 << 16
+# A worker that holds a batch back sleeps for at most this long before it reads the job's clock again.
+_MAX_SLEEP_NS = 1_000_000
+# A fetch counts as computing, and not as waiting, if it has used the CPU for this share of its time.
+_MIN_CPU_SHARE_OF_COMPUTING = 0.5
+# A turn with a capture first spends this share of its steps on using up the batches that the loader has made during
+# the last export.
+_UNCAPTURED_SHARE_OF_TURN = 0.5
 
 
 def take_turns(orders_json: str) -> None:
-    TurnTaker(msgspec.json.decode(orders_json, type=LaunchOrders))
+    """Have this process step only in its turns, from now until it ends."""
+    orders = msgspec.json.decode(orders_json, type=LaunchOrders)
+    TurnTaker(orders)  # The observers that it installs keep it alive.
 
 
 class TurnTaker:
+    """Counts this process's steps, and blocks in the last step of each turn until it is given the next."""
+
     def __init__(self, orders: LaunchOrders) -> None:
-        self._orders, self._losses = orders, FirstLosses()
-        self._scripts_profiler: object = None
+        self._orders = orders
+        self._losses = FirstLosses()
+        self._scripts_profiler: Profiler | None = None
+        """The Profiler that the script itself has started, if any."""
         self._begin_process()
         self._finder = StepFinder(orders.on_forward, orders.only, self._on_found_step)
-        keep_workers_from_getting_ahead(orders.folder)
-        after_import("profiler.capture.profiler", self._take_steps_from_profilers)
+        _keep_workers_from_getting_ahead(orders.folder)
+        after_import("profiler.capture.profiler", self._take_steps_from_scripts_profiler)
         if orders.will_capture:
             follow_workers()
 
     def _begin_process(self) -> None:
-        self._process, self._lock = os.getpid(), threading.RLock()
+        """Start with a turn of one step, and no connection. A forked child does this again at its first step."""
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._socket: socket.socket | None = None
-        self._steps_left, self._step_ends = 1, list[int]()
-        self._capturing: Any = None
+        self._steps_left = 1
+        self._step_ends_ns: list[int] = []
+        self._capturing_profiler: Profiler | None = None
+        """Our own Profiler, during a turn that is captured."""
 
-    def _take_steps_from_profilers(self) -> None:
-        """A script's own Profiler knows best where its steps end. It records nothing here."""
+    def _take_steps_from_scripts_profiler(self) -> None:
+        """Let the script's own Profiler say where steps end, since it knows best. It records nothing here."""
         from profiler.capture.profiler import Profiler
 
         def before_start(call: Call) -> None:
             profiler = call.args[0]
-            if profiler is not self._capturing:
-                memory = dataclasses.replace(profiler.config.memory_profile, enable=False)
-                profiler.config = dataclasses.replace(profiler.config, enable=False, memory_profile=memory)
-                self._scripts_profiler = self._scripts_profiler or profiler
+            if profiler is self._capturing_profiler:
+                return
+            memory_profile = dataclasses.replace(profiler.config.memory_profile, enable=False)
+            profiler.config = dataclasses.replace(profiler.config, enable=False, memory_profile=memory_profile)
+            if self._scripts_profiler is None:
+                self._scripts_profiler = profiler
 
         def on_step(call: Call) -> Iterator[None]:
             yield
@@ -134,10 +98,10 @@ class TurnTaker:
             if call.args[0] is self._scripts_profiler:
                 self._scripts_profiler = None
 
-        # Inside compiled code, step() calls itself again outside the graph.
+        # Only the outermost step() counts, since inside compiled code it calls itself again outside the graph.
         observers = {"start": before_start, "step": outermost(on_step), "_stop": before_stop}
-        for name, observer in observers.items():
-            Probe(lambda: Profiler, name).observe("Following the script's own Profiler", observer)
+        for method_name, observer in observers.items():
+            Probe(lambda: Profiler, method_name).observe("Following the script's own Profiler", observer)
 
     def _on_found_step(self) -> None:
         if self._scripts_profiler is None:
@@ -146,63 +110,156 @@ class TurnTaker:
     def _step(self) -> None:
         if get_worker_info() is not None:
             return
-        if self._process != os.getpid():
+        if self._pid != os.getpid():
             self._begin_process()
         with self._lock:
             self._losses.end_step()
-            if self._capturing:
-                self._capturing.step()
+            if self._capturing_profiler:
+                self._capturing_profiler.step()
             self._steps_left -= 1
             if self._steps_left > 0 or devices.is_capturing_graph():
-                self._step_ends.append(time.monotonic_ns())
+                self._step_ends_ns.append(time.monotonic_ns())
             else:
-                self._end_turn()
+                turn = self._wait_for_turn(self._end_turn())
+                self._begin_turn(turn)
 
-    def _end_turn(self) -> None:
-        used = [(module, index) for _, module in used_accelerators(torch) for index in devices.contexts(module)]
-        for module, index in used:
+    def _end_turn(self) -> Report:
+        """Wait until the GPUs have finished the turn's work, and return the report on it."""
+        used_devices = []
+        for _, module in used_accelerators(torch):
+            used_devices += [(module, index) for index in devices.contexts(module)]
+        for module, index in used_devices:
             module.synchronize(index)
-        ends, self._step_ends = [*self._step_ends, time.monotonic_ns()], []
-        if self._capturing:
-            self._capturing.stop()
-            self._capturing = None
-        said = os.environ.get("LOCAL_WORLD_SIZE", "")
-        turn = self._wait_for_turn(
-            Report(
-                process=self._process,
-                process_group=os.getpgrp(),
-                ranks_on_host=int(said) if said.isdecimal() else find_position().world_size,
-                step_ends_ns=ends,
-                losses=self._losses.values,
-                peak_device_bytes=devices.peak_bytes(used),
-                group_timeout_seconds=shortest_group_timeout(),
-                has_busy_threads=_has_busy_threads(),
-            )
+        step_ends_ns = [*self._step_ends_ns, time.monotonic_ns()]
+        self._step_ends_ns = []
+        if self._capturing_profiler:
+            self._capturing_profiler.stop()
+            self._capturing_profiler = None
+        return Report(
+            process=self._pid,
+            process_group=os.getpgrp(),
+            ranks_on_host=_ranks_on_host(),
+            step_ends_ns=step_ends_ns,
+            losses=self._losses.values,
+            peak_device_bytes=devices.peak_bytes(used_devices),
+            group_timeout_seconds=shortest_group_timeout(),
+            has_busy_threads=_has_busy_threads(),
         )
-        self._steps_left = turn.steps
-        if turn.capture_to:
-            with own_imports():
-                from profiler.capture.profiler import Profiler
-
-            # The first half of the turn uses up the batches that the loader has made during the last export.
-            window = {"save_path": turn.capture_to, "start_step": turn.steps // 2, "end_step": turn.steps}
-            self._capturing = Profiler({"static_param": {**window, "level": "level0", "analyse_flag": False}})
-            self._capturing.start()
 
     def _wait_for_turn(self, report: Report) -> Turn:
+        """Send the report, and block until the next turn is given."""
         try:
             if self._socket is None:
                 self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 self._socket.setblocking(True)  # The job may have set a default timeout.
                 self._socket.connect(os.path.join(self._orders.folder, SOCKET_NAME))
             self._socket.send(msgspec.msgpack.encode(report), socket.MSG_NOSIGNAL)
-            return msgspec.msgpack.decode(self._socket.recv(1 << 16), type=Turn)
+            return msgspec.msgpack.decode(self._socket.recv(_MAX_TURN_MESSAGE_BYTES), type=Turn)
         except (OSError, msgspec.DecodeError):
             os._exit(1)  # The comparison is over, and nobody has asked for the job to train on.
 
+    def _begin_turn(self, turn: Turn) -> None:
+        self._steps_left = turn.steps
+        if not turn.capture_to:
+            return
+        with own_imports():
+            from profiler.capture.profiler import Profiler
+
+        static_param = {
+            "save_path": turn.capture_to,
+            "start_step": int(turn.steps * _UNCAPTURED_SHARE_OF_TURN),
+            "end_step": turn.steps,
+            "level": "level0",
+            "analyse_flag": False,
+        }
+        self._capturing_profiler = Profiler({"static_param": static_param})
+        self._capturing_profiler.start()
+
+
+class FirstLosses:
+    """Reads the losses of a script's first steps, which are the values on which it calls backward()."""
+
+    def __init__(self) -> None:
+        self.values: list[float | None] = []
+        """For each step, the sum over its backward passes, or None if no loss could be read."""
+        self._sum_of_step: float | None = None
+        self._scaler: torch.amp.GradScaler | None = None
+        """The GradScaler that has scaled the coming loss, if any."""
+        self._subscriptions = contextlib.ExitStack()
+        self._subscriptions.callback(BACKWARD_PASS.observe("Reading the first losses", self._on_backward))
+        self._subscriptions.callback(LOSS_SCALING.observe("Reading the loss's scale", self._on_scaling))
+
+    def end_step(self) -> None:
+        if len(self.values) < LOSS_STEPS:
+            self.values.append(self._sum_of_step)
+            self._sum_of_step = None
+        else:
+            self._subscriptions.close()
+
+    def _on_scaling(self, call: Call) -> None:
+        self._scaler = call.args[0]
+
+    def _on_backward(self, call: Call) -> None:
+        # torch.autograd.grad() comes through here too, and accumulates nothing.
+        if not call.kwargs.get("accumulate_grad", True):
+            return
+        if len(self.values) >= LOSS_STEPS or in_backward() or devices.is_capturing_graph():
+            return
+        # The loss may be no plain number.
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
+            (loss,) = call.args[0]
+            scale = self._scaler.get_scale() if self._scaler else 1.0
+            unscaled_loss = float(loss.detach()) / scale
+            self._sum_of_step = (self._sum_of_step or 0.0) + unscaled_loss
+            self._scaler = None
+
+
+def _keep_workers_from_getting_ahead(folder: str) -> None:
+    """Keep a DataLoader's workers from getting ahead while their job waits for its turn.
+
+    Stopping them is not enough: a read or a sleep that has begun would end all the same, and hide a slow loader. So a
+    fetch that has begun may finish, and its batch is then held back until the job has run for as long as the fetch
+    took.
+    """
+
+    @functools.cache
+    def clock_of_process(_pid: int) -> JobClock:
+        return JobClock(folder)
+
+    def hold_back(_: Call) -> Iterator[None]:
+        if get_worker_info() is None:
+            return
+        clock = clock_of_process(os.getpid())
+        with clock.fetching():
+            job_start_ns = clock.running_ns()
+            wall_start_ns = time.monotonic_ns()
+            cpu_start_ns = time.thread_time_ns()
+            yield
+            wall_ns = time.monotonic_ns() - wall_start_ns
+            cpu_ns = time.thread_time_ns() - cpu_start_ns
+        # A fetch that computes would have competed with the job for a core, so its worker spins and does not sleep.
+        was_computing = cpu_ns >= wall_ns * _MIN_CPU_SHARE_OF_COMPUTING
+        due_ns = job_start_ns + wall_ns
+        while (left_ns := due_ns - clock.running_ns()) > 0:
+            if not was_computing:
+                time.sleep(min(left_ns, _MAX_SLEEP_NS) / 1e9)
+
+    for probe in WORKER_FETCHES:
+        probe.observe("Keeping the DataLoader's workers from getting ahead", hold_back)
+
+
+def _ranks_on_host() -> int:
+    local_world_size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if local_world_size.isdecimal():
+        return int(local_world_size)
+    return find_position().world_size
+
 
 def _has_busy_threads() -> bool:
-    """Such as one that reads the next batch. The main thread may only be waiting for this one."""
-    ours = (threading.get_ident(), threading.main_thread().ident)
-    stacks = [stack_of(frame) for thread, frame in current_frames().items() if thread not in ours]
-    return any(is_user_code(frame.file) for stack in stacks for frame in stack)
+    """Return whether another thread is in the user's code, such as one that reads the next batch.
+
+    The main thread does not count, since it may only be waiting for this one.
+    """
+    ignored_threads = (threading.get_ident(), threading.main_thread().ident)
+    stacks = [stack_of(frame) for thread, frame in current_frames().items() if thread not in ignored_threads]
+    return any(is_user_code(location.file) for stack in stacks for location in stack)

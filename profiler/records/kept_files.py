@@ -3,6 +3,8 @@
 The folder has one entry for each path that a job has changed. An entry holds that path in a file named `path`, and what
 was there in `content`: a copy of the file, the same symbolic link, an empty folder, or nothing if the path was free.
 Several processes add entries at once, and may be stopped or killed at any point, so they take no lock.
+
+Every Python process of a compared job imports this as it starts, so it must stay light.
 """
 
 import contextlib
@@ -14,119 +16,165 @@ import shutil
 import stat
 from typing import NamedTuple
 
-_UNFINISHED = "unfinished-"
-_MOVED = "moved"
+_PATH_NAME = "path"
+_CONTENT_NAME = "content"
+# A folder of this name in an entry marks a new path to which the job has moved one of the user's files.
+_MOVED_NAME = "moved"
+# An entry is written under this prefix and some random bytes, and is renamed once it is whole.
+_UNFINISHED_PREFIX = "unfinished-"
+_RANDOM_NAME_BYTES = 8
+# A dataset may be opened for writing too, and its copy must not fill the disk.
 _MAX_SHARE_OF_FREE_DISK = 0.8
 
 
 class Entry(NamedTuple):
+    """One path that a job has changed."""
+
     path: str
     content: str
-    """Where its copy is. There is none if the path was free."""
+    """Where the copy of the original is. Nothing is there if the path was free."""
 
     @property
     def is_new(self) -> bool:
+        """Whether the path was free before the job wrote to it."""
         return not os.path.lexists(self.content)
 
 
 class KeptFiles:
+    """One process's access to the folder of entries. A job adds to it, and the comparison puts the files back."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.spare_folder = folder + "-spare"
-        """Entries that were made before any job ran. Native code may change a file before Python touches it."""
-        self._is_new: dict[str, bool] = {}
+        """It has entries that were made before any job ran, since native code may change a file before Python does."""
+        self._is_new_by_path: dict[str, bool] = {}
+        """For each path that this process knows to have an entry, whether the path was free."""
 
     def keep(self, path: str, with_contents: bool = False) -> None:
-        """Call before the first change. `path` is absolute. `with_contents` is for a folder that is moved whole."""
-        if path not in self._is_new and not self._is_below_a_new_folder(path):
-            self._add(path)
-        if with_contents and not self._is_new.get(path, True) and _is_folder(path):
+        """Add an entry for an absolute path that is about to be changed, unless it has one or needs none.
+
+        With `with_contents`, all that is in a folder is kept too. That is for a folder that is moved whole.
+        """
+        if path not in self._is_new_by_path and not self._is_below_a_new_folder(path):
+            self._add_entry(path)
+        if with_contents and self._has_original(path) and _is_folder(path):
             for name in os.listdir(path):
                 self.keep(os.path.join(path, name), with_contents=True)
 
     def note_move(self, source: str, destination: str) -> None:
-        """After both are kept. Once the source has been put back, a new destination would only be a second copy."""
-        if self._is_new.get(destination) and self._is_new.get(source) is False:
-            os.makedirs(os.path.join(self._entry_folder(destination), _MOVED), exist_ok=True)
+        """Mark a new destination for removal, since it is only a second copy once the source has been put back.
+
+        Call it after both paths are kept.
+        """
+        if self._is_new_by_path.get(destination) and self._has_original(source):
+            os.makedirs(os.path.join(self._entry_folder(destination), _MOVED_NAME), exist_ok=True)
 
     def entries(self) -> list[Entry]:
-        """A folder comes before what is in it."""
-        found = []
+        """Return the finished entries, with each folder before what is in it."""
+        entries = []
         for name in os.listdir(self.folder):
-            if not name.startswith(_UNFINISHED):
-                with open(os.path.join(self.folder, name, "path"), "rb") as file:
-                    found.append(Entry(os.fsdecode(file.read()), os.path.join(self.folder, name, "content")))
-        return sorted(found)
+            if name.startswith(_UNFINISHED_PREFIX):
+                continue
+            entry_folder = os.path.join(self.folder, name)
+            with open(os.path.join(entry_folder, _PATH_NAME), "rb") as file:
+                path = os.fsdecode(file.read())
+            entries.append(Entry(path, os.path.join(entry_folder, _CONTENT_NAME)))
+        return sorted(entries)
 
     def put_back(self) -> dict[Entry, OSError]:
-        """Call while no job runs. Returns what could not be put back, and why. It can be called again."""
+        """Put each original back, and return the entries for which that failed, each with its error.
+
+        Call it while no job runs. It can be called again.
+        """
         failures = {}
-        moved = []
+        move_destinations = []
         for entry in self.entries():
             try:
                 if not entry.is_new:
                     _put_back(entry)
-                elif os.path.isdir(os.path.join(os.path.dirname(entry.content), _MOVED)):
-                    moved.append(entry.path)
+                elif os.path.isdir(os.path.join(os.path.dirname(entry.content), _MOVED_NAME)):
+                    move_destinations.append(entry.path)
             except OSError as error:
                 failures[entry] = error
-        for path in () if failures else moved:
-            with contextlib.suppress(OSError):
-                (shutil.rmtree if _is_folder(path) else os.unlink)(path)
+        if not failures:
+            for path in move_destinations:
+                with contextlib.suppress(OSError):
+                    _remove(path)
         return failures
 
     def _entry_folder(self, path: str) -> str:
         return os.path.join(self.folder, hashlib.sha256(os.fsencode(path)).hexdigest())
 
+    def _has_original(self, path: str) -> bool:
+        """Return whether the path is known to have an entry, and held something before the job changed it."""
+        return self._is_new_by_path.get(path) is False
+
     def _is_below_a_new_folder(self, path: str) -> bool:
         parent = os.path.dirname(path)
         if parent == path:
             return False
-        if parent not in self._is_new and os.path.isdir(entry := self._entry_folder(parent)):
-            self._is_new[parent] = not os.path.lexists(os.path.join(entry, "content"))
-        return self._is_new.get(parent, False) or self._is_below_a_new_folder(parent)
+        if parent not in self._is_new_by_path:
+            # Another process may have made its entry.
+            entry_folder = self._entry_folder(parent)
+            if os.path.isdir(entry_folder):
+                self._is_new_by_path[parent] = not _has_content(entry_folder)
+        return self._is_new_by_path.get(parent, False) or self._is_below_a_new_folder(parent)
+
+    def _add_entry(self, path: str) -> None:
+        entry_folder = self._entry_folder(path)
+        spare_entry_folder = os.path.join(self.spare_folder, os.path.basename(entry_folder))
+        with contextlib.suppress(OSError):  # Mostly there is no spare entry, or another process has taken it.
+            os.rename(spare_entry_folder, entry_folder)
+        if os.path.isdir(entry_folder) or self._write_entry(path, entry_folder):
+            self._is_new_by_path[path] = not _has_content(entry_folder)
+
+    def _write_entry(self, path: str, entry_folder: str) -> bool:
+        """Copy the path into a new entry. Return False if it holds nothing to keep, and so gets no entry.
+
+        The first process to finish its copy wins. Until then none has written to the path, so that copy is the
+        original.
+        """
+        # We cannot use tempfile: the job may be inside it at this moment, and hold its lock.
+        unfinished = os.path.join(self.folder, _UNFINISHED_PREFIX + os.urandom(_RANDOM_NAME_BYTES).hex())
+        os.mkdir(unfinished)
+        try:
+            with open(os.path.join(unfinished, _PATH_NAME), "wb") as file:
+                file.write(os.fsencode(path))
+            self._require_room_for(path)
+            if not _copy(path, os.path.join(unfinished, _CONTENT_NAME)):
+                return False
+            os.rename(unfinished, entry_folder)
+        except OSError:
+            if not os.path.isdir(entry_folder):
+                raise
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        return True
 
     def _require_room_for(self, path: str) -> None:
-        """A dataset may be opened for writing too, and its copy must not fill the disk."""
         size = os.path.getsize(path) if os.path.isfile(path) else 0
         if size and size > shutil.disk_usage(self.folder).free * _MAX_SHARE_OF_FREE_DISK:
             raise OSError(errno.ENOSPC, f"it has {size / 1e6:,.0f} MB, and {self.folder} has too little room")
 
-    def _add(self, path: str) -> None:
-        """The first process to finish its copy wins. Until then none has written, so that copy is the original."""
-        entry = self._entry_folder(path)
-        with contextlib.suppress(OSError):  # Mostly there is none, or another process has taken it.
-            os.rename(os.path.join(self.spare_folder, os.path.basename(entry)), entry)
-        if not os.path.isdir(entry):
-            # Not tempfile: the job may be inside it at this moment, and hold its lock.
-            unfinished = os.path.join(self.folder, _UNFINISHED + os.urandom(8).hex())
-            os.mkdir(unfinished)
-            try:
-                with open(os.path.join(unfinished, "path"), "wb") as file:
-                    file.write(os.fsencode(path))
-                self._require_room_for(path)
-                if not _copy(path, os.path.join(unfinished, "content")):
-                    return
-                os.rename(unfinished, entry)
-            except OSError:
-                if not os.path.isdir(entry):
-                    raise
-            finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
-        self._is_new[path] = not os.path.lexists(os.path.join(entry, "content"))
+
+def _has_content(entry_folder: str) -> bool:
+    return os.path.lexists(os.path.join(entry_folder, _CONTENT_NAME))
 
 
-def _copy(path: str, copy: str) -> bool:
-    """False for a pipe, a socket or a device, which hold nothing to keep."""
+def _copy(source: str, destination: str) -> bool:
+    """Copy a file, a symbolic link, or a folder without its contents. A missing source leaves the destination missing.
+
+    Return False for a pipe, a socket or a device, which hold nothing to keep.
+    """
     try:
-        mode = os.lstat(path).st_mode
+        mode = os.lstat(source).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return True
     if stat.S_ISDIR(mode):
-        os.mkdir(copy)
-        shutil.copymode(path, copy)
+        os.mkdir(destination)
+        shutil.copymode(source, destination)
     elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-        shutil.copy2(path, copy, follow_symlinks=False)
+        shutil.copy2(source, destination, follow_symlinks=False)
     else:
         return False
     return True
@@ -134,32 +182,44 @@ def _copy(path: str, copy: str) -> bool:
 
 def _put_back(entry: Entry) -> None:
     original = os.lstat(entry.content)
-    now = None
+    current = None
     with contextlib.suppress(FileNotFoundError):
-        now = os.lstat(entry.path)
-    if now and _is_unchanged(entry, original, now):
-        return
-    # A file is written over where that can be done, so that it keeps its owner and its other names.
-    is_written_over = now and stat.S_ISREG(now.st_mode) and stat.S_ISREG(original.st_mode)
-    if now and stat.S_ISDIR(now.st_mode):
-        shutil.rmtree(entry.path)
-    elif now and not (is_written_over and os.access(entry.path, os.W_OK)):
-        os.unlink(entry.path)
+        current = os.lstat(entry.path)
+    if current:
+        if _is_unchanged(entry, original, current):
+            return
+        # A file is written over where that can be done, so that it keeps its owner and its other names.
+        are_both_files = stat.S_ISREG(current.st_mode) and stat.S_ISREG(original.st_mode)
+        if stat.S_ISDIR(current.st_mode):
+            shutil.rmtree(entry.path)
+        elif not (are_both_files and os.access(entry.path, os.W_OK)):
+            os.unlink(entry.path)
     os.makedirs(os.path.dirname(entry.path), exist_ok=True)
     _copy(entry.content, entry.path)
 
 
-def _is_unchanged(entry: Entry, original: os.stat_result, now: os.stat_result) -> bool:
-    if stat.S_IFMT(original.st_mode) != stat.S_IFMT(now.st_mode):
+def _is_unchanged(entry: Entry, original: os.stat_result, current: os.stat_result) -> bool:
+    if stat.S_IFMT(original.st_mode) != stat.S_IFMT(current.st_mode):
         return False
-    if stat.S_ISLNK(now.st_mode):
+    if stat.S_ISLNK(current.st_mode):
         return os.readlink(entry.content) == os.readlink(entry.path)
-    if stat.S_ISDIR(now.st_mode):
+    if stat.S_ISDIR(current.st_mode):
         return True
     filecmp.clear_cache()
+    looks_unchanged = (
+        original.st_mode == current.st_mode
+        and original.st_size == current.st_size
+        and original.st_mtime_ns == current.st_mtime_ns
+    )
     # A job that writes through a memory map, or copies with the times, leaves the size and the time as they were.
-    is_alike = (original.st_mode, original.st_size, original.st_mtime_ns) == (now.st_mode, now.st_size, now.st_mtime_ns)
-    return is_alike and filecmp.cmp(entry.content, entry.path, shallow=False)
+    return looks_unchanged and filecmp.cmp(entry.content, entry.path, shallow=False)
+
+
+def _remove(path: str) -> None:
+    if _is_folder(path):
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
 
 
 def _is_folder(path: str) -> bool:

@@ -220,3 +220,16 @@ def test_a_capture_without_work_says_why():
     assert "Lower start_step" not in result.stderr
     assert "holds no operator. Torch records only the thread" in result.stderr
     assert "holds no operator" in analyse("out").captures[0].warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy_modules"),
+    [
+        ("profiler.integrations.child_process", {"msgspec", "numpy", "psutil", "statistics", "torch"}),
+        ("profiler.integrations.file_writes", {"msgspec", "numpy", "psutil", "statistics", "torch"}),
+        ("profiler.bench.jobs.compare", {"torch"}),
+    ],
+)
+def test_what_runs_around_a_job_imports_little(module, heavy_modules):
+    imported = python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
+    assert heavy_modules.isdisjoint(imported)

@@ -1,4 +1,7 @@
-"""Latency, memory and comparisons. Names load on first use, since comparing whole jobs needs no torch."""
+"""Measure the latency and memory of functions and models, and compare functions or whole jobs.
+
+The public names are imported on first use, since comparing whole jobs (`profiler.bench.jobs`) must not import torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["compare", "latency_stats", "measure"]
 
-_MODULES = {
+_MODULE_OF_NAME = {
     "compare": "profiler.bench.comparing",
     "latency_stats": "profiler.common.statistics",
     "measure": "profiler.bench.measuring",
@@ -18,9 +21,10 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'profiler.bench' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    module = import_module(_MODULE_OF_NAME[name])
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,7 @@
-"""
-The measuring core.
+"""Measure one function: the time of its calls, and its peak memory.
 
-Peak memory of one call. High-water marks catch the spikes that polling misses.
-
-The conditions of a measurement: device, seed and threads, and a record of the machine.
+This file also sets the conditions of a measurement (the device, the seeds and the threads), and describes the machine.
+Comparing functions and benchmarking models both build on it.
 """
 
 import contextlib
@@ -18,6 +16,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from time import perf_counter_ns
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,150 +30,20 @@ from profiler.common.errors import ProfilerError
 from profiler.common.host import return_freed_memory
 from profiler.common.statistics import LatencyStats, latency_stats
 
-
-def require_device(name: str) -> Any:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ProfilerError(
-            f"{name!r} is not a device. Use cpu, cuda or cuda:N, or another that torch knows."
-        ) from None
-    module = getattr(torch, device.type, None)
-    if device.type != "cpu" and not (module and module.is_available() and (device.index or 0) < module.device_count()):
-        raise ProfilerError(
-            f"The device {name} is not available to this build of torch on this machine. Use cpu, or a machine "
-            "that has it."
-        )
-    return device
-
-
-def device_in_use(name: str | None) -> Any:
-    """The named device, else the accelerator that this process has already used, else the CPU."""
-    if name is not None:
-        return require_device(str(name))
-    for kind, module in available_accelerators(torch):
-        if getattr(module, "is_initialized", lambda: True)():
-            return torch.device(kind)
-    return torch.device("cpu")
-
-
-def synchronizer(device: Any) -> Callable[[], None] | None:
-    if device.type == "cpu":
-        return None
-    synchronize = getattr(torch, device.type).synchronize
-    return synchronize if device.index is None else lambda: synchronize(device)
-
-
-def set_seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    # `torch.manual_seed` would also queue a seed for devices not yet in use, in place of the caller's.
-    torch.default_generator.manual_seed(seed)
-    for module in _with_generators():
-        module.manual_seed_all(seed)
-
-
-def _with_generators() -> list[Any]:
-    return [module for _, module in used_accelerators(torch) if hasattr(module, "get_rng_state_all")]
-
-
-@contextlib.contextmanager
-def controlled(seed: int, threads: int | None) -> Iterator[None]:
-    """Set the seeds and the thread count, and give the caller's back afterwards."""
-    if threads is not None and threads < 1:
-        raise ProfilerError(f"threads cannot be {threads}: use 1 or more.")
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.get_num_threads()
-    on_devices = [(module, module.get_rng_state_all()) for module in _with_generators()]
-    set_seed(seed)
-    torch.set_num_threads(threads or states[3])
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        for module, state in on_devices:
-            module.set_rng_state_all(state)
-        torch.set_num_threads(states[3])
-
-
-def describe_machine(device: Any) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "step-profiler": __version__}
-    for package in ("transformers", "onnx", "onnxruntime", "onnxruntime-gpu"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    get_name = getattr(getattr(torch, device.type), "get_device_name", None)
-    return {
-        "versions": versions,
-        "platform": platform.platform(),
-        "processor": processor_name(),
-        "cores": psutil.cpu_count(),
-        "memory_bytes": psutil.virtual_memory().total,
-        "accelerator": get_name(device) if get_name and device.type != "cpu" else None,
-    }
-
-
+# Writing this to /proc/self/clear_refs makes the kernel forget the highest resident memory so far.
 _RESET_HIGH_WATER_MARK = "5"
-_POLL_SECONDS = 0.0005
+_MEMORY_POLL_SECONDS = 0.0005
+# NumPy takes only seeds below this.
+_NUMPY_SEED_LIMIT = 2**32
+# The description of the machine has the version of each of these that is installed.
+_OPTIONAL_PACKAGES = ("transformers", "onnx", "onnxruntime", "onnxruntime-gpu")
 
 
-@dataclass(frozen=True)
-class PeakMemory:
-    peak_host_bytes: int | None = None
-    """The process's resident memory at its highest."""
-    added_host_bytes: int | None = None
-    """How far that is above what it was before the call."""
-    peak_device_bytes: int | None = None
-    """Of torch's allocator."""
-
-
-def measure_peak_memory(call: Callable[[], object], device: Any) -> PeakMemory:
-    allocator = getattr(torch, device.type) if hasattr(getattr(torch, device.type), "reset_peak_memory_stats") else None
-    gc.collect()
-    return_freed_memory()  # Otherwise the call would reuse what earlier calls freed, unseen.
-    if allocator:
-        allocator.reset_peak_memory_stats(device)
-    before = psutil.Process().memory_info().rss
-    peak = _high_water_mark(call) if _reset_high_water_mark() else _polled_peak(call)
-    return PeakMemory(
-        max(peak, before), max(peak - before, 0), allocator.max_memory_allocated(device) if allocator else None
-    )
-
-
-def _reset_high_water_mark() -> bool:
-    try:
-        Path("/proc/self/clear_refs").write_text(_RESET_HIGH_WATER_MARK)
-    except OSError:
-        return False
-    return True
-
-
-def _high_water_mark(call: Callable[[], object]) -> int:
-    call()
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
-def _polled_peak(call: Callable[[], object]) -> int:
-    """Where the kernel offers no mark to reset."""
-    process, done, peak = psutil.Process(), threading.Event(), 0
-
-    def poll() -> None:
-        nonlocal peak
-        while not done.wait(_POLL_SECONDS):
-            peak = max(peak, process.memory_info().rss)
-
-    thread = threading.Thread(target=poll, daemon=True)
-    thread.start()
-    try:
-        call()
-    finally:
-        done.set()
-        thread.join()
-    return peak
-
-
+# Users' checkpoints may hold this class, so it keeps its module, its name and its fields.
 @dataclass(frozen=True, kw_only=True)
 class Measurement(LatencyStats):
+    """The latency and peak memory of a function, and the conditions under which they were measured."""
+
     peak_host_bytes: int | None
     added_host_bytes: int | None
     peak_device_bytes: int | None
@@ -183,6 +52,18 @@ class Measurement(LatencyStats):
     threads: int
     device: str
     machine: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PeakMemory:
+    """The memory of one call. A field is None if it was not measured."""
+
+    peak_host_bytes: int | None = None
+    """The process's resident memory at its highest."""
+    added_host_bytes: int | None = None
+    """How far that is above what it was before the call."""
+    peak_device_bytes: int | None = None
+    """The most that torch's allocator had handed out on the device."""
 
 
 def measure(
@@ -205,47 +86,224 @@ def measure(
     with controlled(seed, threads):
         for _ in range(warmup):
             fn()
-        target = device_in_use(device)
-        call = until_done(fn, target)
-        if synchronize := synchronizer(target):
+        torch_device = device_in_use(device)
+        call = synchronized(fn, torch_device)
+        if synchronize := synchronizer(torch_device):
             synchronize()
-        with collector_off():
-            times = sample(call, runs)
-        peak = measure_peak_memory(call, target) if memory else PeakMemory()
-        stats = latency_stats((time / 1e9 for time in times), batch_size)
+        with garbage_collector_off():
+            times_ns = time_calls(call, runs)
+        peak = _measure_peak_memory(call, torch_device) if memory else PeakMemory()
+        stats = latency_stats((time_ns / 1e9 for time_ns in times_ns), batch_size)
         return Measurement(
             **vars(stats),
             **vars(peak),
             warmup=warmup,
             seed=seed,
             threads=torch.get_num_threads(),
-            device=str(target),
-            machine=describe_machine(target),
+            device=str(torch_device),
+            machine=describe_machine(torch_device),
         )
 
 
-def until_done(fn: Callable[[], object], device: Any) -> Callable[[], object]:
-    synchronize = synchronizer(device)
-    return fn if synchronize is None else lambda: (fn(), synchronize())
-
-
-def sample(call: Callable[[], object], runs: int) -> list[int]:
-    """Nanoseconds for each call."""
-    times = []
+def time_calls(call: Callable[[], object], runs: int) -> list[int]:
+    """Make `runs` calls, and return the nanoseconds of each."""
+    times_ns = []
     for _ in itertools.repeat(None, runs):
-        began = perf_counter_ns()
+        start_ns = perf_counter_ns()
         call()
-        times.append(perf_counter_ns() - began)
-    return times
+        times_ns.append(perf_counter_ns() - start_ns)
+    return times_ns
 
 
 @contextlib.contextmanager
-def collector_off() -> Iterator[None]:
-    """As in timeit: a collection would charge one call for the garbage of all."""
-    was_on = gc.isenabled()
+def garbage_collector_off() -> Iterator[None]:
+    """Turn the garbage collector off, as timeit does. A collection would charge one call for the garbage of all."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
+
+
+# The device.
+
+
+def require_device(name: str) -> torch.device:
+    """Return the device of this name. Raise ProfilerError if there is no such device, or it cannot be used here."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ProfilerError(
+            f"{name!r} is not a device. Use cpu, cuda or cuda:N, or another that torch knows."
+        ) from None
+    if device.type == "cpu":
+        return device
+    module = getattr(torch, device.type, None)
+    if module and module.is_available() and (device.index or 0) < module.device_count():
+        return device
+    raise ProfilerError(
+        f"The device {name} is not available to this build of torch on this machine. Use cpu, or a machine that has it."
+    )
+
+
+def device_in_use(name: str | None) -> torch.device:
+    """Return the named device, or else the accelerator that this process has already used, or else the CPU."""
+    if name is not None:
+        return require_device(str(name))
+    for device_type, module in available_accelerators(torch):
+        if not hasattr(module, "is_initialized") or module.is_initialized():
+            return torch.device(device_type)
+    return torch.device("cpu")
+
+
+def synchronizer(device: torch.device) -> Callable[[], None] | None:
+    """Return a function that waits until the device has finished its work, or None for the CPU."""
+    if device.type == "cpu":
+        return None
+    synchronize = getattr(torch, device.type).synchronize
+    if device.index is None:
+        return synchronize
+    return lambda: synchronize(device)
+
+
+def synchronized(fn: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Return a function that calls `fn`, and then waits until the device has finished."""
+    synchronize = synchronizer(device)
+    if synchronize is None:
+        return fn
+
+    def call_and_wait() -> object:
+        result = fn()  # It stays alive until the device has finished.
+        synchronize()
+        return result
+
+    return call_and_wait
+
+
+# Seeds, threads and the machine.
+
+
+@contextlib.contextmanager
+def controlled(seed: int, threads: int | None) -> Iterator[None]:
+    """Set the seeds and the thread count, and give the caller's back afterwards."""
+    if threads is not None and threads < 1:
+        raise ProfilerError(f"threads cannot be {threads}: use 1 or more.")
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
+    callers_threads = torch.get_num_threads()
+    device_states = [(module, module.get_rng_state_all()) for module in _accelerators_with_generators()]
+    set_seed(seed)
+    torch.set_num_threads(threads or callers_threads)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+        for module, state in device_states:
+            module.set_rng_state_all(state)
+        torch.set_num_threads(callers_threads)
+
+
+def set_seed(seed: int) -> None:
+    """Seed Python, NumPy and torch, including the accelerators that this process has used."""
+    random.seed(seed)
+    np.random.seed(seed % _NUMPY_SEED_LIMIT)
+    # `torch.manual_seed` would also queue a seed for devices not yet in use, in place of the caller's.
+    torch.default_generator.manual_seed(seed)
+    for module in _accelerators_with_generators():
+        module.manual_seed_all(seed)
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    """Return the versions and the hardware, as they are stored with a measurement."""
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "step-profiler": __version__,
+    }
+    for package in _OPTIONAL_PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "versions": versions,
+        "platform": platform.platform(),
+        "processor": processor_name(),
+        "cores": psutil.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "accelerator": _accelerator_name(device),
+    }
+
+
+def _accelerators_with_generators() -> list[ModuleType]:
+    return [module for _, module in used_accelerators(torch) if hasattr(module, "get_rng_state_all")]
+
+
+def _accelerator_name(device: torch.device) -> str | None:
+    get_device_name = getattr(getattr(torch, device.type), "get_device_name", None)
+    if get_device_name and device.type != "cpu":
+        return get_device_name(device)
+    return None
+
+
+# Peak memory.
+
+
+def _measure_peak_memory(call: Callable[[], object], device: torch.device) -> PeakMemory:
+    """Make one call, and return its peak memory. High-water marks catch the spikes that polling would miss."""
+    device_module = getattr(torch, device.type)
+    has_allocator_stats = hasattr(device_module, "reset_peak_memory_stats")
+    gc.collect()
+    return_freed_memory()  # Otherwise the call would reuse what earlier calls freed, unseen.
+    if has_allocator_stats:
+        device_module.reset_peak_memory_stats(device)
+    bytes_before = psutil.Process().memory_info().rss
+    if _reset_high_water_mark():
+        call()
+        peak_bytes = _read_high_water_mark()
+    else:
+        peak_bytes = _poll_peak_during(call)
+    return PeakMemory(
+        peak_host_bytes=max(peak_bytes, bytes_before),
+        added_host_bytes=max(peak_bytes - bytes_before, 0),
+        peak_device_bytes=device_module.max_memory_allocated(device) if has_allocator_stats else None,
+    )
+
+
+def _reset_high_water_mark() -> bool:
+    """Have the kernel forget this process's highest resident memory. Return False where it offers no way to."""
+    try:
+        Path("/proc/self/clear_refs").write_text(_RESET_HIGH_WATER_MARK)
+    except OSError:
+        return False
+    return True
+
+
+def _read_high_water_mark() -> int:
+    status = Path("/proc/self/status").read_text()
+    kibibytes = re.findall(r"VmHWM:\s*(\d+)", status)[0]
+    return int(kibibytes) * 1024
+
+
+def _poll_peak_during(call: Callable[[], object]) -> int:
+    """Make the call, and return the most resident memory that another thread has seen meanwhile."""
+    process = psutil.Process()
+    is_done = threading.Event()
+    peak_bytes = 0
+
+    def poll() -> None:
+        nonlocal peak_bytes
+        while not is_done.wait(_MEMORY_POLL_SECONDS):
+            peak_bytes = max(peak_bytes, process.memory_info().rss)
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        call()
+    finally:
+        is_done.set()
+        thread.join()
+    return peak_bytes

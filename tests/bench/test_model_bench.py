@@ -14,8 +14,8 @@ from support import cli
 
 from profiler import ConfigError, ProfilerError, analyse
 from profiler.bench.models import onnx_engine, torch_engines
+from profiler.bench.models.model_under_test import ModelUnderTest
 from profiler.bench.models.options import BenchOptions, load_options
-from profiler.bench.models.subject import Subject
 from profiler.bench.models.sweep import Sweep
 
 pytestmark = pytest.mark.slow
@@ -112,7 +112,7 @@ def test_trace_leads_from_each_engines_row_to_its_profile():
 
 def test_an_engine_that_ignores_padding_fails_unless_atol_allows_it(monkeypatch):
     monkeypatch.setattr(
-        torch_engines.Compiled,
+        torch_engines.CompiledEngine,
         "_module_for",
         lambda self, shape: lambda ids, mask, *rest: self._module(ids, torch.ones_like(mask), *rest),
     )
@@ -139,7 +139,7 @@ def test_a_provider_that_falls_back_is_a_failure_on_a_stand_in(monkeypatch):
         ),
     )
     with pytest.raises(ProfilerError, match="CUDAExecutionProvider did not start"):
-        onnx_engine.OnnxRuntime(
+        onnx_engine.OnnxEngine(
             SimpleNamespace(path=Path), "fp32", "CUDAExecutionProvider", 1, torch.device("cuda"), BenchOptions()
         )
     assert asked == [("CUDAExecutionProvider", {"device_id": 0, "use_tf32": 0})]
@@ -175,7 +175,7 @@ def test_bad_options():
 def test_int8_passes_and_damaged_weights_fail(kind, monkeypatch):
     (row,) = sweep(kind, precision="int8")
     assert (row.error, row.cosine_similarity > 0.99) == (None, True)
-    quantise = Subject.converted
+    quantise = ModelUnderTest.converted
 
     def damaged(subject, *arguments):
         subject = copy.deepcopy(subject)
@@ -184,7 +184,7 @@ def test_int8_passes_and_damaged_weights_fail(kind, monkeypatch):
                 weight[: len(weight) // 2] *= -1
         return quantise(subject, *arguments)
 
-    monkeypatch.setattr(Subject, "converted", damaged)
+    monkeypatch.setattr(ModelUnderTest, "converted", damaged)
     assert "Wrong output" in sweep(kind, precision="int8")[0].error
     assert sweep(kind, precision="int8", atol=100)[0].error is None
     assert "beyond 1e-06" in sweep(kind, precision="int8", atol=1e-6)[0].error

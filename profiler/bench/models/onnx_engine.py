@@ -1,7 +1,6 @@
-"""
-ONNX Runtime as an engine. It runs on the provider that was asked for, or fails.
+"""ONNX Runtime as an engine for `profiler bench`, and the export of the model that it runs.
 
-Export to ONNX with a dynamic batch size and sequence length.
+The export has a dynamic batch size and sequence length. The engine runs on the provider that was asked for, or fails.
 """
 
 import contextlib
@@ -12,60 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from profiler.bench.models.options import BenchOptions
-from profiler.bench.models.subject import Inputs, Subject
+from profiler.bench.models.model_under_test import Inputs, ModelUnderTest
+from profiler.bench.models.options import BenchOptions, OptimizationLevel, Precision
 from profiler.common.errors import ProfilerError, import_extra
-
-
-class OnnxFiles:
-    """Each precision is exported once, when it is first needed."""
-
-    def __init__(self, subject: Subject, folder: Path) -> None:
-        self._subject = subject
-        self._folder = folder
-        self._done: dict[str, Path] = {}
-
-    def path(self, precision: str) -> Path:
-        if precision == "bf16":
-            raise ProfilerError(
-                "ONNX Runtime is not benchmarked in bf16, which its Python interface cannot return. Use fp16"
-            )
-        if precision not in self._done:
-            path = self._folder / f"model-{precision}.onnx"
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-                warnings.simplefilter("ignore")
-                self._quantise(path) if precision == "int8" else self._export(precision, path)
-            self._done[precision] = path
-        return self._done[precision]
-
-    def _export(self, precision: str, path: Path) -> None:
-        for module in ("onnx", "onnxscript"):
-            import_extra(module, "onnx")
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        # Sizes of 1, or equal sizes, would be frozen into the graph.
-        example = self._subject.inputs(3, 7, seed=0, padded=True)
-        torch.onnx.export(
-            self._subject.converted(precision, torch.device("cpu")),
-            tuple(example.values()),
-            str(path),
-            input_names=list(example),
-            output_names=self._subject.module.output_names,
-            dynamic_shapes=[{0: "batch", 1: "sequence"}] * len(example),
-            dynamo=True,
-            verbose=False,
-        )
-
-    def _quantise(self, path: Path) -> None:
-        quantization = import_extra("onnxruntime.quantization", "onnx")
-        model = import_extra("onnx", "onnx").load(str(self.path("fp32")))
-        # The quantiser transposes weights, which then contradict the shapes that the exporter noted.
-        del model.graph.value_info[:]
-        # Without reduce_range, processors that lack VNNI overflow.
-        quantization.quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
-
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -74,54 +25,155 @@ PROVIDERS = {
     "migraphx": "MIGraphXExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
-_LEVELS = {
+"""ONNX Runtime's names for the providers, by the short names that --provider takes."""
+_GPU_PROVIDERS = [name for short_name, name in PROVIDERS.items() if short_name != "cpu"]
+_OPTIMIZATION_LEVELS: dict[OptimizationLevel, str] = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-_GPU_PROVIDERS = [name for key, name in PROVIDERS.items() if key != "cpu"]
 _TRACED_CALLS = 4
+# The export traces an input of this shape. Sizes of 1, or equal sizes, would be frozen into the graph.
+_EXAMPLE_BATCH_SIZE = 3
+_EXAMPLE_LENGTH = 7
 
 
-class OnnxRuntime:
+class OnnxFiles:
+    """The model's ONNX files. Each precision is exported once, when it is first needed."""
+
+    def __init__(self, model: ModelUnderTest, folder: Path) -> None:
+        self._model = model
+        self._folder = folder
+        self._paths: dict[Precision, Path] = {}
+
+    def path(self, precision: Precision) -> Path:
+        """Return the path of the model in this precision, after exporting it if need be."""
+        if precision == "bf16":
+            raise ProfilerError(
+                "ONNX Runtime is not benchmarked in bf16, which its Python interface cannot return. Use fp16"
+            )
+        if precision not in self._paths:
+            path = self._folder / f"model-{precision}.onnx"
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+                warnings.simplefilter("ignore")
+                if precision == "int8":
+                    self._quantise(path)
+                else:
+                    self._export(precision, path)
+            self._paths[precision] = path
+        return self._paths[precision]
+
+    def _export(self, precision: Precision, path: Path) -> None:
+        import_extra("onnx", "onnx")
+        import_extra("onnxscript", "onnx")
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        example = self._model.inputs(_EXAMPLE_BATCH_SIZE, _EXAMPLE_LENGTH, seed=0, padded=True)
+        torch.onnx.export(
+            self._model.converted(precision, torch.device("cpu")),
+            tuple(example.values()),
+            str(path),
+            input_names=list(example),
+            output_names=self._model.module.output_names,
+            dynamic_shapes=[{0: "batch", 1: "sequence"}] * len(example),
+            dynamo=True,
+            verbose=False,
+        )
+
+    def _quantise(self, path: Path) -> None:
+        """Write an int8 copy of the fp32 export."""
+        quantization = import_extra("onnxruntime.quantization", "onnx")
+        onnx = import_extra("onnx", "onnx")
+        exported = onnx.load(str(self.path("fp32")))
+        # The quantiser transposes weights, which then contradict the shapes that the exporter noted.
+        del exported.graph.value_info[:]
+        # Without reduce_range, processors that lack VNNI overflow.
+        quantization.quantize_dynamic(
+            exported, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
+        )
+
+
+class OnnxEngine:
+    """Runs one forward pass in ONNX Runtime. It is a `ForwardEngine`."""
+
     takes_any_shape = True
 
     def __init__(
-        self, files: OnnxFiles, precision: str, provider: str, threads: int, device: Any, options: BenchOptions
+        self,
+        files: OnnxFiles,
+        precision: Precision,
+        provider: str,
+        threads: int,
+        device: torch.device,
+        options: BenchOptions,
     ) -> None:
+        """Open a session. Raises ProfilerError if the provider is missing, does not fit the device, or fails."""
         self._runtime = import_extra("onnxruntime", "onnx")
-        available = self._runtime.get_available_providers()
-        if provider not in available:
-            raise ProfilerError(
-                f"{provider} is not in this build of ONNX Runtime, which has {', '.join(available)}. Install a "
-                "build that has it"
-            )
+        self._provider = provider
+        self._threads = threads
+        self._options = options
         self._is_on_gpu = provider in _GPU_PROVIDERS
-        if self._is_on_gpu != (device.type == "cuda"):
-            raise ProfilerError(
-                f"{provider} does not run on the device {device}. Use --device {'cuda' if self._is_on_gpu else 'cpu'}"
-            )
-        self._path, self._provider, self._threads, self._options = files.path(precision), provider, threads, options
-        self._settings = {"device_id": device.index or 0} if self._is_on_gpu else {}
+        self._device_id = (device.index or 0) if self._is_on_gpu else 0
+        self._require_usable_provider(device)
+        self._model_path = files.path(precision)
+        self._provider_options: dict[str, int] = {}
+        if self._is_on_gpu:
+            self._provider_options["device_id"] = self._device_id
         if provider == PROVIDERS["cuda"]:
-            self._settings["use_tf32"] = 0  # Its default rounds fp32 products to 10 bits, and torch's does not.
+            # By default it rounds fp32 products to 10 bits, and torch does not.
+            self._provider_options["use_tf32"] = 0
         if provider == PROVIDERS["tensorrt"]:
-            self._settings["trt_fp16_enable"] = precision == "fp16"
-        self._session = self._open()
+            self._provider_options["trt_fp16_enable"] = precision == "fp16"
+        self._session = self._open_session()
 
     def bind(self, inputs: Inputs) -> Callable[[], Sequence[Any]]:
-        session, arrays = self._session, {name: tensor.numpy() for name, tensor in inputs.items()}
-        if not self._options.io_binding:
-            return lambda: session.run(None, arrays)
-        place = ("cuda" if self._is_on_gpu else "cpu", self._settings.get("device_id", 0))
-        binding = session.io_binding()
-        values = {name: self._runtime.OrtValue.ortvalue_from_numpy(array, *place) for name, array in arrays.items()}
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        for output in session.get_outputs():
-            binding.bind_output(output.name, *place)
+        """Return the call to time."""
+        arrays = _as_arrays(inputs)
+        if self._options.io_binding:
+            return self._bind_on_device(arrays)
+        session = self._session
+        return lambda: session.run(None, arrays)
 
+    def trace(self, inputs: Inputs, folder: Path) -> str:
+        """Return the path of ONNX Runtime's own trace of a few calls, which `profiler analyse` reads.
+
+        Torch's profiler cannot see inside ONNX Runtime.
+        """
+        folder.mkdir(parents=True, exist_ok=True)
+        session = self._open_session(trace_prefix=folder / "onnxruntime")
+        for _ in range(_TRACED_CALLS):
+            session.run(None, _as_arrays(inputs))
+        return str(Path(session.end_profiling()).absolute())
+
+    def _require_usable_provider(self, device: torch.device) -> None:
+        available = self._runtime.get_available_providers()
+        if self._provider not in available:
+            raise ProfilerError(
+                f"{self._provider} is not in this build of ONNX Runtime, which has {', '.join(available)}. Install a "
+                "build that has it"
+            )
+        if self._is_on_gpu != (device.type == "cuda"):
+            raise ProfilerError(
+                f"{self._provider} does not run on the device {device}. Use --device {self._device_type}"
+            )
+
+    @property
+    def _device_type(self) -> str:
+        return "cuda" if self._is_on_gpu else "cpu"
+
+    def _bind_on_device(self, arrays: dict[str, np.ndarray]) -> Callable[[], Sequence[Any]]:
+        """Return a call whose inputs are on the device already, and whose outputs stay there."""
+        session = self._session
+        binding = session.io_binding()
+        values = {}
+        for name, array in arrays.items():
+            values[name] = self._runtime.OrtValue.ortvalue_from_numpy(array, self._device_type, self._device_id)
+            binding.bind_ortvalue_input(name, values[name])
+        for output in session.get_outputs():
+            binding.bind_output(output.name, self._device_type, self._device_id)
+
+        # The default argument keeps the inputs' memory alive for as long as the call.
         def call(_kept_alive: object = (arrays, values)) -> Sequence[Any]:
             session.run_with_iobinding(binding)
             binding.synchronize_outputs()
@@ -129,29 +181,28 @@ class OnnxRuntime:
 
         return call
 
-    def trace(self, inputs: Inputs, folder: Path) -> str:
-        """Torch's profiler cannot see inside ONNX Runtime, so this is its own trace. `profiler analyse` reads it."""
-        folder.mkdir(parents=True, exist_ok=True)
-        session = self._open(profile_to=folder / "onnxruntime")
-        for _ in range(_TRACED_CALLS):
-            session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-        return str(Path(session.end_profiling()).absolute())
-
-    def _open(self, profile_to: Path | None = None) -> Any:
-        settings = self._runtime.SessionOptions()
-        settings.intra_op_num_threads = self._threads
-        settings.graph_optimization_level = getattr(
-            self._runtime.GraphOptimizationLevel, _LEVELS[self._options.optimization_level]
-        )
-        if profile_to:
-            settings.enable_profiling, settings.profile_file_prefix = True, str(profile_to)
+    def _open_session(self, trace_prefix: Path | None = None) -> Any:
+        session_options = self._runtime.SessionOptions()
+        session_options.intra_op_num_threads = self._threads
+        level_name = _OPTIMIZATION_LEVELS[self._options.optimization_level]
+        session_options.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level_name)
+        if trace_prefix:
+            session_options.enable_profiling = True
+            session_options.profile_file_prefix = str(trace_prefix)
         session = self._runtime.InferenceSession(
-            str(self._path), settings, providers=[(self._provider, self._settings)], enable_fallback=False
+            str(self._model_path),
+            session_options,
+            providers=[(self._provider, self._provider_options)],
+            enable_fallback=False,
         )
         session.disable_fallback()
-        if session.get_providers()[0] != self._provider:
+        chosen_provider = session.get_providers()[0]
+        if chosen_provider != self._provider:
             raise ProfilerError(
-                f"{self._provider} did not start, and ONNX Runtime chose {session.get_providers()[0]}. Check its "
-                "libraries"
+                f"{self._provider} did not start, and ONNX Runtime chose {chosen_provider}. Check its libraries"
             )
         return session
+
+
+def _as_arrays(inputs: Inputs) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in inputs.items()}

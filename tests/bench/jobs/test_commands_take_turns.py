@@ -44,7 +44,8 @@ def nothing_is_left():
 def test_the_answer_its_reason_and_a_gate(monkeypatch, capsys):
     monkeypatch.setattr("profiler.bench.jobs.compare.MIN_LAUNCHES", 3)
     monkeypatch.setattr(compare, "MIN_LAUNCHES", 3)
-    monkeypatch.setattr(rounds, "_MIN_SECONDS", 0), monkeypatch.setattr(rounds, "_MAX_SECONDS", 0)
+    monkeypatch.setattr(rounds, "_MIN_TIMED_SECONDS", 0)
+    monkeypatch.setattr(rounds, "_MAX_TIMED_SECONDS", 0)
     commands = ["--command", sleeper("step=0.1"), "--command", sleeper("step=0.02", "loss=2")]
     told = cli("compare", *commands, "--seconds", 0, "--expect-faster", 5, "--json", status=1)
     old, new = json.loads(told.stdout)["results"].values()
@@ -76,14 +77,14 @@ def test_a_job_with_threads_of_its_own_gets_long_turns_and_a_wider_interval():
 def test_two_torchrun_jobs_are_alive_together_and_a_slow_start_is_left_out():
     launcher = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
     runner, (_, late) = one_round(sleeper(launcher=launcher), sleeper("slow_until=25", launcher=launcher))
-    assert (runner.why_apart, len(list(Path().glob("pid*")))) == (None, 4)
+    assert (runner.reason_to_alternate, len(list(Path().glob("pid*")))) == (None, 4)
     assert late.first_step >= 20
 
 
 @pytest.mark.slow
 def test_jobs_that_cannot_be_alive_together_alternate_and_short_ones_are_launched_again():
     runner, timings = one_round(*[sleeper("exclusive=1", "steps=8")] * 2)
-    assert "BlockingIOError" in runner.why_apart
+    assert "BlockingIOError" in runner.reason_to_alternate
     assert all(0 < len(timing.steps) < 8 for timing in timings)
 
 

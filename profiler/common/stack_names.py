@@ -1,157 +1,277 @@
 """Name a sampled stack by one line: the innermost of the user's own code.
 
-Where a library runs the loop, as a trainer does, that line is the same for nearly everything. Such a stack is named by
-the function that the library's loop calls, such as the one that saves a checkpoint.
+The monitor sees one stack at a time, and names it with `name_stack`. A capture has all of its stacks and the time in
+each, so `StackNames` can do better where a library runs the loop, as a trainer does. The user's innermost line is then
+the same for nearly everything, and a stack is named by the function that the library's loop calls, such as the one that
+saves a checkpoint. Both return a `Spot`.
 """
 
 import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from profiler.common.stacks import OUR_FOLDER, FileNames, Location, path_in_torch, waits_for_requests
-from profiler.records.capture_notes import NO_STACK, Stacks
+from profiler.common.stacks import (
+    OUR_FOLDER,
+    FileNames,
+    Location,
+    Stack,
+    is_user_code,
+    own_line,
+    path_in_torch,
+    waits_for_requests,
+    with_own_line,
+)
 
+if TYPE_CHECKING:
+    from profiler.records.capture_notes import Stacks
+
+# A spot names this many callers. The monitor's spots have fewer, since its record is bounded in size.
+_MAX_CAPTURE_CALLERS = 6
+_MAX_MONITOR_CALLERS = 3
+_MAX_SHOWN_FRAMES = 40
+# The monitor does not know which function has the loop, and takes these to have it.
+_OUTERMOST_FUNCTIONS = ("<module>", "main")
+# A line with this share of the time stands for all of it, and so tells nothing apart.
 _NEARLY_ALL = 0.9
-_MAX_CALLERS = 6
+# A wait for requests is recognised by this many of the innermost frames.
+_WAIT_FRAMES = 2
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
+# In these functions a DataLoader starts or ends its workers.
 _EPOCH_FUNCTIONS = {"_get_iterator", "_reset", "_shutdown_workers"}
-_is_pythons_or_ours = re.compile(
+_PYTHONS_OR_OUR_FILES = re.compile(
     r".*/(lib(64)?/python3\.\d+t?(?!/\w+-packages)|\w+-packages/profiler|profiler/(capture|integrations|cli))/|<frozen"
-).match
+)
 
-
-def _is_plumbing(file: str) -> bool:
-    return bool(path_in_torch(file) or file.startswith(OUR_FOLDER) or _is_pythons_or_ours(file))
+NameLine = Callable[[Location], str]
+# The index of a function's file in a capture, and its name.
+_Function = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class Spot:
+    """The name of a stack."""
+
     where: str
+    """The short text for people, such as `data.py:12 in decode`."""
     function: str
-    """The same for all spots that count as one place."""
+    """The name under which spots are added up, such as `data.py in decode`. A line of the loop stands by itself."""
     callers: tuple[str, ...] = ()
+    """The nearest callers, outermost first."""
     location: Location | None = None
+    """The line that `where` names, with its full path."""
+
+
+def name_stack(stack: Stack, files: FileNames) -> Spot:
+    """Name one stack, which must not be empty, without knowing the job's other stacks."""
+    location = own_line(stack)
+    callers = _user_frames(stack)[:-1]
+    return _make_spot(files, location, callers[-_MAX_MONITOR_CALLERS:], location.function in _OUTERMOST_FUNCTIONS)
+
+
+def name_frames(stack: Stack, files: FileNames) -> list[str]:
+    """Return the innermost lines of a stack as they are shown: without our own frames, and with the user's line."""
+    location = own_line(stack)
+    shown = [frame for frame in stack if not frame.file.startswith(OUR_FOLDER) or frame is location]
+    return with_own_line([files.name_line(frame) for frame in shown], files.name_line(location), _MAX_SHOWN_FRAMES)
+
+
+def name_line_with_caller(stack: Stack, name_line: NameLine) -> str | None:
+    """Name the user's innermost line with its caller, since a helper that sleeps or reads says little by itself.
+
+    Return None if the stack has none of the user's code.
+    """
+    frames = _user_frames(stack)
+    if not frames:
+        return None
+    if len(frames) == 1 or frames[-2].function == "<module>":
+        return name_line(frames[-1])
+    return f"{name_line(frames[-1])}, from {name_line(frames[-2])}"
 
 
 class StackNames:
-    def __init__(self, stacks: Stacks, loop_stack: int, weights: Mapping[int, float]) -> None:
+    """Names the stacks of one capture.
+
+    A frame is an index into `stacks.frames`, and a stack is the index of its innermost frame. A path is the list of a
+    stack's frames, outermost first, and a depth is an index into a path.
+    """
+
+    def __init__(self, stacks: "Stacks", loop_stack: int, weights: Mapping[int, float]) -> None:
         """`weights` is the stepping thread's time in each stack. Raises ValueError if the stacks are damaged."""
-        self._stacks, self._frames = stacks, stacks.frames
-        if len(stacks.files) != len(stacks.is_user_file) or not all(
-            NO_STACK <= frame.caller < at and 0 <= frame.file < len(stacks.files)
-            for at, frame in enumerate(stacks.frames)
-        ):
-            raise ValueError("a frame refers to one that is not there")
+        _require_valid_indexes(stacks)
+        self._stacks = stacks
+        self._frames = stacks.frames
         self.files = FileNames(itertools.compress(stacks.files, stacks.is_user_file))
-        self._through = Counter[int]({stack: round(weight) for stack, weight in weights.items() if self._has(stack)})
-        total = self._through.total()
-        for at in range(len(self._frames) - 1, -1, -1):
-            self._through[self._frames[at].caller] += self._through[at]
-        loop = self._path(loop_stack)
-        self._loop_functions = set(map(self._function, loop))
-        driver = next(filter(self._is_users, reversed(loop)), None)
-        self._driver = driver if driver is not None and self._through[driver] >= _NEARLY_ALL * total else None
+
+        own_times = {stack: round(weight) for stack, weight in weights.items() if self._exists(stack)}
+        self._time_through = Counter[int](own_times)
+        for frame in reversed(range(len(self._frames))):
+            self._time_through[self._frames[frame].caller] += self._time_through[frame]
+
+        loop_path = self._path(loop_stack)
+        self._loop_functions = set(map(self._function, loop_path))
+        self._call_of_library_loop = self._find_call_of_library_loop(loop_path, sum(own_times.values()))
         self.spot = functools.cache(self._spot)
 
     def time_through(self, frame: int) -> int:
-        """The stepping thread's time in that frame and in those that it calls."""
-        return self._through[frame]
+        """Return the stepping thread's time in that frame and in those that it calls."""
+        return self._time_through[frame]
 
     def runs_torch(self, stack: int) -> bool:
-        return any(path_in_torch(self._file(at)).startswith(("nn/", "autograd/")) for at in self._path(stack))
+        """Return whether the stack is inside a module or autograd."""
+        return any(path_in_torch(self._file(frame)).startswith(("nn/", "autograd/")) for frame in self._path(stack))
 
     def waits_for_requests(self, stack: int) -> bool:
-        called = list(itertools.takewhile(lambda at: not self._is_users(at), reversed(self._path(stack))))
-        files = list(map(self._file, called))
-        return any(map(waits_for_requests, files[:2])) and not any(map(path_in_torch, files))
+        """Return whether the user's innermost line waits on a queue, a socket or an event loop, outside torch."""
+        called_files = []
+        for frame in reversed(self._path(stack)):
+            if self._is_user_frame(frame):
+                break
+            called_files.append(self._file(frame))
+        is_waiting = any(map(waits_for_requests, called_files[:_WAIT_FRAMES]))
+        return is_waiting and not any(map(path_in_torch, called_files))
 
     def is_in_our_step(self, stack: int) -> bool:
+        """Return whether the stack is inside `Profiler.step`."""
         return any(
-            self._frames[at].function == "step" and self._file(at).endswith("/profiler/capture/profiler.py")
-            for at in self._path(stack)
+            self._frames[frame].function == "step" and self._file(frame).endswith("/profiler/capture/profiler.py")
+            for frame in self._path(stack)
         )
 
     def starts_or_ends_workers(self, stack: int) -> bool:
+        """Return whether a DataLoader is starting or ending its workers in the stack."""
         return any(
-            self._frames[at].function in _EPOCH_FUNCTIONS and self._file(at).endswith("/utils/data/dataloader.py")
-            for at in self._path(stack)
+            self._frames[frame].function in _EPOCH_FUNCTIONS and self._file(frame).endswith("/utils/data/dataloader.py")
+            for frame in self._path(stack)
         )
+
+    def _find_call_of_library_loop(self, loop_path: list[int], total_time: int) -> int | None:
+        """Return the user's frame, such as `trainer.fit()`, through which nearly all of the time passes."""
+        frame = next(filter(self._is_user_frame, reversed(loop_path)), None)
+        if frame is not None and self._time_through[frame] >= _NEARLY_ALL * total_time:
+            return frame
+        return None
 
     def _spot(self, stack: int) -> Spot | None:
         path = self._path(stack)
         if not path:
             return None
-        own = [depth for depth, at in enumerate(path) if self._is_users(at)]
-        depth = own[-1] if own else -1
-        if not own or path[depth] == self._driver:
-            depth = self._called_by_the_library(path, depth + 1)
-        at = path[depth]
-        while depth and self._frames[path[depth]].function in _COMPREHENSIONS:
-            depth -= 1
-        file, function = self._file(at), self._frames[path[depth]].function
-        location = Location(file, self._frames[at].line, function)
-        where = self.files.name_line(location)
-        # The lines of the loop itself have nothing in common.
-        is_loop = self._function(path[depth]) in self._loop_functions
-        callers = [path[one] for one in range(depth) if one in own or (one == depth - 1 and depth not in own)]
-        callers = [one for one in callers if self._frames[one].function not in _COMPREHENSIONS]
-        return Spot(
-            where,
-            where if is_loop else self.files.name_line(Location(file, None, function)),
-            tuple(map(self._line, callers[-_MAX_CALLERS:])),
-            location,
-        )
+        user_depths = [depth for depth, frame in enumerate(path) if self._is_user_frame(frame)]
+        if not user_depths:
+            depth = self._depth_called_by_library(path, 0)
+        elif path[user_depths[-1]] == self._call_of_library_loop:
+            depth = self._depth_called_by_library(path, user_depths[-1] + 1)
+        else:
+            depth = user_depths[-1]
 
-    def _called_by_the_library(self, path: list[int], first: int) -> int:
-        candidates = [depth for depth in range(first, len(path)) if not _is_plumbing(self._file(path[depth]))]
+        # A comprehension keeps its line, and takes the name of the function around it.
+        line_frame = path[depth]
+        while depth and self._is_comprehension(path[depth]):
+            depth -= 1
+        function_frame = path[depth]
+        location = Location(
+            self._file(line_frame), self._frames[line_frame].line, self._frames[function_frame].function
+        )
+        callers = self._callers(path, depth)[-_MAX_CAPTURE_CALLERS:]
+        is_loop = self._function(function_frame) in self._loop_functions
+        return _make_spot(self.files, location, map(self._location, callers), is_loop)
+
+    def _callers(self, path: list[int], depth: int) -> list[int]:
+        """Return the user's frames above that depth. A library's frame also gets its direct caller."""
+        callers = [frame for frame in path[:depth] if self._is_user_frame(frame)]
+        if depth and not self._is_user_frame(path[depth]) and not self._is_user_frame(path[depth - 1]):
+            callers.append(path[depth - 1])
+        return [frame for frame in callers if not self._is_comprehension(frame)]
+
+    def _depth_called_by_library(self, path: list[int], first_depth: int) -> int:
+        """Return the depth of the function that a library's loop has called. The library begins at `first_depth`."""
+        candidates = [depth for depth in range(first_depth, len(path)) if not _is_plumbing(self._file(path[depth]))]
         if not candidates:
-            return first - 1 if first else len(path) - 1
-        depth = next((one for one in candidates if self._function(path[one]) not in self._glue), candidates[-1])
+            return first_depth - 1 if first_depth else len(path) - 1
+        outside_glue = (depth for depth in candidates if self._function(path[depth]) not in self._glue_functions)
+        depth = next(outside_glue, candidates[-1])
         # A function that spends nearly all of its time in one call says less than the one that it calls.
-        while (
-            depth + 1 < len(path)
-            and self._frames[path[depth + 1]].file == self._frames[path[depth]].file
-            and self._through[path[depth]] >= _NEARLY_ALL * self._in_function[self._function(path[depth])] > 0
-        ):
+        while depth + 1 < len(path) and self._only_delegates(path[depth], path[depth + 1]):
             depth += 1
         return depth
 
-    @functools.cached_property
-    def _glue(self) -> set[tuple[int, str]]:
-        """The functions through which a library runs the loop, or calls back into the user's code."""
-        leads_on = [False] * (len(self._frames) + 1)
-        for at in range(len(self._frames) - 1, -1, -1):
-            leads_on[self._frames[at].caller] |= leads_on[at] or (self._is_users(at) and self._through[at] > 0)
-        return self._loop_functions | {self._function(at) for at in range(len(self._frames)) if leads_on[at]}
+    def _only_delegates(self, frame: int, called_frame: int) -> bool:
+        """Return whether the frame has nearly all of its function's time, and calls a function of the same file."""
+        if self._frames[called_frame].file != self._frames[frame].file:
+            return False
+        function_time = self._time_by_function[self._function(frame)]
+        return function_time > 0 and self._time_through[frame] >= _NEARLY_ALL * function_time
 
     @functools.cached_property
-    def _in_function(self) -> Counter[tuple[int, str]]:
-        totals = Counter[tuple[int, str]]()
-        for at in range(len(self._frames)):
-            totals[self._function(at)] += self._through[at]
+    def _glue_functions(self) -> set[_Function]:
+        """The functions through which a library runs the loop, or calls back into the user's code."""
+        # The extra item is for the caller of the outermost frames, which is NO_STACK.
+        leads_to_user = [False] * (len(self._frames) + 1)
+        for frame in reversed(range(len(self._frames))):
+            if leads_to_user[frame] or (self._is_user_frame(frame) and self._time_through[frame] > 0):
+                leads_to_user[self._frames[frame].caller] = True
+        calling_back = {self._function(frame) for frame in range(len(self._frames)) if leads_to_user[frame]}
+        return self._loop_functions | calling_back
+
+    @functools.cached_property
+    def _time_by_function(self) -> Counter[_Function]:
+        totals = Counter[_Function]()
+        for frame in range(len(self._frames)):
+            totals[self._function(frame)] += self._time_through[frame]
         return totals
 
-    def _has(self, stack: int) -> bool:
+    def _exists(self, stack: int) -> bool:
         return 0 <= stack < len(self._frames)
 
     def _path(self, stack: int) -> list[int]:
         path = []
-        while self._has(stack):
+        while self._exists(stack):
             path.append(stack)
             stack = self._frames[stack].caller
         return path[::-1]
 
-    def _is_users(self, at: int) -> bool:
-        return self._stacks.is_user_file[self._frames[at].file]
+    def _is_user_frame(self, frame: int) -> bool:
+        return self._stacks.is_user_file[self._frames[frame].file]
 
-    def _file(self, at: int) -> str:
-        return self._stacks.files[self._frames[at].file]
+    def _is_comprehension(self, frame: int) -> bool:
+        return self._frames[frame].function in _COMPREHENSIONS
 
-    def _function(self, at: int) -> tuple[int, str]:
-        return self._frames[at].file, self._frames[at].function
+    def _file(self, frame: int) -> str:
+        return self._stacks.files[self._frames[frame].file]
 
-    def _line(self, at: int) -> str:
-        return self.files.name_line(Location(self._file(at), self._frames[at].line, self._frames[at].function))
+    def _function(self, frame: int) -> _Function:
+        return self._frames[frame].file, self._frames[frame].function
+
+    def _location(self, frame: int) -> Location:
+        return Location(self._file(frame), self._frames[frame].line, self._frames[frame].function)
+
+
+def _make_spot(files: FileNames, location: Location, callers: Iterable[Location], is_loop: bool) -> Spot:
+    where = files.name_line(location)
+    # The lines of the function that has the loop have nothing in common, so they are not added up.
+    function = where if is_loop else files.name_line(Location(location.file, None, location.function))
+    return Spot(where, function, tuple(map(files.name_line, callers)), location)
+
+
+def _user_frames(stack: Stack) -> Stack:
+    return [frame for frame in stack if is_user_code(frame.file)]
+
+
+def _is_plumbing(file: str) -> bool:
+    """Return whether the file is torch's, Python's or ours."""
+    return bool(path_in_torch(file) or file.startswith(OUR_FOLDER) or _PYTHONS_OR_OUR_FILES.match(file))
+
+
+def _require_valid_indexes(stacks: "Stacks") -> None:
+    # The watcher imports this module too, and has no use for the records of a capture.
+    from profiler.records.capture_notes import NO_STACK
+
+    frames_are_valid = all(
+        NO_STACK <= frame.caller < index and 0 <= frame.file < len(stacks.files)
+        for index, frame in enumerate(stacks.frames)
+    )
+    if len(stacks.files) != len(stacks.is_user_file) or not frames_are_valid:
+        raise ValueError("a frame refers to one that is not there")

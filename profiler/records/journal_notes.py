@@ -1,4 +1,9 @@
-"""What a job and its watcher tell each other. The job writes notes in the journal, and gets messages on a socket."""
+"""What a job and its watcher tell each other.
+
+The job writes notes in the journal, and gets messages on a socket. Each is stored as its class's name and then its
+fields in order, so those names and that order are part of the journal's format. A time named `at` is in nanoseconds on
+the monotonic clock.
+"""
 
 import functools
 from typing import Literal
@@ -13,8 +18,11 @@ from profiler.records.control import Outcome, Plan
 from profiler.records.memory import HeldMemory
 from profiler.records.monitor_record import Call
 
+# These are reasons why a job has ended, as `Ended` and the monitor's record have them.
 STOP_WAS_CALLED = "stop() was called"
 GOT_SIGTERM = "the job got SIGTERM"
+# NCCL ends a job at its timeout, so by default a hang is reported after this share of that time.
+_HANG_SHARE_OF_TIMEOUT = 0.5
 
 
 class JobDescription(Struct, kw_only=True):
@@ -26,6 +34,7 @@ class JobDescription(Struct, kw_only=True):
     host: str
     process: int
     thread: int
+    """Python's id of the thread that called start()."""
     first_step: int
     began_ns: int
     unix_offset_ns: int
@@ -33,10 +42,13 @@ class JobDescription(Struct, kw_only=True):
     seconds_without_a_core: float = 0.0
     """How long that thread had had to wait for a core until then."""
     native_thread: int = 0
+    """The kernel's id of that thread."""
     launch: Launch = field(default_factory=Launch)
     before_start: list[Spent] = []
+    """Where the time from the start of the process until start() has gone."""
     is_dynamic: bool
     ranks: tuple[int, ...]
+    """The ranks that the config selects for captures."""
     static_param: StaticParam
     dynamic_param: DynamicParam
     monitor: MonitorParam
@@ -48,36 +60,40 @@ class JobDescription(Struct, kw_only=True):
 
     @property
     def schedule(self) -> StaticParam | None:
+        """The static schedule, if the job has one."""
         return None if self.is_dynamic else self.static_param
 
     def hang_seconds(self, group_timeout: float | None) -> float:
-        """NCCL ends a job at its timeout, so by default a hang is reported well before that."""
-        wanted = self.monitor.hang_seconds
-        return min(wanted, group_timeout / 2) if group_timeout and wanted == MonitorParam.hang_seconds else wanted
+        """Return after how long without progress the job is hung. A value that the user has set always holds."""
+        seconds = self.monitor.hang_seconds
+        if group_timeout and seconds == MonitorParam.hang_seconds:
+            return min(seconds, _HANG_SHARE_OF_TIMEOUT * group_timeout)
+        return seconds
 
     def unix_seconds(self, monotonic_ns: float) -> float:
         return (monotonic_ns + self.unix_offset_ns) / 1e9
 
 
 class _Tagged(Struct, tag=True, array_like=True):
-    pass
+    """The base of all notes and messages."""
 
 
 class StackSample(_Tagged, dict=True):
-    """Of the thread that steps, or of the DataLoader worker or the thread that holds it up."""
+    """A sample of the thread that steps, or of the DataLoader worker or the thread that holds it up."""
 
     step: int
     at: int
     weight_ns: int
     """How much time it stands for."""
     in_step_ns: int
-    """The same, without the part that belongs to earlier steps."""
+    """The part of `weight_ns` that lies in this step."""
     frames: list[tuple[str, int | None, str]]
     """The stack as `pack` returns it, since the fields' names would fill the journal."""
     waits_for_loader: bool
 
     @functools.cached_property
     def stack(self) -> Stack:
+        """The stack, which is empty if the thread has ended."""
         return [Location(*frame) for frame in self.frames]
 
 
@@ -88,6 +104,8 @@ class Namesakes(_Tagged):
 
 
 class DeviceMemory(_Tagged):
+    """The memory of the rank's GPU."""
+
     allocated_bytes: int | None
     spare_bytes: int | None
     reserved_bytes: int | None = None
@@ -95,39 +113,47 @@ class DeviceMemory(_Tagged):
 
 
 class DeviceIdentity(_Tagged):
+    """Which GPU the rank uses, by the id under which NVML knows it."""
+
     uuid: str
-    """As NVML knows it."""
 
 
 class OptimizerSize(_Tagged):
+    """How many weights the optimizer updates on this rank."""
+
     weights: int
 
 
 class GroupTimeout(_Tagged):
-    """The shortest of the process groups'."""
+    """The shortest timeout of the job's process groups."""
 
     seconds: float
 
 
 class HeldAtError(_Tagged):
-    """The job has run out of memory."""
+    """What the job held when it ran out of memory."""
 
     held: list[HeldMemory]
 
 
 class Compiled(_Tagged):
+    """What torch.compile has done so far."""
+
     history: CompileHistory
 
 
 class CaptureState(_Tagged):
+    """What the rank's status says of its captures."""
+
     state: str
     """What `profiler status` shows as `capture`."""
     outcomes: dict[int, Outcome]
+    """What became of the latest plans, by their numbers."""
     last_error: str | None
 
 
 class PlannedWindow(_Tagged):
-    """Of any rank, since the others will wait for it."""
+    """A window that any rank will capture. It concerns all ranks, since the others will wait for that one."""
 
     warm_up_from: int
     start: int
@@ -136,19 +162,23 @@ class PlannedWindow(_Tagged):
 
 
 class IgnoredStep(_Tagged):
-    """It holds work such as validation, and is not slow."""
+    """A step that holds work such as validation, and so does not count as slow."""
 
     step: int
 
 
 class LastStep(_Tagged):
-    """What follows, such as the wait for its traces, is no hang."""
+    """The job has taken its last step. What follows, such as the wait for its traces, is no hang."""
 
 
 class CaptureWanted(_Tagged):
+    """A request for a capture that arose inside the rank."""
+
     source: str
     steps: int | None
+    """None asks for as many as the static schedule has."""
     at_step: int
+    """The step in which it arose."""
     is_for_memory: bool = False
 
 
@@ -162,14 +192,16 @@ class Collectives(_Tagged):
     """How long the reading held the job up."""
     native_thread: int
     recorded: list[list[Call]]
-    """From each of torch's flight recorders, oldest first. Their times are on the wall clock, which can be set."""
+    """The calls in each of torch's flight recorders, oldest first. Their times are Unix times, which can jump."""
     has_lost_calls: list[bool]
+    """For each recorder, whether earlier calls are missing."""
     messages: list[Call]
     """Sends and receives on gloo. Their times are monotonic, in seconds."""
     has_lost_messages: bool
     waits: list[tuple[int, int]]
     """The start and the end of each wait for a collective that Python made."""
     is_standing: bool = False
+    """It answers the question `standing`."""
 
 
 class AllStacks(_Tagged):
@@ -177,9 +209,12 @@ class AllStacks(_Tagged):
 
     sample: StackSample
     text: str
+    """The stacks of all threads, for people to read."""
 
 
 class Ended(_Tagged):
+    """How the job has ended. `MonitorRecord` describes the fields. For a job that died, the watcher makes this."""
+
     reason: str
     at: int
     has_lost_a_peer: bool = False
@@ -209,10 +244,14 @@ Note = (
 
 
 class Question(_Tagged):
+    """The watcher asks for something that only the job can read. The answer comes as a note."""
+
     about: Literal["collectives", "standing", "stacks"]
 
 
 class NewPlan(_Tagged):
+    """A plan that has appeared in the control folder."""
+
     number: int
     plan: Plan
 
@@ -227,11 +266,15 @@ class News(_Tagged):
 
 
 class LogLine(_Tagged):
+    """A line for the job's own logger."""
+
     level: int
     text: str
 
 
 class Fault(_Tagged):
+    """An error in the watcher, which goes on."""
+
     message: str
     cause: str
     """Each cause is logged once."""

@@ -1,8 +1,7 @@
-"""Which steps are captured next: the static schedule and the windows that were asked for."""
+"""Which steps are captured next: the static schedule, and the windows that were asked for."""
 
 import dataclasses
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +10,19 @@ import msgspec
 from profiler.config.schema import StaticParam
 from profiler.records.control import Plan
 
-_PLACES_TRIED = 100
+# A schedule that repeats may never leave room for a window, so the search ends after this many start steps.
+_MAX_STARTS_TRIED = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
+    """The steps of one capture, from `start` until before `end`, and how they are captured."""
+
     start: int
     end: int
     options: StaticParam
     source: str = "schedule"
+    """Who asked for it."""
     ranks: str | None = None
     """The ranks that capture it, if not those of the config."""
     plan: int | None = None
@@ -29,11 +32,67 @@ class Window:
 
     @property
     def warm_up_from(self) -> int:
+        """The first step of its warm-up."""
         return max(self.start - self.options.warmup_steps, 0)
 
 
+class Schedule:
+    """The windows to come. It is safe to use from any thread, and from a signal handler."""
+
+    def __init__(self, static: StaticParam | None, step: int) -> None:
+        """`static` is the static schedule, if there is one, and `step` is the job's current step."""
+        self._static = static
+        self._next_static_window = scheduled_window(static, step) if static else None
+        self._requested_windows: list[Window] = []
+        self.lock = threading.RLock()
+
+    def pending(self) -> list[Window]:
+        """Return the requested windows and the next one of the static schedule, earliest first."""
+        windows = list(self._requested_windows)
+        # It is read once, since another thread may change it.
+        static_window = self._next_static_window
+        if static_window is not None:
+            windows.append(static_window)
+        return sorted(windows, key=lambda window: window.start)
+
+    def add(self, window: Window) -> None:
+        with self.lock:
+            self._requested_windows.append(window)
+
+    def finish(self, window: Window) -> None:
+        """Remove a window. One of the static schedule is replaced by the next."""
+        with self.lock:
+            if window is self._next_static_window:
+                self._next_static_window = scheduled_window(window.options, window.end)
+            elif window in self._requested_windows:
+                self._requested_windows.remove(window)
+
+    def end_static(self) -> None:
+        """Give up the remaining windows of the static schedule."""
+        with self.lock:
+            self._next_static_window = None
+
+    def free_start(self, start: int, steps: int) -> int | None:
+        """Return the first step from `start` on at which `steps` steps overlap no other window, if one is found."""
+        for _ in range(_MAX_STARTS_TRIED):
+            end = start + steps
+            overlapping = [other for other in self._windows_near(start) if other.start < end and start < other.end]
+            if not overlapping:
+                return start
+            start = max(other.end for other in overlapping)
+        return None
+
+    def _windows_near(self, step: int) -> list[Window]:
+        """Return the pending windows, and the one that the static schedule has next at that step."""
+        windows = self.pending()
+        static_window = scheduled_window(self._static, step) if self._static else None
+        if static_window is not None:
+            windows.append(static_window)
+        return windows
+
+
 def scheduled_window(options: StaticParam, step: int) -> Window | None:
-    """The first window of the static schedule that is not over at `step`."""
+    """Return the first window of the static schedule that is not over at `step`."""
     index = 0
     if step >= options.end_step:
         if options.every is None:
@@ -46,51 +105,16 @@ def scheduled_window(options: StaticParam, step: int) -> Window | None:
 
 
 def window_of(number: int, plan: Plan, defaults: StaticParam) -> Window:
+    """Return the window of the plan with that number. Options that its request leaves open come from `defaults`."""
     request = plan.request
     changes = {key: value for key, value in msgspec.structs.asdict(request.options).items() if value is not None}
-    options = dataclasses.replace(defaults, **changes)
     return Window(
-        plan.start_step, plan.end_step, options, request.source, plan.ranks, number, request.subfolder, request.metadata
+        start=plan.start_step,
+        end=plan.end_step,
+        options=dataclasses.replace(defaults, **changes),
+        source=request.source,
+        ranks=plan.ranks,
+        plan=number,
+        subfolder=request.subfolder,
+        metadata=request.metadata,
     )
-
-
-class Schedule:
-    """The windows to come. Safe to use from any thread, and from a signal handler."""
-
-    def __init__(self, static: StaticParam | None, step: int) -> None:
-        self._static = static
-        self._scheduled = scheduled_window(static, step) if static else None
-        self._requested: list[Window] = []
-        self.lock = threading.RLock()
-
-    def pending(self) -> list[Window]:
-        return sorted(filter(None, [*self._requested, self._scheduled]), key=lambda window: window.start)
-
-    def add(self, window: Window) -> None:
-        with self.lock:
-            self._requested.append(window)
-
-    def finish(self, window: Window) -> None:
-        with self.lock:
-            if window is self._scheduled:
-                self._scheduled = scheduled_window(window.options, window.end)
-            elif window in self._requested:
-                self._requested.remove(window)
-
-    def end_static(self) -> None:
-        with self.lock:
-            self._scheduled = None
-
-    def free_start(self, start: int, steps: int) -> int | None:
-        """The first step from `start` on at which `steps` steps overlap no other window."""
-        for _ in range(_PLACES_TRIED):
-            ends = [other.end for other in self._around(start) if other.start < start + steps and start < other.end]
-            if not ends:
-                return start
-            start = max(ends)
-        return None
-
-    def _around(self, step: int) -> Iterator[Window]:
-        yield from self.pending()
-        if self._static and (window := scheduled_window(self._static, step)):
-            yield window

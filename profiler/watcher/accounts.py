@@ -1,9 +1,14 @@
-"""Bring a rank's record up to date with what its journal says. It touches no file."""
+"""Bring a rank's record up to date with what its journal says.
+
+This touches no file, so the job itself can use it too, to work out `metrics()`.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
+from profiler.common.stacks import Stack
 from profiler.records.journal import Entries, JournalReader
 from profiler.records.journal_notes import (
     CaptureState,
@@ -18,24 +23,31 @@ from profiler.records.journal_notes import (
     StackSample,
 )
 from profiler.records.monitor_record import Call, Incident, MonitorRecord
-from profiler.watcher.activities import activity_of
+from profiler.watcher.activities import StackActivity, activity_of
 from profiler.watcher.arrivals import DeviceWork
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Progress, Suspensions
-from profiler.watcher.samples import Places
+from profiler.watcher.samples import SampleLog
 from profiler.watcher.slow_steps import MIN_HISTORY, IgnoredSteps, NormalPace, SlowSteps
-from profiler.watcher.steps import Finished, StepLog
+from profiler.watcher.steps import StepLog, StepParser, StepTable
 from profiler.watcher.tally import Tally
-from profiler.watcher.wall_clock import Timeline
+from profiler.watcher.wall_clock import WallClock
 
-# These timers also have the steps that do not count. Each is given with its activity.
-_INTERLUDES = {"checkpoint": "checkpoint", "validation": "evaluation", "first_batch": "first_batch"}
+# These timers also have the steps that do not count. Each is given with its activity on the wall clock.
+_INTERLUDE_TIMERS = {"checkpoint": "checkpoint", "validation": "evaluation", "first_batch": "first_batch"}
+# A shorter interlude gets no timer, and leaves its step a usual one.
 _MIN_INTERLUDE_NS = 20_000_000
-_MAX_CAPTURES, _MAX_INCIDENTS, _RECENT_STEPS = 100, 3, 12
-_MANY_ENTRIES = 8192
+# These bound the record's size.
+_MAX_CAPTURES = 100
+_MAX_INCIDENTS = 3
+_RECENT_STEPS = 12
+# More entries than this are parsed without waiting, which bounds the memory that they take.
+_MAX_UNPARSED_ENTRIES = 8192
 
 
 class Accounts:
+    """Passes one rank's entries and notes to the parts that judge them. `take` is cheap, and `count` does the work."""
+
     def __init__(
         self,
         job: JobDescription,
@@ -45,7 +57,11 @@ class Accounts:
         send: Callable[[Message], object],
         earlier: MonitorRecord | None = None,
     ) -> None:
-        record = self.record = earlier or MonitorRecord(
+        """`earlier` is the record that a watcher before this one has written."""
+        self._job = job
+        self._process = process
+        self._suspensions = suspensions
+        self.record = earlier or MonitorRecord(
             run=job.run,
             rank=job.rank,
             host=job.host,
@@ -53,142 +69,190 @@ class Accounts:
             world_size=job.world_size,
             began_at=job.unix_seconds(job.began_ns),
         )
-        log = self.log = StepLog(job, reader.name)
-        self.tally, self.pace = Tally(record), NormalPace(job.monitor)
-        self.places = Places(lambda stack: activity_of(stack, job.world_size > 1, log.has_trained))
-        self.ignored = IgnoredSteps(job.first_step + job.monitor.ignore_steps, job.schedule)
+        self.parser = StepParser(job, reader.name)
+        self.log = StepLog(job)
+        self.tally = Tally(self.record)
+        self.pace = NormalPace(job.monitor)
+        self.sample_log = SampleLog(self._activity_of)
         self.progress = Progress(job.began_ns, process)
-        self.timeline = Timeline(job, reader.name, self.ignored.is_captured, self.progress.hangs, record.spent)
-        self.device_work = DeviceWork(log)
-        self.slow_steps = SlowSteps(job, self.tally, self.pace, self.places, self._own_extra_ns, send)
-        self.memory: dict[str, int | None] = {"host": None, "device": None}
-        self.has_news = self.has_slowed = False
-        """Something should be written out soon, and a capture asked for."""
-        self._process, self._suspensions = process, suspensions
-        self._samples: list[StackSample] = []
-        self._entries: list[Entries] = []
-        self._is_publishing, self._slowdown_factor = False, job.monitor.slowdown_factor
+        self.device_work = DeviceWork(self.parser.phases.edges, self.log)
+        self.slow_steps = SlowSteps(job, self.tally, self.pace, self.sample_log, self._own_extra_ns, send)
+        self.host_bytes: int | None = None
+        self.device_bytes: int | None = None
+        self.has_news = False
+        """The record has something that should be written out soon."""
+        self.wants_capture = False
+        """The steps have slowed, so a capture should be asked for."""
+        self._ignored = IgnoredSteps(job.first_step + job.monitor.ignore_steps, job.schedule)
+        self._wall_clock = WallClock(
+            job, self.parser, self._ignored.is_captured, self.progress.hangs, self.record.spent
+        )
+        self._uncounted_samples: list[StackSample] = []
+        self._is_publishing = False
 
     @property
     def may_have_news(self) -> bool:
-        """Whether the steps that have not been counted yet should be."""
-        log, normal, threshold = self.log, self.pace.normal, self.pace.threshold
-        if normal is None or threshold is None or log.waiting > _MANY_ENTRIES:
+        """Whether the steps that have not been counted should be counted now, since they may be slow."""
+        normal_ns = self.pace.normal_ns
+        slow_ns = self.pace.slow_ns
+        if normal_ns is None or slow_ns is None or self.parser.unparsed_entries > _MAX_UNPARSED_ENTRIES:
             return True
-        return log.longest_waiting_ns > threshold or log.latest_pace_ns > normal * self._slowdown_factor
+        has_slow_step = self.parser.longest_unparsed_step_ns > slow_ns
+        return has_slow_step or self.parser.latest_pace_ns > normal_ns * self._job.monitor.slowdown_factor
 
     def take(self, entries: Entries, notes: list[Note]) -> None:
-        self.log.take(entries)
+        """Take one reading of the journal."""
         if len(entries):
-            self._entries.append(entries)
+            self.parser.add(entries)
             self.progress.take_entries(entries)
         for note in notes:
             match note:
                 case StackSample():
-                    self._samples.append(note)
+                    self._uncounted_samples.append(note)
                     self.progress.take_sample(note)
                 case Namesakes(files):
-                    self.places.tell_apart(files)
-                case DeviceMemory(allocated):
-                    self.memory["device"] = allocated
+                    self.sample_log.set_namesakes(files)
+                case DeviceMemory(allocated_bytes):
+                    self.device_bytes = allocated_bytes
                 case Compiled(history):
                     self.record.compiled = history
                 case CaptureState(state):
                     self._is_publishing = state == "publishing"
                 case PlannedWindow(warm_up_from, start, end, source):
-                    self.ignored.add_window(warm_up_from, end)
+                    self._ignored.add_window(warm_up_from, end)
                     self._mark_capture(start, end, source)
                 case IgnoredStep(step):
-                    self.ignored.add_step(step)
+                    self._ignored.add_step(step)
 
     def count(self) -> None:
-        """The steps that have finished since the last call."""
-        finished, samples, self._samples = self.log.take_finished(), self._samples, []
-        for sample in samples:
-            spot = self.places.add(sample)
-            self.slow_steps.serves_requests |= spot.activity == "idle" if spot else True
-            if spot:
-                self.timeline.add_sample(sample.at, sample.in_step_ns, spot)
-        self.timeline.has_trained, batches, self._entries = self.log.has_trained, self._entries, []
-        for entries in batches:
-            self.timeline.take(entries, self.pace.threshold)
-        self.slow_steps.serves_requests &= not self.log.has_trained
-        if finished is None:
-            return
-        self.memory["host"] = self._process.resident_bytes() or self.memory["host"]
-        # A watcher that was started again only learns the pace from the steps that are in the record already.
-        known, new = finished.split(self.record.counted_until_step)
-        if known:
-            self.log.keep(known, is_counted := self.ignored.counts(known.steps), np.zeros(len(known.steps), bool))
-            self.pace.observe(known.durations[is_counted])
-        while new:
-            # The first steps of a batch tell what is normal for the rest.
-            rest = new.steps[self.ignored.counts(new.steps)][MIN_HISTORY:]
-            part, new = new.split(int(rest[0])) if self.pace.threshold is None and len(rest) else (new, None)
-            if part:
-                self._add(part)
+        """Add the steps that have finished since the last call to the record."""
+        # What a sample's thread is doing depends on whether the job has trained, so the entries come first.
+        parsed = self.parser.parse()
+        self._count_samples()
+        for steps in parsed.steps_by_reading:
+            self._wall_clock.add_steps(steps, self.pace.slow_ns)
+        if self.parser.has_trained:
+            self.slow_steps.serves_requests = False
+        if parsed.table is not None:
+            self.host_bytes = self._process.resident_bytes() or self.host_bytes
+            self._count_table(parsed.table)
 
     def add_incident(self, reason: str, step: int, calls: list[Call]) -> None:
-        incident = Incident(reason, step, self.log.recent(_RECENT_STEPS, self.places.by_step(), step), calls)
-        self.record.incidents = [*self.record.incidents[1 - _MAX_INCIDENTS :], incident]
+        """Keep the steps that led up to something in the record."""
+        steps = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step(), step)
+        self.record.incidents = [*self.record.incidents, Incident(reason, step, steps, calls)][-_MAX_INCIDENTS:]
         self.has_news = True
 
     def prepare_writing(self, now: int, stopping_ns: int) -> None:
-        record, self.has_news = self.record, False
+        """Fill in the parts of the record that are only worked out when it is written."""
+        record = self.record
+        self.has_news = False
         is_finished = record.ending in ("finished", "ended")
-        record.spent = self.timeline.spent_until(now, self.pace.threshold, is_finished, stopping_ns)
+        record.spent = self._wall_clock.spent_until(now, self.pace.slow_ns, is_finished, stopping_ns)
         self.slow_steps.review_slowdown(list(self.log.kept))
-        record.recent = self.log.recent(_RECENT_STEPS, self.places.by_step())
+        record.recent = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step())
         record.core_use = self._process.core_use(record.world_size) or record.core_use
-        record.has_data_loader = record.has_data_loader or self.log.has_data_loader
+        record.has_data_loader = record.has_data_loader or self.parser.has_data_loader
+
+    def _activity_of(self, stack: Stack) -> StackActivity:
+        return activity_of(stack, self._job.world_size > 1, self.parser.has_trained)
 
     def _own_extra_ns(self, steps: range) -> float | None:
-        has_peers = self.record.world_size > 1
-        return self.device_work.own_extra_ns(steps, steps.start) if self.log.on_device and has_peers else None
+        if self.parser.on_device and self.record.world_size > 1:
+            return self.device_work.own_extra_ns(steps, steps.start)
+        return None
 
     def _mark_capture(self, start: int, end: int, source: str) -> None:
-        captures = self.record.captures
-        if (start, end) not in captures:
-            captures[:] = [*captures[1 - _MAX_CAPTURES :], (start, end)]
-            sources = self.record.capture_sources | {start: source}
-            self.record.capture_sources = {start: sources[start] for start, _ in captures if start in sources}
+        record = self.record
+        if (start, end) in record.captures:
+            return
+        record.captures = [*record.captures, (start, end)][-_MAX_CAPTURES:]
+        sources = record.capture_sources | {start: source}
+        record.capture_sources = {step: sources[step] for step, _ in record.captures if step in sources}
 
-    def _add_interludes(self, finished: Finished) -> list[int]:
-        """Returns the steps that are long by design. One with a checkpoint stays a slow step, which has its line."""
-        interludes, long_steps = self.timeline.interludes, []
-        for step in [step for step in interludes if step <= finished.steps[-1]]:
-            own = interludes.pop(step)
-            for timer, activity in _INTERLUDES.items():
-                if own["stall"]:  # A trainer's own timer has the hang in it too.
-                    finished.timers.get(timer, {}).pop(step, None)
-                if own[activity] >= _MIN_INTERLUDE_NS:
-                    finished.timers.setdefault(timer, {}).setdefault(step, own[activity])
-                    long_steps += [step] * (timer != "checkpoint")
+    def _count_samples(self) -> None:
+        samples = self._uncounted_samples
+        self._uncounted_samples = []
+        for sample in samples:
+            stack = self.sample_log.add(sample)
+            # A server's thread may end with its request, and then has no stack.
+            if stack is None or stack.activity == "idle":
+                self.slow_steps.serves_requests = True
+            if stack is not None:
+                self._wall_clock.add_sample(sample.at, sample.in_step_ns, stack)
+
+    def _count_table(self, table: StepTable) -> None:
+        # A watcher that was started again only learns the pace from the steps that are in the record already.
+        recorded, new = table.split(self.record.counted_until_step)
+        if recorded is not None:
+            is_counted = self._ignored.is_counted(recorded.steps)
+            self.log.keep(recorded, is_counted, np.zeros(len(recorded.steps), bool))
+            self.pace.observe(recorded.durations[is_counted])
+
+        # While the pace is not known, the first steps are added by themselves, to tell what is normal for the rest.
+        while new is not None and self.pace.slow_ns is None:
+            counted_steps = new.steps[self._ignored.is_counted(new.steps)]
+            if len(counted_steps) <= MIN_HISTORY:
+                break
+            first, new = new.split(int(counted_steps[MIN_HISTORY]))
+            if first is not None:
+                self._add_steps(first)
+        if new is not None:
+            self._add_steps(new)
+
+    def _add_steps(self, table: StepTable) -> None:
+        steps = table.steps
+        durations = table.durations
+        self.record.counted_until_step = int(steps.max()) + 1
+        self.tally.add_to_chart(steps, durations / 1e3, self.host_bytes, self.device_bytes)
+        for window in self._ignored.scheduled_between(int(steps[0]), int(steps[-1])):
+            self._mark_capture(window.start, window.end, window.source)
+
+        is_counted = self._ignored.is_counted(steps) & ~self._suspensions.is_interrupted(table.ends, durations)
+        is_counted &= ~np.isin(steps, self._add_interlude_timers(table))
+        is_slow = self.slow_steps.note_slow_steps(table, is_counted)
+        self.log.keep(table, is_counted, is_slow)
+        self.sample_log.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))
+        if is_slow.any():
+            slowest_step = int(steps[np.where(is_slow, durations, 0).argmax()])
+            self.add_incident("a slow step", slowest_step, [])
+        self._tally_timers(table, is_counted)
+
+        # Our worker competes for the cores while it publishes. That must not ask for more captures.
+        looks_for_slowdown = not self._is_publishing or self.pace.normal_ns is None
+        if looks_for_slowdown and self.slow_steps.note_slowdown(table, is_counted):
+            self.wants_capture = True
+            self.has_news = True
+
+    def _add_interlude_timers(self, table: StepTable) -> list[int]:
+        """Add the wall clock's interludes to the table's timers, and return the steps that are long by design.
+
+        A step with a checkpoint is not among those. It stays a slow step, which has its line.
+        """
+        interludes = self._wall_clock.interludes
+        finished_steps = [step for step in interludes if step <= table.steps[-1]]
+        long_steps = []
+        for step in finished_steps:
+            time_by_activity = interludes.pop(step)
+            for timer, activity in _INTERLUDE_TIMERS.items():
+                # A trainer's own timer has the hang in it too.
+                if time_by_activity["stall"] and timer in table.timers:
+                    table.timers[timer].pop(step, None)
+                if time_by_activity[activity] >= _MIN_INTERLUDE_NS:
+                    table.timers.setdefault(timer, {}).setdefault(step, time_by_activity[activity])
+                    if timer != "checkpoint":
+                        long_steps.append(step)
         return long_steps
 
-    def _add(self, finished: Finished) -> None:
-        steps, durations = finished.steps, finished.durations
-        self.record.counted_until_step = int(steps.max()) + 1
-        self.tally.add_to_chart(steps, durations / 1e3, self.memory["host"], self.memory["device"])
-        for window in self.ignored.scheduled_between(int(steps[0]), int(steps[-1])):
-            self._mark_capture(window.start, window.end, window.source)
-        is_counted = self.ignored.counts(steps) & ~self._suspensions.interrupted(finished.ends, durations)
-        is_counted &= ~np.isin(steps, self._add_interludes(finished))
-        is_slow = self.slow_steps.find(finished, is_counted)
-        self.log.keep(finished, is_counted, is_slow)
-        self.places.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))
-        if is_slow.any():
-            self.add_incident("a slow step", int(steps[np.where(is_slow, durations, 0).argmax()]), [])
-        self.tally.add_durations("step", durations[is_counted] / 1e3)
-        self.record.busy_us += int(finished.gaps[is_counted].sum()) / 1e3
-        counted = set(steps[is_counted].tolist())
-        for timer, by_step in finished.timers.items():
-            times = [value for step, value in by_step.items() if step in counted or timer in _INTERLUDES]
-            self.tally.add_durations(timer, np.array(times) / 1e3)
-            if timer in _INTERLUDES:
-                earlier = self.record.interlude_steps.get(timer, [])
-                self.record.interlude_steps[timer] = [*earlier, *sorted(by_step)][-_RECENT_STEPS:]
-        # Our worker competes for the cores while it publishes. That must not ask for more captures.
-        if not self._is_publishing or self.pace.normal is None:
-            has_slowed = self.slow_steps.find_slowdown(finished, is_counted)
-            self.has_slowed, self.has_news = self.has_slowed or has_slowed, self.has_news or has_slowed
+    def _tally_timers(self, table: StepTable, is_counted: NDArray[np.bool_]) -> None:
+        self.tally.add_durations("step", table.durations[is_counted] / 1e3)
+        self.record.busy_us += int(table.gaps[is_counted].sum()) / 1e3
+        counted_steps = set(table.steps[is_counted].tolist())
+        for timer, by_step in table.timers.items():
+            if timer in _INTERLUDE_TIMERS:
+                times_ns = list(by_step.values())
+                earlier_steps = self.record.interlude_steps.get(timer, [])
+                self.record.interlude_steps[timer] = [*earlier_steps, *sorted(by_step)][-_RECENT_STEPS:]
+            else:
+                times_ns = [time_ns for step, time_ns in by_step.items() if step in counted_steps]
+            self.tally.add_durations(timer, np.array(times_ns) / 1e3)

@@ -1,52 +1,81 @@
 """Tell from a stack what a thread is doing: its own work, waiting for other ranks or a request, or starting up."""
 
 import re
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal
 
-from profiler.common.stacks import OUR_FOLDER, Location, Stack, is_user_code, path_in_torch, waits_for_requests
+from profiler.common.stack_names import NameLine, name_line_with_caller
+from profiler.common.stacks import (
+    OUR_FOLDER,
+    Location,
+    Stack,
+    is_user_code,
+    own_line,
+    path_in_torch,
+    waits_for_requests,
+)
 
 # These are matched against a path inside torch.
-_waits_for_peers = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed").match
-_compiles = re.compile(r"(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py").match
-_saves_or_loads = re.compile(r"serialization\.py|distributed/checkpoint/").match
-_LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
-NameLine = Callable[[Location], str]
+_PEER_WAIT_FILES = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed")
+_COMPILER_FILES = re.compile(r"(_dynamo/(convert_frame|symbolic_convert|output_graph)|_inductor/compile_fx)\.py")
+_CHECKPOINT_FILES = re.compile(r"serialization\.py|distributed/checkpoint/")
+# These files of torch only pass a call on, so the frame above them says what the call is for.
+_DISPATCH_FILES = ("_ops.py", "_dynamo/eval_frame.py")
+_WEIGHT_LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
+_PROCESS_GROUP_FUNCTIONS = ("init_process_group", "init_device_mesh", "new_group")
+# A wait for requests is recognised by this many of the innermost frames.
+_WAIT_FRAMES = 2
+
+StackActivity = Literal["own", "compile", "checkpoint", "peers", "idle"]
+"""A thread does its `own` work, compiles, saves a checkpoint, waits for its `peers`, or is `idle` until a request."""
 
 
-class Activity(NamedTuple):
-    """As in `Spent`."""
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """The key under which the wall clock adds time up. Its fields are those of `Spent`."""
 
     activity: str
     where: str | None = None
     detail: str | None = None
+    location: Location | None = field(default=None, compare=False)
+    """The first line that `where` names. It is no part of the key, so that no two parts of a record read the same."""
 
 
-def place_of(stack: Stack, name_line: NameLine) -> str | None:
-    """The user's innermost line with its caller, since a helper that sleeps or reads says little by itself."""
-    own = [frame for frame in stack if is_user_code(frame.file)][:-3:-1]
-    return (
-        ", from ".join(name_line(frame) for at, frame in enumerate(own) if not at or frame.function != "<module>")
-        or None
-    )
+def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> StackActivity:
+    """Return what a thread does, going by what the user's innermost line has called.
+
+    On a GPU the host waits in too many forms for that, so `DeviceWork` says whether the rank waits for its peers.
+    """
+    if is_compiling(stack):
+        return "compile"
+    if is_saving(stack):
+        return "checkpoint"
+    called_files = _files_called_by_user(stack)
+    if has_peers and _waits_for_peers(called_files):
+        return "peers"
+    if has_trained or any(map(path_in_torch, called_files)):
+        return "own"
+    if any(map(waits_for_requests, called_files[:_WAIT_FRAMES])):
+        return "idle"
+    return "own"
 
 
 def doing_at_startup(stack: Stack, name_line: NameLine) -> Activity:
-    where, detail = place_of(stack, name_line), None
-    own = max((at for at, frame in enumerate(stack) if is_user_code(frame.file)), default=-1)
-    called = stack[own + 1 :]
+    """Return what the time of a sample counts as, if it was taken before the end of the first step."""
+    where = name_line_with_caller(stack, name_line)
+    location = own_line(stack) if where else None
+    user_depth = max((depth for depth, frame in enumerate(stack) if is_user_code(frame.file)), default=-1)
+    called = stack[user_depth + 1 :]
     if is_compiling(called):
-        return Activity("compile", where)
+        return Activity("compile", where, None, location)
     if is_importing(called):
         return Activity("startup", None, "imports")
-    if any(frame.function in ("init_process_group", "init_device_mesh", "new_group") for frame in called):
-        detail = "process_group"
-    elif any(
-        _loads(frame.file) and ("load" in frame.function or frame.function == "from_pretrained") for frame in stack
-    ):
-        detail = "loading"
-    return Activity("startup", where, detail)
+    if any(frame.function in _PROCESS_GROUP_FUNCTIONS for frame in called):
+        return Activity("startup", where, "process_group", location)
+    if any(map(_loads_weights, stack)):
+        return Activity("startup", where, "loading", location)
+    return Activity("startup", where, None, location)
 
 
 def is_importing(stack: Stack) -> bool:
@@ -54,56 +83,59 @@ def is_importing(stack: Stack) -> bool:
 
 
 def is_compiling(stack: Stack) -> bool:
-    """The first optimizer imports dynamo, which runs the same files."""
-    first = next((frame for frame in stack if _compiles(path_in_torch(frame.file)) or _imports_dynamo(frame)), None)
-    return first is not None and not _imports_dynamo(first)
-
-
-def _imports_dynamo(frame: Location) -> bool:
-    return frame.function == "<module>" and path_in_torch(frame.file).startswith("_")
+    """Return whether torch.compile is at work. The first optimizer imports dynamo, which runs the same files."""
+    for frame in stack:
+        path = path_in_torch(frame.file)
+        if frame.function == "<module>" and path.startswith("_"):
+            return False
+        if _COMPILER_FILES.match(path):
+            return True
+    return False
 
 
 def is_saving(stack: Stack) -> bool:
-    """Saving may call the user's own code, to pickle an object."""
-    return any(_saves(frame.file) and "load" not in frame.function for frame in stack)
+    """Return whether any frame saves a checkpoint. Saving may call the user's own code, to pickle an object."""
+    return any(_is_saving_file(frame.file) and "load" not in frame.function for frame in stack)
 
 
-def _saves(file: str) -> bool:
-    return bool(_saves_or_loads(path_in_torch(file))) or file.endswith("/safetensors/torch.py")
+def position_in_model(stack: Stack) -> tuple[object, ...]:
+    """Return which module's forward pass runs, and from where it was called.
 
-
-def _loads(file: str) -> bool:
-    return bool(_saves_or_loads(path_in_torch(file))) or any(part in file for part in _LOADERS_OUTSIDE_TORCH)
-
-
-def modules_in(stack: Stack) -> tuple[object, ...]:
-    """Which module's forward pass runs, called from where. It stays the same while that pass is stuck in a loop."""
-    forwards = [frame for caller, frame in pairwise(stack) if caller.function == "_call_impl"]
-    return (*forwards[:-1], *((frame.file, frame.function) for frame in forwards[-1:]))
-
-
-def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> str:
-    """`own`, `compile`, `checkpoint`, `peers` or `idle`. It goes by what the user's innermost line has called.
-
-    Beside a device, a host waits in too many forms for that, so device_work.py says whether the rank does.
+    The innermost pass has no line in it, so the result stays the same while that pass is stuck in a loop.
     """
-    called: list[tuple[str, str]] = []
+    forwards = [frame for caller, frame in pairwise(stack) if caller.function == "_call_impl"]
+    if not forwards:
+        return ()
+    innermost = forwards.pop()
+    return (*forwards, (innermost.file, innermost.function))
+
+
+def _files_called_by_user(stack: Stack) -> list[str]:
+    """Return the files of the frames below the user's innermost line, innermost first and without ours."""
+    files = []
     for frame in reversed(stack):
-        file = frame.file
-        function = frame.function
-        if is_user_code(file):
+        if is_user_code(frame.file):
             break
-        if not file.startswith(OUR_FOLDER):
-            called.append((file, function))
-    if is_compiling(stack):
-        return "compile"
-    if is_saving(stack):
-        return "checkpoint"
-    if has_peers and called:
-        in_torch = (path_in_torch(file) for file, _ in called)
-        waiting = next((path for path in in_torch if path not in ("_ops.py", "_dynamo/eval_frame.py")), "")
-        if _waits_for_peers(waiting):
-            return "peers"
-    if has_trained or any(path_in_torch(file) for file, _ in called):
-        return "own"
-    return "idle" if any(waits_for_requests(file) for file, _ in called[:2]) else "own"
+        if not frame.file.startswith(OUR_FOLDER):
+            files.append(frame.file)
+    return files
+
+
+def _waits_for_peers(called_files: list[str]) -> bool:
+    for file in called_files:
+        path = path_in_torch(file)
+        if path not in _DISPATCH_FILES:
+            return bool(_PEER_WAIT_FILES.match(path))
+    return False
+
+
+def _is_saving_file(file: str) -> bool:
+    return bool(_CHECKPOINT_FILES.match(path_in_torch(file))) or file.endswith("/safetensors/torch.py")
+
+
+def _loads_weights(frame: Location) -> bool:
+    if "load" not in frame.function and frame.function != "from_pretrained":
+        return False
+    if _CHECKPOINT_FILES.match(path_in_torch(frame.file)):
+        return True
+    return any(part in frame.file for part in _WEIGHT_LOADERS_OUTSIDE_TORCH)

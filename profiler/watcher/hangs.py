@@ -1,10 +1,12 @@
-"""Notice a job that makes no progress, and note where this rank stands. Analysis sets the ranks' notes side by side."""
+"""Notice a job that makes no progress, and note where this rank stands.
+
+A job that has been quiet for too long is first a suspicion, while it is asked for its stacks and its collectives. It is
+noted as a hang once it has answered, or has failed to. Analysis sets the ranks' notes side by side.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-
-from msgspec.structs import replace
 
 from profiler.common.logs import log
 from profiler.common.ranks import said_by_rank
@@ -23,29 +25,40 @@ from profiler.records.journal_notes import (
 )
 from profiler.records.monitor_record import QUIET_STATES, Call, Hang
 from profiler.watcher.accounts import Accounts
+from profiler.watcher.activities import StackActivity
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 from profiler.watcher.record_files import RecordFiles
-from profiler.watcher.samples import Spot
 
+# This bounds the record's size.
 _MAX_HANGS = 8
 # A job that does not give its stacks in this time cannot run Python. Its collectives take longer to read.
-_STACKS_NS, _COLLECTIVES_NS = 1_000_000_000, 3_000_000_000
+_STACKS_TIMEOUT_NS = 1_000_000_000
+_COLLECTIVES_TIMEOUT_NS = 3_000_000_000
+# After these shares of the limit without progress, the job's writes are checked, and then it counts as quiet.
+_CHECK_WRITES_SHARE = 1 / 8
+_QUIET_SHARE = 1 / 2
+# A thread with torch in this many of its innermost frames is not waiting for a request.
+_INNER_FRAMES = 8
+# A server's other ranks wait in these for the next request to be passed on to them.
+_LISTENING_OPERATIONS = {"broadcast", "recv"}
 
 
 @dataclass
 class _Suspicion:
-    """A job that has been quiet for hang_seconds, while the job's answers are awaited."""
+    """A job that has been quiet for hang_seconds, while its answers are awaited."""
 
     step: int
-    began: int
-    asked_at: int
+    began_ns: int
+    asked_ns: int
     last_sample: StackSample | None
     stacks: AllStacks | None = None
     calls: list[Call] | None = None
 
 
-class Hangs:
+class HangWatch:
+    """Notes the hangs of one rank in its record, and tells the job of them."""
+
     def __init__(
         self,
         job: JobDescription,
@@ -56,215 +69,294 @@ class Hangs:
         files: RecordFiles,
         send: Callable[[Message], bool],
     ) -> None:
-        self._job, self._accounts, self._record, self._words = job, accounts, accounts.record, words
-        self._process, self._suspensions, self._files, self._send = process, suspensions, files, send
-        self._open = next((hang for hang in self._record.hangs[-1:] if hang.ended_at is None), None)
-        self._suspicion: _Suspicion | None = None
-        self._open_since = 0
+        self.is_quiet = False
+        """The job has made no progress for half of the limit."""
+        self.is_at_work = False
+        """The job makes progress, in a step that is longer than half of the limit."""
+        self.a_peer_is_at_work = False
         self.group_timeout: float | None = None
-        self._blocked: tuple[int, int | None] = (0, None)
-        """When the job last made progress, and what `blocked_since` said once it had been quiet for a while."""
-        self.is_quiet = self.is_at_work = self.a_peer_is_at_work = self._is_stopping = False
-        """It has made no progress for half of the limit. Or it has, in a step that is longer than that."""
+        self._job = job
+        self._accounts = accounts
+        self._record = accounts.record
+        self._parser = accounts.parser
+        self._words = words
+        self._process = process
+        self._suspensions = suspensions
+        self._files = files
+        self._send = send
+        self._is_stopping = False
+        self._suspicion: _Suspicion | None = None
+        self._open_hang: Hang | None = None
+        self._open_since_ns = 0
+        # A watcher before this one may have left a hang open.
+        if self._record.hangs and self._record.hangs[-1].ended_at is None:
+            self._open_hang = self._record.hangs[-1]
+        # These are the job's last progress when it fell quiet, and what `Process.blocked_since` said then.
+        self._quiet_since_ns = 0
+        self._blocked_when_quiet: int | None = None
 
     @property
     def is_hanging(self) -> bool:
-        return self._open is not None and self._open.state not in QUIET_STATES
+        return self._open_hang is not None and self._open_hang.state not in QUIET_STATES
 
     @property
     def awaits_an_answer(self) -> bool:
         return self._suspicion is not None
 
-    def update(self, now: int, notes: list[Note], calls: list[Call] | None, is_over: bool) -> bool:
-        """`calls` is where the rank stands, if it has just said so. Returns whether a hang has been noted."""
-        self._is_stopping |= any(isinstance(note, LastStep) for note in notes)
-        step, began, is_new = self._words[STEP], self._latest_progress(now, calls), False
-        if suspicion := self._suspicion:
-            answers = [note for note in notes if isinstance(note, AllStacks) and note.sample.step == suspicion.step]
-            suspicion.stacks = suspicion.stacks or next(iter(answers), None)
-            suspicion.calls = suspicion.calls if calls is None else calls
-            is_new = is_over or step != suspicion.step or self._has_heard_enough(suspicion, now)
-            if now - began <= self._limit_ns and step == suspicion.step:
-                self._suspicion, is_new = None, False
-            elif is_new:
-                suspicion.began = began if step == suspicion.step else suspicion.began
-                self._open_since = suspicion.began
-                self._suspicion = None
-                self._note_hang(suspicion, now, may_look=step == suspicion.step and not is_over)
-        if hang := self._open:
-            has_resumed = hang.state == "suspended" and not self._suspensions.is_suspended and not is_over
-            if hang.step != step or has_resumed or (self._open_since < began and now - began <= self._limit_ns):
-                end = next((one.end for one in reversed(self._accounts.log.kept) if one.step == hang.step), began)
-                hang.ended_at, self._open = self._job.unix_seconds(now if has_resumed else end), None
-                self._accounts.has_news = True
-        elif not (self._suspicion or is_over or self._is_stopping):
-            is_new = self._look_for_hang(step, began, now)
-        return is_new
+    def update(self, now: int, notes: list[Note], calls: list[Call] | None, has_ended: bool) -> bool:
+        """Look at the job's progress, and return whether a new hang has been noted.
 
-    def note_script_end(self, at: int) -> None:
-        """A script that has come to its own end is not hung. It has worked on after its last step, or waited."""
-        if hang := self._open:
-            self._open = None
-            hang.ended_at = self._job.unix_seconds(at)
+        `calls` is where the rank stands among its collectives, if it has just said so.
+        """
+        self._is_stopping |= any(isinstance(note, LastStep) for note in notes)
+        step = self._words[STEP]
+        progress_ns = self._update_progress(now, calls)
+        is_new_hang = False
+        if self._suspicion:
+            _take_answers(self._suspicion, notes, calls)
+            is_new_hang = self._settle_suspicion(self._suspicion, step, progress_ns, now, has_ended)
+        if self._open_hang:
+            self._close_if_over(self._open_hang, step, progress_ns, now, has_ended)
+        elif not (self._suspicion or has_ended or self._is_stopping):
+            is_new_hang = self._look_for_hang(step, progress_ns, now)
+        return is_new_hang
+
+    def note_script_end(self, time_ns: int) -> None:
+        """End an open hang. A script that comes to its own end has worked on after its last step, or has waited."""
+        if self._open_hang:
+            self._open_hang.ended_at = self._job.unix_seconds(time_ns)
+            self._open_hang = None
 
     @property
     def _limit_ns(self) -> float:
-        return max(self._job.hang_seconds(self.group_timeout) * 1e9, self._accounts.pace.threshold or 0)
+        """How long the job may go without progress."""
+        return max(self._job.hang_seconds(self.group_timeout) * 1e9, self._accounts.pace.slow_ns or 0)
 
-    def _latest_progress(self, now: int, calls: list[Call] | None) -> int:
-        progress, step_began, limit = self._accounts.progress, self._words[STEP_BEGAN], self._limit_ns
-        progress.note(step_began)
+    def _update_progress(self, now: int, calls: list[Call] | None) -> int:
+        """Take the signs of life that are not in the journal's entries, and return the time of the latest of all."""
+        progress = self._accounts.progress
+        step_began_ns = self._words[STEP_BEGAN]
+        limit_ns = self._limit_ns
+        progress.note(step_began_ns)
         for call in calls or ():
             progress.note(min(int(call.at * 1e9) - self._job.unix_offset_ns, now))
-        if now - progress.at > limit / 8:
-            progress.look_at_files(now)
-        self.is_quiet = now - progress.at > limit / 2
-        self.is_at_work = progress.at - step_began > limit / 2 and now - progress.at <= limit
-        if self.is_quiet and self._blocked[0] != progress.at:
-            self._blocked = (progress.at, self._process.blocked_since(self._job.native_thread))
-        return progress.at
+        if now - progress.latest_ns > _CHECK_WRITES_SHARE * limit_ns:
+            progress.check_written_bytes(now)
 
-    def _look_for_hang(self, step: int, began: int, now: int) -> bool:
-        limit = self._limit_ns
-        if now - began <= limit:
+        progress_ns = progress.latest_ns
+        self.is_quiet = now - progress_ns > _QUIET_SHARE * limit_ns
+        self.is_at_work = progress_ns - step_began_ns > _QUIET_SHARE * limit_ns and now - progress_ns <= limit_ns
+        if self.is_quiet and self._quiet_since_ns != progress_ns:
+            self._quiet_since_ns = progress_ns
+            self._blocked_when_quiet = self._process.blocked_since(self._job.native_thread)
+        return progress_ns
+
+    def _look_for_hang(self, step: int, progress_ns: int, now: int) -> bool:
+        """Begin a suspicion if the job has been quiet for too long. Return True for a suspension, noted at once."""
+        limit_ns = self._limit_ns
+        if now - progress_ns <= limit_ns:
             return False
         self._accounts.count()
+        last_sample = self._accounts.sample_log.latest
         if self._suspensions.is_suspended:
             # That is no hang, but other ranks may be waiting for this one.
-            hang = self._hang_at(step, began, now, self._accounts.places.latest)
-            self._keep(replace(hang, state="suspended"))
-            self._open_since = began
+            hang = self._make_hang(step, progress_ns, now, last_sample)
+            hang.state = "suspended"
+            self._keep(hang)
+            self._open_since_ns = progress_ns
             return True
-        latest = self._accounts.places.latest
-        if (
-            self.a_peer_is_at_work
-            and latest
-            and latest.stack
-            and (self._accounts.log.on_device or self._accounts.places.spot_of(latest).activity == "peers")
-        ):
-            self._accounts.progress.note(now - int(limit / 2))
-            return False
-        if self._suspensions.running_ns(began, now) > limit:
-            self._suspicion = _Suspicion(step, began, now, self._accounts.places.latest)
+        if self.a_peer_is_at_work and self._may_wait_for_peers(last_sample):
+            # The rank stays quiet, so that it goes on looking at its peers.
+            self._accounts.progress.note(now - int(_QUIET_SHARE * limit_ns))
+        elif self._suspensions.running_ns(progress_ns, now) > limit_ns:
+            self._suspicion = _Suspicion(step, progress_ns, now, last_sample)
             self._send(Question("stacks"))
             if self._job.world_size > 1:
                 self._send(Question("standing"))
         return False
 
-    def _has_heard_enough(self, suspicion: _Suspicion, now: int) -> bool:
-        waited = self._suspensions.running_ns(suspicion.asked_at, now)
-        if suspicion.stacks is None:
-            return waited > _STACKS_NS
-        return self._job.world_size == 1 or suspicion.calls is not None or waited > _COLLECTIVES_NS
+    def _may_wait_for_peers(self, sample: StackSample | None) -> bool:
+        if sample is None or not sample.stack:
+            return False
+        return self._parser.on_device or self._accounts.sample_log.name(sample).activity == "peers"
 
-    def _note_hang(self, suspicion: _Suspicion, now: int, may_look: bool) -> None:
-        step, began = suspicion.step, suspicion.began
-        if suspicion.stacks:
-            hang, text = self._hang_at(step, began, now, suspicion.stacks.sample), suspicion.stacks.text
-        elif may_look and (stacks := self._process.stacks()).get(self._words[THREAD]):
-            sample = StackSample(step, now, 0, 0, pack(stacks[self._words[THREAD]]), False)
-            hang, text = replace(self._hang_at(step, began, now, sample), state="native"), _as_text(stacks)
+    def _settle_suspicion(self, suspicion: _Suspicion, step: int, progress_ns: int, now: int, has_ended: bool) -> bool:
+        """Drop a suspicion, leave it waiting, or note it as a hang. Return True for a hang."""
+        is_same_step = step == suspicion.step
+        if is_same_step and now - progress_ns <= self._limit_ns:
+            self._suspicion = None
+            return False
+        is_still_stuck = is_same_step and not has_ended
+        if is_still_stuck and not self._has_heard_enough(suspicion, now):
+            return False
+        if is_same_step:
+            suspicion.began_ns = progress_ns
+        self._open_since_ns = suspicion.began_ns
+        self._suspicion = None
+        self._note_hang(suspicion, now, is_still_stuck)
+        return True
+
+    def _has_heard_enough(self, suspicion: _Suspicion, now: int) -> bool:
+        waited_ns = self._suspensions.running_ns(suspicion.asked_ns, now)
+        if suspicion.stacks is None:
+            return waited_ns > _STACKS_TIMEOUT_NS
+        return self._job.world_size == 1 or suspicion.calls is not None or waited_ns > _COLLECTIVES_TIMEOUT_NS
+
+    def _close_if_over(self, hang: Hang, step: int, progress_ns: int, now: int, has_ended: bool) -> None:
+        has_resumed = hang.state == "suspended" and not self._suspensions.is_suspended and not has_ended
+        has_progressed = self._open_since_ns < progress_ns and now - progress_ns <= self._limit_ns
+        if hang.step == step and not has_resumed and not has_progressed:
+            return
+        if has_resumed:
+            end_ns = now
         else:
-            last = suspicion.last_sample
-            hang, text = (
-                self._hang_at(step, began, now, last),
-                _as_text({self._words[THREAD]: last.stack if last else []}),
-            )
-            hang.stack_age_seconds = round((now - (last.at if last else began)) / 1e9, 1)
-            # A step that ends before the job could answer says nothing of the GIL.
-            hang.state = "native" if may_look else hang.state
+            step_ends = (kept.end_ns for kept in reversed(self._accounts.log.kept) if kept.step == hang.step)
+            end_ns = next(step_ends, progress_ns)
+        hang.ended_at = self._job.unix_seconds(end_ns)
+        self._open_hang = None
+        self._accounts.has_news = True
+
+    def _note_hang(self, suspicion: _Suspicion, now: int, is_still_stuck: bool) -> None:
+        hang, stacks_text = self._locate_hang(suspicion, now, is_still_stuck)
         hang.calls = suspicion.calls or []
-        if self._accounts.log.on_device and self._job.world_size > 1 and hang.state in ("own", "peers", "native"):
-            hang.state = _state_beside_a_device(hang, suspicion.stacks.sample if suspicion.stacks else None)
-        # A server's other ranks wait for the next request to be passed on to them.
-        pending = {call.operation for call in hang.calls if call.is_pending}
-        if (
-            hang.state == "peers"
-            and not self._accounts.log.has_trained
-            and pending
-            and pending <= {"broadcast", "recv"}
-        ):
-            hang.state = "listening"
+        if self._parser.on_device and self._job.world_size > 1 and hang.state in ("own", "peers", "native"):
+            _set_state_on_gpu(hang, suspicion.stacks.sample.stack if suspicion.stacks else [])
+        if hang.state == "peers" and not self._parser.has_trained:
+            pending_operations = {call.operation for call in hang.calls if call.is_pending}
+            if pending_operations and pending_operations <= _LISTENING_OPERATIONS:
+                hang.state = "listening"
         self._keep(hang)
         if hang.state not in QUIET_STATES:
-            self._accounts.progress.note_hang(began)
-            self._accounts.add_incident("a hang", step, hang.calls)
-            self._tell(hang, text)
+            self._accounts.progress.note_hang(suspicion.began_ns)
+            self._accounts.add_incident("a hang", suspicion.step, hang.calls)
+            self._report(hang, stacks_text)
 
-    def _hang_at(self, step: int, began: int, now: int, sample: StackSample | None) -> Hang:
-        hang = Hang(step, "", "", began_at=self._job.unix_seconds(began), noticed_at=self._job.unix_seconds(now))
-        if sample and sample.stack:
-            spot = self._accounts.places.spot_of(sample)
-            state = (
-                "peers" if spot.activity == "peers" else "idle" if self._awaits_a_request(spot, sample.stack) else "own"
-            )
-            return replace(hang, where=spot.where, stack=spot.stack, state=state)
+    def _locate_hang(self, suspicion: _Suspicion, now: int, is_still_stuck: bool) -> tuple[Hang, str]:
+        """Return the hang and the text of all stacks: from the job's answer, from py-spy, or from the last sample."""
+        step = suspicion.step
+        began_ns = suspicion.began_ns
+        if suspicion.stacks:
+            return self._make_hang(step, began_ns, now, suspicion.stacks.sample), suspicion.stacks.text
+
+        stacks = self._process.stacks() if is_still_stuck else {}
+        thread = self._words[THREAD]
+        if stacks.get(thread):
+            hang = self._make_hang(step, began_ns, now, StackSample(step, now, 0, 0, pack(stacks[thread]), False))
+            hang.state = "native"
+            return hang, _format_stacks(stacks)
+
+        sample = suspicion.last_sample
+        hang = self._make_hang(step, began_ns, now, sample)
+        sampled_ns = sample.at if sample else began_ns
+        hang.stack_age_seconds = round((now - sampled_ns) / 1e9, 1)
+        # A step that ends before the job could answer says nothing of the GIL.
+        if is_still_stuck:
+            hang.state = "native"
+        return hang, _format_stacks({thread: sample.stack if sample else []})
+
+    def _make_hang(self, step: int, began_ns: int, now: int, sample: StackSample | None) -> Hang:
+        """Return a hang with the place and the state that the sample shows."""
+        hang = Hang(step, "", "", began_at=self._job.unix_seconds(began_ns), noticed_at=self._job.unix_seconds(now))
         if sample is None:
-            return replace(hang, where="a place that was not sampled")
-        # A server's thread ends with its request.
-        return replace(hang, where="a thread that has ended", state="own" if self._accounts.log.has_trained else "idle")
+            hang.where = "a place that was not sampled"
+        elif not sample.stack:
+            hang.where = "a thread that has ended"
+            # A server's thread ends with its request.
+            if not self._parser.has_trained:
+                hang.state = "idle"
+        else:
+            named = self._accounts.sample_log.name(sample)
+            hang.where = named.spot.where
+            hang.location = named.spot.location
+            hang.stack = named.frames
+            if named.activity == "peers":
+                hang.state = "peers"
+            elif self._awaits_a_request(named.activity, sample.stack):
+                hang.state = "idle"
+        return hang
 
-    def _awaits_a_request(self, spot: Spot, stack: Stack) -> bool:
-        """A queue, a socket or an event loop says so itself. Any other wait counts between two requests."""
-        steps = self._accounts.timeline.steps
-        if (
-            self._accounts.log.has_trained
-            or steps.is_in_forward
-            or any(path_in_torch(frame.file) for frame in stack[-8:])
-        ):
+    def _awaits_a_request(self, activity: StackActivity, stack: Stack) -> bool:
+        """Return whether a server is idle.
+
+        A queue, a socket or an event loop says so itself. Any other wait counts only between two requests.
+        """
+        parser = self._parser
+        is_in_torch = any(path_in_torch(frame.file) for frame in stack[-_INNER_FRAMES:])
+        if parser.has_trained or parser.is_in_forward or is_in_torch:
             return False
-        if spot.activity == "idle" or not steps.has_served or steps.has_begun_work:
-            return spot.activity == "idle"
+        if activity == "idle":
+            return True
+        if not parser.has_run_without_gradients or parser.has_begun_work:
+            return False
+        # Only the kernel's id of the thread that called start() is known.
+        if self._words[THREAD] != self._job.thread:
+            return True
         # One long sleep, or a wait for a lock, can be ended by no request. A loop that polls can.
-        blocked = (
-            self._process.blocked_since(self._job.native_thread) if self._words[THREAD] == self._job.thread else None
-        )
-        return blocked is None or blocked != self._blocked[1] or stack[-1].file.endswith("/threading.py")
+        blocked = self._process.blocked_since(self._job.native_thread)
+        return blocked is None or blocked != self._blocked_when_quiet or stack[-1].file.endswith("/threading.py")
 
     def _keep(self, hang: Hang) -> None:
-        """An idle rank is noted too, since others may be waiting for it."""
-        earlier = [one for one in self._record.hangs if one.state not in QUIET_STATES or self._job.world_size > 1]
-        last = earlier[-1] if earlier else None
+        """Add a hang to the record. Among several ranks an idle one stays there too, since others may wait for it."""
+        hangs = [
+            earlier for earlier in self._record.hangs if earlier.state not in QUIET_STATES or self._job.world_size > 1
+        ]
         # One sign of life does not make two hangs of one. A child that ends, for one, adds its writes to the job's.
-        if last and (last.step, last.where, last.ended_at) == (hang.step, hang.where, hang.began_at):
-            hang.began_at = earlier.pop().began_at
-        self._open, self._record.hangs = hang, [*earlier[1 - _MAX_HANGS :], hang]
+        if hangs and (hangs[-1].step, hangs[-1].where, hangs[-1].ended_at) == (hang.step, hang.where, hang.began_at):
+            hang.began_at = hangs.pop().began_at
+        hangs.append(hang)
+        self._record.hangs = hangs[-_MAX_HANGS:]
+        self._open_hang = hang
 
-    def _tell(self, hang: Hang, stacks: str) -> None:
-        hang.file, seconds = f"hang-step{hang.step}.txt", hang.noticed_at - hang.began_at
-        place, hint = f"at {hang.where}", "The job is left running."
+    def _report(self, hang: Hang, stacks_text: str) -> None:
+        """Write the stacks to a file, warn in the job's log, and send the event."""
+        hang.file = f"hang-step{hang.step}.txt"
+        seconds = hang.noticed_at - hang.began_at
+        place = f"at {hang.where}"
         if hang.stack_age_seconds is not None:
             place = f"and was last seen {hang.stack_age_seconds:.0f} s ago, {place}"
-            stacks = f"The last sample, {hang.stack_age_seconds:g} s old. Install py-spy to see all threads.\n{stacks}"
-        message = f"Step {hang.step} has made no progress for {seconds:.0f} s, {place}."
+            heading = f"The last sample, {hang.stack_age_seconds:g} s old. Install py-spy to see all threads."
+            stacks_text = f"{heading}\n{stacks_text}"
         if hang.state == "peers":
             message = f"Step {hang.step} has waited for other ranks for {seconds:.0f} s, {place}."
             hint = "To see for which, run profiler status."
-        self._files.write_stacks(hang.file, stacks)
-        line = said_by_rank(
-            self._job.rank, self._job.world_size, f"{message} {hint} All stacks: {self._files.folder / hang.file}"
-        )
+        else:
+            message = f"Step {hang.step} has made no progress for {seconds:.0f} s, {place}."
+            hint = "The job is left running."
+
+        self._files.write_stacks(hang.file, stacks_text)
+        text = f"{message} {hint} All stacks: {self._files.folder / hang.file}"
+        line = said_by_rank(self._job.rank, self._job.world_size, text)
         if hang.state == "native":
-            log.warning("%s", line)  # The job's own logger cannot run.
+            # The job's own logger cannot run.
+            log.warning("%s", line)
         else:
             self._send(LogLine(logging.WARNING, line))
         self._send(News("hang", hang.step, message, hang.where))
 
 
-def _state_beside_a_device(hang: Hang, sample: StackSample | None) -> str:
-    """A host waits for its device in many forms, so only an unfinished collective shows that the rank waits."""
-    if hang.calls:
-        return "peers" if any(call.is_pending for call in hang.calls) else "native" if hang.state == "native" else "own"
-    # Without a flight recorder, only a rank that is loading data is sure not to wait.
-    is_loading = sample is not None and any(
-        path_in_torch(frame.file).startswith("utils/data/") for frame in sample.stack
-    )
-    return "own" if is_loading else "peers"
+def _take_answers(suspicion: _Suspicion, notes: list[Note], calls: list[Call] | None) -> None:
+    for note in notes:
+        if suspicion.stacks is None and isinstance(note, AllStacks) and note.sample.step == suspicion.step:
+            suspicion.stacks = note
+    if calls is not None:
+        suspicion.calls = calls
 
 
-def _as_text(stacks: dict[int, Stack]) -> str:
-    return "\n".join(
-        f"Thread {thread}:\n"
-        + "".join(f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in stack)
-        for thread, stack in stacks.items()
-    )
+def _set_state_on_gpu(hang: Hang, stack: Stack) -> None:
+    """Set the state from the calls. A host waits for its GPU in many forms, so its stack does not show a wait."""
+    if not hang.calls:
+        # Without a flight recorder, only a rank that is loading data is sure not to wait.
+        is_loading = any(path_in_torch(frame.file).startswith("utils/data/") for frame in stack)
+        hang.state = "own" if is_loading else "peers"
+    elif any(call.is_pending for call in hang.calls):
+        hang.state = "peers"
+    elif hang.state != "native":
+        hang.state = "own"
+
+
+def _format_stacks(stacks: dict[int, Stack]) -> str:
+    texts = []
+    for thread, stack in stacks.items():
+        lines = [f'  File "{frame.file}", line {frame.line}, in {frame.function}\n' for frame in stack]
+        texts.append(f"Thread {thread}:\n" + "".join(lines))
+    return "\n".join(texts)

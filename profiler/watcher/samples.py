@@ -1,131 +1,172 @@
-"""Name the samples of the job's stack by a line of the user's code, and say which place has more time than it had."""
+"""Keep the latest samples of the job's stack, and say where the time of a step has gone.
+
+The names of the stacks come from common/stack_names.py.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from profiler.common.stacks import OUR_FOLDER, FileNames, Location, Stack, is_user_code, own_line, with_own_line
+from profiler.common.stack_names import Spot, name_frames, name_line_with_caller, name_stack
+from profiler.common.stacks import FileNames, Location, Stack, own_line
 from profiler.records.journal_notes import StackSample
 from profiler.records.monitor_record import SampledPlace
-from profiler.watcher.activities import Activity, doing_at_startup, place_of
+from profiler.watcher.activities import Activity, StackActivity, doing_at_startup
 
-_MAX_FRAMES, _MAX_SPOTS, _MAX_SAMPLES, _LATEST_SAMPLES = 40, 500, 1024, 200
-_PLACES_KEPT, _CALLERS_KEPT = 10, 3
+# These bound the watcher's memory.
+_MAX_NAMED_STACKS = 500
+_MAX_SAMPLES = 1024
+# The places of the latest steps are looked for in this many samples.
+_LATEST_SAMPLES = 200
+# A record has this many places of the rank's own work.
+_MAX_PLACES = 10
+
+# The user's innermost line, the activity, the line's caller, and the function that the line calls.
+_StackKey = tuple[Location, StackActivity, Location | None, str | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Spot:
-    where: str
-    function: str
-    """The same for all spots that count as one place."""
-    activity: str
-    stack: list[str]
-    callers: list[str]
-    place: str
-    """`where`, with its caller."""
+class NamedStack:
+    """What the monitor has worked out about a stack. Samples that count as the same share one of these."""
+
+    spot: Spot
+    activity: StackActivity
+    frames: list[str]
+    """The lines of the stack as they are shown."""
+    where_with_caller: str
     at_startup: Activity
+    """What its time counts as before the end of the first step."""
 
 
 @dataclass(slots=True)
 class Sample:
+    """Consecutive samples of one step with the same stack. The times add up those of each `StackSample`."""
+
     step: int
-    spot: Spot
+    stack: NamedStack
     weight_ns: int
     in_step_ns: int
     is_usual: bool = True
     """Its step counts, and is not slow."""
 
 
-class Places:
-    def __init__(self, activity_of: Callable[[Stack], str]) -> None:
+class SampleLog:
+    """The latest samples of one rank."""
+
+    def __init__(self, activity_of: Callable[[Stack], StackActivity]) -> None:
         self.samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
         self.latest: StackSample | None = None
-        self._activity_of, self._files = activity_of, FileNames()
-        self._spots: dict[object, Spot] = {}
+        self._activity_of = activity_of
+        self._files = FileNames()
+        self._named_stacks: dict[_StackKey, NamedStack] = {}
 
-    def tell_apart(self, namesakes: list[str]) -> None:
+    def set_namesakes(self, namesakes: list[str]) -> None:
+        """Name these files, which share their names, with enough of their paths to tell them apart."""
         self._files = FileNames(namesakes)
-        self._spots.clear()
+        self._named_stacks.clear()
 
-    def add(self, sample: StackSample) -> Spot | None:
-        """None if the thread has ended. All samples at one line share a spot, which has the stack of the first."""
-        self.latest, stack = sample, sample.stack
-        if not stack:
+    def add(self, sample: StackSample) -> NamedStack | None:
+        """Keep a sample and return its stack, or None if the thread has ended.
+
+        All samples at one line share a `NamedStack`, which has the frames of the first.
+        """
+        self.latest = sample
+        if not sample.stack:
             return None
-        frame, activity = own_line(stack), self._activity(sample)
-        # One line may call several things, such as a model and then backward().
-        at = stack.index(frame)
-        key = (frame, activity, *stack[:at][-1:], *(called.function for called in stack[at + 1 :][:1]))
-        if key not in self._spots:
-            if len(self._spots) >= _MAX_SPOTS:
-                self._spots.clear()
-            self._spots[key] = self.spot_of(sample)
-        spot, last = self._spots[key], self.samples[-1] if self.samples else None
-        if last and last.step == sample.step and last.spot is spot:
-            last.weight_ns += sample.weight_ns
-            last.in_step_ns += sample.in_step_ns
+        key = self._key(sample)
+        named = self._named_stacks.get(key)
+        if named is None:
+            if len(self._named_stacks) >= _MAX_NAMED_STACKS:
+                self._named_stacks.clear()
+            named = self.name(sample)
+            self._named_stacks[key] = named
+
+        previous = self.samples[-1] if self.samples else None
+        if previous and previous.step == sample.step and previous.stack is named:
+            previous.weight_ns += sample.weight_ns
+            previous.in_step_ns += sample.in_step_ns
         else:
-            self.samples.append(Sample(sample.step, spot, sample.weight_ns, sample.in_step_ns))
-        return spot
+            self.samples.append(Sample(sample.step, named, sample.weight_ns, sample.in_step_ns))
+        return named
 
-    def mark_unusual(self, steps: set[int]) -> None:
-        for sample in self.samples if steps else ():
-            sample.is_usual &= sample.step not in steps
-
-    def spot_of(self, sample: StackSample) -> Spot:
-        frame, name = own_line(sample.stack), self._files.name_line
-        shown = [one for one in sample.stack if not one.file.startswith(OUR_FOLDER) or one is frame]
-        callers = [one for one in sample.stack if is_user_code(one.file)][:-1]
-        # The lines of an outermost function, which has the loop, have nothing in common.
-        is_outermost = frame.function in ("<module>", "main")
-        return Spot(
-            where=name(frame),
-            function=name(Location(frame.file, frame.line if is_outermost else None, frame.function)),
+    def name(self, sample: StackSample) -> NamedStack:
+        """Name the stack of a sample, which must have one, without keeping the sample."""
+        stack = sample.stack
+        spot = name_stack(stack, self._files)
+        return NamedStack(
+            spot=spot,
             activity=self._activity(sample),
-            stack=with_own_line([name(one) for one in shown], name(frame), _MAX_FRAMES),
-            callers=[name(one) for one in callers[-_CALLERS_KEPT:]],
-            place=place_of(sample.stack, name) or name(frame),
-            at_startup=doing_at_startup(sample.stack, name),
+            frames=name_frames(stack, self._files),
+            where_with_caller=name_line_with_caller(stack, self._files.name_line) or spot.where,
+            at_startup=doing_at_startup(stack, self._files.name_line),
         )
 
-    def blame(self, extras: dict[int, float], normal_ns: float) -> dict[int, Spot]:
-        """For each slow step with its extra time, the place that took most beyond what it takes in a normal step."""
-        usual, blamed = shares(sample for sample in self.samples if sample.step not in extras), {}
-        by_step = {step: Counter[Spot]() for step in extras}
+    def mark_unusual(self, steps: set[int]) -> None:
+        if not steps:
+            return
         for sample in self.samples:
-            if sample.step in extras:
-                by_step[sample.step][sample.spot] += sample.in_step_ns
-        for step, times in by_step.items():
-            if times:
-                blamed[step] = max(times, key=lambda spot: times[spot] - usual.get(spot, 0) * normal_ns)
+            if sample.step in steps:
+                sample.is_usual = False
+
+    def blame(self, slow_steps: Container[int], normal_ns: float) -> dict[int, NamedStack]:
+        """Return, for each slow step with samples, the stack that took most beyond what it takes in a normal step."""
+        usual_shares = time_shares(sample for sample in self.samples if sample.step not in slow_steps)
+        times_by_step: dict[int, Counter[NamedStack]] = {}
+        for sample in self.samples:
+            if sample.step in slow_steps:
+                times_by_step.setdefault(sample.step, Counter())[sample.stack] += sample.in_step_ns
+        blamed = {}
+        for step, times in times_by_step.items():
+            extra_ns = {stack: time_ns - usual_shares.get(stack, 0) * normal_ns for stack, time_ns in times.items()}
+            blamed[step] = max(extra_ns, key=extra_ns.__getitem__)
         return blamed
 
-    def of_own_work(self, steps: Container[int], step_us: float) -> list[SampledPlace]:
-        """By function, largest first."""
-        chosen = [sample for sample in self.samples if sample.step in steps]
-        counts, places = Counter(sample.spot.function for sample in chosen), dict[str, SampledPlace]()
-        for spot, share in sorted(shares(chosen).items(), key=lambda pair: -pair[1]):
-            if spot.activity != "peers":
-                first = SampledPlace(spot.where, spot.function, spot.callers, 0, counts[spot.function])
-                place = places.setdefault(spot.function, first)
-                place.step_us = round(place.step_us + share * step_us)
-        return sorted(places.values(), key=lambda place: -place.step_us)[:_PLACES_KEPT]
+    def places_of_own_work(self, steps: Container[int], step_us: float) -> list[SampledPlace]:
+        """Return the time of those steps by function, largest first, without the waits for other ranks."""
+        samples = [sample for sample in self.samples if sample.step in steps]
+        counts = Counter(sample.stack.spot.function for sample in samples)
+        places: dict[str, SampledPlace] = {}
+        # The largest share comes first, so that a function is named by its costliest line.
+        for stack, share in sorted(time_shares(samples).items(), key=lambda item: -item[1]):
+            if stack.activity == "peers":
+                continue
+            spot = stack.spot
+            if spot.function not in places:
+                places[spot.function] = SampledPlace(
+                    spot.where, spot.function, list(spot.callers), 0, counts[spot.function], spot.location
+                )
+            place = places[spot.function]
+            place.step_us = round(place.step_us + share * step_us)
+        return sorted(places.values(), key=lambda place: -place.step_us)[:_MAX_PLACES]
 
-    def by_step(self) -> dict[int, str]:
-        """For each of the latest sampled steps, where most of its samples are."""
+    def where_by_step(self) -> dict[int, str]:
+        """Return, for each of the latest sampled steps, the line with most of its time."""
         times = Counter[tuple[int, str]]()
         for sample in islice(reversed(self.samples), _LATEST_SAMPLES):
-            times[sample.step, sample.spot.where] += sample.in_step_ns
-        return dict(pair for pair, _ in reversed(times.most_common()))
+            times[sample.step, sample.stack.spot.where] += sample.in_step_ns
+        where_by_step: dict[int, str] = {}
+        for (step, where), _ in times.most_common():
+            where_by_step.setdefault(step, where)
+        return where_by_step
 
-    def _activity(self, sample: StackSample) -> str:
+    def _key(self, sample: StackSample) -> _StackKey:
+        stack = sample.stack
+        line = own_line(stack)
+        depth = stack.index(line)
+        caller = stack[depth - 1] if depth else None
+        # One line may call several things, such as a model and then backward().
+        called_function = stack[depth + 1].function if depth + 1 < len(stack) else None
+        return line, self._activity(sample), caller, called_function
+
+    def _activity(self, sample: StackSample) -> StackActivity:
         return "own" if sample.waits_for_loader else self._activity_of(sample.stack)
 
 
-def shares(samples: Iterable[Sample]) -> dict[Spot, float]:
-    weights = Counter[Spot]()
+def time_shares(samples: Iterable[Sample]) -> dict[NamedStack, float]:
+    """Return each stack's share of the time that the samples stand for."""
+    weights = Counter[NamedStack]()
     for sample in samples:
-        weights[sample.spot] += sample.weight_ns
+        weights[sample.stack] += sample.weight_ns
     total = max(weights.total(), 1)
-    return {spot: weight / total for spot, weight in weights.items()}
+    return {stack: weight / total for stack, weight in weights.items()}

@@ -1,16 +1,14 @@
-"""
-Note slow steps and lasting slowdowns in the record, with their places, and say so if they are this rank's own.
+"""Find slow steps and lasting slowdowns, note them in the record with their places, and tell the job of them.
 
-What is a normal step, which steps are slow, and when a slowdown has come to stay. It has no clock of its own.
-
-Steps that never count as slow: the first ones, and those that the profiler or the trainer made long.
+`IgnoredSteps` says which steps count, `NormalPace` what is normal and what is slow, and `SlowSteps` notes the results.
+None of them has a clock of its own. The job is only told of what is this rank's own doing, and not a wait for others.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,231 +18,354 @@ from profiler.config.schema import MonitorParam, StaticParam
 from profiler.records.journal_notes import JobDescription, LogLine, Message, News
 from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, Slowdown, SlowStep, Stall
 from profiler.records.schedule import Window, scheduled_window
-from profiler.watcher.samples import Places, Spot, shares
-from profiler.watcher.steps import Finished, KeptStep
+from profiler.watcher.samples import NamedStack, SampleLog, time_shares
+from profiler.watcher.steps import KeptStep, StepTable
 from profiler.watcher.tally import Tally
 
 # The export falls in the step after a window, and other ranks may wait for it a step later still.
-_STEPS_AFTER = 2
+_STEPS_AFTER_WINDOW = 2
+# These bound the watcher's memory.
+_MAX_IGNORED_RANGES = 256
+_MAX_WINDOWS = 16
+
+# The pace is known once this many steps have counted.
+MIN_HISTORY = 8
+# Below these, a difference is the operating system's doing rather than the job's.
+_MIN_SPIKE_NS = 20_000_000
+_MIN_SLOWDOWN_NS = 2_000_000
+# The normal step is the median of the smaller number of steps. A slowdown is measured against the larger number.
+_NORMAL_STEPS = 100
+_BASELINE_STEPS = 1000
+# Steps that come together are checked for a slowdown at most this often, which bounds the cost.
+_MAX_SLOWDOWN_CHECKS = 8
+_MEDIAN = 0.5
+_UPPER_QUARTILE = 0.75
+# A slow step is beyond the median by this many times the distance to the upper quartile. That avoids false alarms where
+# steps vary by nature, such as with the batch's length.
+_SPREAD_FACTOR = 6
+# In a slowdown, all but this share of the latest steps are slower.
+_SLOWDOWN_QUANTILE = 0.15
+# A slowdown is over once the median of this many steps is nearer to the old pace than to the new one.
+_RECOVERY_STEPS = 16
+
+# Garbage collection, or the rank's own work, is the cause of an extra time of which it has this share.
+_CAUSE_SHARE = 0.5
+# Where the monitor itself has held a step up, an extra time below this is put down to the monitor.
+_MAX_DISTURBANCE_NS = 150_000_000
+# These bound the record's size, and the lines in the job's log.
+_MAX_STALLS = 32
+_MAX_STEPS_OF_A_STALL = 16
+_MAX_SLOWDOWNS = 8
+_MAX_LOGGED_PLACES = 100
+# When the table of stalls is full, one of this many that were seen longest ago makes room.
+_OLDEST_STALLS = _MAX_STALLS // 2
+_END_OF_STEPS = 1 << 62
+_NOT_SAMPLED = "not sampled: the step was too short, or native code held the GIL"
 
 
 class IgnoredSteps:
+    """The steps that never count as slow: the first ones, and those that the profiler or the trainer made long."""
+
     def __init__(self, first_counted_step: int, schedule: StaticParam | None) -> None:
         self._first_counted_step = first_counted_step
         self._schedule = schedule
-        self._ranges: deque[tuple[int, int]] = deque(maxlen=256)
-        self._windows: deque[range] = deque(maxlen=16)
+        self._ranges: deque[range] = deque(maxlen=_MAX_IGNORED_RANGES)
+        self._windows: deque[range] = deque(maxlen=_MAX_WINDOWS)
 
     def add_window(self, warm_up_from: int, end: int) -> None:
-        self._ranges.append((warm_up_from, end + _STEPS_AFTER))
-        self._windows.append(range(warm_up_from, end + _STEPS_AFTER))
-
-    def is_captured(self, step: int) -> bool:
-        return any(step in window for window in self._windows) or bool(self.scheduled_between(step, step + 1))
+        steps = range(warm_up_from, end + _STEPS_AFTER_WINDOW)
+        self._ranges.append(steps)
+        self._windows.append(steps)
 
     def add_step(self, step: int) -> None:
-        if (step, step + 1) not in self._ranges:
-            self._ranges.append((step, step + 1))
+        steps = range(step, step + 1)
+        if steps not in self._ranges:
+            self._ranges.append(steps)
 
-    def scheduled_between(self, first: int, last: int) -> list[Window]:
-        windows: list[Window] = []
-        step = first - _STEPS_AFTER
-        while self._schedule and (window := scheduled_window(self._schedule, step)) and window.warm_up_from <= last:
+    def is_captured(self, step: int) -> bool:
+        """Return whether a capture may have made the step longer."""
+        return any(step in window for window in self._windows) or bool(self.scheduled_between(step, step + 1))
+
+    def scheduled_between(self, first_step: int, last_step: int) -> list[Window]:
+        """Return the windows of the static schedule that affect any of those steps."""
+        if self._schedule is None:
+            return []
+        windows = []
+        window = scheduled_window(self._schedule, first_step - _STEPS_AFTER_WINDOW)
+        while window is not None and window.warm_up_from <= last_step:
             windows.append(window)
-            step = window.end
+            window = scheduled_window(self._schedule, window.end)
         return windows
 
-    def counts(self, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
-        first, last = int(steps.min()), int(steps.max())
-        scheduled = [(window.warm_up_from, window.end + _STEPS_AFTER) for window in self.scheduled_between(first, last)]
-        counted = steps >= self._first_counted_step
-        for start, end in [*self._ranges, *scheduled]:
-            if start <= last and end > first:
-                counted &= (steps < start) | (steps >= end)
-        return counted
+    def is_counted(self, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return, for each of the steps, whether it counts."""
+        first_step = int(steps.min())
+        last_step = int(steps.max())
+        ranges = list(self._ranges)
+        for window in self.scheduled_between(first_step, last_step):
+            ranges.append(range(window.warm_up_from, window.end + _STEPS_AFTER_WINDOW))
+        is_counted = steps >= self._first_counted_step
+        for ignored in ranges:
+            if ignored.start <= last_step and ignored.stop > first_step:
+                is_counted &= (steps < ignored.start) | (steps >= ignored.stop)
+        return is_counted
 
 
-MIN_HISTORY = 8
-# Below these, a difference is the operating system's doing rather than the job's.
-MIN_SPIKE_NS = 20_000_000
-MIN_SLOWDOWN_NS = 2_000_000
-_RECENT = 100
-_BASELINE = 1000
-_MAX_CHECKS = 8
+class PaceChange(NamedTuple):
+    """A lasting slowdown."""
+
+    before_ns: float
+    after_ns: float
+    steps: int
+    """For how many steps it has lasted."""
 
 
 class NormalPace:
-    def __init__(self, options: MonitorParam) -> None:
-        self.normal: float | None = None
-        self.threshold: float | None = None
-        """Steps longer than this many nanoseconds are slow."""
-        self._options = options
-        self._history: NDArray[Any] = np.empty(0)
+    """Learns from the durations of steps what is normal, what is slow, and when a slowdown has come to stay."""
 
-    def observe(self, durations: NDArray[np.int64]) -> tuple[float, float, int] | None:
-        """Take the steps that count. Of a lasting slowdown, returns the pace before and now, and its length."""
-        span = self._options.slowdown_steps
-        durations = durations[-_BASELINE:]
+    def __init__(self, options: MonitorParam) -> None:
+        self.normal_ns: float | None = None
+        self.slow_ns: float | None = None
+        """Steps that are longer than this are slow."""
+        self._options = options
+        self._history: NDArray[np.float64] = np.empty(0)
+
+    def observe(self, durations: NDArray[np.int64]) -> PaceChange | None:
+        """Take the durations of steps that count, and return the latest slowdown that shows in them."""
+        slowdown_steps = self._options.slowdown_steps
+        durations = durations[-_BASELINE_STEPS:]
+        stride = max(slowdown_steps, (len(durations) + _MAX_SLOWDOWN_CHECKS - 1) // _MAX_SLOWDOWN_CHECKS)
         slowdown = None
-        stride = max(span, -(-len(durations) // _MAX_CHECKS))
         for start in range(0, len(durations), stride):
-            self._history = np.concatenate([self._history, durations[start : start + stride]])[-_BASELINE - span :]
-            if found := self._find_slowdown(span):
-                # It began where the steps so far are furthest below the middle between the two paces.
-                is_slower = np.where(self._history > sum(found) / 2, 1, -1)
-                since = len(is_slower) - int(np.append(0, np.cumsum(is_slower)).argmin())
-                slowdown = (*found, since + max(len(durations) - start - stride, 0))
-                self._history = self._history[-span:]  # The new normal.
+            history = np.concatenate([self._history, durations[start : start + stride]], dtype=np.float64)
+            self._history = history[-(_BASELINE_STEPS + slowdown_steps) :]
+            change = self._find_slowdown()
+            if change is not None:
+                later_steps = max(len(durations) - start - stride, 0)
+                slowdown = change._replace(steps=change.steps + later_steps)
+                # The slower steps are the new normal.
+                self._history = self._history[-slowdown_steps:]
+
         if len(durations) and len(self._history) >= MIN_HISTORY:
-            self.normal, high = _quantiles(self._history[-_RECENT:], 0.5, 0.75)
-            # The last term avoids false alarms where steps vary by nature, such as with the batch's length.
-            self.threshold = max(
-                self.normal * self._options.slow_factor,
-                self.normal + MIN_SPIKE_NS,
-                self.normal + 6 * (high - self.normal),
+            normal_ns, upper_quartile_ns = _quantiles(self._history[-_NORMAL_STEPS:], _MEDIAN, _UPPER_QUARTILE)
+            self.normal_ns = normal_ns
+            self.slow_ns = max(
+                normal_ns * self._options.slow_factor,
+                normal_ns + _MIN_SPIKE_NS,
+                normal_ns + _SPREAD_FACTOR * (upper_quartile_ns - normal_ns),
             )
         return slowdown
 
-    def _find_slowdown(self, span: int) -> tuple[float, float] | None:
-        earlier = self._history[:-span]
+    def _find_slowdown(self) -> PaceChange | None:
+        slowdown_steps = self._options.slowdown_steps
+        earlier = self._history[:-slowdown_steps]
         if len(earlier) < MIN_HISTORY:
             return None
-        (before,) = _quantiles(earlier, 0.5)
-        low, now = _quantiles(self._history[-span:], 0.15, 0.5)
-        if low > max(before * self._options.slowdown_factor, before + MIN_SLOWDOWN_NS):
-            return before, now
-        return None
+        (before_ns,) = _quantiles(earlier, _MEDIAN)
+        low_ns, after_ns = _quantiles(self._history[-slowdown_steps:], _SLOWDOWN_QUANTILE, _MEDIAN)
+        if low_ns <= max(before_ns * self._options.slowdown_factor, before_ns + _MIN_SLOWDOWN_NS):
+            return None
+        # It began where the steps so far are furthest below the middle between the two paces.
+        votes = np.where(self._history > (before_ns + after_ns) / 2, 1, -1)
+        first_slower = int(np.append(0, np.cumsum(votes)).argmin())
+        return PaceChange(before_ns, after_ns, len(votes) - first_slower)
+
+
+class SlowSteps:
+    """Notes one rank's slow steps, stalls and slowdowns in its record."""
+
+    def __init__(
+        self,
+        job: JobDescription,
+        tally: Tally,
+        pace: NormalPace,
+        sample_log: SampleLog,
+        own_extra_ns: Callable[[range], float | None],
+        send: Callable[[Message], object],
+    ) -> None:
+        """`own_extra_ns` returns how much more work of its own the rank has in some steps than usual.
+
+        That is only known on a GPU with other ranks. Otherwise it returns None.
+        """
+        self.serves_requests = False
+        """The thread has been seen idle, so a long step may be nothing but a wait for work."""
+        self.disturbed_steps = range(0)
+        """The monitor itself held these up for a moment."""
+        self._job = job
+        self._tally = tally
+        self._record = tally.record
+        self._pace = pace
+        self._sample_log = sample_log
+        self._own_extra_ns = own_extra_ns
+        self._send = send
+        self._logged_places: set[str] = set()
+        self._shares_before_slowdown: dict[NamedStack, float] = {}
+
+    def note_slow_steps(self, table: StepTable, is_counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Note the slow steps in the record, and return for each step whether it is slow.
+
+        Steps that were long only for want of a request, or through the monitor, are taken out of `is_counted`.
+        """
+        normal_ns = self._pace.normal_ns
+        slow_ns = self._pace.slow_ns
+        if normal_ns is None or slow_ns is None:
+            return np.zeros(len(is_counted), bool)
+        is_slow = is_counted & (table.durations > slow_ns)
+        indexes = np.flatnonzero(is_slow).tolist()
+        if not indexes:
+            return is_slow
+
+        extra_ns_by_step = {int(table.steps[index]): float(table.durations[index] - normal_ns) for index in indexes}
+        blamed = self._sample_log.blame(extra_ns_by_step, normal_ns)
+        for index, (step, extra_ns) in zip(indexes, extra_ns_by_step.items(), strict=False):
+            stack = blamed.get(step)
+            gc_ns = table.timers.get("gc", {}).get(step, 0)
+            if self._is_excused(step, extra_ns, stack, gc_ns):
+                is_slow[index] = False
+                is_counted[index] = False
+            else:
+                self._note_slow_step(step, extra_ns, normal_ns, stack, gc_ns)
+        return is_slow
+
+    def note_slowdown(self, table: StepTable, is_counted: NDArray[np.bool_]) -> bool:
+        """Let the pace learn from the steps that count. If they show a slowdown, note it and return True."""
+        change = self._pace.observe(table.durations[is_counted])
+        if change is None:
+            return False
+        step = max(int(table.steps[is_counted][-1]) + 1 - change.steps, 0)
+        began_at = self._job.unix_seconds(int(table.ends[-1]) - change.steps * change.after_ns)
+        slowdown = Slowdown(step, began_at, change.before_ns / 1e3, change.after_ns / 1e3)
+        self._shares_before_slowdown = time_shares(sample for sample in self._sample_log.samples if sample.step < step)
+        stack = self._locate_slowdown(slowdown, is_new=True)
+        is_idle = stack.activity == "idle" if stack else self.serves_requests
+        if is_idle:
+            return False
+
+        self._record.slowdowns = [*self._record.slowdowns, slowdown][-_MAX_SLOWDOWNS:]
+        if not slowdown.only_waited:
+            paces = f"from {change.before_ns / 1e6:.1f} ms to {change.after_ns / 1e6:.1f} ms"
+            predicate = f"have slowed {paces}, as of step {step}."
+            if slowdown.where:
+                predicate += f" Most of that is at {slowdown.where}."
+            self._warn(f"steps {predicate}")
+            self._send(News("slowdown", step, f"Steps {predicate}", slowdown.where))
+        return True
+
+    def review_slowdown(self, kept_steps: list[KeptStep]) -> None:
+        """Look at the latest slowdown again: more samples have come since, and the old pace may be back."""
+        if not self._record.slowdowns:
+            return
+        slowdown = self._record.slowdowns[-1]
+        latest = [kept for kept in kept_steps if kept.is_counted][-_RECOVERY_STEPS:]
+        if slowdown.ended_step is not None or not latest:
+            return
+        middle_ns = (slowdown.before_us + slowdown.after_us) / 2 * 1e3
+        if median(kept.duration_ns for kept in latest) < middle_ns:
+            slower = [kept.step for kept in kept_steps if kept.duration_ns > middle_ns and kept.step < latest[0].step]
+            slowdown.ended_step = max([slowdown.step, *slower]) + 1
+        else:
+            self._locate_slowdown(slowdown, is_new=False)
+
+    def _locate_slowdown(self, slowdown: Slowdown, is_new: bool) -> NamedStack | None:
+        """Fill in the line that grew most and whether the rank only waited. Return that line's stack."""
+        shares = time_shares(sample for sample in self._sample_log.samples if sample.step >= slowdown.step)
+        growth_us = {
+            stack: share * slowdown.after_us - self._shares_before_slowdown.get(stack, 0) * slowdown.before_us
+            for stack, share in shares.items()
+        }
+        stack = max(growth_us, key=growth_us.__getitem__, default=None)
+        extra_us = slowdown.after_us - slowdown.before_us
+        # The steps from before it are only kept for a while, so on a GPU the first answer stands.
+        if is_new or self._own_extra_ns(range(0)) is None:
+            slowdown.only_waited = self._only_waited(stack, range(slowdown.step, _END_OF_STEPS), extra_us * 1e3)
+        if stack:
+            slowdown.where = stack.spot.where
+            slowdown.location = stack.spot.location
+            slowdown.grew_us = min(growth_us[stack], extra_us)
+        return stack
+
+    def _is_excused(self, step: int, extra_ns: float, stack: NamedStack | None, gc_ns: int) -> bool:
+        """Return whether a step was long only for want of a request, or because the monitor held it up."""
+        if step in self.disturbed_steps and extra_ns < _MAX_DISTURBANCE_NS:
+            return True
+        if stack:
+            return stack.activity == "idle"
+        return self.serves_requests and gc_ns < _CAUSE_SHARE * extra_ns
+
+    def _only_waited(self, stack: NamedStack | None, steps: range, extra_ns: float) -> bool:
+        """Return whether the extra time of those steps was a wait for other ranks."""
+        activity = stack.activity if stack else None
+        own_extra_ns = self._own_extra_ns(steps)
+        if own_extra_ns is None:
+            return activity == "peers"
+        return own_extra_ns < _CAUSE_SHARE * extra_ns and activity not in ("compile", "checkpoint")
+
+    def _note_slow_step(
+        self, step: int, extra_ns: float, normal_ns: float, stack: NamedStack | None, gc_ns: int
+    ) -> None:
+        spot = stack.spot if stack else None
+        line = spot.where if spot else None
+        only_waited = self._only_waited(stack, range(step, step + 1), extra_ns)
+        cause = None
+        if stack and stack.activity == "compile":
+            cause = COMPILE_STALL
+        elif gc_ns > _CAUSE_SHARE * extra_ns:
+            cause = GC_STALL
+            only_waited = False
+        slow_step = SlowStep(
+            rank=self._record.rank,
+            step=step,
+            duration_us=(normal_ns + extra_ns) / 1e3,
+            where=_stored_where(cause, line),
+            normal_us=normal_ns / 1e3,
+            gc_us=gc_ns / 1e3,
+            stack=stack.frames if stack else [],
+            only_waited=only_waited,
+            location=spot.location if spot else None,
+        )
+        self._tally.add_slow_step(slow_step)
+
+        stall_key = cause or (spot.function if spot else None)
+        # Among several ranks, a step without a sample may have been a wait too.
+        if only_waited or (stall_key is None and self._record.world_size > 1):
+            return
+        if stall_key:
+            self._add_to_stall(stall_key, slow_step, extra_ns, list(spot.callers) if spot else [])
+        times = f"took {(normal_ns + extra_ns) / 1e6:.0f} ms, where {normal_ns / 1e6:.1f} ms is normal"
+        self._send(News("slow_step", step, f"Step {step} {times}: {slow_step.where}", line))
+        if slow_step.where not in self._logged_places and len(self._logged_places) < _MAX_LOGGED_PLACES:
+            self._logged_places.add(slow_step.where)
+            self._warn(f"step {step} {times}: {slow_step.where}")
+
+    def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, callers: list[str]) -> None:
+        """Add a slow step to the stall of its function or its cause. A stall keeps the place of its first step."""
+        stalls = self._record.stalls
+        if key not in stalls:
+            if len(stalls) >= _MAX_STALLS:
+                # The cheapest of those seen longest ago makes room, so a new stall has time to add up.
+                oldest = sorted(stalls, key=lambda name: stalls[name].steps[-1:])[:_OLDEST_STALLS]
+                del stalls[min(oldest, key=lambda name: stalls[name].extra_us)]
+            stalls[key] = Stall(slow_step.where, callers, location=slow_step.location)
+        stall = stalls[key]
+        stall.count += 1
+        stall.extra_us += extra_ns / 1e3
+        stall.steps = [*stall.steps, slow_step.step][-_MAX_STEPS_OF_A_STALL:]
+
+    def _warn(self, text: str) -> None:
+        self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, text)))
+
+
+def _stored_where(cause: str | None, line: str | None) -> str:
+    """Return the `where` of a slow step or a stall. `cause` is GC_STALL or COMPILE_STALL, if one of those made it.
+
+    Records are stored with this text, and `Stall.line` takes the cause off again.
+    """
+    if cause and line:
+        return f"{cause}, at {line}"
+    return cause or line or _NOT_SAMPLED
 
 
 def _quantiles(values: NDArray[np.float64], *fractions: float) -> list[float]:
     # np.quantile would hold the GIL ten times as long.
     ordered = np.sort(values)
     return [float(ordered[int(fraction * len(ordered))]) for fraction in fractions]
-
-
-NOT_SAMPLED = "not sampled: the step was too short, or native code held the GIL"
-MS = 1_000_000
-_MAX_STALLS, _STEPS_OF_A_STALL, _MAX_SLOWDOWNS = 32, 16, 8
-_MAX_LOGGED = 100
-_MAX_DISTURBANCE_NS = 150 * MS
-
-
-class SlowSteps:
-    def __init__(
-        self,
-        job: JobDescription,
-        tally: Tally,
-        pace: NormalPace,
-        places: Places,
-        own_extra_ns: Callable[[range], float | None],
-        send: Callable[[Message], object],
-    ) -> None:
-        """Beside a device, `own_extra_ns` is how much more work of its own the rank has in these steps than usual."""
-        self._own_extra_ns = own_extra_ns
-        self._job, self._tally, self._record = job, tally, tally.record
-        self._pace, self._places, self._send = pace, places, send
-        self.serves_requests = False
-        """The thread has been seen idle, so a long step may be nothing but a wait for work."""
-        self.disturbed_steps = range(0)
-        """The monitor itself held these up for a moment."""
-        self._logged: set[str] = set()
-        self._before_slowdown: dict[Spot, float] = {}
-
-    def find(self, finished: Finished, is_counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Steps that were long only for want of a request are taken out of `is_counted`."""
-        normal, threshold = self._pace.normal, self._pace.threshold
-        if normal is None or threshold is None:
-            return np.zeros(len(is_counted), bool)
-        is_slow = is_counted & (finished.durations > threshold)
-        indexes = np.flatnonzero(is_slow).tolist()
-        extras = {int(finished.steps[at]): finished.durations[at] - normal for at in indexes}
-        spots = self._places.blame(extras, normal) if extras else {}
-        for at, (step, extra) in zip(indexes, extras.items(), strict=False):
-            spot, collecting = spots.get(step), finished.timers.get("gc", {}).get(step, 0)
-            is_idle = spot.activity == "idle" if spot else self.serves_requests and collecting < extra / 2
-            if is_idle or (step in self.disturbed_steps and extra < _MAX_DISTURBANCE_NS):
-                is_slow[at] = is_counted[at] = False
-                continue
-            self._note_slow_step(step, float(extra), normal, spot, collecting)
-        return is_slow
-
-    def find_slowdown(self, finished: Finished, is_counted: NDArray[np.bool_]) -> bool:
-        found = self._pace.observe(finished.durations[is_counted])
-        if found is None:
-            return False
-        before, now, length = found
-        step = max(int(finished.steps[is_counted][-1]) + 1 - length, 0)
-        began = self._job.unix_seconds(int(finished.ends[-1]) - length * now)
-        slowdown = Slowdown(step, began, before / 1e3, now / 1e3)
-        self._before_slowdown = shares(sample for sample in self._places.samples if sample.step < step)
-        grown = self._place_slowdown(slowdown, is_new=True)
-        if grown.activity == "idle" if grown else self.serves_requests:
-            return False
-        self._record.slowdowns[:] = [*self._record.slowdowns[1 - _MAX_SLOWDOWNS :], slowdown]
-        if not slowdown.only_waited:
-            place = f" Most of that is at {slowdown.where}." if slowdown.where else ""
-            message = f"steps have slowed from {before / MS:.1f} ms to {now / MS:.1f} ms, as of step {step}.{place}"
-            self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, message)))
-            self._send(News("slowdown", step, f"S{message[1:]}", slowdown.where))
-        return True
-
-    def review_slowdown(self, kept: list[KeptStep]) -> None:
-        """More samples have come since it was noticed, and the old pace may be back."""
-        slowdown = self._record.slowdowns[-1] if self._record.slowdowns else None
-        latest = [one for one in kept if one.is_counted][-_STEPS_OF_A_STALL:]
-        if slowdown and slowdown.ended_step is None and latest:
-            middle = (slowdown.before_us + slowdown.after_us) / 2 * 1e3
-            if median(one.duration for one in latest) < middle:
-                slower = [one.step for one in kept if one.duration > middle and one.step < latest[0].step]
-                slowdown.ended_step = max([slowdown.step, *slower]) + 1
-            else:
-                self._place_slowdown(slowdown)
-
-    def _place_slowdown(self, slowdown: Slowdown, is_new: bool = False) -> Spot | None:
-        after = shares(sample for sample in self._places.samples if sample.step >= slowdown.step)
-        growth = {
-            spot: share * slowdown.after_us - self._before_slowdown.get(spot, 0) * slowdown.before_us
-            for spot, share in after.items()
-        }
-        spot = max(growth, key=growth.__getitem__, default=None)
-        extra = (slowdown.after_us - slowdown.before_us) * 1e3
-        # The steps from before it are only kept for a while, so beside a device the first answer stands.
-        if is_new or self._own_extra_ns(range(0)) is None:
-            slowdown.only_waited = self._only_waited(spot, range(slowdown.step, 1 << 62), extra)
-        if spot:
-            slowdown.where = spot.where
-            slowdown.grew_us = min(growth[spot], slowdown.after_us - slowdown.before_us)
-        return spot
-
-    def _only_waited(self, spot: Spot | None, steps: range, extra: float) -> bool:
-        activity, own = spot.activity if spot else None, self._own_extra_ns(steps)
-        return activity == "peers" if own is None else own < extra / 2 and activity not in ("compile", "checkpoint")
-
-    def _note_slow_step(self, step: int, extra: float, normal: float, spot: Spot | None, collecting: int) -> None:
-        record, where, key = self._record, spot.where if spot else NOT_SAMPLED, spot.function if spot else None
-        only_waited = self._only_waited(spot, range(step, step + 1), extra)
-        if spot and spot.activity == "compile":
-            key, where = COMPILE_STALL, f"{COMPILE_STALL}, at {where}"
-        elif collecting > extra / 2:
-            key, only_waited = GC_STALL, False
-            where = f"{key}, at {where}" if spot else key
-        stack = spot.stack if spot else []
-        slow = SlowStep(
-            record.rank, step, (normal + extra) / 1e3, where, normal / 1e3, collecting / 1e3, stack, only_waited
-        )
-        self._tally.add_slow_step(slow)
-        if only_waited or (key is None and record.world_size > 1):
-            return
-        if key:
-            if key not in record.stalls and len(record.stalls) >= _MAX_STALLS:
-                # The cheapest of those seen longest ago makes room, so a new stall has time to add up.
-                oldest = sorted(record.stalls, key=lambda name: record.stalls[name].steps[-1:])[: _MAX_STALLS // 2]
-                del record.stalls[min(oldest, key=lambda name: record.stalls[name].extra_us)]
-            stall = record.stalls.setdefault(key, Stall(where, spot.callers if spot else []))
-            stall.count, stall.extra_us = stall.count + 1, stall.extra_us + extra / 1e3
-            stall.steps = [*stall.steps[1 - _STEPS_OF_A_STALL :], step]
-        message = f"step {step} took {(normal + extra) / MS:.0f} ms, where {normal / MS:.1f} ms is normal: {where}"
-        self._send(News("slow_step", step, f"S{message[1:]}", spot.where if spot else None))
-        if where not in self._logged and len(self._logged) < _MAX_LOGGED:
-            self._logged.add(where)
-            self._send(LogLine(logging.WARNING, said_by_rank(record.rank, record.world_size, message)))

@@ -1,207 +1,326 @@
-"""
-Cut the journal into steps, each with what else it holds: evaluation, a checkpoint, or an epoch's first batch.
+"""Cut the journal's entries into steps, and keep the latest steps.
 
-Turn the journal's entries into finished steps, and keep the latest.
+`StepParser` reads each entry once. Its result has the finished steps in two forms. `StepTable` has their durations and
+timers as arrays, for the step figures. `Step` has what else a step holds, such as evaluation, a checkpoint or an
+epoch's first batch, for the wall clock. All times are nanoseconds on the monotonic clock.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler.records import journal
 from profiler.records.journal import (
     BACKWARD,
+    EPOCH,
+    EPOCH_WITH_NEW_WORKERS,
     FORWARD,
+    GC,
     LOADER,
+    NO_GRAD,
     OPTIMIZER,
     PHASE_BEGINS,
+    SAVE,
     STEP_BEGINS,
-    TIMELINE_ONLY,
     TIMER,
+    WALL_CLOCK_TIMERS,
     Entries,
 )
 from profiler.records.journal_notes import JobDescription
 from profiler.records.monitor_record import RecentStep
 
 KEPT_STEPS = 256
-_MAX_THREADS, _MAX_EDGES = 1024, 16_384
-_PERCENTS = (50, 90, 99)
+PERCENTILES = (50, 90, 99)
+# These bound the watcher's memory.
+_MAX_THREADS = 1024
+_MAX_EDGES = 16_384
+_MAX_SPANS = 64
+# This bounds the record's size.
+_MAX_TIMERS_OF_RECENT_STEP = 16
+# A backward pass belongs to the forward pass, the batch and the start of an epoch just before it, latest first.
+_EVENTS_OF_A_BACKWARD_PASS = (FORWARD, LOADER, EPOCH)
+# The usual time to fetch a batch is a moving average over about this many steps.
+_FETCH_AVERAGE_STEPS = 4
+# The last pass of a run is taken to be at most this many times as long as the others.
+_LAST_PASS_FACTOR = 2
+
 _COLUMNS = ("kind", "name", "step", "thread", "at", "value")
+_Entry = tuple[int, int, int, int, int, int]
+
+Span = tuple[int, int]
+"""A start and an end."""
+SpanKind = Literal["save", "first_batch", "validation", "checkpoint"]
+"""The last two are a trainer's own timers."""
 
 
-class Finished(NamedTuple):
-    """Times are monotonic nanoseconds."""
+@dataclass(slots=True)
+class Passes:
+    """A run of batches and forward passes that no backward pass has followed."""
+
+    span: Span
+    count: int
+    without_gradients: int
+
+
+@dataclass(slots=True)
+class Step:
+    """The time from one call of step() to the next, on any thread. Steps follow each other without a gap."""
+
+    number: int
+    began_ns: int
+    end_ns: int = 0
+    spans: dict[SpanKind, list[Span]] = field(default_factory=dict)
+    passes: Passes | None = None
+    """The longest run in the step."""
+
+    def add_span(self, kind: SpanKind, start_ns: int, end_ns: int) -> None:
+        """Add a span. Beyond a limit it is joined to the last one, so that their total length stays right."""
+        spans = self.spans.setdefault(kind, [])
+        if len(spans) >= _MAX_SPANS:
+            earlier_start_ns, earlier_end_ns = spans.pop()
+            start_ns -= earlier_end_ns - earlier_start_ns
+        spans.append((start_ns, end_ns))
+
+
+class StepTable(NamedTuple):
+    """Finished steps whose duration is known. Each array has one item for each step."""
 
     steps: NDArray[np.int64]
     ends: NDArray[np.int64]
     durations: NDArray[np.int64]
+    """The time since the same thread's step before."""
     gaps: NDArray[np.int64]
-    """Since any thread's step before."""
+    """The time since any thread's step before."""
     timers: dict[str, dict[int, int]]
+    """For each timer, its total by step."""
 
-    def split(self, step: int) -> tuple["Finished | None", "Finished | None"]:
-        """Those before that step, and the rest."""
+    def split(self, step: int) -> tuple["StepTable | None", "StepTable | None"]:
+        """Return the steps before that one, and the rest. None stands for no steps."""
         is_before = self.steps < step
-        if is_before.all() or not is_before.any():
-            return (self, None) if is_before.all() else (None, self)
-        return self._only(is_before), self._only(~is_before)
+        if is_before.all():
+            return self, None
+        if not is_before.any():
+            return None, self
+        return self._select(is_before), self._select(~is_before)
 
-    def _only(self, is_chosen: NDArray[np.bool_]) -> "Finished":
+    def _select(self, is_chosen: NDArray[np.bool_]) -> "StepTable":
         steps = set(self.steps[is_chosen].tolist())
-        timers = {name: {step: own[step] for step in steps & own.keys()} for name, own in self.timers.items()}
-        return Finished(
+        timers = {}
+        for name, by_step in self.timers.items():
+            timers[name] = {step: by_step[step] for step in steps & by_step.keys()}
+        return StepTable(
             self.steps[is_chosen], self.ends[is_chosen], self.durations[is_chosen], self.gaps[is_chosen], timers
         )
 
 
-class KeptStep(NamedTuple):
-    step: int
-    end: int
-    duration: int
-    gap: int
-    timers: dict[str, int]
-    is_counted: bool
-    is_slow: bool
+class ParsedSteps(NamedTuple):
+    """The steps that have finished since the last parse."""
+
+    steps_by_reading: list[list[Step]]
+    """All of them, in one list for each reading of the journal."""
+    table: StepTable | None
+    """Those whose duration is known, if there are any."""
 
 
 class Edge(NamedTuple):
-    """Of a phase or a step. Without a device, both times are the host's."""
+    """The beginning or the end of a phase, or the beginning of a step. Without a GPU, both times are the host's."""
 
-    on_host: int
-    on_device: int
+    host_ns: int
+    device_ns: int
     kind: int
     name: int
     step: int
 
 
-class StepLog:
+class StepParser:
+    """Collects the journal's entries, and cuts them into steps when it is asked to."""
+
     def __init__(self, job: JobDescription, name_of: Callable[[int], str]) -> None:
-        self.kept: deque[KeptStep] = deque(maxlen=KEPT_STEPS)
-        self.edges: deque[Edge] = deque(maxlen=_MAX_EDGES)
-        self.on_device = self.has_trained = self.has_data_loader = False
-        self.waiting = self.longest_waiting_ns = self.latest_pace_ns = 0
-        """How many entries wait for `take_finished`, the longest step among them, and the mean of the latest."""
-        self._job, self._name_of = job, name_of
-        self._batches: list[Entries] = []
-        self._last_mark, self._latest_at = (job.first_step, job.began_ns, job.thread), job.began_ns
-        self._last_of_thread = {job.thread: job.began_ns}
-        self._phase_began: dict[tuple[int, int], int] = {}
-        self._backward_depth: dict[int, int] = {}
-        self._unfinished: defaultdict[int, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+        self.phases = PhaseTimers(keeps_edges=job.world_size > 1)
+        self.on_device = False
+        """The latest step was timed on a GPU."""
+        self.has_data_loader = False
+        self.restarts_workers = False
+        """A DataLoader has started new workers for an epoch."""
+        self.has_run_without_gradients = False
+        self.is_in_forward = False
+        self.unparsed_entries = 0
+        self.longest_unparsed_step_ns = 0
+        self.latest_pace_ns = 0
+        """The mean length of the steps in the latest reading that had any."""
 
-    def take(self, entries: Entries) -> None:
-        if len(entries):
-            self._batches.append(entries)
-            self.waiting += len(entries)
-            if len(marks := entries["at"][entries["kind"] == STEP_BEGINS]):
-                gaps, self._latest_at = np.diff(marks, prepend=self._latest_at), int(marks[-1])
-                self.longest_waiting_ns = max(self.longest_waiting_ns, int(gaps.max()))
-                self.latest_pace_ns = int(gaps.sum()) // len(gaps)
+        self._name_of = name_of
+        self._readings: list[Entries] = []
+        self._latest_read_mark_ns = job.began_ns
+        # A mark is the entry that step() writes. These three come from the latest mark that has been parsed.
+        self._open_step = Step(job.first_step, job.began_ns)
+        self._mark_ns = job.began_ns
+        self._thread = job.thread
+        self._mark_ns_by_thread = {job.thread: job.began_ns}
+        self._run = _PassRun()
+        self._latest_fetch: Span = (0, 0)
+        self._usual_fetch_ns = 0
+        self._is_new_epoch = False
 
-    def take_finished(self) -> Finished | None:
-        if not self._batches:
-            return None
-        entries, self._batches, self.waiting, self.longest_waiting_ns = np.concatenate(self._batches), [], 0, 0
+    @property
+    def has_trained(self) -> bool:
+        """Whether a backward pass has finished."""
+        return self.phases.has_timed_backward
+
+    @property
+    def has_begun_work(self) -> bool:
+        """Whether the open step has taken a batch or run the model."""
+        return bool(self._run.events or self._open_step.passes)
+
+    def add(self, entries: Entries) -> None:
+        """Keep one reading of the journal for `parse`, and note cheaply how long its steps are."""
+        if not len(entries):
+            return
+        self._readings.append(entries)
+        self.unparsed_entries += len(entries)
+        marks_ns = entries["at"][entries["kind"] == STEP_BEGINS]
+        if len(marks_ns):
+            gaps = np.diff(marks_ns, prepend=self._latest_read_mark_ns)
+            self._latest_read_mark_ns = int(marks_ns[-1])
+            self.longest_unparsed_step_ns = max(self.longest_unparsed_step_ns, int(gaps.max()))
+            self.latest_pace_ns = int(gaps.sum()) // len(gaps)
+
+    def parse(self) -> ParsedSteps:
+        """Parse the entries that have been added, and return the steps that have finished in them."""
+        readings = self._readings
+        if not readings:
+            return ParsedSteps([], None)
+        self._readings = []
+        self.unparsed_entries = 0
+        self.longest_unparsed_step_ns = 0
+
+        entries = np.concatenate(readings)
         is_mark = entries["kind"] == STEP_BEGINS
-        marks = entries[is_mark]
-        # Beside a device, the mark of a step is an edge too.
-        self._add_timers(entries[~is_mark | (entries["value"] > 0)], self._last_mark[2], marks)
-        if not len(marks):
-            return None
-        self.on_device = bool(marks["value"][-1])
-        numbers, times, threads = (
-            np.append(last, marks[column])
-            for last, column in zip(self._last_mark, ("step", "at", "thread"), strict=True)
-        )
-        self._last_mark, gaps = (int(numbers[-1]), int(times[-1]), int(threads[-1])), np.diff(times)
-        # A full journal drops marks, and racing threads can swap them. Only two marks in order make a step.
-        is_step = (np.diff(numbers) == 1) & (gaps >= 0)
-        durations = self._own_durations(times, threads) if (threads != threads[0]).any() else gaps
-        self._last_of_thread[self._last_mark[2]] = self._last_mark[1]
-        timers = self._take_timers(before_step=self._last_mark[0])
-        if not is_step.any():
-            return None
-        return Finished(numbers[:-1][is_step], times[1:][is_step], durations[is_step], gaps[is_step], timers)
+        mark_threads = entries["thread"][is_mark]
+        self.phases.prepare({self._thread, *mark_threads[-KEPT_STEPS:].tolist()})
+        if len(self._mark_ns_by_thread) > _MAX_THREADS and (mark_threads != self._thread).any():
+            self._mark_ns_by_thread.clear()
 
-    def keep(self, finished: Finished, is_counted: NDArray[np.bool_], is_slow: NDArray[np.bool_]) -> None:
-        columns = (values[-KEPT_STEPS:].tolist() for values in (*finished[:4], is_counted, is_slow))
-        for step, end, duration, gap, counts, was_slow in zip(*columns, strict=True):
-            timers = {name: by_step[step] for name, by_step in finished.timers.items() if step in by_step}
-            self.kept.append(KeptStep(step, end, duration, gap, timers, counts, was_slow))
+        rows = zip(*(entries[column].tolist() for column in _COLUMNS), strict=True)
+        table_values: list[int] = []
+        steps_by_reading = [self._parse_entries(islice(rows, len(reading)), table_values) for reading in readings]
+        if not len(mark_threads):
+            return ParsedSteps(steps_by_reading, None)
+        self.on_device = bool(entries["value"][is_mark][-1])
+        timers = self._take_finished_timers()
+        if not table_values:
+            return ParsedSteps(steps_by_reading, None)
+        numbers, ends, durations, gaps = np.fromiter(table_values, np.int64).reshape(-1, 4).T
+        return ParsedSteps(steps_by_reading, StepTable(numbers, ends, durations, gaps, timers))
 
-    def recent(self, count: int, places: dict[int, str], until_step: int | None = None) -> list[RecentStep]:
-        kept = [one for one in self.kept if until_step is None or one.step <= until_step]
-        return [
-            RecentStep(
-                step=one.step,
-                at=round(self._job.unix_seconds(one.end - one.duration), 3),
-                duration_us=one.duration // 1000,
-                timers={name: nanoseconds // 1000 for name, nanoseconds in list(one.timers.items())[:16]},
-                where=places.get(one.step),
-            )
-            for one in kept[-count:]
-        ]
+    def open_step_until(self, now: int) -> Step:
+        """Return the open step as it would be if it ended now."""
+        step = self._open_step
+        passes = _longer(step.passes, self._run.passes(ends_in_backward=False))
+        return Step(step.number, step.began_ns, max(now, step.began_ns), step.spans, passes)
 
-    def figures(self) -> dict[str, float]:
-        """Over the kept steps that count, or over all while none does."""
-        kept = [one for one in self.kept if one.is_counted] or list(self.kept)
-        by_timer = defaultdict(list)
-        for one in kept:
-            for name, nanoseconds in (("step", one.duration), *one.timers.items()):
-                by_timer[name].append(nanoseconds / 1e6)
-        figures = {
-            f"{name}_ms/p{percent}": sorted(times)[percent * len(times) // 100]
-            for name, times in by_timer.items()
-            for percent in _PERCENTS
-        }
-        if busy := sum(one.gap for one in kept):
-            figures["throughput/steps_per_second"] = speed = len(kept) / busy * 1e9
-            if samples_per_step := self._job.monitor.samples_per_step:
-                figures["throughput/samples_per_second"] = speed * samples_per_step
-        return figures
+    def _parse_entries(self, entries: Iterable[_Entry], table_values: list[int]) -> list[Step]:
+        """Return the steps that finish in these entries, and append their rows to `table_values`."""
+        finished = []
+        add_edge = self.phases.add_edge
+        for kind, name, step, thread, time_ns, value in entries:
+            if kind == STEP_BEGINS:
+                # On a GPU, the mark of a step is an edge too.
+                if value > 0:
+                    add_edge(kind, name, step, thread, time_ns, value)
+                finished.append(self._begin_step(step, thread, time_ns, table_values))
+            elif kind == TIMER:
+                self._take_timer(name, step, thread, time_ns, value)
+            else:
+                add_edge(kind, name, step, thread, time_ns, value)
+                if name == FORWARD:
+                    self.is_in_forward = kind == PHASE_BEGINS
+                    self._run.add_event(FORWARD, time_ns, kind == PHASE_BEGINS)
+                elif name == LOADER and thread == self._thread:
+                    self._take_fetch(time_ns, kind == PHASE_BEGINS)
+                elif name == BACKWARD and kind == PHASE_BEGINS and self._run.events:
+                    self._end_run(ends_in_backward=True)
+        return finished
 
-    def _add_timers(self, entries: Entries, stepping_thread: int, marks: Entries) -> None:
-        """Pair the beginnings and the ends of phases."""
-        began, depths, totals = self._phase_began, self._backward_depth, self._unfinished
-        if len(began) > _MAX_THREADS:
-            began.clear()  # Of threads that have ended in the middle of a phase.
-        stepping_threads = {stepping_thread, *marks["thread"][-KEPT_STEPS:].tolist()}
-        edges = self.edges if self._job.world_size > 1 else None
-        for kind, name, step, thread, at, value in zip(*(entries[column].tolist() for column in _COLUMNS), strict=True):
-            if kind == TIMER:
-                if name not in TIMELINE_ONLY:
-                    totals[name][step] += value
-                continue
-            # Checkpointing runs models and backward passes inside one. A loader on another thread holds nothing up.
-            is_nested = thread in depths
-            if name == BACKWARD:
-                if (depth := depths.pop(thread, 0) + (1 if kind == PHASE_BEGINS else -1)) > 0:
-                    depths[thread] = depth
-                is_nested = is_nested and depth > 0
-            if is_nested or (name == LOADER and kind != STEP_BEGINS and thread not in stepping_threads):
-                continue
-            if edges is not None:
-                edges.append(Edge(value or at, at, kind, name, step))
-            if kind == PHASE_BEGINS:
-                began[thread, name] = at
-            elif kind != STEP_BEGINS and (start := began.pop((thread, name), None)) is not None:
-                totals[name][step] += at - start if at > start else 0
-                if name == BACKWARD:
-                    self.has_trained = True
-                    # With a closure, forward and backward run inside the optimizer's step.
-                    if (thread, OPTIMIZER) in began:
-                        began[thread, OPTIMIZER] = at
+    def _begin_step(self, number: int, thread: int, time_ns: int, table_values: list[int]) -> Step:
+        """Finish the open step and return it. If its duration is known, append its row to `table_values`."""
+        if self._run.events:
+            self._end_run(ends_in_backward=False)
+        finished = self._open_step
+        finished.end_ns = time_ns if time_ns > finished.began_ns else finished.began_ns
 
-    def _take_timers(self, before_step: int) -> dict[str, dict[int, int]]:
-        timers = {}
-        for number, by_step in list(self._unfinished.items()):
-            own = timers[self._name_of(number)] = dict(self._unfinished.pop(number))
-            for step in [step for step in by_step if step >= before_step]:
-                self._unfinished[number][step] = own.pop(step)
+        # A full journal drops marks, and racing threads can swap them. Only two marks in order give a duration.
+        gap_ns = time_ns - self._mark_ns
+        if number == finished.number + 1 and gap_ns >= 0:
+            duration_ns = gap_ns
+            if thread != self._thread:
+                # A step lasts from the same thread's step before. For a thread's first, another's is all there is.
+                duration_ns = max(time_ns - self._mark_ns_by_thread.get(thread, self._mark_ns), 0)
+            table_values += (finished.number, time_ns, duration_ns, gap_ns)
+
+        self._open_step = Step(number, finished.end_ns)
+        self._mark_ns = time_ns
+        self._mark_ns_by_thread[thread] = time_ns
+        self._thread = thread
+        self.is_in_forward = False
+        return finished
+
+    def _take_timer(self, name: int, step: int, thread: int, end_ns: int, duration_ns: int) -> None:
+        start_ns = end_ns - duration_ns
+        if name not in WALL_CLOCK_TIMERS:
+            self.phases.totals[name][step] += duration_ns
+            timer = None if name == GC else self._name_of(name)
+            if timer == "validation":
+                self._open_step.add_span("validation", start_ns, end_ns)
+            elif timer == "checkpoint":
+                self._open_step.add_span("checkpoint", start_ns, end_ns)
+        elif name == NO_GRAD:
+            self._run.counts[NO_GRAD] += 1
+            self.has_run_without_gradients = True
+        elif name == SAVE:
+            # A save on another thread holds nothing up, but is a checkpoint all the same.
+            self._open_step.add_span("save", start_ns if thread == self._thread else end_ns, end_ns)
+        elif thread == self._thread:
+            self.restarts_workers |= name == EPOCH_WITH_NEW_WORKERS
+            self._begin_epoch(start_ns, end_ns)
+
+    def _begin_epoch(self, start_ns: int, end_ns: int) -> None:
+        """Take the time in which a DataLoader has made its iterator."""
+        events = self._run.events
+        if events and events[-1][0] == LOADER and self._latest_fetch[1] <= start_ns:
+            # The fetch that ended the last epoch also ended its workers.
+            self._open_step.add_span("first_batch", *self._latest_fetch)
+        self._open_step.add_span("first_batch", start_ns, end_ns)
+        self._run.add_event(EPOCH, start_ns, begins=True)
+        self._is_new_epoch = True
+
+    def _take_fetch(self, time_ns: int, begins: bool) -> None:
+        """Take the beginning or the end of the stepping thread's wait for a batch."""
+        self._run.add_event(LOADER, time_ns, begins)
+        if begins:
+            self._latest_fetch = (time_ns, time_ns)
+            return
+        start_ns = self._latest_fetch[0] or time_ns
+        self._latest_fetch = (start_ns, time_ns)
+        if self._is_new_epoch:
+            # Only what the first batch takes beyond a usual one is the cost of the new epoch.
+            self._is_new_epoch = False
+            self._open_step.add_span("first_batch", min(start_ns + self._usual_fetch_ns, time_ns), time_ns)
+        elif self._run.counts[LOADER] == 1:
+            self._usual_fetch_ns += (time_ns - start_ns - self._usual_fetch_ns) // _FETCH_AVERAGE_STEPS
+
+    def _end_run(self, ends_in_backward: bool) -> None:
+        self._open_step.passes = _longer(self._open_step.passes, self._run.passes(ends_in_backward))
+        self._run.clear()
+
+    def _take_finished_timers(self) -> dict[str, dict[int, int]]:
+        """Return the timers of the steps before the open one, by name and step."""
+        totals = self.phases.take_totals(before_step=self._open_step.number)
+        timers = {self._name_of(number): by_step for number, by_step in totals.items()}
         self.has_data_loader |= "loader" in timers
         # A loader that is given to `timed` is seen twice.
         for step, nanoseconds in timers.pop("loader", {}).items():
@@ -209,152 +328,204 @@ class StepLog:
             waits[step] = max(waits.get(step, 0), nanoseconds)
         return timers
 
-    def _own_durations(self, times: NDArray[np.int64], threads: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A step lasts from the same thread's step before. For a thread's first, another's is all there is."""
-        durations = []
-        if len(self._last_of_thread) > _MAX_THREADS:
-            self._last_of_thread.clear()
-        for before, at, thread in zip(times.tolist(), times[1:].tolist(), threads[1:].tolist(), strict=False):
-            durations.append(max(at - self._last_of_thread.get(thread, before), 0))
-            self._last_of_thread[thread] = at
-        return np.array(durations, np.int64)
+
+class PhaseTimers:
+    """Pairs the beginnings and the ends of phases on each thread, and adds up their times by step."""
+
+    def __init__(self, keeps_edges: bool) -> None:
+        self.totals: defaultdict[int, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+        """The time so far, by the number of the timer's name and then by step."""
+        self.edges: deque[Edge] = deque(maxlen=_MAX_EDGES)
+        """The latest edges. Only a job with several ranks needs them."""
+        self.has_timed_backward = False
+        self._keeps_edges = keeps_edges
+        self._stepping_threads: set[int] = set()
+        self._began_ns: dict[tuple[int, int], int] = {}
+        """When each open phase began, by its thread and its name."""
+        self._backward_depths: dict[int, int] = {}
+
+    def prepare(self, stepping_threads: set[int]) -> None:
+        """Get ready for more edges, among which these threads call step()."""
+        self._stepping_threads = stepping_threads
+        # Threads that end in the middle of a phase leave it open for good.
+        if len(self._began_ns) > _MAX_THREADS:
+            self._began_ns.clear()
+
+    def add_edge(self, kind: int, name: int, step: int, thread: int, time_ns: int, host_ns: int) -> None:
+        """Take an entry that is no timer. `host_ns` is 0 unless `time_ns` is a GPU's."""
+        # Activation checkpointing runs models and backward passes inside a backward pass. Those do not count again.
+        is_nested = thread in self._backward_depths
+        if name == BACKWARD:
+            depth = self._backward_depths.pop(thread, 0) + (1 if kind == PHASE_BEGINS else -1)
+            if depth > 0:
+                self._backward_depths[thread] = depth
+            else:
+                is_nested = False
+        if is_nested:
+            return
+        # A loader on another thread holds nothing up.
+        if name == LOADER and kind != STEP_BEGINS and thread not in self._stepping_threads:
+            return
+
+        if self._keeps_edges:
+            self.edges.append(Edge(host_ns or time_ns, time_ns, kind, name, step))
+        if kind == PHASE_BEGINS:
+            self._began_ns[thread, name] = time_ns
+            return
+        if kind == STEP_BEGINS:
+            return
+        start_ns = self._began_ns.pop((thread, name), None)
+        if start_ns is None:
+            return
+        self.totals[name][step] += time_ns - start_ns if time_ns > start_ns else 0
+        if name == BACKWARD:
+            self.has_timed_backward = True
+            # With a closure, forward and backward run inside the optimizer's step.
+            if (thread, OPTIMIZER) in self._began_ns:
+                self._began_ns[thread, OPTIMIZER] = time_ns
+
+    def take_totals(self, before_step: int) -> dict[int, dict[int, int]]:
+        """Remove and return the totals of the steps before that one."""
+        finished = {}
+        for name in list(self.totals):
+            by_step = dict(self.totals.pop(name))
+            open_steps = [step for step in by_step if step >= before_step]
+            for step in open_steps:
+                self.totals[name][step] = by_step.pop(step)
+            finished[name] = by_step
+        return finished
 
 
-Span = tuple[int, int]
-_COLUMNS_OF_STEP_PARTS = ("kind", "name", "step", "thread", "at", "value")
-_MAX_SPANS = 64
+class KeptStep(NamedTuple):
+    """One row of a `StepTable`, with what the monitor has made of it."""
 
-
-@dataclass(slots=True)
-class Passes:
-    """Batches and forward passes that no backward pass has followed."""
-
-    span: Span = (0, 0)
-    count: int = 0
-    without_gradients: int = 0
-
-
-@dataclass(slots=True)
-class StepParts:
-    number: int
-    began: int
-    end: int = 0
-    spans: dict[str, list[Span]] = field(default_factory=dict)
-    """Of `save`, `first_batch`, and a trainer's `validation` and `checkpoint`."""
-    passes: Passes | None = None
-    """The longest run of them."""
-
-    def add(self, name: str, start: int, end: int) -> None:
-        spans = self.spans.setdefault(name, [])
-        if len(spans) >= _MAX_SPANS:
-            earlier_start, earlier_end = spans.pop()
-            start -= earlier_end - earlier_start
-        spans.append((start, end))
-
-
-class StepCutter:
-    def __init__(self, job: JobDescription, name_of: Callable[[int], str]) -> None:
-        self.open = StepParts(job.first_step, job.began_ns)
-        self.restarts_workers = self.has_served = self.is_in_forward = False
-        """`has_served` says that the model has run without gradients."""
-        self._name_of, self._thread = name_of, job.thread
-        self._events: deque[tuple[int, int]] = deque(maxlen=4)
-        """The latest since the last backward pass or step, with when they began."""
-        self._counts, self._first_at, self._last_at = Counter[int](), 0, 0
-        self._fetch: Span = (0, 0)
-        self._usual_fetch_ns, self._is_new_epoch = 0, False
+    step: int
+    end_ns: int
+    duration_ns: int
+    gap_ns: int
+    timers: dict[str, int]
+    is_counted: bool
+    is_slow: bool
 
     @property
-    def has_begun_work(self) -> bool:
-        """Whether the open step has taken a batch or run the model."""
-        return bool(self._events or self.open.passes)
+    def began_ns(self) -> int:
+        return self.end_ns - self.duration_ns
 
-    def take(self, entries: Entries) -> Iterator[StepParts]:
-        """Yields the steps that have finished."""
-        for kind, name, step, thread, at, value in zip(
-            *(entries[column].tolist() for column in _COLUMNS_OF_STEP_PARTS), strict=True
-        ):
-            if kind == STEP_BEGINS:
-                self._end_run(is_trained_on=False)
-                finished, self._thread, self.is_in_forward = self.open, thread, False
-                finished.end = max(at, finished.began)
-                self.open = StepParts(step, finished.end)
-                yield finished
-            elif kind == TIMER:
-                if name != journal.GC:
-                    self._take_timer(name, thread, at - value, at)
-            elif name == FORWARD:
-                self.is_in_forward = kind == PHASE_BEGINS
-                self._note(name, at, begins=self.is_in_forward)
-            elif name == LOADER and thread == self._thread:
-                self._take_fetch(at, begins=kind == PHASE_BEGINS)
-            elif name == BACKWARD and kind == PHASE_BEGINS:
-                self._end_run(is_trained_on=True)
+    @property
+    def is_usual(self) -> bool:
+        return self.is_counted and not self.is_slow
 
-    def open_until(self, now: int) -> StepParts:
-        step = self.open
-        return StepParts(
-            step.number, step.began, max(now, step.began), step.spans, _longer(step.passes, self._run(False))
-        )
 
-    def _take_timer(self, name: int, thread: int, start: int, end: int) -> None:
-        if name == journal.NO_GRAD:
-            self._counts[name] += 1
-            self.has_served = True
-        elif name == journal.SAVE:
-            # A save on another thread holds nothing up, but is a checkpoint all the same.
-            self.open.add("save", start if thread == self._thread else end, end)
-        elif name in (journal.EPOCH, journal.EPOCH_WITH_NEW_WORKERS) and thread == self._thread:
-            self.restarts_workers |= name == journal.EPOCH_WITH_NEW_WORKERS
-            if self._events and self._events[-1][0] == LOADER and self._fetch[1] <= start:
-                self.open.add(
-                    "first_batch", *self._fetch
-                )  # The fetch that ended the last epoch also ended its workers.
-            self.open.add("first_batch", start, end)
-            self._note(journal.EPOCH, start, begins=True)
-            self._is_new_epoch = True
-        elif (timer := self._name_of(name)) in ("validation", "checkpoint"):
-            self.open.add(timer, start, end)
+class StepLog:
+    """The latest finished steps."""
 
-    def _take_fetch(self, at: int, begins: bool) -> None:
-        self._note(LOADER, at, begins)
-        start, end = self._fetch = (at, at) if begins else (self._fetch[0] or at, at)
-        if not begins and self._is_new_epoch:
-            self._is_new_epoch = False
-            self.open.add("first_batch", min(start + self._usual_fetch_ns, end), end)
-        elif not begins and self._counts[LOADER] == 1:
-            self._usual_fetch_ns += (end - start - self._usual_fetch_ns) // 4
+    def __init__(self, job: JobDescription) -> None:
+        self.kept: deque[KeptStep] = deque(maxlen=KEPT_STEPS)
+        self._job = job
 
-    def _note(self, name: int, at: int, begins: bool) -> None:
+    def keep(self, table: StepTable, is_counted: NDArray[np.bool_], is_slow: NDArray[np.bool_]) -> None:
+        arrays = (table.steps, table.ends, table.durations, table.gaps, is_counted, is_slow)
+        columns = [array[-KEPT_STEPS:].tolist() for array in arrays]
+        for step, end_ns, duration_ns, gap_ns, was_counted, was_slow in zip(*columns, strict=True):
+            timers = {name: by_step[step] for name, by_step in table.timers.items() if step in by_step}
+            self.kept.append(KeptStep(step, end_ns, duration_ns, gap_ns, timers, was_counted, was_slow))
+
+    def recent(self, count: int, where_by_step: dict[int, str], until_step: int | None = None) -> list[RecentStep]:
+        """Return the latest `count` steps up to `until_step`, as the record has them."""
+        steps = [kept for kept in self.kept if until_step is None or kept.step <= until_step]
+        recent = []
+        for kept in steps[-count:]:
+            timers = islice(kept.timers.items(), _MAX_TIMERS_OF_RECENT_STEP)
+            recent.append(
+                RecentStep(
+                    step=kept.step,
+                    at=round(self._job.unix_seconds(kept.began_ns), 3),
+                    duration_us=kept.duration_ns // 1000,
+                    timers={name: nanoseconds // 1000 for name, nanoseconds in timers},
+                    where=where_by_step.get(kept.step),
+                )
+            )
+        return recent
+
+    def figures(self) -> dict[str, float]:
+        """Return percentiles and throughput over the kept steps that count, or over all while none does."""
+        steps = [kept for kept in self.kept if kept.is_counted] or list(self.kept)
+        milliseconds_by_timer = defaultdict(list)
+        for kept in steps:
+            milliseconds_by_timer["step"].append(kept.duration_ns / 1e6)
+            for name, nanoseconds in kept.timers.items():
+                milliseconds_by_timer[name].append(nanoseconds / 1e6)
+
+        figures = {}
+        for name, milliseconds in milliseconds_by_timer.items():
+            milliseconds.sort()
+            for percent in PERCENTILES:
+                figures[f"{name}_ms/p{percent}"] = milliseconds[percent * len(milliseconds) // 100]
+        busy_ns = sum(kept.gap_ns for kept in steps)
+        if busy_ns:
+            figures |= throughput_figures(len(steps) / busy_ns * 1e9, self._job.monitor.samples_per_step)
+        return figures
+
+
+def throughput_figures(steps_per_second: float, samples_per_step: float | None) -> dict[str, float]:
+    """Return the throughput under the names that it has in `metrics()` and in TensorBoard."""
+    figures = {"throughput/steps_per_second": steps_per_second}
+    if samples_per_step:
+        figures["throughput/samples_per_second"] = steps_per_second * samples_per_step
+    return figures
+
+
+class _PassRun:
+    """The batches, forward passes and starts of epochs since the last backward pass or step."""
+
+    def __init__(self) -> None:
+        self.events: deque[tuple[int, int]] = deque(maxlen=len(_EVENTS_OF_A_BACKWARD_PASS) + 1)
+        """The name and the start of the latest: those that a backward pass may claim, and the one before."""
+        self.counts: defaultdict[int, int] = defaultdict(int)
+        self._first_ns = 0
+        self._last_ns = 0
+
+    def add_event(self, name: int, time_ns: int, begins: bool) -> None:
         if begins:
-            self._first_at = self._first_at or at
-            self._events.append((name, at))
-            self._counts[name] += 1
-        self._last_at = at
+            self._first_ns = self._first_ns or time_ns
+            self.events.append((name, time_ns))
+            self.counts[name] += 1
+        self._last_ns = time_ns
 
-    def _end_run(self, is_trained_on: bool) -> None:
-        if self._events:
-            self.open.passes = _longer(self.open.passes, self._run(is_trained_on))
-            self._events.clear()
-            self._counts.clear()
-            self._first_at = 0
+    def clear(self) -> None:
+        self.events.clear()
+        self.counts.clear()
+        self._first_ns = 0
 
-    def _run(self, is_trained_on: bool) -> Passes | None:
-        """Without the last batch and forward pass, if the backward pass is theirs."""
-        events, counts, end = list(self._events), self._counts, self._last_at
-        fetches, forwards = counts[LOADER], counts[FORWARD]
-        for name in (FORWARD, LOADER, journal.EPOCH) if is_trained_on else ():
-            if events and events[-1][0] == name:
-                end = events.pop()[1]
-                fetches, forwards = fetches - (name == LOADER), forwards - (name == FORWARD)
-        if (count := max(fetches, forwards)) <= 0:
+    def passes(self, ends_in_backward: bool) -> Passes | None:
+        """Return the run so far. If a backward pass ends it, the last batch and forward pass are left out."""
+        events = list(self.events)
+        end_ns = self._last_ns
+        fetches = self.counts[LOADER]
+        forwards = self.counts[FORWARD]
+        if ends_in_backward:
+            for name in _EVENTS_OF_A_BACKWARD_PASS:
+                if events and events[-1][0] == name:
+                    end_ns = events.pop()[1]
+                    if name == LOADER:
+                        fetches -= 1
+                    elif name == FORWARD:
+                        forwards -= 1
+        count = max(fetches, forwards)
+        if count <= 0:
             return None
         if count > 1 and events:
-            # The last one takes about as long as the others. What comes after that is something else.
-            each = (events[-1][1] - self._first_at) // (count - 1)
-            end = min(end, events[-1][1] + 2 * each) if is_trained_on else end + each
-        return Passes((self._first_at, end), count, counts[journal.NO_GRAD])
+            # The last pass takes about as long as the others. What comes after that is something else.
+            last_start_ns = events[-1][1]
+            pass_ns = (last_start_ns - self._first_ns) // (count - 1)
+            if ends_in_backward:
+                end_ns = min(end_ns, last_start_ns + _LAST_PASS_FACTOR * pass_ns)
+            else:
+                end_ns += pass_ns
+        return Passes((self._first_ns, end_ns), count, self.counts[NO_GRAD])
 
 
-def _longer(one: Passes | None, other: Passes | None) -> Passes | None:
-    return other if one is None or (other and other.count > one.count) else one
+def _longer(earlier: Passes | None, later: Passes | None) -> Passes | None:
+    if earlier is None or (later is not None and later.count > earlier.count):
+        return later
+    return earlier

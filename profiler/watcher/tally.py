@@ -1,87 +1,107 @@
-"""Add steps up into a monitor record of bounded size."""
+"""Add steps up into the histograms, the chart and the list of slow steps of a monitor record, all of bounded size."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
+from profiler.records.journal import OTHER_SPANS_NAME, SPAN_PREFIX
 from profiler.records.monitor_record import BUCKET_RATIO, Histogram, MonitorRecord, SlowStep, Stretch
 
+# These bound the record's size.
 MAX_TIMERS = 64
 MAX_STRETCHES = 512
 MAX_SLOW_STEPS = 100
-_OTHER_SPANS = "span/(other)"
 
 
 class Tally:
+    """Adds to a record, which may come from a watcher before this one."""
+
     def __init__(self, record: MonitorRecord) -> None:
         self.record = record
-        self._interval: dict[str, Histogram] = {}
-        self._stretch_steps = max((stretch.steps for stretch in record.stretches), default=1)
+        self._interval_timers: dict[str, Histogram] = {}
+        self._steps_per_stretch = max((stretch.steps for stretch in record.stretches), default=1)
 
     def add_durations(self, timer: str, microseconds: NDArray[np.float64]) -> None:
+        """Add durations to a timer's histogram. The user's spans beyond a limit share one."""
         if not len(microseconds):
             return
-        if timer.startswith("span/") and timer not in self.record.timers and len(self.record.timers) >= MAX_TIMERS:
-            timer = _OTHER_SPANS
-        counts = np.bincount((np.log(np.maximum(microseconds, 1)) / math.log(BUCKET_RATIO)).astype(np.int64))
-        buckets = np.flatnonzero(counts)
-        pairs = list(zip(buckets.tolist(), counts[buckets].tolist(), strict=True))
-        total, largest = float(microseconds.sum()), float(microseconds.max())
-        for timers in (self.record.timers, self._interval):
+        is_new_span = timer.startswith(SPAN_PREFIX) and timer not in self.record.timers
+        if is_new_span and len(self.record.timers) >= MAX_TIMERS:
+            timer = OTHER_SPANS_NAME
+
+        buckets = (np.log(np.maximum(microseconds, 1)) / math.log(BUCKET_RATIO)).astype(np.int64)
+        counts = np.bincount(buckets)
+        used_buckets = np.flatnonzero(counts)
+        bucket_counts = list(zip(used_buckets.tolist(), counts[used_buckets].tolist(), strict=True))
+        total = float(microseconds.sum())
+        largest = float(microseconds.max())
+        for timers in (self.record.timers, self._interval_timers):
             histogram = timers.setdefault(timer, Histogram())
             histogram.count += len(microseconds)
             histogram.total += total
             histogram.largest = max(histogram.largest, largest)
-            for bucket, count in pairs:
+            for bucket, count in bucket_counts:
                 histogram.buckets[bucket] = histogram.buckets.get(bucket, 0) + count
 
     def add_to_chart(
-        self, steps: NDArray[np.int64], microseconds: NDArray[np.float64], host: int | None, device: int | None
+        self,
+        steps: NDArray[np.int64],
+        microseconds: NDArray[np.float64],
+        host_bytes: int | None,
+        device_bytes: int | None,
     ) -> None:
-        """Points cover twice as many steps each time the chart is full."""
+        """Add steps to the chart of step times. Its points cover twice as many steps each time that it is full."""
         record = self.record
-        host = host or (record.stretches[-1].host_bytes if record.stretches else 0)
-        record.peak_host_bytes = max(record.peak_host_bytes, host)
-        if device is not None:
-            record.peak_device_bytes = max(record.peak_device_bytes or 0, device)
-        done = 0
-        while done < len(steps):
-            if not record.stretches or record.stretches[-1].steps >= self._stretch_steps:
-                if len(record.stretches) >= MAX_STRETCHES:
-                    self._halve_chart()
-                record.stretches.append(Stretch(int(steps[done]), 0, 0.0, 0.0, host, device))
-            last = record.stretches[-1]
-            part = microseconds[done : done + self._stretch_steps - last.steps].tolist()
-            last.steps += len(part)
-            last.total_us += sum(part)
-            last.max_us = max(last.max_us, *part)
-            last.host_bytes, last.device_bytes = host, device
-            done += len(part)
+        stretches = record.stretches
+        if not host_bytes:
+            host_bytes = stretches[-1].host_bytes if stretches else 0
+        record.peak_host_bytes = max(record.peak_host_bytes, host_bytes)
+        if device_bytes is not None:
+            record.peak_device_bytes = max(record.peak_device_bytes or 0, device_bytes)
 
-    def add_slow_step(self, slow: SlowStep) -> None:
-        kept = self.record.slow_steps
+        added = 0
+        while added < len(steps):
+            if not stretches or stretches[-1].steps >= self._steps_per_stretch:
+                if len(stretches) >= MAX_STRETCHES:
+                    self._halve_chart()
+                stretches.append(Stretch(int(steps[added]), 0, 0.0, 0.0, host_bytes, device_bytes))
+            stretch = stretches[-1]
+            room = self._steps_per_stretch - stretch.steps
+            durations = microseconds[added : added + room].tolist()
+            stretch.steps += len(durations)
+            stretch.total_us += sum(durations)
+            stretch.max_us = max(stretch.max_us, *durations)
+            stretch.host_bytes = host_bytes
+            stretch.device_bytes = device_bytes
+            added += len(durations)
+
+    def add_slow_step(self, slow_step: SlowStep) -> None:
+        """Count a slow step, and keep it if it is among the slowest."""
+        slow_steps = self.record.slow_steps
         self.record.slow_step_count += 1
-        kept.append(slow)
-        if len(kept) > MAX_SLOW_STEPS:
-            kept.remove(min(kept, key=lambda step: step.duration_us))
+        slow_steps.append(slow_step)
+        if len(slow_steps) > MAX_SLOW_STEPS:
+            slow_steps.remove(min(slow_steps, key=lambda step: step.duration_us))
 
     def take_interval(self) -> dict[str, Histogram]:
-        """The durations since the last call."""
-        interval, self._interval = self._interval, {}
-        return interval
+        """Return the durations that have been added since the last call."""
+        timers = self._interval_timers
+        self._interval_timers = {}
+        return timers
 
     def _halve_chart(self) -> None:
         stretches = self.record.stretches
-        stretches[:] = [
-            Stretch(
-                a.first_step,
-                a.steps + b.steps,
-                a.total_us + b.total_us,
-                max(a.max_us, b.max_us),
-                b.host_bytes,
-                b.device_bytes,
-            )
-            for a, b in zip(stretches[::2], stretches[1::2], strict=True)
-        ]
-        self._stretch_steps *= 2
+        stretches[:] = [_join(first, second) for first, second in zip(stretches[::2], stretches[1::2], strict=True)]
+        self._steps_per_stretch *= 2
+
+
+def _join(first: Stretch, second: Stretch) -> Stretch:
+    return Stretch(
+        first_step=first.first_step,
+        steps=first.steps + second.steps,
+        total_us=first.total_us + second.total_us,
+        max_us=max(first.max_us, second.max_us),
+        host_bytes=second.host_bytes,
+        device_bytes=second.device_bytes,
+    )

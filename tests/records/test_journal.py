@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cli
 
-from profiler.records.journal import ENTRIES, STEP_BEGINS, JournalReader, JournalWriter
+from profiler.records.journal import MAX_ENTRIES, STEP_BEGINS, JournalReader, JournalWriter
 from profiler.records.journal_notes import Namesakes
 
 
@@ -24,11 +24,11 @@ def write_steps(journal, steps):
 
 def test_each_entry_is_read_once_and_a_late_reader_gets_the_latest(journal):
     reader, size, written = JournalReader(journal), journal.path.stat().st_size, 0
-    for count in (0, 1, 511, 512, 513, 5000, ENTRIES - 1, ENTRIES):
+    for count in (0, 1, 511, 512, 513, 5000, MAX_ENTRIES - 1, MAX_ENTRIES):
         write_steps(journal, steps := range(written, written := written + count))
         assert reader.entries()["step"].tolist() == list(steps)
-    write_steps(journal, range(3 * ENTRIES))
-    assert reader.entries()["step"].tolist()[-ENTRIES // 2 :] == list(range(5 * ENTRIES // 2, 3 * ENTRIES))
+    write_steps(journal, range(3 * MAX_ENTRIES))
+    assert reader.entries()["step"].tolist()[-MAX_ENTRIES // 2 :] == list(range(5 * MAX_ENTRIES // 2, 3 * MAX_ENTRIES))
     assert (len(reader.entries()), journal.path.stat().st_size) == (0, size)
 
 

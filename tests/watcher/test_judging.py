@@ -148,11 +148,11 @@ def test_two_files_of_one_name_are_two_places():
 
 @pytest.mark.parametrize("jump", [-3600, -1, 1, 3600])
 def test_calls_keep_their_times_when_the_wall_clock_is_set(monkeypatch, jump):
-    clock, offset = arrivals.WallClock(0, 10**18), 10**18
+    clock, offset = arrivals.UnixClock(0, 10**18), 10**18
     monkeypatch.setattr(arrivals, "unix_offset_ns", lambda: offset)
     times, stamps = range(0, 10**10, 10**8), []
     for now in times:
         offset = 10**18 + jump * 10**9 * (now > 5 * 10**9)
         stamps.append((now + offset) / 1e9)
         clock.observe(now)
-    assert clock.monotonic(stamps, times[-1]) == pytest.approx(list(times), abs=1000)
+    assert clock.to_monotonic(stamps, times[-1]) == pytest.approx(list(times), abs=1000)

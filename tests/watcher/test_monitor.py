@@ -20,7 +20,7 @@ def slowdowns(durations, batch):
     judge, found, spikes = NormalPace(MonitorParam()), [], 0
     for start in range(0, len(durations), batch):
         part = durations[start : start + batch].astype(np.int64)
-        spikes += int((part > (judge.threshold or np.inf)).sum())
+        spikes += int((part > (judge.slow_ns or np.inf)).sum())
         found += [start] * bool(judge.observe(part))
     return found, spikes
 

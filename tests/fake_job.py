@@ -28,6 +28,7 @@ TRAIN = Location("/project/train.py", 10, "train")
 
 
 def describe_job(**changes):
+    """Return the description of a monitored job with one rank, with those fields changed."""
     fields = {
         "run": "run",
         "rank": 0,
@@ -45,49 +46,68 @@ def describe_job(**changes):
         "monitor": MonitorParam(enable=True),
         "monitor_folder": "out/monitor/run/rank00000",
     }
-    return JobDescription(**fields | changes)
+    fields.update(changes)
+    return JobDescription(**fields)
 
 
 class FakeJob(Process):
+    """Writes the journal as a job would, and is also the process that the watcher looks at."""
+
     def __init__(self, job=None, **monitor):
-        described = describe_job(monitor=MonitorParam(enable=True, **monitor), **job or {})
-        self.journal = JournalWriter(Path(f"{described.run}-{described.rank}.journal"), described)
-        self.now = described.began_ns
+        """`job` has changes to the job's description, and the keywords are options of the monitor."""
+        description = describe_job(monitor=MonitorParam(enable=True, **monitor), **(job or {}))
+        self.journal = JournalWriter(Path(f"{description.run}-{description.rank}.journal"), description)
+        self.now = description.began_ns
+        self.messages = []
+        """All that the watcher has sent."""
+        self.stack = [MAIN, TRAIN]
         self.stack_below = []
-        self.messages, self.stack, self.stacks_from_outside = [], [MAIN, TRAIN], {}
-        self.runs_python, self.suspended, self.died = True, False, None
-        self._look_at = self.now
+        """The frames that the one given to `spend` calls."""
+        self.stacks_from_outside = {}
+        """What py-spy would read."""
+        self.runs_python = True
+        """False stands for native code that holds the GIL, so that the job gives no samples and no answers."""
+        self.suspended = False
+        self.died = None
+        """The reason, once the job has been killed."""
+        self._next_look_ns = self.now
         self.start_watcher()
 
     def start_watcher(self):
         self.watcher = Watcher(self.journal, self, self._receive)
 
     def spend(self, seconds, frame=TRAIN, is_watched=True):
-        """In that frame. It is sampled, and the watcher looks, as the time passes."""
-        self.stack, end = [MAIN, frame, *self.stack_below], self.now + round(seconds * 1e9)
-        while self.now < end:
-            part = min(end - self.now, int(LOOK_SECONDS * 1e9))
-            self.now += part
-            if self.runs_python and not self.suspended and is_watched:
-                self.journal.add_note(self._sample(part))
-            if is_watched and self.now >= self._look_at:
-                self._look_at = self.now + self.watcher.look(self.now) * 1e9
+        """Let time pass in that frame. Meanwhile the job is sampled, and the watcher looks at it."""
+        self.stack = [MAIN, frame, *self.stack_below]
+        end_ns = self.now + round(seconds * 1e9)
+        while self.now < end_ns:
+            elapsed_ns = min(end_ns - self.now, int(LOOK_SECONDS * 1e9))
+            self.now += elapsed_ns
+            if not is_watched:
+                continue
+            if self.runs_python and not self.suspended:
+                self.journal.add_note(self._sample(elapsed_ns))
+            if self.now >= self._next_look_ns:
+                self._next_look_ns = self.now + self.watcher.look(self.now) * 1e9
 
     def step(self):
         words = self.journal.words
-        words[STEP_BEGAN], words[STEP] = self.now, words[STEP] + 1
+        words[STEP_BEGAN] = self.now
+        words[STEP] += 1
         self.journal.write(STEP_BEGINS, 0, words[STEP], THREAD, self.now, 0)
 
     def train(self, steps, seconds=0.1):
         for _ in range(steps):
-            self.spend(seconds), self.step()
+            self.spend(seconds)
+            self.step()
 
     def report_status(self):
-        words = self.journal.words
-        StatusFile(self.journal.description()).report(CaptureState("idle", {}, None), words[STEP], None)
+        """Write the rank's status, which a watcher only does on a thread of its own."""
+        status_file = StatusFile(self.journal.description())
+        status_file.report(CaptureState("idle", {}, None), self.journal.words[STEP], None)
 
     def end(self):
-        """Returns the run, as analysis has it."""
+        """Stop the job, and return the run as analysis has it."""
         self.stop()
         return analyse("out").runs[0]
 
@@ -98,10 +118,13 @@ class FakeJob(Process):
         self.watcher.finish()
 
     def events(self):
-        return [(one.kind, one.step) for one in self.messages if isinstance(one, News)]
+        """Return the kind and the step of each event that `on_event` would have had."""
+        return [(message.kind, message.step) for message in self.messages if isinstance(message, News)]
 
     def death(self, now):
-        return self.died and Ended(self.died, now, was_killed=True, ending="killed")
+        if self.died:
+            return Ended(self.died, now, was_killed=True, ending="killed")
+        return None
 
     def is_suspended(self):
         return self.suspended
@@ -109,8 +132,8 @@ class FakeJob(Process):
     def stacks(self):
         return self.stacks_from_outside
 
-    def _sample(self, weight):
-        return StackSample(self.journal.words[STEP], self.now, weight, weight, pack(self.stack), False)
+    def _sample(self, weight_ns):
+        return StackSample(self.journal.words[STEP], self.now, weight_ns, weight_ns, pack(self.stack), False)
 
     def _receive(self, message):
         self.messages.append(message)

@@ -5,6 +5,7 @@ A rank's step is a list of actions. Each is a generator, which yields for as lon
 
 import time
 from collections import Counter, defaultdict
+from itertools import zip_longest
 
 from fake_job import MAIN, THREAD, TRAIN, FakeJob
 from msgspec.structs import replace
@@ -16,26 +17,30 @@ from profiler.records.journal import STEP
 from profiler.records.journal_notes import Collectives, LogLine, Question
 from profiler.records.monitor_record import Call, message_call
 
+# A call takes this long to make, and its data this long to arrive once all members have come.
 CALL_SECONDS = 0.00002
 TRANSFER_SECONDS = 0.0005
+# Each step begins with this much work on every rank.
+COMMON_WORK_SECONDS = 0.01
 IN_TORCH = Location("/env/site-packages/torch/distributed/distributed_c10d.py", 3000, "all_reduce")
 IN_A_QUEUE = Location("/env/lib/python3.11/queue.py", 171, "get")
 
 
 class FakeRank(FakeJob):
+    """One rank. Its actions are `work`, `wait_for_a_request`, `collective` and `message`."""
+
     def __init__(self, rank, world_size, began_ns, arrivals, monitor):
         self.rank = rank
-        self._everyone = tuple(range(world_size))
+        self._all_ranks = tuple(range(world_size))
         self._arrivals = arrivals
         """For each call, when its members came. All ranks share it."""
-        self._turns = Counter()
+        self._calls_by_group = Counter()
         self._recorded = []
         self._messages = []
         self._waits = []
         folder = f"out/monitor/run/rank{rank:05d}"
-        super().__init__(
-            {"rank": rank, "world_size": world_size, "began_ns": began_ns, "monitor_folder": folder}, **monitor
-        )
+        job = {"rank": rank, "world_size": world_size, "began_ns": began_ns, "monitor_folder": folder}
+        super().__init__(job, **monitor)
 
     def work(self, function, seconds, holds_the_gil=False):
         frame = Location("/project/data.py", 11, function)
@@ -50,43 +55,52 @@ class FakeRank(FakeJob):
         yield from ()
 
     def collective(self, members=None, group="default", operation="all_reduce", meanwhile=()):
-        """With `meanwhile`, it is begun first, and only waited for after those actions."""
-        members = members or self._everyone
-        if self.rank in members:
-            self._turns[group] += 1
-            at = self.journal.description().unix_seconds(self.now)
-            call = Call(at, group, group, format_ranks(members), self._turns[group], operation, "", is_pending=True)
-            self._recorded.append(call)
-            yield from self._meet(call, len(members), meanwhile)
+        """Call a collective. With `meanwhile`, it is begun first, and only waited for after those actions."""
+        members = members or self._all_ranks
+        if self.rank not in members:
+            return
+        self._calls_by_group[group] += 1
+        number = self._calls_by_group[group]
+        unix_seconds = self.journal.description().unix_seconds(self.now)
+        call = Call(unix_seconds, group, group, format_ranks(members), number, operation, "", is_pending=True)
+        self._recorded.append(call)
+        yield from self._meet(call, len(members), meanwhile)
 
     def message(self, sender, receiver):
-        if self.rank in (sender, receiver):
-            operation, peer = ("send", receiver) if self.rank == sender else ("recv", sender)
-            call = message_call(self.now / 1e9, "0", "0", operation, self.rank, peer, is_pending=True)
-            self._turns[call.group] += 1
-            self._messages.append(call)
-            yield from self._meet(call, 2)
+        """Send or receive, if this rank is one of the two."""
+        if self.rank == sender:
+            call = message_call(self.now / 1e9, "0", "0", "send", self.rank, receiver, is_pending=True)
+        elif self.rank == receiver:
+            call = message_call(self.now / 1e9, "0", "0", "recv", self.rank, sender, is_pending=True)
+        else:
+            return
+        self._calls_by_group[call.group] += 1
+        self._messages.append(call)
+        yield from self._meet(call, member_count=2)
 
     def stop(self):
         self._receive(Question("standing"))
         super().stop()
 
     def log(self):
+        """Return what the watcher has had the rank log."""
         return "\n".join(message.text for message in self.messages if isinstance(message, LogLine))
 
     def _meet(self, call, member_count, meanwhile=()):
-        arrivals = self._arrivals[call.group, self._turns[call.group]]
+        """Yield until all members have made the call, and then move this rank's clock to the end of it."""
+        arrivals = self._arrivals[call.group, self._calls_by_group[call.group]]
         arrivals.append(self.now)
         self._spend_in(IN_TORCH, CALL_SECONDS)
         for action in meanwhile:
             yield from action
         while len(arrivals) < member_count:
             yield
-        began = self.now
-        self._spend_in(IN_TORCH, max(max(arrivals) - began, 0) / 1e9 + TRANSFER_SECONDS)
+        began_ns = self.now
+        wait_ns = max(max(arrivals) - began_ns, 0)
+        self._spend_in(IN_TORCH, wait_ns / 1e9 + TRANSFER_SECONDS)
         # Python sees no wait for a collective that was begun earlier, as with torch's functional ones.
         if not meanwhile:
-            self._waits.append((began, self.now))
+            self._waits.append((began_ns, self.now))
         call.is_pending = False
 
     def _spend_in(self, frame, seconds):
@@ -113,7 +127,7 @@ class FakeRank(FakeJob):
 
 
 def monitored(actions_of, steps=60, world_size=3, **monitor):
-    """`actions_of(rank, step)` follow 10 ms of other work. Returns the run as analysis has it, and the ranks' logs."""
+    """Run a job whose steps have `actions_of(rank, step)`. Return the run as analysis has it, and the ranks' logs."""
     monitor = {"hang_seconds": 2, "max_captures": 0, "ignore_steps": 2, **monitor}
     arrivals = defaultdict(list)
     began_ns = time.monotonic_ns()
@@ -121,14 +135,14 @@ def monitored(actions_of, steps=60, world_size=3, **monitor):
 
     def program(rank):
         for step in range(steps):
-            rank.spend(0.01)
+            rank.spend(COMMON_WORK_SECONDS)
             for action in actions_of(rank, step):
                 yield from action
             rank.step()
 
-    running = list(map(program, ranks))
-    while running:
-        running = [program for program in running if next(program, "ended") != "ended"]
+    # The ranks take turns. Each runs until it has to wait for a peer.
+    for _ in zip_longest(*map(program, ranks)):
+        pass
     for rank in ranks:
         rank.stop()
     return analyse("out").runs[0], "\n".join(rank.log() for rank in ranks)

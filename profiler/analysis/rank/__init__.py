@@ -1,1 +1,1 @@
-"""What one rank's trace shows."""
+"""Analysis of one rank's trace. Start reading at `summarise.py`, which calls every other module here."""

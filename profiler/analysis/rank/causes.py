@@ -1,171 +1,230 @@
-"""
-What the samples say of the trace's gaps: another thread was at work, or a DataLoader was starting.
+"""Give every moment of a rank's steps one cause.
 
-Give every moment of a rank's steps one cause.
-
-Without a device that is what the host is doing. With one, it is what the device is doing, and while the device idles,
-what keeps the host from feeding it.
+Without a GPU, the cause is what the host is doing. With one, it is what the GPU is doing, and while the GPU idles, what
+keeps the host from feeding it. Causes claim their time in a fixed order, and a moment goes to the first that claims it.
+Later passes move time to a finer cause, or to `unknown` where the trace cannot be trusted. `analysis/causes.py` lists
+the causes' names.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.activity import LONG_STRETCH_NS, Activity, sorted_by_start
 from profiler.analysis.rank.host_time import HostTime
-from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.intervals import Intervals, has_any_between, last_at_or_before
 from profiler.analysis.rank.locator import Sampled
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.thresholds import LONG_STRETCH_NS, UNSEEN_DEVICE_SHARE
-from profiler.records.capture_notes import BusyThread
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS
 
-# A device takes up to this long between two kernels that are both in its queue.
+# A GPU takes up to this long between two kernels that are both in its queue.
 _TURNAROUND_NS = 20_000
+# A call into the runtime that takes longer than this was held up by the GPU, and was not just issuing work.
+_HELD_UP_CALL_NS = 5 * _TURNAROUND_NS
+# A gap on the host that ends this close to the end of a long kernel was a wait for that kernel.
+_KERNEL_END_SLACK_NS = 5 * _TURNAROUND_NS
+# So was a gap that ends within one in this many parts of its own length from the moment when the GPU runs out of work.
+_GAP_END_SLACK_PARTS = 50
+# The user is warned if the GPU idles with launched work for more than this share of the steps.
+_STALLED_WARNING_SHARE = 0.1
+# Reading a scalar from the host's memory takes microseconds. With this share of the time in it, a GPU is at work.
+_UNSEEN_DEVICE_SHARE = 0.05
+# The user is warned of a reason for unknown time once it accounts for either this much time or this share of the steps.
+_UNKNOWN_WARNING_NS = 10 * LONG_STRETCH_NS
+_UNKNOWN_WARNING_SHARE = 0.02
+# A thread that has no core looks much like one that waits for the GIL. The wait must be this many times that time.
+_MIN_GIL_WAIT_TO_STARVED = 2
+# The thread that steps stood idle between two samples if it used a core for less than this share of that time.
+_IDLE_CPU_SHARE = 0.5
+# Waits for a model on another thread count as unknown, with a warning, from this share of the steps.
+_UNRECORDED_MODEL_SHARE = 0.1
 
 
 @dataclass
 class Causes:
-    """The sets do not overlap, and together they cover the measured steps."""
+    """The time of each cause. The sets do not overlap, and together they cover the measured steps."""
 
     unclaimed: Intervals
     times: dict[str, Intervals] = field(default_factory=dict)
     issuing_ns: int = 0
+    """On a GPU: the host's time for issuing the steps' work."""
     hidden_ns: dict[str, int] = field(default_factory=dict)
+    """On a GPU: the host's other time by cause, whether the GPU was busy meanwhile or not."""
     warnings: list[str] = field(default_factory=list)
-
-    def claim(self, cause: str, time: Intervals) -> None:
-        if len(time.start) and (taken := time & self.unclaimed).total:
-            self.unclaimed -= taken
-            self.times[cause] = self.of(cause) | taken
-
-    def move(self, time: Intervals, source: str, target: str) -> None:
-        if len(time.start) and (moved := time & self.of(source)).total:
-            self.times[source], self.times[target] = self.of(source) - moved, self.of(target) | moved
 
     def of(self, cause: str) -> Intervals:
         return self.times.get(cause, Intervals.none())
 
+    def claim(self, cause: str, time: Intervals) -> None:
+        """Give the cause the part of `time` that no other cause has claimed yet."""
+        if not len(time.start):
+            return
+        claimed = time & self.unclaimed
+        if claimed.total:
+            self.unclaimed -= claimed
+            self.times[cause] = self.of(cause) | claimed
 
-def find_causes(activity: Activity, windows: StepWindows, host: HostTime, works_alone: bool) -> Causes:
-    """`works_alone` says that samples show no other thread at work."""
+    def move(self, time: Intervals, source: str, target: str) -> None:
+        """Give the cause `target` the part of `time` that the cause `source` has."""
+        if not len(time.start):
+            return
+        moved = time & self.of(source)
+        if moved.total:
+            self.times[source] = self.of(source) - moved
+            self.times[target] = self.of(target) | moved
+
+
+def find_causes(trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool) -> Causes:
+    """Split the steps' time among the causes. `works_alone` says that samples show no other thread at work."""
     causes = Causes(Intervals.covering(windows.own_start, windows.own_end))
-    specific = {
-        "gc_pause": activity.garbage_collection,
+    specific_causes = {
+        "gc_pause": trace.garbage_collection,
         "recompile": host.compiling,
-        "startup": activity.host_time(host.startup_calls) | host.one_off[0],
-        "allocator": activity.host_time(host.allocator_calls),
-        "data_loading": activity.data_wait,
+        "startup": trace.host_time(host.startup_calls) | host.one_off,
+        "allocator": trace.host_time(host.allocator_calls),
+        "data_loading": trace.data_wait,
     }
     explained = host.in_communication
-    for time in specific.values():
+    for time in specific_causes.values():
         explained |= time
-    long_gaps = host.long_gaps(explained) | host.python_inside_operators
-    if activity.has_device:
-        _claim_device_time(causes, activity, host, long_gaps)
-    for cause, time in specific.items():
+    python = host.long_gaps(explained) | host.python_inside_operators
+
+    if trace.has_device:
+        _claim_device_time(causes, trace, host, python)
+    for cause, time in specific_causes.items():
         causes.claim(cause, time)
     causes.claim("communication", host.in_communication)
-    causes.claim("host_sync", activity.host_time(host.blocking_calls))
-    causes.claim("copies", host.copying[0])
-    causes.claim("host_compute" if activity.has_device else "compute", host.computing)
-    causes.claim("python", long_gaps)
+    causes.claim("host_sync", trace.host_time(host.blocking_calls))
+    causes.claim("copies", host.copying)
+    causes.claim("host_compute" if trace.has_device else "compute", host.computing)
+    causes.claim("python", python)
     causes.claim("small_ops", causes.unclaimed)
-    _doubt_what_is_missing(causes, activity, windows, host, works_alone)
-    if activity.has_device:
-        _charge_lost_lead(causes, activity, host)
-        _doubt_first_wait(causes, activity, host)
+
+    _mark_untraced_time_unknown(causes, trace, windows, host, works_alone)
+    if trace.has_device:
+        _charge_lost_lead_to_syncs(causes, trace, host)
+        _mark_first_wait_unknown(causes, trace, host)
     else:
-        _doubt_unseen_device(causes, windows, host)
+        _mark_unseen_device_unknown(causes, windows, host)
     return causes
 
 
-def _claim_device_time(causes: Causes, activity: Activity, host: HostTime, long_gaps: Intervals) -> None:
-    table, rows, steps_ns = activity.table, activity.device_rows, causes.unclaimed.total
-    is_linked = activity.launch >= 0
-    launched = table.start[rows]
-    launched[is_linked] = np.minimum(table.end(activity.host.rows[activity.launch[is_linked]]), launched[is_linked])
+def explain_gaps(causes: Causes, sampled: Sampled, measured: Intervals, starved_share: float) -> None:
+    """Use the samples to explain the trace's gaps: another thread was at work, or a DataLoader was starting.
 
-    def queued(is_chosen: np.ndarray) -> Intervals:
-        return Intervals.covering(launched[is_chosen], table.start[rows[is_chosen]])
+    `starved_share` is the part of the capture in which the thread was ready to run but had no core.
+    """
+    _move_gil_waits(causes, sampled, measured, starved_share)
+    _mark_unrecorded_model_unknown(causes, sampled, measured)
+    # Torch marks each fetch, but not the start of an epoch, in which it makes the workers.
+    _move_sampled_python(causes, sampled, sampled.names.starts_or_ends_workers, "data_loading")
+    # The profiler's own time is nothing that the user could fix.
+    _move_sampled_python(causes, sampled, sampled.names.is_in_our_step, "unknown")
 
-    calls = np.flatnonzero((activity.host.kind == Kind.RUNTIME) & activity.on_program_thread)
-    held_up = np.append(host.blocking_calls, calls[activity.host.duration[calls] > 5 * _TURNAROUND_NS])
-    issuing = causes.unclaimed - long_gaps - activity.host_time(held_up) - host.in_communication
-    # What a fix may take away is kept apart.
-    apart = {
-        "python": _without_device_waits(activity, long_gaps & causes.unclaimed),
-        "data_loading": activity.data_wait,
-        "gc_pause": activity.garbage_collection,
+
+# The time of a GPU.
+
+
+def _claim_device_time(causes: Causes, trace: Activity, host: HostTime, python: Intervals) -> None:
+    """Claim the time in which the GPU works or has work waiting, and note what the host did during all steps."""
+    steps = causes.unclaimed
+    calls = np.flatnonzero((trace.host.kind == Kind.RUNTIME) & trace.on_program_thread)
+    held_up_calls = np.append(host.blocking_calls, calls[trace.host.duration[calls] > _HELD_UP_CALL_NS])
+    issuing = steps - python - trace.host_time(held_up_calls) - host.in_communication
+    causes.issuing_ns = (issuing - trace.data_wait - trace.garbage_collection - host.one_off).total
+    # What a fix may take away is counted apart from the time for issuing.
+    removable = {
+        "python": _without_device_waits(trace, python & steps),
+        "data_loading": trace.data_wait,
+        "gc_pause": trace.garbage_collection,
     }
-    causes.issuing_ns = (issuing - activity.data_wait - activity.garbage_collection - host.one_off[0]).total
-    causes.hidden_ns = {cause: (time & causes.unclaimed).total for cause, time in apart.items()}
-    causes.claim("compute", activity.device_compute)
-    # While the host has yet to launch what comes next, a collective holds nothing up.
-    communicating = Intervals.of(table, rows[activity.is_device_communication])
+    causes.hidden_ns = {cause: (time & steps).total for cause, time in removable.items()}
+
+    is_linked = trace.launch >= 0
+    start = trace.table.start[trace.device_rows]
+    queued_since = start.copy()
+    queued_since[is_linked] = np.minimum(trace.table.end(trace.host.rows[trace.launch[is_linked]]), start[is_linked])
+
+    causes.claim("compute", trace.device_compute)
+    communicating = trace.time_on_device(trace.is_device_communication)
     if len(communicating.start):
-        causes.claim("communication", communicating - (issuing - queued(activity.is_device_compute)))
-    causes.claim("copies", Intervals.of(table, rows[activity.is_device_copy]))
+        # While the host has yet to launch what comes next, a collective holds nothing up.
+        compute_queued = Intervals.covering(queued_since[trace.is_device_compute], start[trace.is_device_compute])
+        causes.claim("communication", communicating - (issuing - compute_queued))
+    causes.claim("copies", trace.time_on_device(trace.is_device_copy))
+
     # The host is not to blame for idle time while launched work is waiting.
-    stalled = queued(is_linked) - activity.device_busy
-    is_short = stalled.end - stalled.start <= _TURNAROUND_NS
-    # On a device that was idle at the launch, a short wait is the launch's own latency.
-    causes.claim("compute", stalled.where(is_short & (~activity.device_busy).has_start(stalled.start)))
+    stalled = Intervals.covering(queued_since[is_linked], start[is_linked]) - trace.device_busy
+    is_short = stalled.lengths <= _TURNAROUND_NS
+    # On a GPU that was idle at the launch, a short wait is the launch's own latency, and is left to the host.
+    follows_work = (~trace.device_busy).has_start(stalled.start)
+    causes.claim("compute", stalled.where(is_short & follows_work))
     # On Ascend a launch first waits for a thread of the host, which is part of issuing it.
-    is_issuing = table.meta("", "hostQueuesLaunches", bool)
-    causes.claim("small_ops" if is_issuing else "unknown", stalled.where(~is_short))
-    if causes.of("unknown").total > 0.1 * steps_ns:
+    causes.claim("small_ops" if trace.host_queues_launches else "unknown", stalled.where(~is_short))
+    if causes.of("unknown").total > _STALLED_WARNING_SHARE * steps.total:
         causes.warnings.append(
             "Its device stands idle while launched work is waiting, which is counted as unknown. It may be running "
             "work that the trace does not show, such as a graph's kernels or another process's."
         )
 
 
-def _without_device_waits(activity: Activity, gaps: Intervals) -> Intervals:
-    """A host that goes on just as the device's work ends was waiting for it, in a call that the trace does not show."""
-    rows = activity.device_rows[activity.table.duration[activity.device_rows] >= LONG_STRETCH_NS]
-    ends, slack = activity.table.end(rows), 5 * _TURNAROUND_NS
-    ends_with_a_kernel = Intervals.covering(ends - slack, ends + slack).holds(gaps.end)
-    idle_from, wide = activity.device_busy.end, (gaps.end - gaps.start) // 50
-    ends_with_all = np.searchsorted(idle_from, gaps.end + wide) > np.searchsorted(idle_from, gaps.end - wide)
-    return gaps.where(~(ends_with_a_kernel | ends_with_all))
+def _without_device_waits(trace: Activity, gaps: Intervals) -> Intervals:
+    """Return the host's gaps without those that end just as the GPU's work does.
+
+    In those the host was waiting for the GPU, in a call that the trace does not show.
+    """
+    long_events = trace.device_rows[trace.table.duration[trace.device_rows] >= LONG_STRETCH_NS]
+    ends = trace.table.end(long_events)
+    near_an_end = Intervals.covering(ends - _KERNEL_END_SLACK_NS, ends + _KERNEL_END_SLACK_NS)
+    slack = gaps.lengths // _GAP_END_SLACK_PARTS
+    ends_with_all_work = has_any_between(trace.device_busy.end, gaps.end - slack, gaps.end + slack)
+    return gaps.where(~(near_an_end.holds(gaps.end) | ends_with_all_work))
 
 
-def _charge_lost_lead(causes: Causes, activity: Activity, host: HostTime) -> None:
-    """Had it not waited for the device, the host would be that far ahead, and would have hidden that much idle time."""
-    rows = activity.host.rows[host.blocking_calls]
-    rows = rows[np.argsort(activity.table.start[rows], kind="stable")]
-    start, end = activity.table.start[rows], activity.table.end(rows)
-    lead = activity.device_compute.within(start, end)
-    start, end, lead = start[lead > 0], end[lead > 0], lead[lead > 0]
+def _charge_lost_lead_to_syncs(causes: Causes, trace: Activity, host: HostTime) -> None:
+    """Count the idle time that follows a blocking call as `host_sync`, up to the length of its wait.
+
+    Had it not waited for the GPU, the host would be that far ahead, and would have hidden that much idle time.
+    """
+    table = trace.table
+    rows = sorted_by_start(table, trace.host.rows[host.blocking_calls])
+    lead = trace.device_compute.within(table.start[rows], table.end(rows))
+    rows = rows[lead > 0]
+    lead = lead[lead > 0]
     if not len(lead):
         return
+    end = table.end(rows)
     python = causes.of("python")
     # A stretch of Python that the lead would not have covered is a trouble of its own.
-    lead_before = lead[np.maximum(np.searchsorted(end, python.start, "right") - 1, 0)]
-    covered = python.where(python.end - python.start <= lead_before)
-    until = np.minimum((causes.of("small_ops") | covered).time_after(end, lead), np.append(start[1:], MAX_TIME_NS))
-    lost = Intervals.covering(end, np.maximum(until, end))
+    covered_python = python.where(python.lengths <= lead[last_at_or_before(end, python.start)])
+    lead_used_up = (causes.of("small_ops") | covered_python).time_after(end, lead)
+    next_call = np.append(table.start[rows[1:]], MAX_TIME_NS)
+    lost = Intervals.covering(end, np.maximum(np.minimum(lead_used_up, next_call), end))
     causes.move(lost, "small_ops", "host_sync")
-    causes.move(lost & covered, "python", "host_sync")
+    causes.move(lost & covered_python, "python", "host_sync")
 
 
-def _doubt_first_wait(causes: Causes, activity: Activity, host: HostTime) -> None:
-    """A call that blocks before the trace's first device event waits for kernels from before the capture."""
-    first = activity.table.start[activity.device_rows].min()
-    causes.move(
-        activity.host_time(host.blocking_calls) & Intervals(first[None] * 0, first[None]), "host_sync", "unknown"
-    )
+# Time that the trace cannot explain.
 
 
-def _doubt_unseen_device(causes: Causes, windows: StepWindows, host: HostTime) -> None:
-    """Torch records no kernel of some devices, such as Apple's. An operator's time is then only that of issuing it."""
+def _mark_first_wait_unknown(causes: Causes, trace: Activity, host: HostTime) -> None:
+    """Count blocking before the first device event as unknown, since it waits for kernels from before the capture."""
+    first_start = trace.table.start[trace.device_rows].min()
+    before_device = Intervals(np.zeros(1, np.int64), np.array([first_start]))
+    causes.move(trace.host_time(host.blocking_calls) & before_device, "host_sync", "unknown")
+
+
+def _mark_unseen_device_unknown(causes: Causes, windows: StepWindows, host: HostTime) -> None:
+    """Count the operators' time as unknown if they run on a GPU whose kernels torch does not record, such as Apple's.
+
+    An operator's time is then only that of issuing it.
+    """
     share = (host.reading_scalars & windows.measured).total / max(windows.measured.total, 1)
-    if share >= UNSEEN_DEVICE_SHARE:
+    if share >= _UNSEEN_DEVICE_SHARE:
         for cause in ("compute", "copies", "small_ops"):
             causes.move(causes.of(cause), cause, "unknown")
         causes.warnings.append(
@@ -174,106 +233,135 @@ def _doubt_unseen_device(causes: Causes, windows: StepWindows, host: HostTime) -
         )
 
 
-def _idle_edges(activity: Activity, windows: StepWindows) -> Intervals:
-    """In another tool's trace, the profiler's own start and stop look like Python before and after all work."""
-    table, host = activity.table, activity.host
-    rows = host.rows[activity.on_program_thread & ~activity.host_named(classify.is_synchronize_call)]
-    if table.meta("stepProfiler", "run", str) or not len(rows):
+def _mark_untraced_time_unknown(
+    causes: Causes, trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool
+) -> None:
+    """Count time that shows no work as unknown, wherever the trace would not have shown the work."""
+    measured = windows.measured
+    min_warned_ns = min(_UNKNOWN_WARNING_NS, _UNKNOWN_WARNING_SHARE * measured.total)
+    for reason, time in _untraced_time(trace, windows, host, works_alone):
+        unknown_before = (causes.of("unknown") & measured).total
+        for cause in ("python", "small_ops", "host_sync"):
+            causes.move(time, cause, "unknown")
+        moved_ns = (causes.of("unknown") & measured).total - unknown_before
+        if moved_ns >= min_warned_ns > 0:
+            causes.warnings.append(f"{moved_ns / measured.total:.0%} of its time is unknown, since {reason}.")
+
+
+def _untraced_time(
+    trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool
+) -> Iterator[tuple[str, Intervals]]:
+    """Yield each reason why the trace may not show work, with the time that it applies to."""
+    table = trace.table
+    steps = Intervals(windows.own_start, windows.own_end)
+    yield "events are missing from the trace", steps if table.is_damaged else host.with_missing_events
+
+    if trace.has_device or not works_alone:
+        is_empty = (~host.between_operators | trace.data_wait).within(windows.start, windows.end) == 0
+        reason = "the trace shows no work of the host there. It may be on a thread that was not recorded"
+        yield reason, steps.where(is_empty)
+
+    yield "it lies at the capture's edge, and may be the profiler's own start or stop", _idle_edges(trace, windows)
+
+    is_backward = trace.host_named(classify.is_backward)
+    if not (is_backward & (trace.host.kind == Kind.OPERATOR)).any():
+        yield "the thread that runs its backward pass was not recorded", trace.host_time(is_backward)
+
+    yield "kernels were launched that the trace does not hold", _time_of_lost_kernels(trace)
+
+    unlinked = trace.device_rows[trace.launch < 0]
+    if len(unlinked):
+        idle = ~trace.device_busy
+        before_unlinked = idle.where(np.isin(idle.end, table.start[unlinked]))
+        yield "the trace does not show what launched some kernels", before_unlinked
+
+
+def _idle_edges(trace: Activity, windows: StepWindows) -> Intervals:
+    """Return the time before and after all work in another tool's trace, where its start and stop look like Python."""
+    table = trace.table
+    rows = trace.host.rows[trace.on_program_thread & ~trace.host_named(classify.is_synchronize_call)]
+    if trace.notes.run or not len(rows):
         return Intervals.none()
     if not windows.numbers or windows.found_by:
-        return ~Intervals(table.start[rows].min()[None], table.end(rows).max()[None])
+        return ~Intervals(np.array([table.start[rows].min()]), np.array([table.end(rows).max()]))
+    # With step marks, it is as much of the pause at the last step's end as no other step has.
     ends = np.sort(table.end(rows))
-    pauses = windows.end - ends[np.maximum(np.searchsorted(ends, windows.end, "right") - 1, 0)]
-    if len(pauses) < 2 or pauses[-1] <= pauses[:-1].max():
+    pauses = windows.end - ends[last_at_or_before(ends, windows.end)]
+    if len(pauses) < 2:
         return Intervals.none()
-    return Intervals(windows.end[-1:] - pauses[-1] + pauses[:-1].max(), windows.end[-1:])
+    excess = pauses[-1] - pauses[:-1].max()
+    if excess <= 0:
+        return Intervals.none()
+    return Intervals(windows.end[-1:] - excess, windows.end[-1:])
 
 
-def _doubt_what_is_missing(
-    causes: Causes, activity: Activity, windows: StepWindows, host: HostTime, works_alone: bool
-) -> None:
-    """Time that shows no work is only the program's if the trace would have shown the work."""
-    table, steps = activity.table, Intervals(windows.own_start, windows.own_end)
-    doubts = {"events are missing from the trace": steps if table.is_damaged else host.with_missing_events}
-    is_empty = (~host.between_operators | activity.data_wait).within(windows.start, windows.end) == 0
-    doubts["the trace shows no work of the host there. It may be on a thread that was not recorded"] = steps.where(
-        is_empty & (activity.has_device or not works_alone)
-    )
-    doubts["it lies at the capture's edge, and may be the profiler's own start or stop"] = _idle_edges(
-        activity, windows
-    )
-    is_backward = activity.host_named(classify.is_backward)
-    if not (is_backward & (activity.host.kind == Kind.OPERATOR)).any():
-        doubts["the thread that runs its backward pass was not recorded"] = activity.host_time(is_backward)
-    launches = np.flatnonzero(activity.host_named(classify.is_launch_call) & (activity.host.kind == Kind.RUNTIME))
-    is_lost = np.bincount(activity.launch + 1, minlength=len(activity.host) + 1)[launches + 1] == 0
-    if is_lost.any():
-        since = table.start[activity.host.rows[launches[is_lost]]]
-        # Such a kernel may have run at any time before one that was launched after it.
-        order = np.argsort(activity.issued, kind="stable")
-        ran = np.append(table.start[activity.device_rows[order]], MAX_TIME_NS)
-        lost = Intervals.covering(since, np.maximum(ran[np.searchsorted(activity.issued[order], since)], since))
-        doubts["kernels were launched that the trace does not hold"] = lost
-    if activity.has_device and (activity.launch < 0).any():
-        idle = ~activity.device_busy
-        doubts["the trace does not show what launched some kernels"] = idle.where(
-            np.isin(idle.end, table.start[activity.device_rows[activity.launch < 0]])
-        )
-    for reason, time in doubts.items():
-        before = (causes.of("unknown") & windows.measured).total
-        for cause in ("python", "small_ops", "host_sync") if len(time.start) else ():
-            causes.move(time, cause, "unknown")
-        doubted = (causes.of("unknown") & windows.measured).total - before
-        if doubted >= min(LONG_STRETCH_NS * 10, 0.02 * windows.measured.total) > 0:
-            causes.warnings.append(f"{doubted / windows.measured.total:.0%} of its time is unknown, since {reason}.")
+def _time_of_lost_kernels(trace: Activity) -> Intervals:
+    """Return the time in which kernels may have run whose launch is in the trace while they are not."""
+    launches = np.flatnonzero(trace.host_named(classify.is_launch_call) & (trace.host.kind == Kind.RUNTIME))
+    has_event = trace.host.mask_of(trace.launch[trace.launch >= 0])
+    launch_times = trace.host_start(launches[~has_event[launches]])
+    if not len(launch_times):
+        return Intervals.none()
+    # Such a kernel may have run at any time before one that was launched after it.
+    order = np.argsort(trace.launch_time, kind="stable")
+    starts = np.append(trace.table.start[trace.device_rows[order]], MAX_TIME_NS)
+    next_start = starts[np.searchsorted(trace.launch_time[order], launch_times)]
+    return Intervals.covering(launch_times, np.maximum(next_start, launch_times))
 
 
-_WORTH_A_WARNING = 0.1
+# What the samples add.
 
 
-def explain_gaps(causes: Causes, sampled: Sampled, measured: Intervals, starved_share: float) -> None:
-    busy = sampled.samples.busy_threads
-    held = [one for one in busy if one.held_up_ns > 0]
-    amounts = np.array([min(one.held_up_ns, measured.total) for one in held], np.int64)
-    # A thread that has no core looks much like one that waits for the lock.
-    if amounts.sum() > 2 * starved_share * measured.total:
-        numbers, gaps = [one.sample for one in held], causes.of("python") | causes.of("small_ops")
-        since = sampled.since[numbers]
-        lost = Intervals.covering(since, np.minimum(gaps.time_after(since, amounts), sampled.at[numbers]))
-        causes.move(lost, "python", "contention")
-        causes.move(lost, "small_ops", "contention")
-    _doubt_unrecorded_work(causes, sampled, measured, [one for one in busy if sampled.names.runs_torch(one.stack)])
-    # Torch marks each fetch, but not the start of an epoch, in which it makes the workers.
-    _move_python(causes, sampled, sampled.names.starts_or_ends_workers, "data_loading")
-    # The profiler's own time is nothing that the user could fix.
-    _move_python(causes, sampled, sampled.names.is_in_our_step, "unknown")
+def _move_gil_waits(causes: Causes, sampled: Sampled, measured: Intervals, starved_share: float) -> None:
+    """Count the time in which another thread held the GIL as `contention`."""
+    holders = [thread for thread in sampled.samples.busy_threads if thread.held_up_ns > 0]
+    waited_ns = np.array([min(thread.held_up_ns, measured.total) for thread in holders], np.int64)
+    if waited_ns.sum() <= _MIN_GIL_WAIT_TO_STARVED * starved_share * measured.total:
+        return
+    samples = [thread.sample for thread in holders]
+    gaps = causes.of("python") | causes.of("small_ops")
+    since = sampled.since[samples]
+    waits = Intervals.covering(since, np.minimum(gaps.time_after(since, waited_ns), sampled.at[samples]))
+    causes.move(waits, "python", "contention")
+    causes.move(waits, "small_ops", "contention")
 
 
-def _move_python(causes: Causes, sampled: Sampled, is_chosen: Callable[[int], bool], cause: str) -> None:
-    stacks = list(filter(is_chosen, set(sampled.samples.stack)))
-    chosen = np.isin(sampled.stack, stacks) & causes.of("python").holds(sampled.at)
-    # With the sample's own moment, or the Python that is left would be placed by that sample.
-    causes.move(Intervals.covering(sampled.since[chosen], sampled.at[chosen] + 1), "python", cause)
+def _mark_unrecorded_model_unknown(causes: Causes, sampled: Sampled, measured: Intervals) -> None:
+    """Count the waits for a model that runs on another thread as unknown.
 
-
-def _doubt_unrecorded_work(causes: Causes, sampled: Sampled, measured: Intervals, running: list[BusyThread]) -> None:
-    """Wherever the recorded thread once stood idle while a model ran elsewhere, it is taken to be waiting for that.
-
-    So may it be in any gap that no sample fell into.
+    On any line where the recorded thread once stood idle while a model ran elsewhere, it is taken to be waiting for
+    that. So may it be in any gap that no sample fell into.
     """
-    lengths = (sampled.at - sampled.since).tolist()
-    running = [one for one in running if 2 * one.stepping_cpu_ns < lengths[one.sample]]
-    waited_at = sampled.at[np.isin(sampled.stack, sampled.stack[[one.sample for one in running]])]
+    sample_lengths = (sampled.at - sampled.since).tolist()
+    model_threads = []
+    for thread in sampled.samples.busy_threads:
+        stood_idle = thread.stepping_cpu_ns < _IDLE_CPU_SHARE * sample_lengths[thread.sample]
+        if stood_idle and sampled.names.runs_torch(thread.stack):
+            model_threads.append(thread)
+    if not model_threads:
+        return
+    waiting_stacks = sampled.stack[[thread.sample for thread in model_threads]]
+    waiting_times = sampled.at[np.isin(sampled.stack, waiting_stacks)]
     gaps = causes.of("python") | causes.of("contention") | causes.of("unknown")
-    waits = gaps.where(np.searchsorted(waited_at, gaps.end) > np.searchsorted(waited_at, gaps.start))
-    if running and (waits & measured).total >= _WORTH_A_WARNING * measured.total:
-        waits |= gaps.where(np.searchsorted(sampled.at, gaps.end) == np.searchsorted(sampled.at, gaps.start))
-        causes.move(waits, "python", "unknown")
-        causes.move(waits, "contention", "unknown")
-        name, stack = Counter((one.name, one.stack) for one in running).most_common(1)[0][0]
-        spot = sampled.names.spot(stack)
-        causes.warnings.append(
-            f"A model runs on the thread {name}{f', at {spot.where}' if spot else ''}, whose operators are not in the "
-            "trace, so that time is unknown. Torch records only the thread that begins a capture. Call start() and "
-            "step() on the thread that runs the model."
-        )
+    waits = gaps.where(has_any_between(waiting_times, gaps.start, gaps.end))
+    if (waits & measured).total < _UNRECORDED_MODEL_SHARE * measured.total:
+        return
+    waits |= gaps.where(~has_any_between(sampled.at, gaps.start, gaps.end))
+    causes.move(waits, "python", "unknown")
+    causes.move(waits, "contention", "unknown")
+
+    name, stack = Counter((thread.name, thread.stack) for thread in model_threads).most_common(1)[0][0]
+    spot = sampled.names.spot(stack)
+    place = f", at {spot.where}" if spot else ""
+    causes.warnings.append(
+        f"A model runs on the thread {name}{place}, whose operators are not in the "
+        "trace, so that time is unknown. Torch records only the thread that begins a capture. Call start() and "
+        "step() on the thread that runs the model."
+    )
+
+
+def _move_sampled_python(causes: Causes, sampled: Sampled, stack_test: Callable[[int], bool], cause: str) -> None:
+    """Move the Python time before each sample whose stack passes the test to another cause."""
+    is_chosen = sampled.with_stack(stack_test) & causes.of("python").holds(sampled.at)
+    # The sample's own moment is included, or the Python that is left would be placed by that sample.
+    causes.move(Intervals.covering(sampled.since[is_chosen], sampled.at[is_chosen] + 1), "python", cause)

@@ -1,233 +1,361 @@
-"""
-For each cause: how long it went on, hidden or not, how often, and the name that has most of it.
+"""Gather what findings say about each cause, apart from its share of the step.
 
-For each cause, the places in the code that have its time.
+That is its symptom (how long it went on, hidden or not, how often, and the name that has most of it), the places in the
+code that have its time, and for `data_loading` the reason why the rank waits for its DataLoader.
 """
 
 from collections import Counter, defaultdict
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from profiler.analysis.causes import ON_DEVICE
-from profiler.analysis.rank.activity import Activity, costliest_event, typical_event
+from profiler.analysis.rank.activity import SMALL_WORK_NS, Activity, costliest_event
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
-from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.intervals import Intervals, last_at_or_before
 from profiler.analysis.rank.locator import NOWHERE, Locator, Sampled
 from profiler.analysis.rank.nesting import on_axis
-from profiler.analysis.rank.phases import Loops, optimizer_time, python_roles
+from profiler.analysis.rank.phases import Loops, PythonRole, optimizer_time, python_roles
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import Place, Symptom
-from profiler.analysis.thresholds import SMALL_WORK_NS
+from profiler.analysis.rank_summary import Event, LoaderTrouble, Place, Symptom
 from profiler.records.capture_notes import NO_STACK
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Ints
 
-_PROBES = 400
-_MAX_PLACES, _MAX_LINES = 8, 3
+# Without samples, a cause's time is looked at in this many evenly spread moments.
+_PROBE_COUNT = 400
+# A summary keeps this many places for each cause, and this many lines for each place.
+_MAX_PLACES = 8
+_MAX_LINES = 3
+# A cause with less than this share of the steps gets no places.
 _MIN_SHARE_OF_STEP = 0.005
 # A sample stands for at most this many times its own interval, so that one cannot speak for a whole cause.
-_MAX_SCALE = 2.0
-# When, at which spot, and for how many nanoseconds.
-Probes = tuple[Ints, Ints, Ints]
+_MAX_SAMPLE_SCALE = 2.0
+
+# One batch is to blame for the wait for a DataLoader if it has this share of the wait.
+_ONE_BATCH_SHARE = 0.7
+# It takes this many steps to tell one slow sample from a single worker that is always too slow.
+_MIN_STEPS_FOR_A_PATTERN = 3
+# If less than this share of the other workers is busy during a wait, more workers would not shorten it.
+_MIN_BUSY_WORKER_SHARE = 0.5
+
+
+# Symptoms.
+
+
+def find_symptoms(
+    trace: Activity, measured: Intervals, host: HostTime, causes: Causes, sampled: Sampled, loops: Loops
+) -> dict[str, Symptom]:
+    """Return the symptom of each cause that has any time. Those of the computation are found in `computation/`."""
+    table = trace.table
+    host_rows = trace.host.rows
+
+    def symptom(rows: Ints, time: Intervals | None = None, named_by: Ints | None = None) -> Symptom:
+        """Describe these events. By default the time is theirs, and the culprit is the costliest of them."""
+        if time is None:
+            time = Intervals.of(table, rows)
+        if named_by is None:
+            named_by = rows
+        time_us = (time & measured).total / 1e3
+        is_measured = measured.within(table.start[rows], table.end(rows) + 1) > 0
+        if not is_measured.any():
+            return Symptom(time_us)
+        event = costliest_event(table, named_by[is_measured], table.duration[rows[is_measured]])
+        return Symptom(time_us, int(is_measured.sum()), event.name, event=event)
+
+    compilations = trace.host.outermost(trace.host_named(classify.is_frame_compilation))
+    startups = np.append(host.startup_calls, host.one_off_operators)
+    copies = np.append(trace.device_rows[trace.is_device_copy], host_rows[host.copying_operators])
+    symptoms = {
+        "data_loading": symptom(host_rows[_innermost_data_waits(trace)], trace.data_wait),
+        "gc_pause": symptom(np.flatnonzero(table.of_kind(Kind.GC))),
+        "recompile": symptom(host_rows[compilations], host.compiling),
+        "startup": symptom(host_rows[startups], causes.of("startup")),
+        "looped_ops": _loop_symptom(trace, loops, measured),
+        "allocator": symptom(host_rows[host.allocator_calls]),
+        "host_sync": symptom(host_rows[host.blocking_calls], named_by=host_rows[trace.callers(host.blocking_calls)]),
+        "copies": symptom(copies),
+        "small_ops": _small_ops_symptom(trace, loops, measured, causes.of("small_ops") & measured),
+        "host_compute": symptom(host_rows[host.computing_operators], causes.of("host_compute")),
+        "python": _python_symptom(trace, causes.of("python") & measured),
+        "contention": _contention_symptom(sampled, causes.of("contention") & measured),
+    }
+    return {cause: symptoms[cause] for cause in symptoms if symptoms[cause].time_us}
+
+
+def _innermost_data_waits(trace: Activity) -> Ints:
+    """Return the waits for data that hold no other. A loader's own range says more than ours around it."""
+    is_wait = trace.host_named(classify.is_data_wait)
+    parents = trace.host.parent[is_wait]
+    is_wait[parents[parents >= 0]] = False
+    return np.flatnonzero(is_wait)
+
+
+def _loop_symptom(trace: Activity, loops: Loops, measured: Intervals) -> Symptom:
+    """Name loops by the operator that picks an element if they go through a tensor, and else by the most frequent."""
+    table = trace.table
+    rows = trace.host.rows[loops.operators]
+    rows = rows[measured.holds(table.start[rows])]
+    if not len(rows):
+        return Symptom()
+    counts = np.bincount(table.name[rows], minlength=len(table.names))
+    indexing_counts = np.where(table.name_flags(classify.is_indexing), counts, 0)
+    if indexing_counts.any():
+        counts = indexing_counts
+    event = _typical_event(table, rows, int(counts.argmax()))
+    return Symptom((loops.time & measured).total / 1e3, len(rows), event.name, event=event)
+
+
+def _small_ops_symptom(trace: Activity, loops: Loops, measured: Intervals, time: Intervals) -> Symptom:
+    """Count the operators outside loops and the optimizer, and name the most frequent. On a GPU each kernel counts."""
+    table = trace.table
+    if trace.has_device:
+        rows = trace.device_rows[trace.is_device_compute]
+        is_measured = measured.holds(table.start[rows])
+        callers = trace.callers(trace.launching_operator[trace.is_device_compute])
+        rows[callers >= 0] = trace.host.rows[callers[callers >= 0]]
+    else:
+        rows = trace.host.rows[trace.top_operators]
+        is_measured = measured.holds(table.start[rows])
+    rows = rows[is_measured]
+    rows = rows[~(optimizer_time(trace) | loops.time).holds(table.start[rows])]
+    if not len(rows):
+        return Symptom(time.total / 1e3)
+    event = _typical_event(table, rows, int(np.bincount(table.name[rows]).argmax()))
+    return Symptom(time.total / 1e3, len(rows), event.name, event=event)
+
+
+def _typical_event(table: EventTable, rows: Ints, name: int) -> Event:
+    """Return the middle one of the rows with this name, to stand for many calls that are each small."""
+    rows = rows[table.name[rows] == name]
+    return Event(table.names[name], float(table.start[rows[len(rows) // 2]] / 1e3))
+
+
+def _python_symptom(trace: Activity, python: Intervals) -> Symptom:
+    """Name the longest stretch of Python by the range around it, or else by the operator that comes next."""
+    if not len(python.start):
+        return Symptom()
+    host = trace.host
+    names = trace.table.names
+    time_us = python.total / 1e3
+    count = len(python.start)
+    longest = int(python.lengths.argmax())
+    middle = (python.start[longest] + python.end[longest]) // 2
+    around = host.enclosing(on_axis(trace.program_lanes, np.full(len(trace.program_lanes), middle)))
+    around = around[around >= 0]
+    if len(around):
+        return Symptom(time_us, count, names[host.name[around[0]]], "inside")
+    starts = trace.host_start(trace.top_operators)
+    is_later = starts >= python.end[longest]
+    if is_later.any():
+        following = trace.top_operators[is_later][starts[is_later].argmin()]
+        return Symptom(time_us, count, names[host.name[following]], "before")
+    return Symptom(time_us, count)
+
+
+def _contention_symptom(sampled: Sampled, time: Intervals) -> Symptom:
+    """Name the thread that held the GIL for longest."""
+    held_ns = Counter[str]()
+    for thread in sampled.samples.busy_threads:
+        held_ns[thread.name] += thread.held_up_ns
+    return Symptom(time.total / 1e3, len(time.start), max(held_ns, key=held_ns.__getitem__, default=""))
+
+
+# Places.
+
+
+class _Probes(NamedTuple):
+    """Moments in one cause's time, each with its spot in the code and the nanoseconds that it stands for."""
+
+    times: Ints
+    spots: Ints
+    weights: Ints
+    are_samples: bool = False
 
 
 def find_places(
-    activity: Activity,
+    trace: Activity,
     windows: StepWindows,
     host: HostTime,
     times: dict[str, Intervals],
     sampled: Sampled,
     locator: Locator,
 ) -> dict[str, list[Place]]:
+    """Return for each cause in `times` the places in the code that have its time, largest first."""
+    measured = windows.measured
     places = {}
-    for cause, whole in times.items():
-        time = whole & windows.measured
-        if cause == "unknown" or time.total < max(_MIN_SHARE_OF_STEP * windows.measured.total, 1):
+    for cause, whole_time in times.items():
+        time = whole_time & measured
+        if cause == "unknown" or time.total < max(_MIN_SHARE_OF_STEP * measured.total, 1):
             continue
-        looked_at = _what_to_change(activity, host, cause, time) & windows.measured
-        if activity.has_device and cause in ON_DEVICE:
-            probes, is_sampled = _at_launches(activity, locator, time), False
-        elif not (is_sampled := len((probes := _from_samples(cause, sampled, locator, looked_at))[0]) > 0):
-            moments, weight = _spread_over(looked_at)
-            probes = moments, locator.of_moments(moments), weight
-        scale = min(time.total / max(probes[2].sum(), 1), _MAX_SCALE)
-        roles = python_roles(activity, time) if cause == "python" else {}
-        if found := _by_function(locator, windows, probes, scale, is_sampled, roles):
-            places[cause] = found
+        if trace.has_device and cause in ON_DEVICE:
+            probes = _probes_at_launches(trace, locator, time)
+        else:
+            in_culprit = _time_in_code_to_change(trace, host, cause, time) & measured
+            probes = _probes_from_samples(cause, sampled, locator, in_culprit)
+            if not len(probes.times):
+                moments, weights = _spread_over(in_culprit)
+                probes = _Probes(moments, locator.of_moments(moments), weights)
+        scale = min(time.total / max(probes.weights.sum(), 1), _MAX_SAMPLE_SCALE)
+        roles = python_roles(trace, time) if cause == "python" else {}
+        largest = _largest_places(locator, windows, probes._replace(weights=probes.weights * scale), roles)
+        if largest:
+            places[cause] = largest
     return places
 
 
-def _what_to_change(activity: Activity, host: HostTime, cause: str, time: Intervals) -> Intervals:
-    """The device idles after a blocking call, and a loop's backward pass runs long after the loop."""
+def _time_in_code_to_change(trace: Activity, host: HostTime, cause: str, time: Intervals) -> Intervals:
+    """Return when the host ran the code that brings a cause about, which is not always when the time is lost."""
     if cause == "host_sync":
-        return activity.host_time(host.blocking_calls)
+        # The GPU idles after a blocking call.
+        return trace.host_time(host.blocking_calls)
     if cause == "looped_ops":
-        return time - activity.host_time(activity.host_named(classify.is_backward), bridge=SMALL_WORK_NS)
+        # A loop's backward pass runs long after the loop.
+        return time - trace.time_named(classify.is_backward, bridge=SMALL_WORK_NS)
     return time
 
 
 def _spread_over(time: Intervals) -> tuple[Ints, Ints]:
+    """Return moments in the middle of equal parts of the time, and the length of each part."""
     if not time.total:
         return time.start[:0], time.start[:0]
-    amounts = ((np.arange(_PROBES) + 0.5) / _PROBES * time.total).astype(np.int64)
-    return time.time_after(np.full(_PROBES, time.start[0]), amounts), np.full(_PROBES, time.total / _PROBES)
+    offsets = ((np.arange(_PROBE_COUNT) + 0.5) / _PROBE_COUNT * time.total).astype(np.int64)
+    moments = time.time_after(np.full(_PROBE_COUNT, time.start[0]), offsets)
+    return moments, np.full(_PROBE_COUNT, time.total / _PROBE_COUNT)
 
 
-def _from_samples(cause: str, sampled: Sampled, locator: Locator, time: Intervals) -> Probes:
-    stack, weight = sampled.stack.copy(), sampled.weight * time.holds(sampled.at)
+def _probes_from_samples(cause: str, sampled: Sampled, locator: Locator, time: Intervals) -> _Probes:
+    """Return the samples in that time. In a wait for another thread or a worker, that one's stack counts."""
+    stacks = sampled.stack.copy()
+    weights = sampled.weight * time.holds(sampled.at)
     if cause == "gc_pause":
         # No sample can be taken during a collection. The next finds the thread still on the line that set it off.
-        weight = time.within(sampled.since, sampled.at)
+        weights = time.within(sampled.since, sampled.at)
     elif cause == "contention":
-        weight = time.within(sampled.since, sampled.at)
-        for busy in sampled.samples.busy_threads:
-            stack[busy.sample] = busy.stack
+        weights = time.within(sampled.since, sampled.at)
+        for thread in sampled.samples.busy_threads:
+            stacks[thread.sample] = thread.stack
     elif cause == "data_loading":
         for wait in sampled.samples.loader_waits:
             if wait.stack != NO_STACK:
-                stack[wait.sample] = wait.stack
-    return sampled.at[weight > 0], locator.of_stacks(stack[weight > 0]), weight[weight > 0]
+                stacks[wait.sample] = wait.stack
+    is_used = weights > 0
+    return _Probes(sampled.at[is_used], locator.of_stacks(stacks[is_used]), weights[is_used], are_samples=True)
 
 
-def _at_launches(activity: Activity, locator: Locator, time: Intervals) -> Probes:
-    """A device's time is placed where its work was launched."""
-    table, (moments, weight) = activity.table, _spread_over(time)
-    start, end = table.start[activity.device_rows], table.end(activity.device_rows)
+def _probes_at_launches(trace: Activity, locator: Locator, time: Intervals) -> _Probes:
+    """Return probes of a GPU's time, each placed where the work that was running had been launched."""
+    moments, weights = _spread_over(time)
+    start = trace.table.start[trace.device_rows]
     order = np.argsort(start, kind="stable")
-    latest = np.maximum(np.searchsorted(start[order], moments, "right") - 1, 0)
-    # Where the latest to start has ended, one on another stream is still running.
-    reach = np.maximum.accumulate(end[order])
-    longest = np.minimum(np.searchsorted(reach, moments), len(order) - 1)
-    launch = activity.launch[order[np.where(end[order[latest]] >= moments, latest, longest)]]
+    end = trace.table.end(trace.device_rows)[order]
+    latest = last_at_or_before(start[order], moments)
+    # Where the latest event to start has ended, one on another stream is still running.
+    still_running = np.minimum(np.searchsorted(np.maximum.accumulate(end), moments), len(order) - 1)
+    launch = trace.launch[order[np.where(end[latest] >= moments, latest, still_running)]]
     spots = np.full(len(moments), NOWHERE)
     spots[launch >= 0] = locator.of_calls(launch[launch >= 0])
-    return moments, spots, weight
+    return _Probes(moments, spots, weights)
 
 
-def _by_function(
-    locator: Locator, windows: StepWindows, probes: Probes, scale: float, is_sampled: bool, roles: dict[str, Intervals]
+def _largest_places(
+    locator: Locator, windows: StepWindows, probes: _Probes, roles: dict[PythonRole, Intervals]
 ) -> list[Place]:
-    moments, spots, weight = probes
-    count = int(windows.complete.sum())
-    step = np.minimum(np.searchsorted(windows.own_end, moments), count - 1)
-    members = defaultdict(list)
-    for at, spot in enumerate(spots.tolist()):
+    """Add the probes up by function."""
+    probes_by_function = defaultdict(list)
+    for index, spot in enumerate(probes.spots.tolist()):
         if spot != NOWHERE:
-            members[locator.spots[spot].function].append(at)
+            probes_by_function[locator.spots[spot].function].append(index)
     places = []
-    for function, own in members.items():
-        times, by_line = weight[own] * scale / 1e3, Counter[str]()
-        by_spot = np.bincount(spots[own], times / count)
-        for spot in np.flatnonzero(by_spot).tolist():
-            by_line[locator.spots[spot].where] += by_spot[spot]
-        lines = [(where, round(float(time), 3)) for where, time in by_line.most_common(_MAX_LINES)]
-        callers = locator.spots[int(by_spot.argmax())].callers
-        by_step = np.bincount(step[own], times, count)
-        mean, least = round(float(by_step.mean()), 3), round(float(by_step.min()), 3)
-        role = next((name for name, time in roles.items() if 2 * time.holds(moments[own]).sum() > len(own)), None)
-        if lines:
-            places.append(Place(lines[0][0], function, mean, least, list(callers), lines, len(own) * is_sampled, role))
-    return sorted(places, key=lambda place: -place.time_us)[:_MAX_PLACES]
+    for indexes in probes_by_function.values():
+        in_function = _Probes(probes.times[indexes], probes.spots[indexes], probes.weights[indexes], probes.are_samples)
+        if place := _describe_place(locator, windows, in_function, roles):
+            places.append(place)
+    places.sort(key=lambda place: -place.time_us)
+    return places[:_MAX_PLACES]
 
 
-def gather_evidence(
-    activity: Activity,
-    measured: Intervals,
-    host: HostTime,
-    causes: Causes,
-    sampled: Sampled,
-    loops: Loops,
-) -> dict[str, Symptom]:
-    table, tree = activity.table, activity.host
-
-    def symptom(rows: Ints, time: Intervals | None = None, named_by: Ints | None = None) -> Symptom:
-        inside = measured.within(table.start[rows], table.end(rows) + 1) > 0
-        total = ((time or Intervals.of(table, rows)) & measured).total
-        if not inside.any():
-            return Symptom(total / 1e3)
-        event = costliest_event(table, (rows if named_by is None else named_by)[inside], table.duration[rows[inside]])
-        return Symptom(total / 1e3, int(inside.sum()), event.name, event=event)
-
-    def calls(nodes: Ints) -> Symptom:
-        return symptom(tree.rows[nodes], named_by=tree.rows[activity.callers(nodes)])
-
-    is_wait = activity.host_named(classify.is_data_wait)
-    # A loader's own range says more than ours around it.
-    parents = tree.parent[is_wait]
-    is_wait[parents[parents >= 0]] = False
-    waits = np.flatnonzero(is_wait)
-    issued = (
-        activity.device_rows[activity.is_device_compute] if activity.has_device else tree.rows[activity.top_operators]
+def _describe_place(
+    locator: Locator, windows: StepWindows, probes: _Probes, roles: dict[PythonRole, Intervals]
+) -> Place | None:
+    """Return the place that these probes of one function make, or None if they have no time."""
+    step_count = windows.measured_count
+    weights_us = probes.weights / 1e3
+    spot_us = np.bincount(probes.spots, weights_us / step_count)
+    spots = np.flatnonzero(spot_us).tolist()
+    if not spots:
+        return None
+    # One line has several spots if it is reached through different callers.
+    line_us = Counter[str]()
+    location_of_line = {}
+    for spot in spots:
+        line_us[locator.spots[spot].where] += spot_us[spot]
+    for spot in sorted(spots, key=spot_us.__getitem__):
+        location_of_line[locator.spots[spot].where] = locator.spots[spot].location
+    lines = [(where, round(float(time_us), 3)) for where, time_us in line_us.most_common(_MAX_LINES)]
+    costliest_line = lines[0][0]
+    costliest_spot = locator.spots[int(spot_us.argmax())]
+    steps = np.minimum(np.searchsorted(windows.own_end, probes.times), step_count - 1)
+    step_us = np.bincount(steps, weights_us, step_count)
+    return Place(
+        where=costliest_line,
+        function=costliest_spot.function,
+        time_us=round(float(step_us.mean()), 3),
+        least_us=round(float(step_us.min()), 3),
+        callers=list(costliest_spot.callers),
+        lines=lines,
+        samples=len(probes.times) if probes.are_samples else 0,
+        role=_role_of_most(probes.times, roles),
+        location=location_of_line[costliest_line],
     )
-    is_measured, issuers = measured.holds(table.start[issued]), issued.copy()
-    if activity.has_device:
-        callers = activity.callers(activity.launching_operator[activity.is_device_compute])
-        issuers[callers >= 0] = tree.rows[callers[callers >= 0]]
-    issued = issuers[is_measured]
-    issued = issued[~(optimizer_time(activity) | loops.time).holds(table.start[issued])]
-    copies = np.append(activity.device_rows[activity.is_device_copy], tree.rows[host.copying[1]])
-    symptoms = {
-        "data_loading": symptom(tree.rows[waits], activity.data_wait),
-        "gc_pause": symptom(np.flatnonzero(table.of_kind(Kind.GC))),
-        "recompile": symptom(
-            tree.rows[tree.outermost(activity.host_named(classify.is_frame_compilation))], host.compiling
-        ),
-        "startup": symptom(tree.rows[np.append(host.startup_calls, host.one_off[1])], causes.of("startup")),
-        "looped_ops": _loops(activity, loops, measured),
-        "allocator": symptom(tree.rows[host.allocator_calls]),
-        "host_sync": calls(host.blocking_calls),
-        "copies": symptom(copies),
-        "small_ops": _most_frequent(table, issued, (causes.of("small_ops") & measured).total),
-        "host_compute": symptom(tree.rows[host.computing_operators], causes.of("host_compute")),
-        "python": _longest_stretch(activity, causes.of("python") & measured),
-        "contention": _lock_holder(sampled, causes.of("contention") & measured),
-    }
-    return {name: found for name, found in symptoms.items() if found.time_us}
 
 
-def _loops(activity: Activity, loops: Loops, measured: Intervals) -> Symptom:
-    """Named by the operator that picks an element, if they go through a tensor, and else by the most frequent."""
-    table = activity.table
-    rows = activity.host.rows[loops.operators]
-    rows = rows[measured.holds(table.start[rows])]
-    if not len(rows):
-        return Symptom()
-    counts = np.bincount(table.name[rows], minlength=len(table.names))
-    picking = counts * table.name_flags(classify.is_indexing)
-    name = int((picking if picking.any() else counts).argmax())
-    event = typical_event(table, rows[table.name[rows] == name])
-    return Symptom((loops.time & measured).total / 1e3, len(rows), event.name, event=event)
+def _role_of_most(moments: Ints, roles: dict[PythonRole, Intervals]) -> PythonRole | None:
+    for role, time in roles.items():
+        inside = time.holds(moments).sum()
+        if inside > len(moments) - inside:
+            return role
+    return None
 
 
-def _most_frequent(table: EventTable, rows: Ints, time_ns: int) -> Symptom:
-    if not len(rows):
-        return Symptom(time_ns / 1e3)
-    event = typical_event(table, rows[table.name[rows] == np.bincount(table.name[rows]).argmax()])
-    return Symptom(time_ns / 1e3, len(rows), event.name, event=event)
+# The DataLoader.
 
 
-def _lock_holder(sampled: Sampled, time: Intervals) -> Symptom:
-    threads = Counter[str]()
-    for busy in sampled.samples.busy_threads:
-        threads[busy.name] += busy.held_up_ns
-    return Symptom(time.total / 1e3, len(time.start), max(threads, key=threads.__getitem__, default=""))
+def find_loader_trouble(sampled: Sampled, waiting: Intervals, steps: int) -> LoaderTrouble | None:
+    """Return why a rank waits for its DataLoader, or None unless the samples show that most of it was for workers."""
+    is_waiting = waiting.holds(sampled.at)
+    waits = [wait for wait in sampled.samples.loader_waits if is_waiting[wait.sample]]
+    # Starting and ending the workers counts as a wait for an epoch's first batch.
+    is_between_epochs = is_waiting & sampled.with_stack(sampled.names.starts_or_ends_workers)
+    ns_by_batch = Counter[int]({0: int(sampled.weight[is_between_epochs].sum())})
+    for wait in waits:
+        ns_by_batch[wait.batch] += int(sampled.weight[wait.sample])
+    for_workers_ns = ns_by_batch.total()
+    other_waiting_ns = int(sampled.weight[is_waiting].sum()) - for_workers_ns
+    if for_workers_ns <= other_waiting_ns:
+        return None
 
+    workers = max((wait.workers for wait in waits), default=None)
+    if ns_by_batch[0] >= _ONE_BATCH_SHARE * for_workers_ns:
+        return LoaderTrouble("epoch_start", workers)
+    answered = [wait for wait in waits if wait.batch and wait.busy_workers is not None]
+    if not answered:
+        return LoaderTrouble("not_followed", workers)
 
-def _longest_stretch(activity: Activity, python: Intervals) -> Symptom:
-    """Placed by the range around it, or else by the operator that comes next."""
-    if not len(python.start):
-        return Symptom()
-    table, tree = activity.table, activity.host
-    longest = int((python.end - python.start).argmax())
-    lanes = np.flatnonzero(np.bincount(table.lane[tree.rows[activity.on_program_thread]]))
-    around = tree.enclosing(on_axis(lanes, np.full(len(lanes), (python.start[longest] + python.end[longest]) // 2)))
-    starts = table.start[tree.rows[activity.top_operators]]
-    if (around >= 0).any():
-        kind, name = "inside", table.names[tree.name[around[around >= 0][0]]]
-    elif (is_later := starts >= python.end[longest]).any():
-        kind, name = "before", table.names[tree.name[activity.top_operators[is_later][starts[is_later].argmin()]]]
+    busy_shares = [((wait.busy_workers or 0) - 1) / (wait.workers - 1) for wait in answered if wait.workers > 1]
+    if busy_shares:
+        # Behind one slow sample, the other workers finish their batches and then stand idle.
+        is_one_sample = fmean(busy_shares) < _MIN_BUSY_WORKER_SHARE
+    elif steps >= _MIN_STEPS_FOR_A_PATTERN:
+        # A worker that is always a little too slow gets ahead once recording slows the job, after one short wait.
+        step_ns = sampled.weight.sum() / steps
+        is_one_sample = max(ns_by_batch.values()) >= max(_ONE_BATCH_SHARE * for_workers_ns, step_ns)
     else:
-        kind, name = None, ""
-    return Symptom(python.total / 1e3, len(python.start), name, kind)
+        return None
+    without_stack = sum(wait.stack == NO_STACK for wait in answered)
+    if without_stack > len(answered) - without_stack:
+        return LoaderTrouble("handing_over", workers)
+    return LoaderTrouble("slow_sample" if is_one_sample else "few_workers", workers)

@@ -1,170 +1,235 @@
-"""
-When each step begins and ends.
+"""Find when each step of a trace begins and ends.
 
-Find the steps of a trace that has no usable step marks.
+The steps are the trace's step marks, or a server's ranges around each run of its model. Without usable marks they are
+found from the optimizer's steps or from work that repeats. Failing that, the whole trace counts as one step.
 """
+
+from typing import Literal
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
+from profiler.analysis.rank.activity import Activity, sorted_by_start
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.thresholds import MIN_REPETITIONS
 from profiler.trace import classify
 from profiler.trace.classify import Kind
-from profiler.trace.table import MAX_TIME_NS, Ints
+from profiler.trace.table import MAX_TIME_NS, EventTable, Ints
+
+StepSource = Literal["optimizer", "repetition"]
+
+# A last step with no operator is a stub if it is shorter than this fraction of every other step.
+_STUB_FRACTION = 0.02
+# Marks that overlap by no more than this do so only through the rounding of their times.
+_ROUNDING_NS = 1000
+# A kernel that starts more than this long after its launch stood in the queue behind other work.
+_QUEUED_NS = 1_000_000
+# A server had no request in a gap between two marks that is this long, and as long as the step before it.
+_SERVER_IDLE_NS = 50_000_000
+# Work from before the first step held that step up only if the GPU was busy for this share of the time meanwhile.
+_MIN_BUSY_SHARE = 0.5
 
 
-def find_iterations(activity: Activity) -> tuple[str, Ints] | None:
-    """How they were found, and the edges between them. What follows the last edge is no whole step."""
-    table = activity.table
-    top = activity.top_operators[activity.on_program_thread[activity.top_operators]]
-    rows = activity.host.rows[top]
-    rows = rows[np.argsort(table.start[rows], kind="stable")]
+class StepWindows:
+    """The steps of a trace. The arrays have one entry for each step, and there is always at least one."""
+
+    start: Ints
+    end: Ints
+    """`start` and `end` are each step's edges on the host."""
+    numbers: list[int]
+    """The steps' numbers. The list is empty if the whole trace counts as one step."""
+
+    def __init__(self, trace: Activity) -> None:
+        table = trace.table
+        marks = np.flatnonzero(table.of_kind(Kind.STEP))
+        is_serving_range = table.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & table.named(classify.serving_step_kind)
+        serving_ranges = np.flatnonzero(is_serving_range)
+        is_server = not len(marks)
+        if is_server:
+            marks = serving_ranges
+        usable_marks = _distinct_marks(table, marks)
+        self.has_odd_marks = len(usable_marks) < len(marks)
+        """Whether marks that are empty or overlap were dropped or cut."""
+        self.found_by: StepSource | None = None
+        """How the steps were found, if the trace has no usable marks."""
+
+        has_marks = len(usable_marks) > 0 and _covers_work(trace, usable_marks)
+        if has_marks:
+            self._use_marks(table, usable_marks, is_server)
+        else:
+            self._infer_steps(trace)
+        self.kinds = self._serving_kinds(table, serving_ranges)
+        """For each step of a server: `prefill`, `decode` or `mixed`."""
+
+        self.complete = np.ones(len(self.start), bool)
+        """False for a last step that was cut short. The steps that are complete are the measured ones."""
+        if has_marks and len(usable_marks) > 1:
+            self.complete[-1] = self._is_last_mark_complete(trace)
+        elif self.found_by == "repetition":
+            # The last repetition lacks whatever comes between two.
+            self.complete[-1] = False
+        self.measured_count = int(self.complete.sum())
+        self.is_part_of_a_step = self.numbers == [trace.notes.unfinished_step]
+        """Whether the capture ended inside its first step."""
+        self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
+        """What begins from here on is left out of the figures for each step."""
+        self.own_start, self.own_end = self._follow_device(trace)
+        """When each step really begins and ends, which on a GPU is later than its mark."""
+        self.measured = Intervals.covering(self.own_start[self.complete], self.own_end[self.complete])
+
+    def number_at(self, times: Ints) -> list[int | None]:
+        """Return the number of the latest step that began by each time."""
+        steps = np.searchsorted(self.start, times, "right") - 1
+        return [self.numbers[step] if self.numbers and step >= 0 else None for step in steps.tolist()]
+
+    def _use_marks(self, table: EventTable, marks: Ints, is_server: bool) -> None:
+        self.start = table.start[marks]
+        self.end = table.end(marks)
+        if (self.end[:-1] > self.start[1:] + _ROUNDING_NS).any():
+            self.has_odd_marks = True
+        self.end[:-1] = np.minimum(self.end[:-1], self.start[1:])
+        if is_server:
+            self.numbers = list(range(len(marks)))
+            # Sampling and scheduling come between two marks. A long gap is a server that has no request.
+            gaps = self.start[1:] - self.end[:-1]
+            is_busy = gaps < np.maximum(_SERVER_IDLE_NS, (self.end - self.start)[:-1])
+            self.end[:-1] = np.where(is_busy, self.start[1:], self.end[:-1])
+        else:
+            self.numbers = [classify.step_number(table.names[name]) for name in table.name[marks]]
+
+    def _infer_steps(self, trace: Activity) -> None:
+        iterations = _find_iterations(trace)
+        if iterations is None:
+            self.start = np.zeros(1, np.int64)
+            self.end = np.array([trace.end_ns])
+            self.numbers = []
+            return
+        self.found_by, edges = iterations
+        self.start = edges[:-1]
+        self.end = edges[1:]
+        self.numbers = list(range(len(edges) - 1))
+
+    def _serving_kinds(self, table: EventTable, serving_ranges: Ints) -> list[str | None]:
+        kinds: list[str | None] = [None] * len(self.start)
+        steps = np.searchsorted(self.start, table.start[serving_ranges], "right") - 1
+        for step, row in zip(steps.tolist(), serving_ranges, strict=True):
+            if step >= 0:
+                kind = classify.serving_step_kind(table.names[table.name[row]])
+                kinds[step] = kind if kinds[step] in (None, kind) else "mixed"
+        return kinds
+
+    def _is_last_mark_complete(self, trace: Activity) -> bool:
+        # Stopping torch's profiler right after step() leaves the stub of one more step.
+        lengths = self.end - self.start
+        is_short = lengths[-1] < _STUB_FRACTION * lengths[:-1].min()
+        if is_short and not (trace.host_start(trace.top_operators) >= self.start[-1]).any():
+            return False
+        return not trace.table.is_cut and self.numbers[-1] != trace.notes.unfinished_step
+
+    def _follow_device(self, trace: Activity) -> tuple[Ints, Ints]:
+        """Return each step's start and end, where a step lasts until the GPU work that it launched ends."""
+        if not trace.has_device:
+            return self.start, self.end
+        table = trace.table
+        rows = trace.device_rows
+        step = self._launching_steps(trace)
+        # The first entry is for work launched before the first step, and the last for work launched after all steps.
+        work_end = np.zeros(len(self.start) + 2, np.int64)
+        np.maximum.at(work_end, step + 1, table.end(rows))
+        busy_ns = trace.device_busy.within(self.start[:1], work_end[:1])[0]
+        if busy_ns < _MIN_BUSY_SHARE * (work_end[0] - self.start[0]):
+            work_end[0] = 0  # The GPU mostly idled meanwhile, so that work held nothing up.
+        # A first kernel that stood in the queue for long was behind work that the trace does not show.
+        first = int(np.where(step >= 0, table.start[rows], MAX_TIME_NS).argmin())
+        if trace.launch[first] >= 0 and step[first] >= 0 and not trace.host_queues_launches:
+            launch_end = table.end(trace.host.rows[trace.launch[first : first + 1]])[0]
+            if table.start[rows[first]] - launch_end > _QUEUED_NS:
+                work_end[0] = max(work_end[0], table.start[rows[first]])
+        ends = np.maximum.accumulate(np.maximum(np.append(0, self.end), work_end[:-1]))
+        return np.maximum(self.start, ends[:-1]), ends[1:]
+
+    def _launching_steps(self, trace: Activity) -> Ints:
+        """Return the index of the step that launched each device event: -1 before all steps, and their count after."""
+        table = trace.table
+        rows = trace.device_rows
+        is_linked = trace.launch >= 0
+        step = np.searchsorted(self.start, trace.launch_time, "right") - 1
+        if is_linked.any():
+            # An event with no launch that comes before all that have one was launched before the trace began.
+            first_correlation = table.correlation[rows[is_linked]].min()
+            first_kernel_start = table.start[rows[is_linked & ~trace.is_device_copy]].min(initial=MAX_TIME_NS)
+            correlation = table.correlation[rows]
+            is_earlier = np.where(
+                correlation >= 0, correlation < first_correlation, table.start[rows] < first_kernel_start
+            )
+            if first_kernel_start < MAX_TIME_NS:
+                step[~is_linked & is_earlier] = -1
+        step[trace.launch_time >= self.end[-1]] = len(self.start)
+        return step
+
+
+def _distinct_marks(table: EventTable, marks: Ints) -> Ints:
+    """Return the marks by start, without those that are empty or lie inside another.
+
+    Two profilers in one job, or a damaged file, can leave such marks.
+    """
+    marks = marks[np.lexsort((-table.duration[marks], table.start[marks]))]
+    end = table.end(marks)
+    ends_later = end > np.append(-1, np.maximum.accumulate(end)[:-1])
+    return marks[(table.duration[marks] > 0) & ends_later]
+
+
+def _covers_work(trace: Activity, marks: Ints) -> bool:
+    """Return whether the marks hold any of the work. They do not if a script calls step() only outside its loop."""
+    replays = np.flatnonzero(trace.host_named(classify.is_graph_launch))
+    starts = trace.host_start(np.append(trace.top_operators, replays))
+    return not len(starts) or bool(Intervals.of(trace.table, marks).holds(starts).any())
+
+
+def _find_iterations(trace: Activity) -> tuple[StepSource, Ints] | None:
+    """Return how the iterations of a trace without marks were found, and the edges between them."""
+    # The block that `record()` was given is the one thing that its user asked about.
+    if trace.notes.source == "record":
+        return None
+    table = trace.table
+    operators = trace.top_operators[trace.on_program_thread[trace.top_operators]]
+    rows = sorted_by_start(table, trace.host.rows[operators])
     layers = rows[table.named(classify.is_layer)[rows]]
     if not len(layers):
         return None
-    if len(ends := _optimizer_ends(activity, table.start[layers])) > 1:
-        return "optimizer", np.append(table.start[activity.host.rows].min(), ends)
-    # Autograd's thread may run backward beside the next forward, so one thread's order is used.
+    ends = _optimizer_ends(trace, table.start[layers])
+    if len(ends) > 1:
+        # An optimizer's step ends its iteration, so what follows the last is no whole step.
+        return "optimizer", np.append(table.start[trace.host.rows].min(), ends)
+    # Autograd's thread may run backward during the next forward pass, so one thread's order is used.
     layers = layers[table.lane[layers] == table.lane[layers[0]]]
     period = _period(table.name[layers].astype(np.int64) * len(table.texts) + table.dims[layers])
-    return ("repetition", table.start[layers[::period]]) if period else None
+    if not period:
+        return None
+    return "repetition", np.append(table.start[layers[::period]], trace.end_ns)
 
 
-def _optimizer_ends(activity: Activity, layer_starts: Ints) -> Ints:
-    """Where optimizers take turns, as in a GAN, the last of a round ends the iteration."""
-    table = activity.table
-    rows = activity.host.rows[activity.host.outermost(activity.host_named(classify.optimizer_step))]
-    ends = np.sort(table.end(rows))
-    # One that steps once for each parameter group has no layer in between.
-    ends = ends[np.append(np.diff(np.searchsorted(layer_starts, ends)) > 0, True)[: len(ends)]]
-    work = np.diff(np.searchsorted(layer_starts, ends))
-    turns = _period(work) or 1
+def _optimizer_ends(trace: Activity, layer_starts: Ints) -> Ints:
+    """Return the ends of the optimizer steps that end an iteration."""
+    rows = trace.host.rows[trace.host.outermost(trace.host_named(classify.optimizer_step))]
+    ends = np.sort(trace.table.end(rows))
+    # An optimizer that steps once for each parameter group has no layer in between.
+    has_layer_after = np.diff(np.searchsorted(layer_starts, ends)) > 0
+    ends = ends[np.append(has_layer_after, True)[: len(ends)]]
+    # Where optimizers take turns, as in a GAN, the last of a round ends the iteration.
+    layers_between = np.diff(np.searchsorted(layer_starts, ends))
+    turns = _period(layers_between) or 1
     return ends[turns - 1 :: turns]
 
 
 def _period(keys: Ints) -> int | None:
-    """The shortest stretch that the whole sequence repeats. A model's equal layers are none, for its first and last."""
-    for period in np.flatnonzero(keys[: len(keys) // MIN_REPETITIONS + 1] == keys[:1])[1:].tolist():
+    """Return the length of the shortest stretch that the whole sequence repeats.
+
+    A model's equal layers are no such stretch, because its first and last layers differ from them.
+    """
+    longest = len(keys) // MIN_REPETITIONS
+    candidates = np.flatnonzero(keys[: longest + 1] == keys[:1])[1:]
+    for period in candidates.tolist():
         # The end is tried first, since that is where most candidates fail.
         if keys[-1] == keys[(len(keys) - 1) % period] and np.array_equal(keys[period:], keys[:-period]):
             return int(period)
     return None
-
-
-_STUB_FRACTION = 0.02
-_ROUNDING_NS = 1000
-_QUEUED_NS = 1_000_000
-_IDLE_NS = 50_000_000
-
-
-class StepWindows:
-    """The steps of a trace. Without marks or work that repeats, the whole trace is the one window."""
-
-    def __init__(self, activity: Activity) -> None:
-        table = activity.table
-        rows = np.flatnonzero(table.of_kind(Kind.STEP))
-        serving = np.flatnonzero(
-            table.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & table.named(classify.serving_step_kind)
-        )
-        is_served, rows = not len(rows), rows if len(rows) else serving
-        rows = rows[np.lexsort((-table.duration[rows], table.start[rows]))]
-        # Two profilers in one job, or a damaged file, can leave marks that are empty or lie inside another.
-        is_distinct = (table.duration[rows] > 0) & (
-            table.end(rows) > np.append(-1, np.maximum.accumulate(table.end(rows))[:-1])
-        )
-        self.odd_marks, rows = int((~is_distinct).sum()), rows[is_distinct]
-        self.numbers = [
-            turn if is_served else classify.step_number(table.names[name]) for turn, name in enumerate(table.name[rows])
-        ]
-        self.found_by: str | None = None
-        has_marks = bool(self.numbers) and _covers_work(activity, rows)
-        if not has_marks and (found := _iterations(activity)):
-            self.found_by, edges = found
-            # Optimizer steps end their iterations. The last repetition lacks whatever comes between two.
-            edges = edges if self.found_by == "optimizer" else np.append(edges, _end_of(activity))
-            self.start, self.end, self.numbers, rows = edges[:-1], edges[1:], list(range(len(edges) - 1)), rows[:0]
-        elif has_marks:
-            self.start, self.end = table.start[rows], table.end(rows)
-            self.odd_marks += int((self.end[:-1] > self.start[1:] + _ROUNDING_NS).sum())
-            self.end[:-1] = np.minimum(self.end[:-1], self.start[1:])
-            if is_served:
-                # Sampling and scheduling come between two marks. A long gap is a server that has no request.
-                is_busy = self.start[1:] - self.end[:-1] < np.maximum(_IDLE_NS, (self.end - self.start)[:-1])
-                self.end[:-1] = np.where(is_busy, self.start[1:], self.end[:-1])
-        else:
-            self.start, self.end = np.zeros(1, np.int64), np.array([_end_of(activity)])
-            self.numbers, rows = [], rows[:0]
-        self.kinds: list[str | None] = [None] * len(self.start)
-        """In a server: `prefill`, `decode` or `mixed`."""
-        for at, row in zip(np.searchsorted(self.start, table.start[serving], "right").tolist(), serving, strict=True):
-            if at:
-                kind = classify.serving_step_kind(table.names[table.name[row]])
-                self.kinds[at - 1] = kind if self.kinds[at - 1] in (None, kind) else "mixed"
-        self.complete = np.ones(len(self.start), bool)
-        self.complete[-1] = self.found_by != "repetition"
-        if len(rows) > 1:
-            # Stopping torch's profiler right after step() leaves the stub of one more step.
-            lengths = self.end - self.start
-            is_stub = (
-                lengths[-1] < _STUB_FRACTION * lengths[:-1].min()
-                and not (table.start[activity.host.rows[activity.top_operators]] >= self.start[-1]).any()
-            )
-            self.complete[-1] = (
-                not is_stub
-                and not table.is_cut
-                and self.numbers[-1] != table.meta("stepProfiler", "unfinished_step", int)
-            )
-        self.is_part_of_a_step = self.numbers == [table.meta("stepProfiler", "unfinished_step", int)]
-        self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
-        """What begins from here on is left out of figures for each step."""
-        self.own_start, self.own_end = self._follow_device(activity)
-        """When each step really begins and ends, which on a device is later than its mark."""
-        self.measured = Intervals.covering(self.own_start[self.complete], self.own_end[self.complete])
-
-    def _follow_device(self, activity: Activity) -> tuple[Ints, Ints]:
-        """A step lasts until the device work that it launched ends. Work launched before the first is not its own."""
-        if not activity.has_device:
-            return self.start, self.end
-        table, rows, is_linked = activity.table, activity.device_rows, activity.launch >= 0
-        step = np.searchsorted(self.start, activity.issued, "right") - 1
-        if is_linked.any():
-            known = table.correlation[rows[is_linked]].min()
-            first_own = table.start[rows[is_linked & ~activity.is_device_copy]].min(initial=MAX_TIME_NS)
-            is_earlier = np.where(
-                table.correlation[rows] >= 0, table.correlation[rows] < known, table.start[rows] < first_own
-            )
-            step[~is_linked & is_earlier & (first_own < MAX_TIME_NS)] = -1
-        step[activity.issued >= self.end[-1]] = len(self.start)
-        last_work = np.zeros(len(self.start) + 2, np.int64)
-        np.maximum.at(last_work, step + 1, table.end(rows))
-        if 2 * activity.device_busy.within(self.start[:1], last_work[:1])[0] < last_work[0] - self.start[0]:
-            last_work[0] = 0  # The device mostly idled meanwhile, so that work held nothing up.
-        # A first kernel that stood in the queue for long was behind work that the trace does not show.
-        first = int(np.where(step >= 0, table.start[rows], MAX_TIME_NS).argmin())
-        if is_linked[first] and step[first] >= 0 and not table.meta("", "hostQueuesLaunches", bool):
-            launched = table.end(activity.host.rows[activity.launch[first : first + 1]])[0]
-            if table.start[rows[first]] - launched > _QUEUED_NS:
-                last_work[0] = max(last_work[0], table.start[rows[first]])
-        ends = np.maximum.accumulate(np.maximum(np.append(0, self.end), last_work[:-1]))
-        return np.maximum(self.start, ends[:-1]), ends[1:]
-
-    def number_at(self, times: Ints) -> list[int | None]:
-        index = np.searchsorted(self.start, times, "right") - 1
-        return [self.numbers[at] if self.numbers and at >= 0 else None for at in index.tolist()]
-
-
-def _end_of(activity: Activity) -> int:
-    return int(activity.table.end(activity.table.kind != Kind.IGNORED).max(initial=0))
-
-
-def _iterations(activity: Activity) -> tuple[str, Ints] | None:
-    """The block that `record()` was given is the one thing that its user asked about."""
-    return None if activity.table.meta("stepProfiler", "source", str) == "record" else find_iterations(activity)
-
-
-def _covers_work(activity: Activity, marks: Ints) -> bool:
-    """A script that calls step() before its loop, or only after it, leaves marks beside all of its operators."""
-    replays = np.flatnonzero(activity.host_named(classify.is_graph_launch))
-    starts = activity.table.start[activity.host.rows[np.append(activity.top_operators, replays)]]
-    return not len(starts) or bool(Intervals.of(activity.table, marks).holds(starts).any())

@@ -1,159 +1,186 @@
-"""Summarise one rank's trace."""
+"""Summarise one rank's trace. This is the entry point of the package, and shows the order of its passes."""
 
 from statistics import fmean
 
-import msgspec
 import numpy as np
 
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes, explain_gaps, find_causes
 from profiler.analysis.rank.code_times import Modules, python_calls, summarise_sources
-from profiler.analysis.rank.collectives import build_skeleton, list_collectives
+from profiler.analysis.rank.collectives import ProcessGroups, build_skeleton, list_collectives
 from profiler.analysis.rank.computation.account import Computation
 from profiler.analysis.rank.device import device_name, summarise_device, summarise_kernels
-from profiler.analysis.rank.evidence import find_places, gather_evidence
-from profiler.analysis.rank.generation import causes_by_kind, find_generation
+from profiler.analysis.rank.evidence import find_loader_trouble, find_places, find_symptoms
+from profiler.analysis.rank.generation import causes_by_kind, find_passes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.locator import Locator, find_loader_trouble, read_samples
+from profiler.analysis.rank.locator import Locator, Sampled, read_samples
 from profiler.analysis.rank.memory import MemoryAccount
-from profiler.analysis.rank.operators import summarise_operators
+from profiler.analysis.rank.operators import OperatorTotals
 from profiler.analysis.rank.phases import find_loops, split_off_loops, split_off_optimizer, split_steps
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton
+from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton, Step
 from profiler.common.ranks import MAX_RANK
 from profiler.common.units import duration
-from profiler.records.compile_history import CompileHistory
-from profiler.records.manifest import CoreUse, Crowding
 from profiler.storage.layout import worker_in_name
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
 
+# A noted figure of this size or more is damage.
+_MAX_NOTED_VALUE = 1e12
+# The user is warned if work from before the trace takes this share of the measured time.
+_EARLIER_WORK_WARNING_SHARE = 0.1
 
-def summarise_rank(table: EventTable, trace: str) -> RankSummary:
-    activity = Activity(table)
-    windows = StepWindows(activity)
-    host = HostTime(activity, windows)
-    sampled, starved_share = read_samples(table), _positive(table.meta("stepProfiler", "starved_share", float))
-    causes = find_causes(activity, windows, host, sampled.works_alone)
+
+def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
+    """Return all that one rank's trace shows, as plain data. `trace_path` names the file that `table` was read from."""
+    trace = Activity(table)
+    notes = trace.notes
+    windows = StepWindows(trace)
+    host = HostTime(trace, windows)
+    sampled = read_samples(table)
+    starved_share = _plausible_figure(notes.starved_share)
+
+    # The order matters here: `explain_gaps`, `Computation` and the two `split_off` functions move time among causes.
+    causes = find_causes(trace, windows, host, sampled.works_alone)
     explain_gaps(causes, sampled, windows.measured, starved_share or 0)
-    computation = Computation(activity, windows, causes)
-    generation, kinds, passes = find_generation(activity, windows, causes.times)
-    optimizer, loops = split_off_optimizer(activity, causes, len(windows.start)), find_loops(activity)
+    computation = Computation(trace, windows, causes)
+    passes = find_passes(trace, windows, causes.times)
+    optimizer = split_off_optimizer(trace, causes, len(windows.start))
+    loops = find_loops(trace)
     split_off_loops(causes, loops)
-    steps = split_steps(activity, windows, causes.of("communication"))
-    steps = [msgspec.structs.replace(step, kind=kind) for step, kind in zip(steps, kinds, strict=True)]
-    collectives, groups = list_collectives(activity, windows, causes.of("communication"))
-    measured = [step for step in steps if step.complete]
-    locator, modules = Locator(activity, sampled), Modules(activity)
-    sources, operator_sources = summarise_sources(activity, sampled, locator)
-    operators, shapes, step_flops = summarise_operators(activity, windows, operator_sources | locator.compiled)
-    memory = MemoryAccount(activity, windows, locator, modules)
-    rank, world_size = (_plausible(table.meta("distributedInfo", key, int)) for key in ("rank", "world_size"))
+
+    steps = split_steps(trace, windows, causes.of("communication"), passes.step_kinds)
+    measured_steps = [step for step in steps if step.complete]
+    groups = ProcessGroups(trace)
+    locator = Locator(trace, sampled)
+    modules = Modules(trace)
+    sources, operator_sources = summarise_sources(trace, sampled, locator)
+    operator_sources |= {name: spot.where for name, spot in locator.compiled_graphs.items()}
+    operators = OperatorTotals(trace, windows)
+    memory = MemoryAccount(trace, windows, locator, modules)
+    kernels = summarise_kernels(trace, windows, locator)
+    times_to_place = causes.times | {"recomputation": computation.recomputed.on_host}
+    decoding_time = passes.time_by_kind.get("decode")
     # The pace of whole steps says nothing of a part of one.
-    unrecorded_step_ms = None if windows.is_part_of_a_step else table.meta("stepProfiler", "unrecorded_step_ms", float)
+    unrecorded_step_ms = None if windows.is_part_of_a_step else notes.unrecorded_step_ms
+
     return RankSummary(
-        rank=rank,
-        trace=trace,
-        host=table.meta("stepProfiler", "host", str) or table.meta("", "host_name", str),
-        world_size=world_size,
-        selected_ranks=table.meta("stepProfiler", "selected_ranks", str),
-        partial=table.meta("stepProfiler", "partial", str),
-        pause_ms=table.meta("stepProfiler", "pause_ms", float),
-        options=table.meta("stepProfiler", "options", dict) or {},
+        # Which rank and capture it is.
+        rank=_plausible_rank(table.meta("distributedInfo", "rank", int)),
+        world_size=_plausible_rank(table.meta("distributedInfo", "world_size", int)),
+        trace=trace_path,
+        worker=worker_in_name(trace_path),
+        host=notes.host or table.meta("", "host_name", str),
+        run=notes.run,
+        source=notes.source,
+        selected_ranks=notes.selected_ranks,
+        partial=notes.partial,
+        pause_ms=notes.pause_ms,
+        options=notes.options,
         is_cut=table.is_cut,
         event_count=len(table),
         origin_ns=table.origin_ns + table.base_ns,
         base_ns=table.base_ns,
-        measured_steps=len(measured),
-        is_part_of_a_step=windows.is_part_of_a_step,
-        step_us=fmean(step.duration_us for step in measured),
-        own_step_us=windows.measured.total / 1e3 / len(measured),
-        breakdown=Breakdown(*(fmean(step.breakdown.of(phase) for step in measured) for phase in PHASES)),
+        length_us=trace.end_ns / 1e3,
+        warnings=_warnings(trace, windows, sampled, causes),
+        # Its steps.
         steps=steps if windows.numbers else [],
-        operators=operators,
-        shapes=shapes,
-        kernels=summarise_kernels(activity, windows, locator),
-        device=summarise_device(activity),
-        collectives=collectives,
-        memory=memory.devices,
-        memory_budget=next(iter(memory.budgets), None),
-        other_memory_budgets=memory.budgets[1:],
+        steps_from=windows.found_by,
+        measured_steps=len(measured_steps),
+        is_part_of_a_step=windows.is_part_of_a_step,
+        step_us=fmean(step.duration_us for step in measured_steps),
+        own_step_us=windows.measured.total / 1e3 / len(measured_steps),
+        breakdown=_mean_breakdown(measured_steps),
+        unrecorded_step_us=_plausible_figure(unrecorded_step_ms, scale=1e3),
+        unrecorded_wait_us=_plausible_figure(notes.unrecorded_wait_ms, scale=1e3),
+        skeleton=_skeleton(trace, windows, causes, [step.step for step in measured_steps]),
+        # Its tables.
+        operators=operators.by_name(operator_sources),
+        shapes=operators.by_shape(),
+        step_flops=operators.step_flops or None,
+        kernels=kernels,
+        device=summarise_device(trace),
+        device_name=device_name(table),
+        collectives=list_collectives(trace, windows, causes.of("communication"), groups),
+        groups=groups.labels,
         modules=modules.summarise(),
         sources=sources,
         python_calls=python_calls(table, sampled),
-        symptoms=gather_evidence(activity, windows.measured, host, causes, sampled, loops) | computation.symptoms(),
-        skeleton=_skeleton(activity, windows, causes, [step.step for step in measured]),
-        device_name=device_name(table),
-        step_flops=step_flops or None,
-        is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
-        groups=groups,
-        unrecorded_step_us=_positive(unrecorded_step_ms, 1e3),
-        unrecorded_wait_us=_positive(table.meta("stepProfiler", "unrecorded_wait_ms", float), 1e3),
-        core_use=table.noted("core_use", CoreUse),
+        memory=memory.devices,
+        memory_budget=memory.budgets[0] if memory.budgets else None,
+        other_memory_budgets=memory.budgets[1:],
+        # The evidence for findings.
+        symptoms=find_symptoms(trace, windows.measured, host, causes, sampled, loops) | computation.symptoms(),
+        places=find_places(trace, windows, host, times_to_place, sampled, locator),
+        loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured_steps)),
         optimizer=optimizer,
-        steps_from=windows.found_by,
+        is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
+        compiled=notes.compiled,
+        core_use=notes.core_use,
+        crowding=notes.crowding,
         starved_share=starved_share,
-        run=table.meta("stepProfiler", "run", str),
-        source=table.meta("stepProfiler", "source", str),
-        waits_for_requests=not table.name_flags(classify.is_backward).any()
-        and sampled.waits_for_requests(causes.of("python") & windows.measured),
-        generation=generation,
-        causes_by_kind=causes_by_kind(passes, causes.times, windows),
         roofline=computation.roofline(),
-        masks=computation.masks,
+        masks=notes.masks,
         recomputation=computation.recomputed.facts,
-        decoding=computation.decoding(passes["decode"]) if "decode" in passes else None,
-        compiled=table.noted("compiled", CompileHistory),
-        worker=worker_in_name(trace),
-        length_us=float(table.end(table.kind != Kind.IGNORED).max(initial=0) / 1e3),
-        crowding=table.noted("crowding", Crowding),
-        places=find_places(
-            activity, windows, host, causes.times | {"recomputation": computation.recomputed.on_host}, sampled, locator
-        ),
-        loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured)),
-        warnings=table.warnings
-        + _earlier_work(windows)
-        + _no_operator(table)
-        + sampled.warnings
-        + causes.warnings
-        + ["Step marks that are empty or overlap were dropped or cut."] * bool(windows.odd_marks),
+        # Generation and serving.
+        waits_for_requests=not trace.has_backward
+        and sampled.waits_for_requests(causes.of("python") & windows.measured),
+        generation=passes.generation,
+        causes_by_kind=causes_by_kind(passes, causes.times, windows),
+        decoding=None if decoding_time is None else computation.decoding(decoding_time),
     )
 
 
-def _skeleton(activity: Activity, windows: StepWindows, causes: Causes, numbers: list[int]) -> Skeleton:
-    table, steps = activity.table, Intervals(windows.own_start, windows.own_end).where(windows.complete)
-    ends = table.end(activity.collective_rows)
-    skeleton = build_skeleton(numbers, steps, causes.times, activity.collective_starts, ends)
-    skeleton.issuing_us = causes.issuing_ns / len(windows.start) / 1e3
-    skeleton.hidden_us = {cause: time / len(windows.start) / 1e3 for cause, time in causes.hidden_ns.items() if time}
-    # Most of an event's cost comes just before its start.
+def _mean_breakdown(steps: list[Step]) -> Breakdown:
+    means = [fmean(step.breakdown.of(phase) for step in steps) for phase in PHASES]
+    return Breakdown(*means)
+
+
+def _skeleton(trace: Activity, windows: StepWindows, causes: Causes, numbers: list[int]) -> Skeleton:
+    table = trace.table
+    steps = Intervals(windows.own_start, windows.own_end).where(windows.complete)
+    skeleton = build_skeleton(numbers, steps, causes.times, trace.collective_starts, table.end(trace.collective_rows))
+    step_count = len(windows.start)
+    skeleton.issuing_us = causes.issuing_ns / step_count / 1e3
+    skeleton.hidden_us = {cause: time_ns / step_count / 1e3 for cause, time_ns in causes.hidden_ns.items() if time_ns}
+    # Most of the cost of recording an event comes just before its start.
     is_recorded = table.of_kind(Kind.OPERATOR, Kind.ANNOTATION, Kind.RUNTIME, Kind.PYTHON)
     moments = np.sort(np.append(table.start[is_recorded], table.allocations.time)) - 1
-    for cause, whole in causes.times.items():
-        time = whole & windows.measured
-        if count := int((np.searchsorted(moments, time.end) - np.searchsorted(moments, time.start)).sum()):
-            skeleton.events[cause] = round(count / len(numbers), 1)
+    for cause, whole_time in causes.times.items():
+        time = whole_time & windows.measured
+        event_count = int((np.searchsorted(moments, time.end) - np.searchsorted(moments, time.start)).sum())
+        if event_count:
+            skeleton.events[cause] = round(event_count / len(numbers), 1)
     return skeleton
 
 
-def _earlier_work(windows: StepWindows) -> list[str]:
-    """With step marks, that is usual: the host runs ahead."""
-    earlier = int(windows.own_start[0] - windows.start[0])
-    if windows.numbers or earlier < 0.1 * windows.measured.total:
-        return []
-    return [f"Its first {duration(earlier / 1e3)} are left out, since the device ran work launched before the trace."]
+def _warnings(trace: Activity, windows: StepWindows, sampled: Sampled, causes: Causes) -> list[str]:
+    warnings = list(trace.table.warnings)
+    # With step marks, earlier work on the GPU is usual, since the host runs ahead.
+    earlier_ns = int(windows.own_start[0] - windows.start[0])
+    if not windows.numbers and earlier_ns >= _EARLIER_WORK_WARNING_SHARE * windows.measured.total:
+        warnings.append(
+            f"Its first {duration(earlier_ns / 1e3)} are left out, since the device ran work launched before the trace."
+        )
+    if trace.notes.run and not trace.table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any():
+        warnings.append(f"The capture holds no operator. {classify.NO_OPERATOR}")
+    warnings += sampled.warnings
+    warnings += causes.warnings
+    if windows.has_odd_marks:
+        warnings.append("Step marks that are empty or overlap were dropped or cut.")
+    return warnings
 
 
-def _no_operator(table: EventTable) -> list[str]:
-    is_empty = table.meta("stepProfiler", "run", str) and not table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any()
-    return [f"The capture holds no operator. {classify.NO_OPERATOR}"] if is_empty else []
+def _plausible_rank(rank: int | None) -> int | None:
+    if rank is not None and 0 <= rank <= MAX_RANK:
+        return rank
+    return None
 
 
-def _plausible(rank: int | None) -> int | None:
-    return rank if rank is not None and 0 <= rank <= MAX_RANK else None
-
-
-def _positive(value: float | None, scale: float = 1) -> float | None:
-    return value * scale if value and 0 < value < 1e12 else None
+def _plausible_figure(value: float | None, scale: float = 1) -> float | None:
+    """Return a noted figure times `scale`, or None unless it is positive and of a possible size."""
+    if value and 0 < value < _MAX_NOTED_VALUE:
+        return value * scale
+    return None

@@ -1,63 +1,86 @@
-"""Computation on the padding of a batch of texts."""
+"""Estimate the computation that goes to the padding in a batch of texts."""
 
 from math import prod
 
 import numpy as np
 
-from profiler.analysis import thresholds
-from profiler.analysis.rank.computation.work import Floats, Waste, Work, leaving
-from profiler.analysis.rank.operator_costs import Inputs
+from profiler.analysis.rank.activity import SMALL_WORK_NS
+from profiler.analysis.rank.computation.work import Outcomes, Waste, Work, shares_left
+from profiler.analysis.rank.nesting import Floats
+from profiler.analysis.rank.operator_costs import Inputs, Shape
 from profiler.records.manifest import MaskCount
 from profiler.trace import classify
 from profiler.trace.table import Mask
 
-# A matmul also reads its weights, which takes as long as this many rows do: at worst, most likely and at best.
-_ROWS_FOR_WEIGHTS = {True: (600, 250, 50), False: (200, 70, 0)}
+# The power of the padded width with which an operator's work grows. Attention's scores grow with its square.
+_CONSTANT = 0
+_LINEAR = 1
+_QUADRATIC = 2
+
+# A matmul also reads its weights, which takes as long as this many rows do.
+_ROWS_FOR_WEIGHTS_ON_A_GPU = Outcomes(600, 250, 50)
+_ROWS_FOR_WEIGHTS_ON_A_CPU = Outcomes(200, 70, 0)
+# Time shrinks with these powers of the size: smaller tensors may leave the device partly idle, or fit in a cache.
+_SIZE_EXPONENTS = Outcomes(0.85, 1, 1.15)
+# However small its tensors become, a piece is not taken to get shorter than this.
+_MIN_PIECE_NS_ON_A_GPU = SMALL_WORK_NS / 4
+_MIN_PIECE_NS_ON_A_CPU = SMALL_WORK_NS
 
 
 def find_padding(work: Work, masks: list[MaskCount], in_optimizer: Mask) -> Waste:
-    """Its first fix pads each batch to its longest text, and its second packs texts together."""
+    """Find the work that grows with padding. One fix pads each batch to its longest text, and one packs the texts."""
     tokens = sum(mask.rows * mask.width for mask in masks)
     if not tokens:
         return Waste(np.zeros(len(work), bool), {})
-    widths, batches = {mask.width for mask in masks}, {mask.rows * mask.width for mask in masks}
-    power = work.of_inputs(lambda name, inputs: _power_of_the_width(name, inputs, widths, batches)) * ~in_optimizer
-    power[(power == 1) & np.isin(work.kind, ("attention", "softmax"))] = 2
-    to_longest = sum(mask.rows * mask.longest for mask in masks) / tokens
-    real = sum(mask.real for mask in masks) / tokens
-    rows = tokens / len(masks)
+    widths = {mask.width for mask in masks}
+    token_counts = {mask.rows * mask.width for mask in masks}
+    power = work.of_inputs(lambda name, inputs: _power_of_width(name, inputs, widths, token_counts))
+    power[in_optimizer] = _CONSTANT
+    power[(power == _LINEAR) & np.isin(work.kind, ("attention", "softmax"))] = _QUADRATIC
+
+    longest_share = sum(mask.rows * mask.longest for mask in masks) / tokens
+    real_share = sum(mask.real for mask in masks) / tokens
+    batch_tokens = tokens / len(masks)
     fixes = {
-        "pad_to_longest": _kept(work, power, rows, to_longest, of_scores=to_longest**2),
+        "pad_to_longest": _left_with_fewer_tokens(work, power, batch_tokens, longest_share, longest_share**2),
         # Packed rows stay as wide as the longest text, and there are fewer of them.
-        "pack_sequences": _kept(work, power, rows, real, of_scores=real * to_longest),
+        "pack_sequences": _left_with_fewer_tokens(work, power, batch_tokens, real_share, real_share * longest_share),
     }
-    return Waste((power > 0) & (real < 1), fixes)
+    return Waste((power != _CONSTANT) & (real_share < 1), fixes)
 
 
-def _kept(work: Work, power: Floats, rows: float, of_tokens: float, of_scores: float) -> Floats:
-    for_weights = np.array(_ROWS_FOR_WEIGHTS[work.on_device])
-    of_matmuls = (of_tokens * rows + for_weights) / (rows + for_weights)
-    # Smaller tensors may come to fit in a cache, or leave the device partly idle.
-    spread = np.array([0.85, 1, 1.15])
-    kept = leaving(
+def _left_with_fewer_tokens(
+    work: Work, power: Floats, batch_tokens: float, token_share: float, score_share: float
+) -> Floats:
+    """Return the shares of each piece that are left with this share of the tokens and of attention's scores."""
+    rows_for_weights = np.array(_ROWS_FOR_WEIGHTS_ON_A_GPU if work.on_device else _ROWS_FOR_WEIGHTS_ON_A_CPU)
+    left_of_matmuls = (token_share * batch_tokens + rows_for_weights) / (batch_tokens + rows_for_weights)
+    exponents = np.array(_SIZE_EXPONENTS)
+    kept = shares_left(
         work,
-        (power == 1, of_tokens**spread),
-        ((power == 1) & work.is_heavy, of_matmuls),
-        (power == 2, of_scores**spread),
+        (power == _LINEAR, token_share**exponents),
+        ((power == _LINEAR) & work.is_heavy, left_of_matmuls),
+        (power == _QUADRATIC, score_share**exponents),
     )
-    shortest = thresholds.SMALL_WORK_NS / (4 if work.on_device else 1) / np.maximum(work.duration, 1)
-    return np.maximum(kept, np.minimum(shortest, 1)[:, None])
+    min_piece_ns = _MIN_PIECE_NS_ON_A_GPU if work.on_device else _MIN_PIECE_NS_ON_A_CPU
+    floor = np.minimum(min_piece_ns / np.maximum(work.duration, 1), 1)
+    return np.maximum(kept, floor[:, None])
 
 
-def _power_of_the_width(name: str, inputs: Inputs, widths: set[int], batches: set[int]) -> int:
-    """An operator's work grows with the padded width to this power. Without shapes we take it to grow in step."""
+def _power_of_width(name: str, inputs: Inputs, widths: set[int], token_counts: set[int]) -> int:
+    """Return the power of the padded width with which an operator's work grows. Without shapes it is linear."""
     shapes = [shape for shape in inputs.shapes if shape]
     if not shapes or not name.startswith("aten::"):
-        return 1
+        return _LINEAR
     has_width = any(len(shape) > 2 and widths.intersection(shape[1:]) for shape in shapes)
-    has_scores = any(len(shape) > 3 and shape[-1] == shape[-2] in widths for shape in shapes)
+    has_scores = any(len(shape) > 3 and shape[-1] == shape[-2] and shape[-1] in widths for shape in shapes)
     if has_scores or (has_width and classify.is_batched_product(name)):
-        return 2
-    return int(
-        has_width or any(prod(shape[:at]) in batches or shape[-1] in batches for shape in shapes for at in (1, 2))
-    )
+        return _QUADRATIC
+    if has_width or any(_has_all_tokens(shape, token_counts) for shape in shapes):
+        return _LINEAR
+    return _CONSTANT
+
+
+def _has_all_tokens(shape: Shape, token_counts: set[int]) -> bool:
+    """Return whether a tensor's first dimension, its first two together, or its last count a batch's tokens."""
+    return not token_counts.isdisjoint((shape[0], prod(shape[:2]), shape[-1]))

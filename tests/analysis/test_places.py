@@ -16,6 +16,7 @@ from recordings import copy_of, run_live
 from support import cli, load, manifests, python, traces
 
 from profiler import analyse
+from profiler.common.stacks import Location, name_line
 from profiler.worker.publish import Nesting
 
 
@@ -254,3 +255,70 @@ def test_two_files_of_one_name_are_two_places():
     )
     python("train.py")
     assert all_places(first_capture("out")) >= {"audio/utils.py:3 in load", "text/utils.py:3 in load"}
+    locations = {place.where: place.location for place in first_capture("out").ranks[0].places["python"]}
+    for package in ("audio", "text"):
+        path = Path(package, "utils.py").resolve()
+        assert locations[f"{package}/utils.py:3 in load"] == Location(str(path), 3, "load")
+
+
+@pytest.mark.parametrize("folder", ["two places", "modules", "lock", "stock.json.gz"])
+def test_a_places_location_is_the_line_that_it_names(jobs, folder):
+    (rank,) = first_capture(jobs / folder).ranks
+    places = [place for places in rank.places.values() for place in places if not place.where.startswith("the range")]
+    assert places
+    assert [name_line(place.location) for place in places] == [place.where for place in places]
+
+
+def test_a_holder_has_the_full_path_that_torch_cuts_from_its_stacks(jobs):
+    holders = first_capture(jobs / "modules").ranks[0].memory[0].holders
+    assert name_line(holders[0].location) == line(jobs, "kept", "forward")
+    assert Path(holders[0].location.file).is_absolute()
+    assert all(holder.location is None for holder in holders if holder.where is None)
+
+
+def python_place(frame, **metadata):
+    """Return the place of a step's Python, which runs in a call that the function `frame` makes."""
+    events = [
+        step(1, 1000, 100_000),
+        event(frame, 1000, 100_000, "python_function"),
+        event("aten::mm", 1000, 40_000),
+        event("<built-in function sleep>", 41_000, 59_900, "python_function"),
+        event("aten::mm", 100_950, 40),
+    ]
+    return first_capture(write("trace.json", events, **metadata)).ranks[0].places["python"][0]
+
+
+def test_torchs_stacks_give_the_path_that_the_trace_has_and_no_line():
+    place = python_place("src/train.py(3): train")
+    assert (place.where, place.location) == ("train.py in train", Location("src/train.py", None, "train"))
+
+
+@pytest.mark.parametrize(
+    ("sampled_files", "path"),
+    [
+        (["/job/src/train.py", "/job/other.py"], "/job/src/train.py"),
+        (["/job/mysrc/train.py"], "src/train.py"),
+        (["/a/src/train.py", "/b/src/train.py"], "src/train.py"),
+    ],
+)
+def test_a_noted_call_has_its_line_and_the_full_path_if_one_sampled_file_fits(sampled_files, path):
+    stacks = {"files": sampled_files, "is_user_file": [True] * len(sampled_files)}
+    notes = {"call_lines": [[41_000_000, 17]], "samples": {"stacks": stacks}}
+    place = python_place("src/train.py(3): train", stepProfiler=notes, baseTimeNanoseconds=0)
+    assert place.where.endswith("train.py:17 in train")
+    assert place.location == Location(path, 17, "train")
+
+
+def test_a_range_has_no_location_unless_it_was_compiled_from_a_function():
+    location = {"file": "/job/model.py", "line": 12, "function": "forward"}
+    function = {"frame": 0, "where": "model.py:12 in forward", "location": location}
+    events = [
+        step(1, 1000, 100_000),
+        event("Torch-Compiled Region: 0/0", 1000, 40_000),
+        event("## Call CompiledFxGraph abc ##", 1000, 39_999, "user_annotation"),
+        event("aten::mm", 1001, 39_990),
+        event("log", 41_000, 60_000, "user_annotation"),
+    ]
+    (rank,) = first_capture(write("trace.json", events, stepProfiler={"compiled": {"functions": [function]}})).ranks
+    locations = {place.where: place.location for places in rank.places.values() for place in places}
+    assert locations == {"the range log": None, "model.py:12 in forward (compiled forward)": Location(**location)}

@@ -12,11 +12,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from profiler.analysis.thresholds import USABLE_DEVICE_MEMORY, USABLE_HOST_MEMORY
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
 from profiler.records.compile_history import CompileHistory
 from profiler.records.manifest import CoreUse, Crowding, MaskCount
+
+# Workspaces do not grow evenly with the batch, and a caching allocator always has some blocks that it cannot use.
+USABLE_HOST_MEMORY = 0.97
+USABLE_DEVICE_MEMORY = 0.92
 
 
 class Rates(Struct):

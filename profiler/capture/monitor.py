@@ -405,10 +405,10 @@ def time_before_start() -> list[Spent]:
     seconds_since_import = min((monotonic_ns() - _startup.torch_imported_ns) / 1e9, seconds_alive)
     imports = Spent("startup", seconds_alive - seconds_since_import, detail="imports")
     if sampler is None:
-        return [imports, Spent("startup", seconds_since_import, _name_time_before(stack_of(own_frame())))]
+        return [imports, _unsampled_startup(seconds_since_import, stack_of(own_frame()))]
 
     sampled_parts = [
-        Spent(activity.activity, nanoseconds / 1e9, activity.where, activity.detail)
+        Spent(activity.activity, nanoseconds / 1e9, activity.where, activity.detail, activity.location)
         for activity, nanoseconds in sampler.ns_by_activity.most_common(_MAX_STARTUP_ACTIVITIES_REPORTED)
     ]
     other_seconds = max(seconds_since_import - sum(part.seconds for part in sampled_parts), 0)
@@ -445,12 +445,12 @@ def _format_all_stacks() -> str:
     return encoded[:_MAX_ALL_STACKS_BYTES].decode(errors="ignore")
 
 
-def _name_time_before(stack: Stack) -> str | None:
-    """Return "before" and the user's innermost line, which is the one that has called start()."""
+def _unsampled_startup(seconds: float, stack: Stack) -> Spent:
+    """Return start-up that nothing has sampled, as the time before the user's line that has called start()."""
     for location in reversed(stack):
         if is_user_code(location.file):
-            return f"before {name_line(location)}"
-    return None
+            return Spent("startup", seconds, f"before {name_line(location)}", location=location, is_before_line=True)
+    return Spent("startup", seconds)
 
 
 def _seconds_alive() -> float:

@@ -231,7 +231,7 @@ class Examination:
         run = _analyse(folder).runs[0]
         rank = run.ranks[0]
         monitored_us = next((timer.p50_us for timer in rank.timers if timer.name == "step"), 0)
-        has_stall = any(slow_step.where.endswith(" in _stall") for slow_step in rank.slow_steps)
+        has_stall = any(slow_step.location and slow_step.location.function == "_stall" for slow_step in rank.slow_steps)
         stall_outcome = "traced to its line" if has_stall else "missed"
         detail = (
             f"The monitor has a step at {duration(monitored_us)}, and the clock at {duration(true_us)}. A planted "

@@ -221,6 +221,7 @@ class Ended(_Tagged):
     was_killed: bool = False
     ending: Ending = "finished"
     failure: Failure | None = None
+    got_sigterm: bool = False
 
 
 Note = (

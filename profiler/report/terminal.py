@@ -10,7 +10,6 @@ from profiler.analysis.diff import Change, Diff, SnapshotDiff
 from profiler.analysis.findings.wording import CAUSE_NAMES, shortened
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock, with_causes
-from profiler.analysis.thresholds import LEADING_STARTUP_SECONDS
 from profiler.common.ranks import format_ranks
 from profiler.common.units import counted, duration, size
 from profiler.report.console import new_table, render_wall_clock, say
@@ -19,6 +18,8 @@ from profiler.trace import classify
 MAX_CAPTURES = 3
 MAX_RANKS = 8
 MAX_ROWS = 6
+_LEADING_STARTUP_SECONDS = 20
+"""From here a slow start may be told before a slow step. Importing torch alone can take half of that."""
 
 
 def render(summary: Summary, console: Console) -> None:
@@ -40,7 +41,7 @@ def render(summary: Summary, console: Console) -> None:
 
 def _costs_more(run: MonitoredRun, of_capture: list[Finding], clock: WallClock) -> bool:
     """A start-up of a few seconds is most of a short trial, and nothing in the job that is tried."""
-    is_brief = clock.seconds_in("startup", "compile") < LEADING_STARTUP_SECONDS
+    is_brief = clock.seconds_in("startup", "compile") < _LEADING_STARTUP_SECONDS
     findings = [
         one
         for one in unreported(run.findings, of_capture)

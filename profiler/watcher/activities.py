@@ -40,6 +40,7 @@ class Activity:
     detail: str | None = None
     location: Location | None = field(default=None, compare=False)
     """The first line that `where` names. It is no part of the key, so that no two parts of a record read the same."""
+    is_before_line: bool = False
 
 
 def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> StackActivity:

@@ -23,7 +23,6 @@ from profiler.common.units import printable
 from profiler.records.attempt import Ending
 from profiler.records.control import JobChannel, OptionChanges, Plan, Request, Status
 from profiler.records.journal_notes import (
-    GOT_SIGTERM,
     CaptureState,
     CaptureWanted,
     Ended,
@@ -198,7 +197,7 @@ class Listener:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
-        is_dead = ended.was_killed and ended.reason != GOT_SIGTERM
+        is_dead = ended.was_killed and not ended.got_sigterm
         state = replace(self._state, state="silent" if is_dead else "stopped")
         with self._reporting_errors("Writing the status"):
             self._status_file.report(state, self._current_step(), None, ended.reason, ended.ending)

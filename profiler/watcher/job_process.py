@@ -152,8 +152,10 @@ class JobProcess(Process):
     def death(self, now: int) -> Ended | None:
         if not self.has_hung_up and is_running(self._pid):
             return None
-        ending, reason = _describe_exit(self._exit_status())
-        return Ended(reason, now, was_killed=True, ending=ending)
+        status = self._exit_status()
+        ending, reason = _describe_exit(status)
+        got_sigterm = status is not None and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM
+        return Ended(reason, now, was_killed=True, ending=ending, got_sigterm=got_sigterm)
 
     def is_suspended(self) -> bool:
         stat = self._stat()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from profiler.records import journal
+from profiler.records.collective_calls import standing
 from profiler.records.journal import Entries, JournalReader
 from profiler.records.journal_notes import (
     CaptureWanted,
@@ -19,7 +20,7 @@ from profiler.records.journal_notes import (
     Question,
     StackSample,
 )
-from profiler.records.monitor_record import Call, standing
+from profiler.records.monitor_record import Call
 from profiler.watcher.accounts import Accounts
 from profiler.watcher.arrivals import ArrivalLog
 from profiler.watcher.control import Health
@@ -233,6 +234,7 @@ class Monitor:
         record = self._record
         record.ended = ended.reason
         record.was_killed = ended.was_killed
+        record.got_sigterm = ended.got_sigterm
         record.has_lost_a_peer = ended.has_lost_a_peer
         record.ending = ended.ending
         record.failure = ended.failure

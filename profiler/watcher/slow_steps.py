@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profiler.common.ranks import said_by_rank
+from profiler.common.stack_names import Spot
 from profiler.config.schema import MonitorParam, StaticParam
 from profiler.records.journal_notes import JobDescription, LogLine, Message, News
 from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, Slowdown, SlowStep, Stall
@@ -316,7 +317,7 @@ class SlowSteps:
             rank=self._record.rank,
             step=step,
             duration_us=(normal_ns + extra_ns) / 1e3,
-            where=_stored_where(cause, line),
+            where=_cause_and_line(cause, line),
             normal_us=normal_ns / 1e3,
             gc_us=gc_ns / 1e3,
             stack=stack.frames if stack else [],
@@ -330,14 +331,14 @@ class SlowSteps:
         if only_waited or (stall_key is None and self._record.world_size > 1):
             return
         if stall_key:
-            self._add_to_stall(stall_key, slow_step, extra_ns, list(spot.callers) if spot else [])
+            self._add_to_stall(stall_key, slow_step, extra_ns, spot)
         times = f"took {(normal_ns + extra_ns) / 1e6:.0f} ms, where {normal_ns / 1e6:.1f} ms is normal"
         self._send(News("slow_step", step, f"Step {step} {times}: {slow_step.where}", line))
         if slow_step.where not in self._logged_places and len(self._logged_places) < _MAX_LOGGED_PLACES:
             self._logged_places.add(slow_step.where)
             self._warn(f"step {step} {times}: {slow_step.where}")
 
-    def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, callers: list[str]) -> None:
+    def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, spot: Spot | None) -> None:
         """Add a slow step to the stall of its function or its cause. A stall keeps the place of its first step."""
         stalls = self._record.stalls
         if key not in stalls:
@@ -345,7 +346,7 @@ class SlowSteps:
                 # The cheapest of those seen longest ago makes room, so a new stall has time to add up.
                 oldest = sorted(stalls, key=lambda name: stalls[name].steps[-1:])[:_OLDEST_STALLS]
                 del stalls[min(oldest, key=lambda name: stalls[name].extra_us)]
-            stalls[key] = Stall(slow_step.where, callers, location=slow_step.location)
+            stalls[key] = Stall(spot.where, list(spot.callers), location=spot.location) if spot else Stall(None, [])
         stall = stalls[key]
         stall.count += 1
         stall.extra_us += extra_ns / 1e3
@@ -355,11 +356,8 @@ class SlowSteps:
         self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, text)))
 
 
-def _stored_where(cause: str | None, line: str | None) -> str:
-    """Return the `where` of a slow step or a stall. `cause` is GC_STALL or COMPILE_STALL, if one of those made it.
-
-    Records are stored with this text, and `Stall.line` takes the cause off again.
-    """
+def _cause_and_line(cause: str | None, line: str | None) -> str:
+    """Return the `where` of a slow step. `cause` is GC_STALL or COMPILE_STALL, if one of those made it."""
     if cause and line:
         return f"{cause}, at {line}"
     return cause or line or _NOT_SAMPLED

@@ -6,6 +6,7 @@ that is evaluation, or is told from the stack samples.
 
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import zip_longest
 from statistics import median
 from typing import Literal, NamedTuple
@@ -126,7 +127,7 @@ class WallClock:
         for part, nanoseconds in self._split(open_step, usual, slow_ns, is_open=True).items():
             # What a job that has finished did after its last step is neither training nor a stall.
             if is_finished and part.activity in ("training", "stall"):
-                part = Activity("other", part.where, part.detail, part.location)
+                part = replace(part, activity="other")
             totals.add(part, nanoseconds / 1e9)
         if "save" in open_step.spans:
             totals.add_checkpoint()
@@ -298,7 +299,7 @@ class _Totals:
             key = Activity(key.activity)
             part = self._parts.get(key)
         if part is None:
-            part = Spent(key.activity, 0, key.where, key.detail, key.location)
+            part = Spent(key.activity, 0, key.where, key.detail, key.location, key.is_before_line)
             self._parts[key] = part
             self.spent.parts.append(part)
         part.seconds += seconds
@@ -338,7 +339,7 @@ class _Totals:
 
 
 def _activity_of_part(part: Spent) -> Activity:
-    return Activity(part.activity, part.where, part.detail, part.location)
+    return Activity(part.activity, part.where, part.detail, part.location, part.is_before_line)
 
 
 def _shape_of(step: Step) -> tuple[int, int, int]:

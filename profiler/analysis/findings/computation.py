@@ -140,7 +140,7 @@ def _change(model: StepModel, name: str, fix: Fix) -> Change:
     launch_factors = (1.0, 1.0, 1.0)
     if not model.is_unrecorded:
         # In another tool's trace, the CPU is slower than it will be, and would seem to keep the GPU from going faster.
-        launch_factors = (1.0, 1 - thresholds.USUAL_OVERHEAD[0], 1 - thresholds.OVERHEAD_LIMITS[1])
+        launch_factors = (1.0, 1 - thresholds.USUAL_OVERHEAD, 1 - thresholds.MAX_OVERHEAD)
 
     def change(scenario: Scenario, outcome: Outcome) -> Scenario:
         # Shorter kernels take no less time to launch. Only those that no longer run do.

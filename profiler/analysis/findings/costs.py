@@ -238,7 +238,7 @@ def _candidate(model: StepModel, kind: type[Cost], part: _Part) -> Candidate | N
     if part.function:
         candidate.min_gain = thresholds.MIN_PLACE_SHARE
     if model.is_unrecorded and column in SMALL_OPS:
-        candidate.overhead_doubt_us = thresholds.USUAL_OVERHEAD[1] * recorded_us
+        candidate.overhead_doubt_us = thresholds.OVERHEAD_SPREAD * recorded_us
     return candidate
 
 

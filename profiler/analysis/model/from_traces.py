@@ -110,13 +110,12 @@ def _without_recording(graph: Graph, replay: Replay, ranks: list[RankSummary]) -
 
     added_us = median_of_timed(recorded.median_us - pace_us)
     overhead_us = _recording_overhead(graph, on_device, added_us, float(np.median(recorded.spread_us)))
-    _, max_overhead_share = thresholds.OVERHEAD_LIMITS
-    factors = 1 - np.minimum(overhead_us / np.maximum(graph.means, TINY_US), max_overhead_share)
+    factors = 1 - np.minimum(overhead_us / np.maximum(graph.means, TINY_US), thresholds.MAX_OVERHEAD)
     for index in np.flatnonzero(timed_wait_us * recorded_wait_us).tolist():
         timed_factor = timed_wait_us[index] / recorded_wait_us[index]
         factors[index, _DATA_LOADING] = _data_wait_factor(ranks[index], timed_factor, factors[index, _DATA_LOADING])
     issuing_us = replay.recorded.issuing_us
-    issuing_us = np.maximum(issuing_us - overhead_us.sum(1), issuing_us * (1 - max_overhead_share))
+    issuing_us = np.maximum(issuing_us - overhead_us.sum(1), issuing_us * (1 - thresholds.MAX_OVERHEAD))
     scenario = replace(replay.recorded.scaled(factors), issuing_us=issuing_us)
 
     # The timed pace is a median. What only some steps do, such as logging, comes on top of it.
@@ -161,13 +160,15 @@ def _recording_overhead(graph: Graph, on_device: bool, added_us: float, spread_u
     exposed_us = small_ops_us * max(events_outside_loader / small_ops_events, 1)
 
     # The noisier the steps, and the more other work has had room to drift, the less their difference says.
-    usual_share, usual_share_spread = thresholds.USUAL_OVERHEAD
+    usual_share = thresholds.USUAL_OVERHEAD
     host_compute_us = 0 if on_device else means_us[:, columns(*COMPUTE)].sum(1).mean()
     measured_variance = spread_us**2 + (thresholds.CORE_SPEED_NOISE * host_compute_us) ** 2
-    usual_variance = (usual_share_spread * exposed_us) ** 2
+    usual_variance = (thresholds.OVERHEAD_SPREAD * exposed_us) ** 2
     weight = 1 / (1 + measured_variance / usual_variance)
     measured_share = added_us / exposed_us
-    share = np.clip(usual_share + weight * (measured_share - usual_share), *thresholds.OVERHEAD_LIMITS)
+    share = np.clip(
+        usual_share + weight * (measured_share - usual_share), thresholds.MIN_OVERHEAD, thresholds.MAX_OVERHEAD
+    )
 
     event_cost_us = min(share * small_ops_us / small_ops_events, _MAX_EVENT_COST_US)
     overhead_us = events * event_cost_us

@@ -11,7 +11,6 @@ import numpy as np
 from profiler.analysis.rank.activity import LONG_STRETCH_NS, SMALL_WORK_NS, Activity
 from profiler.analysis.rank.intervals import Intervals, has_any_between
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.thresholds import ONE_OFF_RATIO
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import Ints, Mask
@@ -22,6 +21,8 @@ _LIBRARY_STARTUP_NS = 200_000_000
 _WAKE_UP_NS = 5_000_000
 # A gap that ends before its all-reduce does was a wait for it, if it is this many times as long as what remains.
 _MIN_WAIT_TO_REMAINDER = 10
+# A call that takes this many times as long as later ones of its operator did one-off work.
+_ONE_OFF_RATIO = 10
 
 
 class _Stretches(NamedTuple):
@@ -290,5 +291,5 @@ def _find_one_off_work(trace: Activity, windows: StepWindows, stretches: _Stretc
                 usual_ns = np.median(work_ns[later])
             else:
                 usual_ns = work_ns[later].max()
-            is_one_off[node] = work_ns[node] >= ONE_OFF_RATIO * max(usual_ns, 1)
+            is_one_off[node] = work_ns[node] >= _ONE_OFF_RATIO * max(usual_ns, 1)
     return is_one_off[stretches.node]

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from profiler.records.memory import Holder
+
 FindingId = Literal[
     "allocator",
     "bubble",
@@ -116,6 +118,5 @@ FixId = Literal[
 
 Phase = Literal["forward", "backward", "optimizer"]
 Interlude = Literal["checkpoint", "validation", "first_batch"]
-MemoryHolder = Literal["process", "shared", "workers", "children", "dev_shm", "device"]
-FindingCause = FindingId | Phase | Interlude | MemoryHolder | Literal["compute", "device_compute", "unknown", "ended"]
+FindingCause = FindingId | Phase | Interlude | Holder | Literal["compute", "device_compute", "unknown", "ended"]
 """What `Finding.cause` can be."""

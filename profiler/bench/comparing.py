@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -199,8 +199,8 @@ def _repeats_in_a_turn(call: Callable[[], object]) -> int:
 def _judge(name: str, times: list[float], baseline_times: list[float], risk: float) -> Contender:
     ratios = [seconds / baseline_seconds for seconds, baseline_seconds in zip(times, baseline_times, strict=True)]
     interval = interval_of_median(ratios, risk)
-    verdict = "baseline" if times is baseline_times else interval.verdict
-    return Contender(name, latency_stats(times), interval.ratio, interval.low, interval.high, cast(Verdict, verdict))
+    verdict: Verdict = "baseline" if times is baseline_times else interval.verdict
+    return Contender(name, latency_stats(times), interval.ratio, interval.low, interval.high, verdict)
 
 
 # Comparing the results.

@@ -6,7 +6,6 @@ that is evaluation, or is told from the stack samples.
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import zip_longest
 from statistics import median
 from typing import Literal, NamedTuple
@@ -127,7 +126,7 @@ class WallClock:
         for part, nanoseconds in self._split(open_step, usual, slow_ns, is_open=True).items():
             # What a job that has finished did after its last step is neither training nor a stall.
             if is_finished and part.activity in ("training", "stall"):
-                part = replace(part, activity="other")
+                part = Activity("other", part.where, part.detail, part.location)
             totals.add(part, nanoseconds / 1e9)
         if "save" in open_step.spans:
             totals.add_checkpoint()

@@ -14,7 +14,7 @@ from profiler.analysis.findings.gains import Candidate, shrink, standard_error, 
 from profiler.analysis.findings.gpus import GpuAnomaly, find_anomaly
 from profiler.analysis.findings.problem import Description, Gain, Problem
 from profiler.analysis.findings.wording import CAUSE_NAMES, MAX_NAME_LENGTH, Wording, agreeing, at_place, sentences
-from profiler.analysis.ids import FindingCause, Phase
+from profiler.analysis.ids import FindingCause
 from profiler.analysis.model.graph import Flags, Floats, Scenario
 from profiler.analysis.model.peers import (
     Statistic,
@@ -25,7 +25,7 @@ from profiler.analysis.model.peers import (
     low_quartile,
     own_times,
 )
-from profiler.analysis.model.step_model import RankFacts, StepModel, with_parts
+from profiler.analysis.model.step_model import PASSES, RankFacts, StepModel, with_parts
 from profiler.analysis.rank_summary import Place
 from profiler.analysis.summary import Finding
 from profiler.common.ranks import format_ranks
@@ -57,7 +57,6 @@ _EXTRA_WORK_RATIO = 10
 """A function that takes this many times as long as on the other ranks does work that they do not."""
 _EXTRA_WORK_RATIO_IN_SAMPLES = 2
 """The same for the monitor's samples, outside pipelines."""
-_PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
 
 REMOVE_EXTRA_WORK = define_fix(
     "remove_extra_work",
@@ -474,7 +473,7 @@ def _late_phase(rank: RankFacts, peers: list[RankFacts], cause: Cause, delay_us:
     if rank.trace and rank.on_device:
         return "device_compute"
     extra_us = {
-        phase: rank.phases_us[phase] - median([peer.phases_us[phase] for peer in peers] or [0]) for phase in _PHASES
+        phase: rank.phases_us[phase] - median([peer.phases_us[phase] for peer in peers] or [0]) for phase in PASSES
     }
     phase = max(extra_us, key=lambda phase: extra_us[phase])
     # In a trace every operator has a phase. The monitor times only the passes of a model that it knows.

@@ -19,6 +19,7 @@ from msgspec import structs
 
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMN, COMPUTE, columns
+from profiler.analysis.ids import Phase
 from profiler.analysis.rank_summary import Collective, Place, RankSummary, Symptom
 from profiler.records.manifest import CoreUse
 from profiler.records.monitor_record import GpuHealth
@@ -27,7 +28,7 @@ from profiler.trace import classify
 if TYPE_CHECKING:
     from profiler.analysis.model.graph import Floats, Graph, Replay, Scenario
 
-PASSES = ("forward", "backward", "optimizer")
+PASSES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
 
 LoaderKind = Literal[
     "no_workers",

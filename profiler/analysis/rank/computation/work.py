@@ -202,7 +202,7 @@ def symptom_of(waste: Waste, work: Work, causes: Causes, measured: Intervals) ->
             saved_shares[cause] = piece_ns @ (1 - kept) / max(piece_ns.sum(), cause_times[cause].total)
         if issuing.total:
             saved_shares["small_ops"] = np.full(len(Outcomes._fields), (issuing & waste.on_host).total / issuing.total)
-        left_by_cause = {}
+        left_by_cause: dict[str, tuple[float, float, float]] = {}
         for cause, saved in saved_shares.items():
             worst, likely, best = np.round(np.clip(1 - saved, 0, 1), 4).tolist()
             if min(worst, likely, best) < 1:

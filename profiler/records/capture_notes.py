@@ -1,27 +1,146 @@
-"""
-Torch turns a non-ASCII name into `unknown` and mangles quotes, so such names travel as hex.
+"""What a capture notes beside torch's events, and how the names of ranges get through torch unharmed.
 
-Samples of a job's Python stacks, as they are published with its trace.
+`CaptureNotes` is the one declaration of the notes. The job fills it in as part of the manifest, the worker copies its
+fields into the trace's `stepProfiler` metadata, and `read_notes` gets them back from there. To note something more, add
+a field with a default to it, and fill that field in a collector (see capture/collectors/base.py).
 """
 
+import contextlib
 import json
 import re
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Struct, field
 
+from profiler.common.ranks import Rank
+from profiler.common.stacks import Location
+from profiler.records.compile_history import CompileHistory
+from profiler.records.memory import HeldMemory
+
 NO_STACK = -1
+"""Stands for the index of a stack where there is none."""
+
+_ENCODED_NAME_PREFIX = "span-utf8:"
+_ENCODED_NAME = re.compile(b'"' + _ENCODED_NAME_PREFIX.encode() + b'((?:[0-9a-f]{2})*)"')
+# Torch leaves printable ASCII alone, except for the double quote and the backslash.
+_NAME_THAT_TORCH_KEEPS = re.compile(r"[ !#-\[\]-~]+")
+# Tools that rewrite a trace may save a whole number as "0" or 0.0.
+_WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0*)?")
+
+CollectiveCall = tuple[int, str, str, int | None]
+"""When it was called in Unix nanoseconds, its name in the trace, its group, and the global rank of its peer."""
+_Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+
+
+class Crowding(Struct):
+    """The threads that wanted a core during a window, and the cores that the process may use."""
+
+    cores: int
+    operator_threads: int
+    """How many threads torch uses for one operator."""
+    ranks_on_host: int
+    runnable_threads: float
+    """How many of the process's threads were running or ready to run, on average."""
+
+
+class CoreUse(Struct, gc=False):
+    """How many cores a rank uses, and how many it may use."""
+
+    used: float
+    """How many cores a rank and its DataLoader workers kept busy, on average."""
+    available: float
+    """The rank's share of the cores that the job may use on its host."""
+
+
+class MaskCount(Struct, gc=False):
+    """The tokens in one attention mask."""
+
+    rows: _Size
+    width: _Size
+    longest: _Size
+    """The real tokens in the row that has most of them."""
+    real: _Size
+    """The tokens in all rows that are not padding."""
+    where: str | None = None
+    """The short text for `location`."""
+    location: Location | None = None
+    """The line that gave the mask to the model, or took it from a DataLoader."""
+
+
+class CaptureNotes(Struct, kw_only=True):
+    """What one rank knows of its capture, and torch's trace does not say.
+
+    Each field is a key of the trace's `stepProfiler` metadata, in this order. Each needs a default, since a trace may
+    come from an older release or from another tool. Keep long values last: `source` is looked for near a trace's start.
+    """
+
+    # Which capture this is.
+    run: str | None = None
+    rank: Rank | None = None
+    world_size: Rank | None = None
+    selected_ranks: str | None = None
+    host: str | None = None
+    source: str | None = None
+    """What asked for the capture, such as the schedule or the monitor."""
+    steps: list[int] = []
+    partial: str | None = None
+    """Why the capture ended early, if it did."""
+    unfinished_step: int | None = None
+    """The step that was recorded only in part, if there is one."""
+    options: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    metadata: dict[str, Any] = {}
+    """What the request for the capture came with."""
+
+    # What was measured around it.
+    pause_ms: float | None = None
+    """How long the job stood still when the window ended."""
+    unrecorded_step_ms: float | None = None
+    """The usual step just before the window, or after an early one. Recording makes a step longer."""
+    unrecorded_wait_ms: float | None = None
+    """The part of that spent waiting for a DataLoader. Its workers may keep up only with the slower, recorded step."""
+    starved_share: float | None = None
+    """The part of the window in which the recording thread was ready to run but had no core."""
+    marks_waits: bool = False
+    """Whether each wait for a collective that Python made is a range in the trace."""
+    calls: list[CollectiveCall] = []
+    """What torch's events do not say of collectives on the host."""
+    module_names: dict[str, str] = {}
+    """The user's name for each module that the trace has."""
+    call_lines: list[tuple[int, int]] = []
+    """When each call from the user's code began, in Unix nanoseconds, and the line that made it."""
+    crowding: Crowding | None = None
+    core_use: CoreUse | None = None
+    masks: list[MaskCount] = []
+    compiled: CompileHistory | None = None
+    spare_bytes: int | None = None
+    """The memory that the steps leave free at their peak, on the device or else on the host."""
+    held: list[HeldMemory] = []
+    """The memory that was held when the window ended."""
+    batch: int | None = None
+    """The largest batch size that was seen. Only a window with memory events looks for it."""
+    samples: str = ""
+    """`Samples` as JSON text, which costs the job least to write.
+
+    The trace has them as an object. `read_notes` leaves that out, since its reader must warn if it is damaged.
+    """
 
 
 class Frame(Struct, array_like=True, gc=False):
-    """A stack is the index of its innermost frame. A frame comes after its caller."""
+    """One frame of a sampled stack. A frame is stored after its caller."""
 
     caller: int
+    """An index into `Stacks.frames`, or NO_STACK for the outermost frame."""
     file: int
+    """An index into `Stacks.files`."""
     line: int
     function: str
 
 
 class Stacks(Struct):
+    """Stacks that share their common frames. A stack is known by the index of its innermost frame."""
+
     files: list[str] = []
     is_user_file: list[bool] = []
     frames: list[Frame] = []
@@ -32,12 +151,12 @@ class LoaderWait(Struct, array_like=True, gc=False):
 
     sample: int
     batch: int
-    """Counted from the start of the epoch."""
+    """The number of the awaited batch, counted from the start of the epoch."""
     workers: int
     busy_workers: int | None
     """None if no worker answered."""
     stack: int
-    """Of the worker whose batch is next."""
+    """The stack of the worker whose batch is next."""
 
 
 class BusyThread(Struct, array_like=True, gc=False):
@@ -47,42 +166,75 @@ class BusyThread(Struct, array_like=True, gc=False):
     name: str
     stack: int
     stepping_cpu_ns: int
-    """What the sampled thread used meanwhile."""
+    """The CPU time that the sampled thread used meanwhile."""
     held_up_ns: int
     """How long the sampled thread waited for the GIL meanwhile."""
 
 
 class Samples(Struct):
-    """Of the thread that steps."""
+    """Samples of the Python stack of the thread that calls step(). The first three lists have an item for each."""
 
     began_ns: int = 0
-    """Unix time."""
+    """When sampling began, in Unix time."""
     after_ns: list[int] = []
+    """How long after `began_ns` each sample was taken."""
     weight_ns: list[int] = []
-    """How much time each stands for."""
+    """How much time each sample stands for."""
     stack: list[int] = []
     stacks: Stacks = field(default_factory=Stacks)
     loop_stack: int = NO_STACK
-    """From where step() was called."""
+    """The stack from which step() was called."""
     loader_waits: list[LoaderWait] = []
     busy_threads: list[BusyThread] = []
 
 
-PREFIX = "span-utf8:"
-_SAFE = re.compile(r"[ !#-\[\]-~]+")
-_ENCODED = re.compile(b'"' + PREFIX.encode() + b'((?:[0-9a-f]{2})*)"')
+def notes_as_metadata(notes: CaptureNotes) -> dict[str, Any]:
+    """Return the notes as a trace's metadata has them. The fields that a manifest adds are left out."""
+    metadata = {name: getattr(notes, name) for name in CaptureNotes.__struct_fields__}
+    metadata["samples"] = json.loads(notes.samples or "null")
+    return metadata
+
+
+def read_notes(metadata: object) -> CaptureNotes:
+    """Read a trace's `stepProfiler` metadata. A field that is absent or damaged gets its default, and the rest stay."""
+    notes = CaptureNotes()
+    if not isinstance(metadata, dict):
+        return notes
+    for declared in msgspec.structs.fields(CaptureNotes):
+        if declared.name in metadata:
+            with contextlib.suppress(msgspec.ValidationError):
+                setattr(notes, declared.name, _convert(metadata[declared.name], declared.type))
+    return notes
 
 
 def encode_name(name: str) -> str:
-    if _SAFE.fullmatch(name) and not name.startswith(PREFIX):
+    """Return a name for a range that torch will not damage. `decode_names` restores it.
+
+    Torch turns a non-ASCII name into `unknown` and mangles quotes, so such names travel as hex.
+    """
+    if _NAME_THAT_TORCH_KEEPS.fullmatch(name) and not name.startswith(_ENCODED_NAME_PREFIX):
         return name
-    return PREFIX + name.encode(errors="replace").hex()
+    return _ENCODED_NAME_PREFIX + name.encode(errors="replace").hex()
 
 
 def decode_names(text: bytes) -> tuple[bytes, int]:
     """Restore every encoded name in a piece of JSON, and count them."""
 
-    def restore(found: re.Match[bytes]) -> bytes:
-        return json.dumps(bytes.fromhex(found[1].decode()).decode(errors="replace"), ensure_ascii=False).encode()
+    def restore(match: re.Match[bytes]) -> bytes:
+        name = bytes.fromhex(match[1].decode()).decode(errors="replace")
+        return json.dumps(name, ensure_ascii=False).encode()
 
-    return _ENCODED.subn(restore, text)
+    return _ENCODED_NAME.subn(restore, text)
+
+
+def _convert(value: object, wanted_type: Any) -> object:
+    """Convert a value from JSON, and accept a whole number in the forms that other tools give it."""
+    try:
+        return msgspec.convert(value, wanted_type)
+    except msgspec.ValidationError:
+        if not isinstance(value, str | float):
+            raise
+        whole_number = _WHOLE_NUMBER.fullmatch(str(value).strip())
+        if whole_number is None:
+            raise
+        return msgspec.convert(int(whole_number[1]), wanted_type)

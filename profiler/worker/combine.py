@@ -1,4 +1,7 @@
-"""Write a capture's summary and report from its ranks' summaries."""
+"""Write a capture's summary and report from its ranks' summaries.
+
+Each rank has a worker of its own, and they share nothing but the capture's folder.
+"""
 
 import os
 
@@ -15,22 +18,33 @@ from profiler.storage.layout import CAPTURE_REPORT, CAPTURE_SUMMARY, META_FOLDER
 
 
 def combine_if_due(folder: str, manifest: Manifest) -> None:
-    """The last rank to finish does it. So does the lowest so far, in case the last never comes."""
+    """Write both files if this rank is the last to finish, or the lowest so far, in case the last never comes."""
     meta = f"{folder}/{META_FOLDER}"
-    names = _summary_names(meta)
-    is_complete = len(names) >= len(parse_ranks(manifest.selected_ranks))
-    if not names or not (is_complete or rank_in_name(names[0]) == manifest.rank):
+    names = _rank_summary_names(meta)
+    is_last = len(names) >= len(parse_ranks(manifest.selected_ranks))
+    if not names:
+        return
+    if not is_last and rank_in_name(names[0]) != manifest.rank:
         return
     while True:
-        ranks = [rank for name in names if (rank := read_stored_summary(f"{meta}/{name}"))]
-        summary = Summary(captures=[combine_ranks(os.path.basename(folder), ranks)])
-        file_systems.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
-        file_systems.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())
+        _write_summary_and_report(folder, names)
         # A rank that finished meanwhile may have written a fuller view, which we have just replaced.
-        before, names = names, _summary_names(meta)
-        if len(names) <= len(before):
+        latest_names = _rank_summary_names(meta)
+        if len(latest_names) <= len(names):
             return
+        names = latest_names
 
 
-def _summary_names(meta: str) -> list[str]:
+def _rank_summary_names(meta: str) -> list[str]:
     return [name for name in file_systems.list_names(meta) if name.endswith(RANK_SUMMARY_SUFFIX)]
+
+
+def _write_summary_and_report(folder: str, rank_summary_names: list[str]) -> None:
+    meta = f"{folder}/{META_FOLDER}"
+    ranks = []
+    for name in rank_summary_names:
+        if rank := read_stored_summary(f"{meta}/{name}"):
+            ranks.append(rank)
+    summary = Summary(captures=[combine_ranks(os.path.basename(folder), ranks)])
+    file_systems.write_bytes(f"{meta}/{CAPTURE_SUMMARY}", msgspec.json.encode(summary))
+    file_systems.write_bytes(f"{meta}/{CAPTURE_REPORT}", html.render(summary).encode())

@@ -1,4 +1,4 @@
-"""The worker's entry point. It does what it was started for, and exits."""
+"""The worker's entry point. It finishes the exports and makes the copies that it was started for, and exits."""
 
 import contextlib
 import json
@@ -11,38 +11,49 @@ from pathlib import Path
 
 from profiler.common.helper_process import is_running
 
-# After that, `profiler recover` finishes what is left.
-ORPHAN_SECONDS = 45.0
+# The worker outlives its job by at most this long. After that, `profiler recover` finishes what is left.
+_ORPHAN_SECONDS = 45.0
+# How often it looks whether the job is still there.
+_POLL_SECONDS = 0.5
 
 
 def main(orders_json: str) -> None:
+    """Carry out the orders that `WorkerProcess` wrote. The exit status is about the copies: exports have manifests."""
     orders = json.loads(orders_json)
-    threading.Thread(target=_end_after_job, args=(orders["job"],), daemon=True).start()
+    job_pid = orders["job"]
+    threading.Thread(target=_exit_after_job, args=(job_pid,), daemon=True).start()
 
+    # These are imported late, so that the limit on the worker's life holds for its imports too.
     from profiler.storage.layout import RankFiles
-    from profiler.worker.delivery import deliver_folder
-    from profiler.worker.pipeline import finish_all, left_by_same_rank
+    from profiler.worker.pipeline import finish_all, later_exports_of_same_rank
 
     exports = [RankFiles.of_manifest(Path(path)) for path in orders["manifests"]]
     finish_all(exports)
-    status = 0
-    try:
-        for source, destination, is_move in orders["copies"]:
-            deliver_folder(Path(source), destination)
-            if is_move:
-                shutil.rmtree(source, ignore_errors=True)
-    except Exception as error:
-        status = 1
-        with contextlib.suppress(OSError):
-            print(f"[profiler] {error}", file=sys.stderr, flush=True)
-    if exports and not is_running(orders["job"]):
-        finish_all(left_by_same_rank(exports[-1]))
+    status = _copy_folders(orders["copies"])
+    if exports and not is_running(job_pid):
+        finish_all(later_exports_of_same_rank(exports[-1]))
     # If the job died during Python's slow exit, neither this worker nor a next one would take its later exports.
     os._exit(status)
 
 
-def _end_after_job(job: int) -> None:
-    while is_running(job):
-        time.sleep(0.5)
-    time.sleep(ORPHAN_SECONDS)
+def _copy_folders(copies: list[tuple[str, str, bool]]) -> int:
+    """Copy folders to their destinations until one fails, and return the exit status."""
+    from profiler.worker.delivery import deliver_folder
+
+    try:
+        for source, destination, removes_source in copies:
+            deliver_folder(Path(source), destination)
+            if removes_source:
+                shutil.rmtree(source, ignore_errors=True)
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            print(f"[profiler] {error}", file=sys.stderr, flush=True)
+        return 1
+    return 0
+
+
+def _exit_after_job(job_pid: int) -> None:
+    while is_running(job_pid):
+        time.sleep(_POLL_SECONDS)
+    time.sleep(_ORPHAN_SECONDS)
     os._exit(1)

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from helpers import helpers_of
@@ -11,8 +12,14 @@ from support import ROOT, job_file, load, manifests, names, python, python_path,
 
 import profiler
 from profiler import ConfigError, Profiler
+from profiler.capture.collectors.base import Collector
 from profiler.capture.position import Position, agree_on_run, find_position
 from profiler.capture.private.threads import all_threads
+from profiler.capture.recorders import kineto
+from profiler.common.stacks import Location
+from profiler.records.capture_notes import CaptureNotes, read_notes
+from profiler.records.compile_history import CompileHistory
+from profiler.records.manifest import Manifest
 
 
 def run(config, steps, first=0, body=lambda prof: None):
@@ -218,3 +225,117 @@ def test_free_threaded_python_is_refused_and_the_job_goes_on(monkeypatch, caplog
     for refused in (profiler.Profiler(config | {"strict": True}), profiler.record()):
         with pytest.raises(profiler.ProfilerError, match="free-threaded"), refused:
             pass
+
+
+def test_the_traces_metadata_has_the_notes_and_nothing_else_of_the_manifest():
+    run(window(1, 2), 3)
+    metadata = load(traces()[0])["stepProfiler"]
+    assert list(metadata) == ["format_version", *CaptureNotes.__struct_fields__, "cpu_rates", "extra_tracks"]
+    assert not {"destination", "error", "state", "process", "opening_ms", "garbage_collections"} & set(metadata)
+    (manifest,) = manifests("out")
+    assert set(manifest) == set(Manifest.__struct_fields__)
+    assert (manifest["samples"], manifest["held"]) == ("", [])
+    notes = read_notes(metadata)
+    assert (notes.run, notes.steps, notes.held[0].device) == (manifest["run"], [1], "cpu")
+    assert notes.crowding.cores == len(os.sched_getaffinity(0))
+
+
+def test_a_damaged_note_does_not_cost_the_others():
+    metadata = {"run": "r", "host": 7, "masks": [{"rows": -1}], "batch": "8", "unfinished_step": 2.0, "newer": 1}
+    assert read_notes(metadata) == CaptureNotes(run="r", batch=8, unfinished_step=2)
+    for damage in (None, [], "text", "\ud800", 1.5, 10**400, float("nan"), [[None]], {"a": []}):
+        assert read_notes(damage) == CaptureNotes()
+        for name in set(CaptureNotes.__struct_fields__) - {"run"}:
+            assert read_notes({"run": "r", name: damage}).run == "r"
+
+
+@pytest.mark.parametrize("name", ["run", "rank", "world_size", "selected_ranks", "host", "source", "steps", "options"])
+def test_a_manifest_must_say_which_capture_it_is(name):
+    stored = json.loads(next((ROOT / "tests" / "stored" / "1").rglob("*.manifest.json")).read_text())
+    del stored[name]
+    with pytest.raises(msgspec.ValidationError, match=f"missing required field `{name}`"):
+        msgspec.convert(stored, Manifest)
+
+
+LIFECYCLE = [
+    "before_profiler_starts",
+    "after_profiler_starts",
+    "begin_recording",
+    "end_recording",
+    "write_notes",
+    "release",
+]
+
+
+def add_collector(monkeypatch, fails_in=None):
+    """Put a collector in the recorder's list, and return the list in which it notes the calls that it gets."""
+    calls = []
+
+    def method(name):
+        def note_call(*_):
+            calls.append(name)
+            if name == fails_in:
+                raise ValueError("a fault in a collector")
+
+        return note_call
+
+    methods = {name: method(name) for name in LIFECYCLE}
+    monkeypatch.setattr(kineto, "GenerationCollector", type("Spy", (Collector,), methods))
+    return calls
+
+
+def test_a_collector_goes_through_its_lifecycle_once_for_each_window(monkeypatch):
+    calls = add_collector(monkeypatch)
+    prof = run(window(2, 4, every=5), 10)
+    assert [capture.state for capture in prof.captures] == ["published"] * 2
+    assert calls == LIFECYCLE * 2
+
+
+def test_a_window_that_ends_in_its_warm_up_releases_its_collectors(monkeypatch):
+    calls = add_collector(monkeypatch)
+    run(window(3, 4, warmup_steps=2), 2)
+    assert calls == ["before_profiler_starts", "after_profiler_starts", "release"]
+
+
+@pytest.mark.parametrize("method", LIFECYCLE[:-1])
+def test_a_fault_in_a_collector_fails_the_capture_and_not_the_job(monkeypatch, method):
+    calls = add_collector(monkeypatch, fails_in=method)
+    (capture,) = run(window(1, 2), 3).captures
+    assert capture.state == "failed"
+    assert "a fault in a collector" in capture.error
+    assert calls == [*LIFECYCLE[: LIFECYCLE.index(method) + 1], "release"]
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_a_mask_has_the_full_path_of_its_line():
+    loader = torch.utils.data.DataLoader([{"attention_mask": torch.tensor([[1, 1, 0]])}], batch_size=None)
+
+    def fetch(_):
+        next(iter(loader))
+
+    run(window(1, 2), 3, body=fetch)
+    (mask,) = read_notes(load(traces()[0])["stepProfiler"]).masks
+    line = fetch.__code__.co_firstlineno + 1
+    assert mask.location == Location(__file__, line, "fetch")
+    assert (mask.where, mask.real) == (f"test_capture.py:{line} in fetch", 2)
+
+
+def test_a_compiled_function_and_its_graph_break_have_the_full_path():
+    Path("compiles.py").write_text(
+        "import msgspec, torch\n"
+        "from profiler.capture.collectors.compile import CompileLog\n"
+        "def branches(x):\n"
+        "    if x.sum() > 0:\n"
+        "        return x + 1\n"
+        "torch.compile(branches, backend='eager')(torch.ones(2))\n"
+        "log = CompileLog()\n"
+        "log.update()\n"
+        "print(msgspec.json.encode(log.history()).decode())\n"
+    )
+    script = str(Path("compiles.py").absolute())
+    history = msgspec.json.decode(python(script).stdout, type=CompileHistory)
+    function = history.functions[0]
+    assert (function.location, function.where) == (Location(script, 3, "branches"), "compiles.py:3 in branches")
+    assert {compiled.location.function for compiled in history.functions} == {"branches"}
+    (graph_break,) = history.breaks
+    assert (graph_break.location, graph_break.where) == (Location(script, 4, "branches"), "compiles.py:4 in branches")

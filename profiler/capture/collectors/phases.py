@@ -1,10 +1,12 @@
-"""Write in the journal when a fetch, a forward or backward pass or an optimizer's step begins and ends."""
+"""Write in the journal when a fetch, a forward or backward pass or an optimizer's step begins and ends.
+
+This serves the monitor. The observers run in every step of the job, so they do as little as they can.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic_ns
-from typing import Any
 
 import torch
 
@@ -27,49 +29,27 @@ from profiler.records.journal import BACKWARD, FORWARD, LOADER, NO_GRAD, OPTIMIZ
 
 
 def mark_phase(clock: StepClock, kind: int, phase: int) -> None:
+    """Write an entry of this kind, such as PHASE_BEGINS, with the present time. Without a journal, do nothing."""
     if write := clock.write:
         write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
 
 
 def time_phases(clock: StepClock) -> Undo:
-    """All but the forward pass, which needs the model."""
-
-    def timing(phase: int) -> Observer:
-        def time_phase(_: Call) -> Iterator[None]:
-            mark_phase(clock, PHASE_BEGINS, phase)
-            yield
-            mark_phase(clock, PHASE_ENDS, phase)
-
-        return time_phase
-
-    def lasting(timer_of: Callable[[Call], int]) -> Observer:
-        def time_call(call: Call) -> Iterator[None]:
-            began = monotonic_ns()
-            yield
-            if call.has_returned and (write := clock.write):
-                now = monotonic_ns()
-                write(TIMER, timer_of(call), clock.step, get_ident(), now, now - began)
-
-        return time_call
-
+    """Time every phase but the forward pass, which needs the model. Also time epochs' starts, saves and collections."""
     undo = contextlib.ExitStack()
-    undo.callback(EPOCH_START.observe("Timing the start of an epoch", lasting(_kind_of_epoch)))
-    undo.callback(SAVING.observe("Timing torch.save", lasting(lambda _: journal.SAVE)))
-    undo.callback(LOADER_FETCH.observe("Timing the DataLoader", timing(LOADER)))
-    undo.callback(BACKWARD_PASS.observe("Timing the backward pass", timing(BACKWARD)))
+    undo.callback(EPOCH_START.observe("Timing the start of an epoch", _duration_observer(clock, _timer_of_epoch)))
+    undo.callback(SAVING.observe("Timing torch.save", _duration_observer(clock, lambda _: journal.SAVE)))
+    undo.callback(LOADER_FETCH.observe("Timing the DataLoader", _phase_observer(clock, LOADER)))
+    undo.callback(BACKWARD_PASS.observe("Timing the backward pass", _phase_observer(clock, BACKWARD)))
     undo.callback(before_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_BEGINS, OPTIMIZER)))
     undo.callback(after_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_ENDS, OPTIMIZER)))
     undo.callback(watch_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
     return undo.close
 
 
-def _kind_of_epoch(call: Call) -> int:
-    loader = call.args[0]
-    starts_workers = getattr(loader, "num_workers", 0) and not getattr(loader, "persistent_workers", False)
-    return journal.EPOCH_WITH_NEW_WORKERS if starts_workers else journal.EPOCH
+def time_forward(model: torch.nn.Module, clock: StepClock) -> Undo:
+    """Time the model's forward passes, and mark those that run without gradients."""
 
-
-def time_forward(model: Any, clock: StepClock) -> Undo:
     def time_call(_: Call) -> Iterator[None]:
         mark_phase(clock, PHASE_BEGINS, FORWARD)
         if not torch.is_grad_enabled():
@@ -83,11 +63,43 @@ def time_forward(model: Any, clock: StepClock) -> Undo:
     return observe_model(model, "Timing the forward pass", time_call)
 
 
-def require_model(model: Any, optimizer: Any) -> None:
+def require_model(model: object, optimizer: object) -> None:
+    """Raise ProfilerError unless these are what `attach()` takes."""
     # Lightning and Accelerate wrap the optimizer.
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
+    while isinstance(wrapped := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = wrapped
     if not isinstance(model, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer | None):
         raise ProfilerError(
             "attach(model, optimizer) takes a torch.nn.Module and, if you have one, a torch.optim.Optimizer."
         )
+
+
+def _phase_observer(clock: StepClock, phase: int) -> Observer:
+    """Return an observer that marks the start and the end of each call as those of `phase`."""
+
+    def time_phase(_: Call) -> Iterator[None]:
+        mark_phase(clock, PHASE_BEGINS, phase)
+        yield
+        mark_phase(clock, PHASE_ENDS, phase)
+
+    return time_phase
+
+
+def _duration_observer(clock: StepClock, timer_of: Callable[[Call], int]) -> Observer:
+    """Return an observer that writes the duration of each call that returns, under the timer that `timer_of` picks."""
+
+    def time_call(call: Call) -> Iterator[None]:
+        began_ns = monotonic_ns()
+        yield
+        write = clock.write
+        if call.has_returned and write:
+            now_ns = monotonic_ns()
+            write(TIMER, timer_of(call), clock.step, get_ident(), now_ns, now_ns - began_ns)
+
+    return time_call
+
+
+def _timer_of_epoch(call: Call) -> int:
+    loader = call.args[0]
+    starts_workers = getattr(loader, "num_workers", 0) and not getattr(loader, "persistent_workers", False)
+    return journal.EPOCH_WITH_NEW_WORKERS if starts_workers else journal.EPOCH

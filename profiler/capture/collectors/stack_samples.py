@@ -1,4 +1,7 @@
-"""Keep samples of the stack of the thread that steps, for as long as a window records."""
+"""Keep samples of the stack of the thread that steps, for as long as a window records.
+
+The thread that takes them is in capture/sampler.py. This file decides when each is due, and stores it.
+"""
 
 import random
 import threading
@@ -6,81 +9,139 @@ import time
 from collections import deque
 from statistics import median_low
 
+import msgspec
+
+from profiler.capture.collectors.base import Collector, EndedWindow
 from profiler.capture.private.threads import SwitchInterval, namesakes, own_frame, stack_of
 from profiler.capture.probes.loader_workers import Wait
 from profiler.capture.sampler import Sample, StackReader, StackTree, sample_stacks
+from profiler.capture.tracked_models import TrackedModels
 from profiler.common.units import printable
-from profiler.records.capture_notes import NO_STACK, BusyThread, LoaderWait, Samples
+from profiler.config.schema import StaticParam
+from profiler.records.capture_notes import NO_STACK, BusyThread, CaptureNotes, LoaderWait, Samples
 
 _INTERVAL_NS = 5_000_000
-# The interval is at least this many times what a sample costs, which grows with the threads and the depth of the stack.
-_TIMES_ITS_COST = 60
-_SHORT_WAIT_NS = 2_000_000
-# Each sample hands the GIL on, which would relieve a job that is short of it.
-_TIMES_THE_HOLD_UP = 5
+# Each interval is multiplied by a random factor in this range. Uneven intervals keep the samples from falling into step
+# with the job.
+_JITTER = (0.5, 1.5)
 # After this many samples, and again after each as many more, the interval doubles.
 _SAMPLES_AT_ONE_RATE = 2000
+# The interval is at least this many times what a sample costs, which grows with the threads and the depth of the stack.
+_MIN_INTERVAL_OVER_COST = 60
+# The cost is the median of this many samples, since a garbage collection of the job's objects can fall into any one.
+_COSTS_REMEMBERED = 5
+# A sample that waited longer for the GIL has no cost noted: the wait uses the sampler's time, and none of the job's.
+_MAX_GIL_WAIT_NS = 2_000_000
+# The interval while the job is short of the GIL. Each sample hands the GIL on, which would relieve such a job.
+_INTERVAL_WHILE_HELD_UP_NS = 5 * _INTERVAL_NS
+# Python's switch interval is shortened again after more than this many samples without a busy thread.
+_QUIET_SAMPLES = 10
+
+
+class StackSampleCollector(Collector):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sampler: PythonSamples | None = None
+
+    def begin_recording(self, options: StaticParam, tracked: TrackedModels) -> None:
+        # The sampler's thread starts after torch's recording has, since torch traces all threads that exist by then.
+        self._sampler = PythonSamples()
+
+    def end_recording(self) -> None:
+        if self._sampler:
+            self._sampler.end()
+
+    def write_notes(self, notes: CaptureNotes, window: EndedWindow) -> None:
+        if self._sampler:
+            notes.samples = msgspec.json.encode(self._sampler.result()).decode()
+
+    def release(self) -> None:
+        sampler = self._sampler
+        self._sampler = None
+        if sampler:
+            sampler.end()
 
 
 class PythonSamples:
-    """Begins when it is made, on the thread that it samples."""
+    """Samples the thread that makes it, from then until `end`."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._tree, self._switch_interval = StackTree(), SwitchInterval()
+        self._tree = StackTree()
+        self._switch_interval = SwitchInterval()
         self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(own_frame())))
-        self._began = self._covered = time.monotonic_ns()
-        # Uneven intervals keep the samples from falling into step with the job. The job's own generator is left alone.
-        self._jitter, self._interval, self._used_ns = random.Random(0), _INTERVAL_NS, 0
-        # Their median counts, since a garbage collection of the job's objects can fall into any one sample.
-        self._costs = deque([0], maxlen=5)
+        self._began_ns = time.monotonic_ns()
+        self._covered_until_ns = self._began_ns
+        """The samples so far stand for the time up to here."""
+        self._random = random.Random(0)  # The job's own generator is left alone.
+        self._interval_ns = _INTERVAL_NS
+        self._sampler_cpu_ns = 0
+        self._costs_ns = deque([0], maxlen=_COSTS_REMEMBERED)
         self._switch_interval.shorten()
-        self._unsubscribe = sample_stacks(self, self._began + _INTERVAL_NS)
+        self._unsubscribe = sample_stacks(self, self._began_ns + _INTERVAL_NS)
 
     def end(self) -> None:
+        """Stop sampling. This may be called more than once."""
         self._unsubscribe()
         self._switch_interval.restore()
 
     def result(self) -> Samples:
+        """Return the samples. Call `end` first."""
         self._samples.stacks = self._tree.stored(namesakes())
         return self._samples
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
+        """Take a sample, on the sampler's thread, and return when the next one is due."""
         sample = reader.read(self._thread, late_ns)
-        # The times that are due never depend on when the GIL was won, or samples would follow native calls.
-        before, due = self._covered, sample.at - sample.late_ns
-        while due <= sample.at:
-            self._covered, due = due, due + int(self._interval * self._jitter.uniform(0.5, 1.5))
-        self._keep(sample, max(self._covered - before, 0))
-        used_before, self._used_ns = self._used_ns, time.thread_time_ns()
-        # A long wait for the GIL uses this thread's time, and none of the job's.
-        if sample.late_ns < _SHORT_WAIT_NS and self._used_ns > used_before > 0:
-            self._costs.append(self._used_ns - used_before)
-        usual = _INTERVAL_NS << len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
-        is_held_up = bool(sample.rival and sample.rival.held_up_ns)
-        affordable = _TIMES_ITS_COST * median_low(self._costs)
-        self._interval = max(usual, affordable, _TIMES_THE_HOLD_UP * _INTERVAL_NS * is_held_up)
-        return due
+        covered_before_ns = self._covered_until_ns
+        # The times that are due never depend on when the GIL was won, or samples would follow native calls. So a late
+        # sample stands for all those that it has missed.
+        due_ns = sample.at - sample.late_ns
+        while due_ns <= sample.at:
+            self._covered_until_ns = due_ns
+            due_ns += int(self._interval_ns * self._random.uniform(*_JITTER))
+        self._keep(sample, weight_ns=max(self._covered_until_ns - covered_before_ns, 0))
+        self._note_cost(sample)
+        self._interval_ns = self._next_interval_ns(sample)
+        return due_ns
+
+    def _note_cost(self, sample: Sample) -> None:
+        cpu_before_ns = self._sampler_cpu_ns
+        self._sampler_cpu_ns = time.thread_time_ns()
+        if sample.late_ns < _MAX_GIL_WAIT_NS and self._sampler_cpu_ns > cpu_before_ns > 0:
+            self._costs_ns.append(self._sampler_cpu_ns - cpu_before_ns)
+
+    def _next_interval_ns(self, sample: Sample) -> int:
+        doublings = len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
+        interval_ns = max(_INTERVAL_NS << doublings, _MIN_INTERVAL_OVER_COST * median_low(self._costs_ns))
+        if sample.rival and sample.rival.held_up_ns:
+            return max(interval_ns, _INTERVAL_WHILE_HELD_UP_NS)
+        return interval_ns
 
     def _keep(self, sample: Sample, weight_ns: int) -> None:
-        samples, number = self._samples, len(self._samples.stack)
-        samples.after_ns.append(sample.at - self._began)
+        samples = self._samples
+        index = len(samples.stack)
+        samples.after_ns.append(sample.at - self._began_ns)
         samples.weight_ns.append(weight_ns)
         samples.stack.append(self._tree.add(sample.stack))
-        if rival := sample.rival:
+        if busy := sample.rival:
             stack = self._tree.add(sample.rival_stack)
-            samples.busy_threads.append(BusyThread(number, printable(rival.thread.name), stack, *rival[1:]))
+            name = printable(busy.thread.name)
+            samples.busy_threads.append(BusyThread(index, name, stack, busy.stepping_cpu_ns, busy.held_up_ns))
             self._switch_interval.restore()
-        elif not samples.busy_threads or number - samples.busy_threads[-1].sample > 10:
+        elif not samples.busy_threads or index - samples.busy_threads[-1].sample > _QUIET_SAMPLES:
             self._switch_interval.shorten()
         if sample.loader:
-            self._keep_wait(number, sample.loader)
+            self._keep_loader_wait(index, sample.loader)
 
-    def _keep_wait(self, number: int, wait: Wait) -> None:
-        waits, stack = self._samples.loader_waits, self._tree.add(wait.stack)
-        # A worker inside native code answers when that returns, still on the same line.
-        for earlier in reversed(waits if stack != NO_STACK else ()):
-            if earlier.stack != NO_STACK or earlier.batch != wait.batch:
-                break
-            earlier.stack = stack
-        waits.append(LoaderWait(number, wait.batch, wait.workers, wait.busy_workers, stack))
+    def _keep_loader_wait(self, index: int, wait: Wait) -> None:
+        waits = self._samples.loader_waits
+        stack = self._tree.add(wait.stack)
+        if stack != NO_STACK:
+            # A worker inside native code answers when that returns, still on the same line. So its answer also holds
+            # for the samples before, at which it gave none.
+            for earlier in reversed(waits):
+                if earlier.stack != NO_STACK or earlier.batch != wait.batch:
+                    break
+                earlier.stack = stack
+        waits.append(LoaderWait(index, wait.batch, wait.workers, wait.busy_workers, stack))

@@ -1,4 +1,4 @@
-"""Recording on Ascend with torch_npu.profiler. Not run on hardware."""
+"""Record a window on Ascend with torch_npu.profiler, which writes its own output. This has not been run on hardware."""
 
 import contextlib
 import importlib
@@ -18,7 +18,7 @@ from profiler.capture.private.torch_profiler import (
     step_to,
     window_schedule,
 )
-from profiler.capture.recorders.base import Ending, Recorder
+from profiler.capture.recorders.base import EndConditions, Recorder
 from profiler.common.errors import ConfigError
 from profiler.records.schedule import Window
 from profiler.storage.layout import RankFiles
@@ -30,18 +30,22 @@ _NO_OUTPUT = (
 
 
 def npu_is_present() -> bool:
+    """Return whether torch_npu works here. If it is installed, this imports it."""
     if "torch_npu" in sys.modules:
         return True
     try:
-        return importlib.util.find_spec("torch_npu") is not None and bool(importlib.import_module("torch_npu"))
-    except (ImportError, OSError):  # Installed, but without CANN.
+        if importlib.util.find_spec("torch_npu") is None:
+            return False
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError):  # It is installed, but CANN is not.
         return False
+    return True
 
 
 class NpuRecorder(Recorder):
     def __init__(self) -> None:
         try:
-            self._npu = importlib.import_module("torch_npu").profiler
+            self._npu_profiler = importlib.import_module("torch_npu").profiler
         except (ImportError, OSError) as error:
             raise ConfigError(
                 f"engine is 'npu', but torch_npu cannot be imported ({error}). Install it and CANN, or set "
@@ -49,14 +53,19 @@ class NpuRecorder(Recorder):
             ) from None
         self._profile: Any = None
         self._files = RankFiles(Path(), 0)
-        self._why_nothing: str | None = None
+        self._why_no_output: str | None = None
 
     def begin(self, window: Window, step: int, files: RankFiles) -> None:
-        npu, options = self._npu, window.options
+        npu = self._npu_profiler
+        options = window.options
         self._files = files
         set_children_would_hang(True)
+        activities = []
+        if options.with_cpu:
+            activities.append(npu.ProfilerActivity.CPU)
+        activities.append(npu.ProfilerActivity.NPU)
         self._profile = npu.profile(
-            activities=[*([npu.ProfilerActivity.CPU] if options.with_cpu else []), npu.ProfilerActivity.NPU],
+            activities=activities,
             schedule=window_schedule(npu.schedule, window, step),
             on_trace_ready=npu.tensorboard_trace_handler(
                 str(files.folder), worker_name=files.stem, analyse_flag=options.analyse_flag
@@ -76,26 +85,29 @@ class NpuRecorder(Recorder):
     def step(self, step: int) -> None:
         step_to(self._profile, step)
 
-    def end(self, ending: Ending) -> list[Path]:
-        profile, self._profile = self._profile, None
-        if not ending.device_has_finished:
+    def annotate(self, name: str) -> AbstractContextManager[object]:
+        return torch.profiler.record_function(name)
+
+    def end(self, conditions: EndConditions) -> list[Path]:
+        profile = self._profile
+        self._profile = None
+        if not conditions.device_has_finished:
             abandon_npu_profile(profile)
-            self._why_nothing = "torch_npu cannot stop without the device"
+            self._why_no_output = "torch_npu cannot stop without the device"
             return []
         profile.stop()
         folder = self._files.folder
-        written = [
-            one for one in sorted(folder.glob(f"{self._files.stem}_*")) if any(map(Path.is_file, one.rglob("*")))
-        ]
-        self._why_nothing = None if written else _NO_OUTPUT
+        outputs = [output for output in sorted(folder.glob(f"{self._files.stem}_*")) if _holds_a_file(output)]
+        self._why_no_output = None if outputs else _NO_OUTPUT
         # Ascend's offline analysis, which MindSpeed calls on save_path, looks only one folder down.
-        moved = [one.rename(folder.parent / one.name) for one in written]
+        moved = [output.rename(folder.parent / output.name) for output in outputs]
         with contextlib.suppress(OSError):
             folder.rmdir()
         return moved
 
     def why_nothing_was_written(self) -> str | None:
-        return self._why_nothing
+        return self._why_no_output
 
-    def annotate(self, name: str) -> AbstractContextManager[Any]:
-        return torch.profiler.record_function(name)
+
+def _holds_a_file(folder: Path) -> bool:
+    return any(path.is_file() for path in folder.rglob("*"))

@@ -202,7 +202,8 @@ def read_notes(metadata: object) -> CaptureNotes:
         return notes
     for declared in msgspec.structs.fields(CaptureNotes):
         if declared.name in metadata:
-            with contextlib.suppress(msgspec.ValidationError):
+            # msgspec raises the second for text that is not valid UTF-8, where a number was expected.
+            with contextlib.suppress(msgspec.ValidationError, UnicodeEncodeError):
                 setattr(notes, declared.name, _convert(metadata[declared.name], declared.type))
     return notes
 

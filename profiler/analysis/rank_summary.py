@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
+from profiler.records.capture_notes import CoreUse, Crowding, MaskCount
 from profiler.records.compile_history import CompileHistory
-from profiler.records.manifest import CoreUse, Crowding, MaskCount
 
 # Workspaces do not grow evenly with the batch, and a caching allocator always has some blocks that it cannot use.
 USABLE_HOST_MEMORY = 0.97

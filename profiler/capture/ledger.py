@@ -60,6 +60,8 @@ class Ledger:
         self.session_captures: list[Capture] = []
         self.captures_by_plan: dict[int, Capture] = {}
         """The captures that were requested through the control folder, by the number of their plan there."""
+        self.displaced_capture: Capture | None = None
+        """The latest capture that had to make way for another profiler before it had recorded anything."""
         self.last_error: str | None = None
         self.on_event = on_event
         self.on_change: Callable[[], None] = lambda: None
@@ -180,7 +182,7 @@ def warn_if_nothing_was_captured(ledger: Ledger, config: ProfilerConfig, first_s
         return
 
     cause = captures[-1].error
-    if ANOTHER_PROFILER_STARTED in (cause or ""):
+    if captures[-1] is ledger.displaced_capture:
         remedy = "Torch allows one at a time, so use the other outside this one's window."
     elif last_step == first_step:
         remedy = "Call step() after each step. To record one block of code, use `with profiler.record() as recording:`."

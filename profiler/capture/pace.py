@@ -18,7 +18,8 @@ from profiler.capture.guard import Undo
 from profiler.capture.probes.probe import Call
 from profiler.capture.probes.torch_calls import LOADER_FETCH
 from profiler.common.host import CoreMeter
-from profiler.records.manifest import CoreUse, Manifest
+from profiler.records.capture_notes import CoreUse
+from profiler.records.manifest import Manifest
 
 TIMED_STEPS = 10
 """How many steps are timed before a window's warm-up."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from profiler.capture.ledger import Capture, Ledger, say_where_traces_are
+from profiler.capture.ledger import ANOTHER_PROFILER_STARTED, Capture, Ledger, say_where_traces_are
 from profiler.capture.output import Output, discard, export_raw, holds_no_operator, holds_no_work
 from profiler.capture.private.exit_and_fork import skip_native_destructors_at_exit
 from profiler.capture.private.threads import Deadline, start_thread
@@ -155,6 +155,8 @@ class Exporter:
         else:
             capture.error = f"{reason} before any work of step {capture.steps[0]}"
             capture.state = "missed"
+            if reason == ANOTHER_PROFILER_STARTED:
+                self._ledger.displaced_capture = capture
 
     def _hand_to_publisher(self, stopped: StoppedRecording) -> None:
         files = stopped.files

@@ -392,10 +392,10 @@ class WindowDriver:
 
     def _should_end_early(self, recording: _Recording) -> bool:
         """Look for a reason to end the recording between two steps, and leave it in `end_asked`."""
+        # The budget's thread may give a reason during either call, which must not be overwritten with None.
         if not recording.end_asked:
-            recording.end_asked = self.recorder.lost_events()
+            recording.end_asked = self.recorder.lost_events() or recording.end_asked
         if self._budget and not recording.end_asked:
-            # The budget's thread may give a reason meanwhile.
             recording.end_asked = self._budget.excess_after_step() or recording.end_asked
         return bool(recording.end_asked)
 

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from profiler.records.manifest import CoreUse
+from profiler.records.capture_notes import CoreUse
 
 CgroupVersion = Literal[1, 2]
 

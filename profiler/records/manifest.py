@@ -13,10 +13,6 @@ import msgspec
 from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank
 from profiler.records.capture_notes import CaptureNotes
-from profiler.records.capture_notes import CollectiveCall as CollectiveCall
-from profiler.records.capture_notes import CoreUse as CoreUse
-from profiler.records.capture_notes import Crowding as Crowding
-from profiler.records.capture_notes import MaskCount as MaskCount
 from profiler.storage.file_systems import read_bytes, require_known_version, write_atomic
 
 FORMAT_VERSION = 1

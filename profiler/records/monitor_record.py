@@ -11,8 +11,8 @@ from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
 from profiler.records.attempt import STATUS_UNKNOWN, Ending, Failure, TimeSpent, read_ending
+from profiler.records.capture_notes import CoreUse
 from profiler.records.compile_history import CompileHistory
-from profiler.records.manifest import CoreUse
 from profiler.records.memory import MemoryHistory
 from profiler.storage.file_systems import read_bytes, require_known_version
 

@@ -129,7 +129,7 @@ class EventTable:
         return self.start[rows] + self.duration[rows]
 
     def noted(self, key: str, expected_type: type[T]) -> T | None:
-        """Return what one of our own captures has noted in the metadata, or None if it is absent or damaged."""
+        """Return what the worker has added to the notes of one of our captures, or None if it is absent or damaged."""
         notes = self.metadata.get("stepProfiler")
         value = notes.get(key) if isinstance(notes, dict) else None
         try:

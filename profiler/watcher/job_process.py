@@ -27,8 +27,8 @@ from profiler.common.helper_process import is_running
 from profiler.common.host import CoreMeter
 from profiler.common.stacks import Location, Stack
 from profiler.records.attempt import STATUS_UNKNOWN, Ending
+from profiler.records.capture_notes import CoreUse
 from profiler.records.journal_notes import GOT_SIGTERM, Ended
-from profiler.records.manifest import CoreUse
 from profiler.records.memory import Level
 
 _DIED_WITHOUT_A_WORD = "the job died without a word"

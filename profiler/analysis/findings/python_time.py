@@ -15,7 +15,7 @@ from profiler.analysis.findings.wording import Wording
 from profiler.analysis.model.graph import Floats
 from profiler.analysis.model.step_model import RankFacts, StepModel
 from profiler.common.units import counted
-from profiler.records.manifest import Crowding
+from profiler.records.capture_notes import Crowding
 
 _MAX_THREADS_PER_CORE = 1.25
 """Of the threads that are ready to run. Short-lived helpers put a healthy process a little above 1."""

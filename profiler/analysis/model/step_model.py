@@ -21,7 +21,7 @@ from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMN, COMPUTE, columns
 from profiler.analysis.ids import Phase
 from profiler.analysis.rank_summary import Collective, Place, RankSummary, Symptom
-from profiler.records.manifest import CoreUse
+from profiler.records.capture_notes import CoreUse
 from profiler.records.monitor_record import GpuHealth
 from profiler.trace import classify
 

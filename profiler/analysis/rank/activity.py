@@ -12,8 +12,8 @@ import numpy as np
 
 from profiler.analysis.rank.intervals import Intervals, last_at_or_before
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, Floats, on_axis
-from profiler.analysis.rank.notes import TraceNotes, read_notes
 from profiler.analysis.rank_summary import Event
+from profiler.records.capture_notes import CaptureNotes, read_notes
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable, Ints, Mask
@@ -43,8 +43,9 @@ class Activity:
     # The trace as a whole.
 
     @cached_property
-    def notes(self) -> TraceNotes:
-        return read_notes(self.table)
+    def notes(self) -> CaptureNotes:
+        """What one of our own captures has noted. Another tool's trace has only the defaults."""
+        return read_notes(self.table.metadata.get("stepProfiler"))
 
     @property
     def has_device(self) -> bool:

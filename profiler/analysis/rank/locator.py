@@ -19,7 +19,6 @@ import numpy as np
 from profiler.analysis.rank.activity import Activity, sorted_by_start
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, on_axis
-from profiler.analysis.rank.notes import decode_samples
 from profiler.common.stack_names import Spot, StackNames
 from profiler.common.stacks import FileNames, Location, is_user_code
 from profiler.records.capture_notes import Samples
@@ -82,7 +81,8 @@ class Sampled:
 def read_samples(table: EventTable) -> Sampled:
     """Return a trace's stack samples. If it has none, or they are damaged, the result is empty."""
     try:
-        return _on_trace_clock(decode_samples(table), table)
+        samples = msgspec.convert(table.meta("stepProfiler", "samples", dict) or {}, Samples)
+        return _on_trace_clock(samples, table)
     except (ValueError, OverflowError, msgspec.ValidationError) as error:
         sampled = _on_trace_clock(Samples(), table)
         sampled.warnings.append(f"Its stack samples are damaged ({error}), so findings name no line.")
@@ -297,7 +297,10 @@ class Locator:
     def _calls_with_lines(self) -> tuple[CallTree, Ints]:
         """The calls in torch's stacks whose line was noted, and for each row of the trace that line or 0."""
         table = self._table
-        call_times, call_lines = self._trace.notes.call_lines.T
+        try:
+            call_times, call_lines = np.array(self._trace.notes.call_lines, np.int64).reshape(-1, 2).T
+        except OverflowError:  # The note is damaged.
+            call_times = call_lines = np.zeros(0, np.int64)
         line_of_row = np.zeros(len(table), np.int64)
         with contextlib.suppress(OverflowError):
             rows = sorted_by_start(table, np.flatnonzero(table.of_kind(Kind.PYTHON)))

@@ -33,8 +33,9 @@ from profiler.common.accelerators import used_accelerators
 from profiler.common.logs import log
 from profiler.common.ranks import format_ranks
 from profiler.records.capture_notes import CaptureNotes, CollectiveCall
+from profiler.records.collective_calls import message_call
 from profiler.records.journal import THREAD
-from profiler.records.monitor_record import Call, message_call
+from profiler.records.monitor_record import Call
 from profiler.trace.classify import MARKED_WAIT
 
 _Direction = Literal["send", "recv"]

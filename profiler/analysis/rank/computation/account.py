@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from profiler.analysis.hardware import CpuRates
 from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.computation import kernels
@@ -25,7 +26,7 @@ class Computation:
         self._windows = windows
         self._computing = causes.of("compute") | causes.of("copies")
         work = Work(trace, windows, self._computing)
-        rates = find_rates(work, trace.notes.cpu_rates)
+        rates = find_rates(work, trace.table.noted("cpu_rates", CpuRates))
         self._work = work
         self._rates = rates
         spare_bytes = trace.notes.spare_bytes

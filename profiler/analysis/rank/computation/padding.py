@@ -8,7 +8,7 @@ from profiler.analysis.rank.activity import SMALL_WORK_NS
 from profiler.analysis.rank.computation.work import Outcomes, Waste, Work, shares_left
 from profiler.analysis.rank.nesting import Floats
 from profiler.analysis.rank.operator_costs import Inputs, Shape
-from profiler.records.manifest import MaskCount
+from profiler.records.capture_notes import MaskCount
 from profiler.trace import classify
 from profiler.trace.table import Mask
 

@@ -13,7 +13,7 @@ from benchmarks.running.figures import Median
 from benchmarks.timing import output_of, timed
 from benchmarks.workload import training_step
 from profiler import analyse
-from profiler.capture.collectors.stack_samples import PythonSamples
+from profiler.capture.collectors.stack_samples import StackSampler
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "slow_trainer.py"
 FUNCTIONS = ("tokenise", "similarity_metric", "on_log", "_save_checkpoint")
@@ -33,7 +33,7 @@ def sampling_cost():
     train, ratios = training_step(), []
 
     def step(is_sampled):
-        sampler = PythonSamples() if is_sampled else None
+        sampler = StackSampler() if is_sampled else None
         seconds = timed(train)
         if sampler:
             sampler.end()

@@ -25,7 +25,7 @@ from profiler.analysis.rank.summarise import summarise_rank
 from profiler.analysis.summary import Summary
 from profiler.capture.ledger import Capture
 from profiler.capture.position import find_position
-from profiler.capture.private.threads import NEEDS_GIL, has_gil
+from profiler.capture.private.threads import NEEDS_GIL_MESSAGE, has_gil
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing import PublishingOptions
 from profiler.common.errors import ConfigError, ProfilerError, describe
@@ -100,7 +100,7 @@ def record(path: str | os.PathLike[str] | None = None, *, level: Level = "level1
     if level not in get_args(Level):
         raise ConfigError(f"record(level=) cannot be {level!r}: use one of {', '.join(get_args(Level))}.")
     if not has_gil():
-        raise ProfilerError(NEEDS_GIL)
+        raise ProfilerError(NEEDS_GIL_MESSAGE)
     recording = Recording()
     if not _recording_lock.acquire(blocking=False):
         refusal = "Nothing was recorded: another record() is open in this process, and it goes on."

@@ -131,7 +131,7 @@ class MeasuredCpu(msgspec.Struct):
     all_threads: CpuRates
 
 
-def rates_of(properties: dict[str, object]) -> Rates | None:
+def gpu_rates(properties: dict[str, object]) -> Rates | None:
     """Return a GPU's rates from its entry in a trace's `deviceProperties`, or None if that says too little."""
     name = str(properties.get("name", "")).strip()
     sheet = _find_data_sheet(name)

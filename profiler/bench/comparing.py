@@ -20,9 +20,9 @@ import numpy as np
 import torch
 
 from profiler.bench.measuring import (
-    controlled,
     describe_machine,
     device_in_use,
+    fixed_seed_and_threads,
     garbage_collector_off,
     set_seed,
     synchronized,
@@ -105,7 +105,7 @@ def compare(
     """
     if len(functions) < 2 or not all(map(callable, functions.values())):
         raise ProfilerError('compare needs two or more functions of no arguments: compare({"old": f, "new": g}).')
-    with controlled(seed, threads):
+    with fixed_seed_and_threads(seed, threads):
         if check:
             require_equal_results(functions, rtol, atol, seed)
         torch_device = device_in_use(device)

@@ -140,7 +140,7 @@ def profile_model_time(model: torch.nn.Module, use_cuda_events: bool = True) -> 
     return ModelTimer(model, use_cuda_events)
 
 
-def call_profile(function: Callable[[], object]) -> str:
+def run_under_cprofile(function: Callable[[], object]) -> str:
     """Run the function under cProfile, and return the table of its costliest calls."""
     with cProfile.Profile() as recorder:
         _call_for_a_while(function)
@@ -150,7 +150,7 @@ def call_profile(function: Callable[[], object]) -> str:
     return text.getvalue()
 
 
-def line_profile(function: Callable[[], object]) -> str:
+def run_under_line_profiler(function: Callable[[], object]) -> str:
     """Run the function under line_profiler, and return the tables for it and for those of its file that it calls."""
     recorder = import_extra("line_profiler", "lines").LineProfiler()
     unwrapped: Any = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)

@@ -83,7 +83,7 @@ def measure(
     """
     if not callable(fn) or runs < 1 or warmup < 0:
         raise ProfilerError("measure needs a function of no arguments, runs of 1 or more, and warmup of 0 or more.")
-    with controlled(seed, threads):
+    with fixed_seed_and_threads(seed, threads):
         for _ in range(warmup):
             fn()
         torch_device = device_in_use(device)
@@ -186,7 +186,7 @@ def synchronized(fn: Callable[[], object], device: torch.device) -> Callable[[],
 
 
 @contextlib.contextmanager
-def controlled(seed: int, threads: int | None) -> Iterator[None]:
+def fixed_seed_and_threads(seed: int, threads: int | None) -> Iterator[None]:
     """Set the seeds and the thread count, and give the caller's back afterwards."""
     if threads is not None and threads < 1:
         raise ProfilerError(f"threads cannot be {threads}: use 1 or more.")

@@ -17,7 +17,7 @@ from profiler.capture.private.distributed import shortest_group_timeout
 from profiler.capture.private.threads import is_still_in_torch_call, stack_of_thread, start_thread
 from profiler.capture.private.torch_state import autograd_nodes_made
 from profiler.common import host
-from profiler.common.stacks import name_line, own_line
+from profiler.common.stacks import innermost_user_frame, name_line
 from profiler.config.schema import ProfilerConfig, StaticParam
 
 _MB = 1e6
@@ -366,7 +366,7 @@ class _WarmUp:
             stack = stack_of_thread(self._thread)
             if stack:
                 self._gained_in_largest_call = gained_bytes
-                self.largest_call = name_line(own_line(stack))
+                self.largest_call = name_line(innermost_user_frame(stack))
 
     def note_backward(self) -> None:
         """Count a backward pass that is about to begin, and note the memory at that point."""

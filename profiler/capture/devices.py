@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from profiler.capture.private.threads import start_thread
-from profiler.capture.private.torch_state import cuda_context_test
+from profiler.capture.private.torch_state import find_cuda_context_check
 from profiler.common.accelerators import available_accelerators, used_accelerators
 from profiler.common.errors import describe
 
@@ -51,16 +51,16 @@ def device_in_use(module: DeviceModule) -> int | None:
     try:
         allocated_bytes, index = max((module.memory_allocated(index), index) for index in range(module.device_count()))
     except RuntimeError:  # An allocator that the job has plugged in keeps no statistics.
-        used_indexes = contexts(module)
+        used_indexes = used_device_indexes(module)
         return used_indexes[0] if used_indexes else None
     return index if allocated_bytes else None
 
 
-def contexts(module: DeviceModule) -> list[int]:
+def used_device_indexes(module: DeviceModule) -> list[int]:
     """Return the indexes of the devices on which the job has a context. The module must be initialised."""
     indexes = range(module.device_count())
     if module is torch.cuda:
-        has_context = cuda_context_test()
+        has_context = find_cuda_context_check()
         if has_context:
             return [index for index in indexes if has_context(index)]
     with contextlib.suppress(RuntimeError, AttributeError):  # Its allocator keeps no statistics.
@@ -113,7 +113,7 @@ def wait_for_devices(timeout_seconds: Callable[[], float]) -> str | None:
     The wait needs a timeout, since a device whose NCCL peer has died never finishes. The timeout is a function that is
     called again and again, since SIGTERM shortens it.
     """
-    devices = [(module, index) for _, module in used_accelerators(torch) for index in contexts(module)]
+    devices = [(module, index) for _, module in used_accelerators(torch) for index in used_device_indexes(module)]
     if not devices:
         return None
     errors: list[Exception] = []

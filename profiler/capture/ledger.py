@@ -15,8 +15,8 @@ from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.capture.guard import is_meant_for_the_job
 from profiler.common.errors import ProfilerError, describe
-from profiler.common.logs import log, say_what_to_run
-from profiler.common.ranks import format_ranks, said_by_rank
+from profiler.common.logs import log, log_closing_message
+from profiler.common.ranks import format_ranks, with_rank_prefix
 from profiler.config.schema import ProfilerConfig
 from profiler.records.schedule import Schedule
 
@@ -111,7 +111,7 @@ class Ledger:
             if len(self._logged_causes) >= _MAX_REMEMBERED_CAUSES:
                 self._logged_causes.clear()
             self._logged_causes.add(cause)
-            log.warning("%s", said_by_rank(self._rank, self._world_size, message))
+            log.warning("%s", with_rank_prefix(self._rank, self._world_size, message))
         self.on_change()
 
     def fault(self, message: str, cause: str | None = None) -> None:
@@ -205,4 +205,4 @@ def say_where_traces_are(ledger: Ledger, save_path: str) -> None:
         summary = f"Captured {latest_steps}"
     else:
         summary = f"Made {len(saved_captures)} captures, the latest of {latest_steps}"
-    say_what_to_run(f"{summary}, in {os.path.dirname(latest.paths[-1])}", save_path)
+    log_closing_message(f"{summary}, in {os.path.dirname(latest.paths[-1])}", save_path)

@@ -26,9 +26,16 @@ from profiler.capture.collectors.compile import CompileLog
 from profiler.capture.collectors.device_times import DeviceFacts, DeviceTimes
 from profiler.capture.collectors.phases import time_phases
 from profiler.capture.private.distributed import shortest_group_timeout
-from profiler.capture.private.exit_and_fork import forget_in_child
-from profiler.capture.private.threads import all_threads, current_frames, kernel_id, namesakes, own_frame, stack_of
-from profiler.capture.probes.torch_calls import before_each_step, stepping_optimizer
+from profiler.capture.private.exit_and_fork import reset_in_forked_child
+from profiler.capture.private.threads import (
+    all_threads,
+    current_frame,
+    current_frames,
+    kernel_thread_id,
+    stack_of,
+    user_files_with_shared_names,
+)
+from profiler.capture.probes.torch_calls import before_each_optimizer_step, stepping_optimizer
 from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.common import host
 from profiler.common.stacks import Stack, is_user_code, name_line, pack, waits_for_requests
@@ -46,7 +53,7 @@ from profiler.records.journal import (
     JournalWriter,
 )
 from profiler.watcher.accounts import Accounts
-from profiler.watcher.activities import Activity, doing_at_startup
+from profiler.watcher.activities import Activity, activity_at_startup
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 
@@ -140,7 +147,9 @@ class MonitorRecorder:
         if self._collective_calls:
             self._subscriptions.callback(self._collective_calls.close)
         if self._collective_calls and self._device:
-            self._subscriptions.callback(before_each_step("Counting the optimizer's weights", self._note_optimizer))
+            self._subscriptions.callback(
+                before_each_optimizer_step("Counting the optimizer's weights", self._note_optimizer)
+            )
         self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_INTERVAL_NS))
 
     # Sampling
@@ -205,11 +214,11 @@ class MonitorRecorder:
 
         Its stack is that of the DataLoader worker or the thread that holds the step up, if there is one.
         """
-        held_up_ns = sample.rival.held_up_ns if sample.rival else 0
+        held_up_ns = sample.gil_holder.held_up_ns if sample.gil_holder else 0
         if sample.loader and sample.loader.stack:
             stack = sample.loader.stack
         elif weight_ns > 0 and held_up_ns > weight_ns * _MIN_HELD_UP_SHARE:
-            stack = sample.rival_stack
+            stack = sample.gil_holder_stack
         else:
             stack = sample.stack
         in_step_ns = max(min(weight_ns, elapsed_ns), 0)
@@ -248,7 +257,7 @@ class MonitorRecorder:
         # Only an import can add a file that shares its name with another.
         if self._module_count != len(sys.modules):
             self._module_count = len(sys.modules)
-            self._journal.add_note(notes.Namesakes(namesakes()))
+            self._journal.add_note(notes.Namesakes(user_files_with_shared_names()))
 
     def _note_optimizer(self, _: object) -> None:
         if optimizer := stepping_optimizer():
@@ -301,7 +310,7 @@ class MonitorRecorder:
         """Return the kernel's id of the thread that stepped last, or 0 if it has ended."""
         for thread in threading.enumerate():
             if thread.ident == self._words[THREAD]:
-                return kernel_id(thread)
+                return kernel_thread_id(thread)
         return 0
 
     # Profiler.metrics()
@@ -374,7 +383,7 @@ class StartupSampler:
     def when_due(self, reader: StackReader, late_ns: int) -> int:
         """Take a sample, and return when the next is due."""
         sample = reader.read(self._thread, late_ns)
-        activity = doing_at_startup(sample.stack, name_line)
+        activity = activity_at_startup(sample.stack, name_line)
         if activity in self.ns_by_activity or len(self.ns_by_activity) < _MAX_STARTUP_ACTIVITIES_TIMED:
             self.ns_by_activity[activity] += sample.at - self._last_sample_ns
         self._last_sample_ns = sample.at
@@ -405,7 +414,7 @@ def time_before_start() -> list[Spent]:
     seconds_since_import = min((monotonic_ns() - _startup.torch_imported_ns) / 1e9, seconds_alive)
     imports = Spent("startup", seconds_alive - seconds_since_import, detail="imports")
     if sampler is None:
-        return [imports, _unsampled_startup(seconds_since_import, stack_of(own_frame()))]
+        return [imports, _unsampled_startup(seconds_since_import, stack_of(current_frame()))]
 
     sampled_parts = [
         Spent(activity.activity, nanoseconds / 1e9, activity.where, activity.detail, activity.location)
@@ -481,4 +490,4 @@ def _forget_in_child() -> None:
 
 
 _startup = _Startup()
-forget_in_child(_forget_in_child)
+reset_in_forked_child(_forget_in_child)

@@ -17,7 +17,7 @@ import torch
 
 from profiler import __version__
 from profiler.capture.position import Position, agree_on_run
-from profiler.capture.private.threads import within
+from profiler.capture.private.threads import call_with_timeout
 from profiler.capture.recorders.base import RawResult
 from profiler.common.errors import ConfigError, ProfilerError, describe
 from profiler.common.logs import log
@@ -104,7 +104,7 @@ def open_output(config: ProfilerConfig, position: Position) -> Output:
     run = agree_on_run(position, root, repr((config.ranks, config.monitor.enable)))
     if selected and selected[0] == position.rank:
         with contextlib.suppress(OSError, ProfilerError):  # Jobs are often allowed to write but not to list.
-            within(PROBE_SECONDS, lambda: note_run(save_path, run))
+            call_with_timeout(PROBE_SECONDS, lambda: note_run(save_path, run))
     return Output(position, run, format_ranks(selected), save_path, root, staging, not config.staging_path)
 
 
@@ -187,7 +187,7 @@ def _require_usable(save_path: str, rank: int) -> None:
             file_systems.remove(name)
 
     try:
-        within(PROBE_SECONDS, try_writing)
+        call_with_timeout(PROBE_SECONDS, try_writing)
     except OSError as error:
         remedy = "Check the address and the credentials" if is_url(save_path) else "Check that its mount answers"
         raise ConfigError(

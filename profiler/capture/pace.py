@@ -1,8 +1,8 @@
 """Times the job's steps around a window, while nothing is being recorded.
 
 Recording slows a job, so gains are told for the job as it runs unrecorded. `UnrecordedPace` measures that, just before
-a window, or after one that comes too early in the job. `PaceAfter` notices a job that stays slower after a capture, as
-it can while the vendor's tracing library stays attached.
+a window, or after one that comes too early in the job. `LastingSlowdownCheck` notices a job that stays slower after a
+capture, as it can while the vendor's tracing library stays attached.
 """
 
 import os
@@ -23,7 +23,7 @@ from profiler.records.manifest import Manifest
 
 TIMED_STEPS = 10
 """How many steps are timed before a window's warm-up."""
-STEPS_AFTER = 6
+TIMED_STEPS_AFTER = 6
 """How many steps are timed after a window that has too few before it."""
 
 # With this many timed steps the pace counts as known, and no more are timed after the window.
@@ -120,7 +120,7 @@ class UnrecordedPace:
         self._loader_seconds = seconds_before + time.perf_counter() - began
 
 
-class PaceAfter:
+class LastingSlowdownCheck:
     """Compares the steps after a capture with those before it, once."""
 
     def __init__(self, seconds_before: list[float]) -> None:

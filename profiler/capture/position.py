@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from profiler.capture.private.distributed import first_proposal
-from profiler.capture.private.threads import within
+from profiler.capture.private.distributed import agree_through_store
+from profiler.capture.private.threads import call_with_timeout
 from profiler.common.logs import log
 from profiler.common.ranks import format_ranks
 from profiler.common.units import printable
@@ -175,7 +175,7 @@ def _run_name_from_store(key: str, rank: int) -> str | None:
     if not _has_process_group():
         return None
     with contextlib.suppress(Exception):
-        return within(_STORE_TIMEOUT_SECONDS, lambda: first_proposal(key, rank, new_run_name()))
+        return call_with_timeout(_STORE_TIMEOUT_SECONDS, lambda: agree_through_store(key, rank, new_run_name()))
     return None
 
 

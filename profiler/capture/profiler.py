@@ -32,7 +32,7 @@ from profiler.capture.ledger import Capture, Ledger
 from profiler.capture.position import Position, find_position, warn_of_absent_ranks
 from profiler.capture.private.exit_and_fork import HandledError, is_failure
 from profiler.capture.private.signals import absorb_signal
-from profiler.capture.private.threads import NEEDS_GIL, has_gil
+from profiler.capture.private.threads import NEEDS_GIL_MESSAGE, has_gil
 from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
 from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.publishing import PublishingOptions
@@ -229,8 +229,8 @@ class Profiler:
         self._handled_error = HandledError(exc_info()[1])
         if config.enable and not has_gil():
             if config.strict:
-                raise ProfilerError(NEEDS_GIL)
-            log.warning("%s The job goes on without profiling.", NEEDS_GIL)
+                raise ProfilerError(NEEDS_GIL_MESSAGE)
+            log.warning("%s The job goes on without profiling.", NEEDS_GIL_MESSAGE)
             return
 
         profiles_this_rank = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))

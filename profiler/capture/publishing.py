@@ -25,11 +25,11 @@ from profiler.common.errors import ProfilerError, describe
 from profiler.common.helper_process import WorkerProcess
 from profiler.common.host import return_freed_memory
 from profiler.common.logs import log
-from profiler.common.ranks import parse_ranks, said_by_rank
+from profiler.common.ranks import parse_ranks, with_rank_prefix
 from profiler.records.manifest import Manifest, read_manifest, write_manifest
 from profiler.storage.file_systems import atomic_file
 from profiler.storage.layout import RankFiles, note_destination
-from profiler.trace.classify import NO_OPERATOR
+from profiler.trace.classify import NO_OPERATOR_ADVICE
 
 THREAD_ENDED = "the thread that was recording ended"
 _THREAD_FOR_EACH_REQUEST = (
@@ -168,9 +168,11 @@ class Exporter:
         first_step = stopped.capture.steps[0]
         if manifest.partial:
             message = f"the capture at step {first_step} is partial: {manifest.partial}."
-            log.warning("%s", said_by_rank(manifest.rank, manifest.world_size, message))
+            log.warning("%s", with_rank_prefix(manifest.rank, manifest.world_size, message))
         elif holds_no_operator(files.raw):
-            self._ledger.warn(f"The capture at step {first_step} holds no operator. {NO_OPERATOR}", NO_OPERATOR)
+            self._ledger.warn(
+                f"The capture at step {first_step} holds no operator. {NO_OPERATOR_ADVICE}", NO_OPERATOR_ADVICE
+            )
         self._publisher.submit(stopped.capture, files, manifest)
 
 

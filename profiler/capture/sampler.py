@@ -16,9 +16,15 @@ from time import monotonic_ns
 from typing import NamedTuple, Protocol
 
 from profiler.capture.guard import Undo
-from profiler.capture.private.exit_and_fork import forget_in_child
-from profiler.capture.private.threads import all_threads, kernel_id, running_threads, stack_of_thread, start_thread
-from profiler.capture.probes.loader_workers import Wait, WorkerStacks, awaited_loader
+from profiler.capture.private.exit_and_fork import reset_in_forked_child
+from profiler.capture.private.threads import (
+    all_threads,
+    kernel_thread_id,
+    running_threads,
+    stack_of_thread,
+    start_thread,
+)
+from profiler.capture.probes.loader_workers import WorkerStacks, WorkerWait, awaited_loader
 from profiler.common.logs import log
 from profiler.common.stacks import Location, Stack, is_user_code
 from profiler.records.capture_notes import NO_STACK, Frame, Stacks
@@ -64,11 +70,11 @@ class Sample(NamedTuple):
     """How long the sampler had to wait for the GIL."""
     stack: Stack
     """It is empty if the thread has ended."""
-    rival: GilHolder | None
+    gil_holder: GilHolder | None
     """None unless another Python thread is busy."""
-    rival_stack: Stack
+    gil_holder_stack: Stack
     """The stack of that busy thread, or an empty one."""
-    loader: Wait | None
+    loader: WorkerWait | None
     """None unless the thread is waiting for a DataLoader's workers."""
 
 
@@ -221,7 +227,7 @@ def _total_cpu_ns(thread: threading.Thread) -> int:
     """Return for how long the thread has run, or 0 if it has ended."""
     try:
         # Asking for the clock through the thread's pthread id would crash if it has just ended.
-        clock_id = (~kernel_id(thread) << _CLOCK_FLAG_BITS) | _THREAD_CPU_CLOCK_FLAGS
+        clock_id = (~kernel_thread_id(thread) << _CLOCK_FLAG_BITS) | _THREAD_CPU_CLOCK_FLAGS
         return time.clock_gettime_ns(clock_id)
     except OSError:
         return 0
@@ -297,4 +303,4 @@ def _forget_in_child() -> None:
 
 
 _sampler = _Sampler()
-forget_in_child(_forget_in_child)
+reset_in_forked_child(_forget_in_child)

@@ -40,7 +40,12 @@ from profiler.capture.private.exit_and_fork import (
 )
 from profiler.capture.private.signals import deferring_child_signal, deferring_signals
 from profiler.capture.private.threads import Deadline
-from profiler.capture.private.torch_state import in_backward, is_tracing, may_be_inside_an_operator, may_interrupt
+from profiler.capture.private.torch_state import (
+    in_backward,
+    may_be_inside_an_operator,
+    may_stop_mid_step,
+    would_stop_be_traced,
+)
 from profiler.capture.publishing import THREAD_ENDED, Publisher, PublishingOptions
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.base import Recorder
@@ -301,7 +306,7 @@ class Session:
 
     def end_if_asked(self, is_before_backward: bool = False) -> None:
         """End the recording in the middle of a step, if that was asked for and is safe. Its own thread calls this."""
-        is_safe = not is_tracing() if is_before_backward else may_interrupt()
+        is_safe = not would_stop_be_traced() if is_before_backward else may_stop_mid_step()
         if is_safe and not self._is_busy:
             with self._exclusively() as may_act:
                 if may_act and self.driver:

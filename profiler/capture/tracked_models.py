@@ -55,7 +55,9 @@ class TrackedModels:
         memories = [_host_memory(world_size)]
         for kind, module in used_accelerators(torch):
             with contextlib.suppress(RuntimeError, AttributeError):  # Its allocator keeps no statistics.
-                memories += [_device_memory(f"{kind}:{index}", module, index) for index in devices.contexts(module)]
+                memories += [
+                    _device_memory(f"{kind}:{index}", module, index) for index in devices.used_device_indexes(module)
+                ]
         devices_without_statistics = tensors_by_device.keys() - {memory.device for memory in memories}
         memories += [HeldMemory(device=device) for device in sorted(devices_without_statistics)]
 

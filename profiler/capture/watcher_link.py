@@ -28,9 +28,9 @@ from profiler.capture.monitor import MonitorRecorder, time_before_start
 from profiler.capture.output import Output
 from profiler.capture.position import describe_launch
 from profiler.capture.private.exit_and_fork import write_exit_status_to
-from profiler.capture.private.signals import absorb_signal, take_signal
-from profiler.capture.private.threads import Deadline, on_main_thread, start_thread, within
-from profiler.common.helper_process import HelperProcess, calling_main
+from profiler.capture.private.signals import absorb_signal, install_signal_handler
+from profiler.capture.private.threads import Deadline, call_with_timeout, on_main_thread, start_thread
+from profiler.common.helper_process import HelperProcess, arguments_to_call_main
 from profiler.common.logs import log
 from profiler.common.ranks import parse_ranks
 from profiler.common.units import printable
@@ -40,7 +40,7 @@ from profiler.records.attempt import exit_status_path
 from profiler.records.control import JOBS_FOLDER, JobChannel, Outcome
 from profiler.records.journal import WATCHER_IS_UP, Journal, JournalWriter
 from profiler.records.memory import HeldMemory
-from profiler.records.schedule import Window, window_of
+from profiler.records.schedule import Window, window_of_plan
 from profiler.storage.file_systems import make_shared_folder, require_writable
 from profiler.storage.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, RANK_NAME, monitor_folder, note_destination
 from profiler.watcher.arrivals import unix_offset_ns
@@ -138,7 +138,7 @@ class WatcherLink:
         if not name:
             return
         if on_main_thread():
-            self._release_signal = take_signal(name, lambda: self.ask_for_capture("signal"))
+            self._release_signal = install_signal_handler(name, lambda: self.ask_for_capture("signal"))
         else:
             self._ledger.warn(
                 f"dynamic_param.signal ({name}) is off: Python only lets start() take it on the main thread."
@@ -205,7 +205,7 @@ class WatcherLink:
                     is_new = number > self._latest_plan_number
                     captures_here = is_new and self._job.rank in parse_ranks(plan.ranks)
                     self._latest_plan_number = max(number, self._latest_plan_number)
-                    self._add_window(window_of(number, plan, self._config.static_param), captures_here)
+                    self._add_window(window_of_plan(number, plan, self._config.static_param), captures_here)
                 case notes.Fault(text, cause):
                     self._ledger.fault(text, cause)
                 case notes.LogLine(level, text) if message not in self._recent_messages:
@@ -239,9 +239,11 @@ class WatcherLink:
         try:
             has_watcher_finished = self._process is not None and self._process.close(closing_deadline)
             if not has_watcher_finished:
-                within(closing_deadline.left, lambda: finish_journal(journal, JobProcess(os.getpid()), self._receive))
+                call_with_timeout(
+                    closing_deadline.left, lambda: finish_journal(journal, JobProcess(os.getpid()), self._receive)
+                )
             if ended.ending == "ended":  # It is not known yet whether the process will succeed.
-                within(closing_deadline.left, self._have_exit_status_written)
+                call_with_timeout(closing_deadline.left, self._have_exit_status_written)
         except TimeoutError:
             self._ledger.warn(
                 f"The last figures are not written: {self._job.static_param.save_path} or the control folder does not "
@@ -336,7 +338,7 @@ class _WatcherProcess:
                 descriptors.append(pidfd)
                 cleanup.callback(os.close, pidfd)
             socket.send_fds(self._socket, [b"!"], descriptors)
-            arguments = calling_main("profiler.watcher.main", str(self._journal.path))
+            arguments = arguments_to_call_main("profiler.watcher.main", str(self._journal.path))
             self._process = HelperProcess(arguments, watcher_socket.fileno())
         _allow_py_spy(self._process.pid or 0)
 

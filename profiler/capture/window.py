@@ -26,13 +26,13 @@ from profiler.capture.devices import wait_for_devices
 from profiler.capture.guard import Guard, Undo
 from profiler.capture.ledger import Capture, Ledger, State
 from profiler.capture.output import Output, describe_capture
-from profiler.capture.pace import STEPS_AFTER, TIMED_STEPS, PaceAfter, UnrecordedPace
+from profiler.capture.pace import TIMED_STEPS, TIMED_STEPS_AFTER, LastingSlowdownCheck, UnrecordedPace
 from profiler.capture.private import sigterm
 from profiler.capture.private.signals import deferring_signals
 from profiler.capture.private.threads import AtThreadExit, call_on_main_thread
-from profiler.capture.private.torch_profiler import is_in_recorded_compiled_call, note_recording_ends
+from profiler.capture.private.torch_profiler import is_in_recorded_compiled_call, mark_open_compiled_calls
 from profiler.capture.private.torch_state import in_backward
-from profiler.capture.probes.torch_calls import ANY_MODULE_CALL, BACKWARD_PASS, watch_collections
+from profiler.capture.probes.torch_calls import ANY_MODULE_CALL, BACKWARD_PASS, watch_garbage_collections
 from profiler.capture.publishing import Exporter, Publisher, StoppedRecording
 from profiler.capture.recorders.base import EndConditions, Recorder
 from profiler.common.accelerators import used_accelerators
@@ -56,7 +56,7 @@ _HURRIED_DEVICE_SECONDS = 3.0
 # A recording that ends with the job, this soon into its only step, may hold no work at all.
 _EMPTY_STEP_SECONDS = 1.0
 # A capture is held back while the steps after it are timed: for the time of this many steps, and at most this long.
-_HELD_STEPS = STEPS_AFTER + 2
+_HELD_STEPS = TIMED_STEPS_AFTER + 2
 _MAX_HELD_SECONDS = 10.0
 # This bounds the memory that a recording's list of garbage collections takes.
 _MAX_GARBAGE_COLLECTIONS = 100_000
@@ -84,7 +84,7 @@ class _Recording:
     began: float = field(default_factory=time.perf_counter)
     crowding_meter: CrowdingMeter = field(default_factory=CrowdingMeter)
     garbage_collections: list[tuple[int, int, int, int]] = field(default_factory=list)
-    end_asked: str | None = None
+    reason_to_end: str | None = None
     """Why it should end at once. Another thread can only ask."""
     ended: threading.Event = field(default_factory=threading.Event)
     other_threads_stepped: bool = False
@@ -154,7 +154,7 @@ class WindowDriver:
         # These time the steps around a window, to learn how fast the job is when nothing records it.
         self._first_step: int | None = None
         self._pace = UnrecordedPace(self._world_size)
-        self._pace_after = PaceAfter([])
+        self._pace_after = LastingSlowdownCheck([])
         self._awaiting_pace: _AwaitingPace | None = None
 
     @property
@@ -199,7 +199,7 @@ class WindowDriver:
             return  # Stopping now would crash the other profiler.
         self._stop_timing_garbage_collections()
         if recording:
-            note_recording_ends()
+            mark_open_compiled_calls()
         with deferring_signals(interrupts=True):
             try:
                 if recording is None:  # A warm-up has nothing to save.
@@ -219,15 +219,15 @@ class WindowDriver:
 
     def close_if_asked(self, step: int) -> None:
         """End the recording in the middle of `step`, if something has asked for that."""
-        if self._recording and self._recording.end_asked:
-            self.close(step, self._recording.end_asked, job_goes_on=True)
+        if self._recording and self._recording.reason_to_end:
+            self.close(step, self._recording.reason_to_end, job_goes_on=True)
 
     def ask_to_end(self, reason: str) -> bool:
         """Have the recording end at its thread's next step. Return False if there is none."""
         recording = self._recording
         if recording is None:
             return False
-        recording.end_asked = reason
+        recording.reason_to_end = reason
         return True
 
     def close_or_ask(self, step: int, reason: str) -> threading.Event | None:
@@ -288,7 +288,7 @@ class WindowDriver:
         is_near_window = window is not None and step >= window.warm_up_from - TIMED_STEPS
         if is_near_window or self._awaiting_pace:
             self._pace.mark(step, counts=step > self._first_step)
-        if self._awaiting_pace and step >= self._awaiting_pace.from_step + STEPS_AFTER:
+        if self._awaiting_pace and step >= self._awaiting_pace.from_step + TIMED_STEPS_AFTER:
             self.stop_timing_steps()
 
     def _warn_if_job_stays_slower(self) -> None:
@@ -360,7 +360,7 @@ class WindowDriver:
         self._wait_for_devices(job_goes_on=True)  # Otherwise the trace would begin with kernels of the step before.
         capture = self._ledger.add(Capture([], "recording"), window.plan)
         self._recording = _Recording(capture)
-        self._stop_timing_garbage_collections = watch_collections(self._note_garbage_collection)
+        self._stop_timing_garbage_collections = watch_garbage_collections(self._note_garbage_collection)
         if not hasattr(self._thread_storage, "at_exit"):
             self._thread_storage.at_exit = AtThreadExit(self._session.on_thread_exit)
 
@@ -373,7 +373,7 @@ class WindowDriver:
         elif not self.records_this_thread:
             recording.other_threads_stepped = True
         elif step >= window.end or self._should_end_early(recording):
-            self.close(step, recording.end_asked, job_goes_on=True)
+            self.close(step, recording.reason_to_end, job_goes_on=True)
         else:
             self._run_recorder(window, step, lambda: self.recorder.step(step))
 
@@ -391,13 +391,13 @@ class WindowDriver:
         self._run_recorder(window, step, lambda: self.recorder.step(step))
 
     def _should_end_early(self, recording: _Recording) -> bool:
-        """Look for a reason to end the recording between two steps, and leave it in `end_asked`."""
+        """Look for a reason to end the recording between two steps, and leave it in `reason_to_end`."""
         # The budget's thread may give a reason during either call, which must not be overwritten with None.
-        if not recording.end_asked:
-            recording.end_asked = self.recorder.lost_events() or recording.end_asked
-        if self._budget and not recording.end_asked:
-            recording.end_asked = self._budget.excess_after_step() or recording.end_asked
-        return bool(recording.end_asked)
+        if not recording.reason_to_end:
+            recording.reason_to_end = self.recorder.lost_events() or recording.reason_to_end
+        if self._budget and not recording.reason_to_end:
+            recording.reason_to_end = self._budget.excess_after_step() or recording.reason_to_end
+        return bool(recording.reason_to_end)
 
     def _note_garbage_collection(self, duration_ns: int, generation: int) -> None:
         recording = self._recording
@@ -422,9 +422,9 @@ class WindowDriver:
         excess = budget.excess_before_backward()
         if recording is None:
             return
-        if excess and not recording.end_asked:
-            recording.end_asked = excess
-        if recording.end_asked:
+        if excess and not recording.reason_to_end:
+            recording.reason_to_end = excess
+        if recording.reason_to_end:
             self._session.end_if_asked(is_before_backward=True)
 
     def _on_excess(self, reason: str) -> None:
@@ -432,9 +432,9 @@ class WindowDriver:
         recording = self._recording
         if recording is None:
             return
-        is_first_request = recording.end_asked is None
-        if not recording.end_asked:
-            recording.end_asked = reason
+        is_first_request = recording.reason_to_end is None
+        if not recording.reason_to_end:
+            recording.reason_to_end = reason
         if recording.thread == threading.main_thread().ident:
             call_on_main_thread(lambda: Guard(_ENDING_EARLY).run(self._session.end_if_asked))
         elif is_first_request:
@@ -508,7 +508,7 @@ class WindowDriver:
             step_seconds = recorded_seconds / len(manifest.steps)
             self._publisher.hold(min(_HELD_STEPS * step_seconds, _MAX_HELD_SECONDS))
         if self._pace_after.is_over and any(used_accelerators(torch)):
-            self._pace_after = PaceAfter([timed.seconds for timed in pace_before.steps])
+            self._pace_after = LastingSlowdownCheck([timed.seconds for timed in pace_before.steps])
 
     def _wait_for_devices(self, job_goes_on: bool) -> str | None:
         """Wait for the devices to finish their work. If one does not in time, return what to say of it."""
@@ -516,7 +516,7 @@ class WindowDriver:
 
         def allowed_seconds() -> float:
             # SIGTERM may come during the wait, which shortens it.
-            if job_goes_on and not sigterm.has_come():
+            if job_goes_on and not sigterm.is_held_back():
                 return usual_seconds
             return min(usual_seconds, _HURRIED_DEVICE_SECONDS)
 
@@ -524,7 +524,7 @@ class WindowDriver:
 
     def _end_conditions(self, stuck_device: str | None) -> EndConditions:
         # A job can catch the exception that has ended its window, and go on. So only an exit or SIGTERM rules that out.
-        is_ending = self.is_exiting or sigterm.has_come()
+        is_ending = self.is_exiting or sigterm.is_held_back()
         return EndConditions(process_may_go_on=not is_ending, device_has_finished=stuck_device is None)
 
     def _give_up(self, window: Window, state: State, cause: str) -> None:

@@ -162,7 +162,7 @@ class Gates:
 
     def judge(self, result: "JobResult") -> tuple[Gate, str]:
         """Return the exit status for one job, and the sentence that gives the reason."""
-        from profiler.bench.jobs.compare import change_of
+        from profiler.bench.jobs.compare import format_change
 
         # A step that is short enough for --expect-faster is short enough for --fail-above, so only one is judged.
         if self.expect_faster is None:
@@ -175,7 +175,7 @@ class Gates:
             losses = result.losses
         if self.checks_losses and losses and losses.verdict == "differ":
             return Gate.FAILS, f"{option} fails: the losses of `{result.name}` differ. To allow that, add --no-check."
-        change = f"the step of `{result.name}` changes by {change_of(result)}"
+        change = f"the step of `{result.name}` changes by {format_change(result)}"
         if result.low > max_ratio:
             return Gate.FAILS, f"{option} fails: {change}."
         if result.high > max_ratio:
@@ -314,7 +314,7 @@ class _FunctionOptions:
 
 def _compare_functions(targets: list[str], options: _FunctionOptions) -> None:
     from profiler.bench import comparing, inspecting, measuring
-    from profiler.bench.models.sweep import file_name
+    from profiler.bench.models.sweep import safe_file_name
     from profiler.report.console import strip_control_codes
 
     def print_line(line: str) -> None:
@@ -334,7 +334,7 @@ def _compare_functions(targets: list[str], options: _FunctionOptions) -> None:
         )
     with tolerating_profile_decorator():
         functions = _load_functions(targets)
-    with measuring.controlled(options.seed, options.threads):
+    with measuring.fixed_seed_and_threads(options.seed, options.threads):
         if options.checks_results:
             comparing.require_equal_results(functions, options.rtol, options.atol, options.seed)
             print_stderr("The results are equal.")
@@ -347,11 +347,11 @@ def _compare_functions(targets: list[str], options: _FunctionOptions) -> None:
                     print_line(line)
         for name, function in functions.items():
             if options.profiles_calls:
-                print_profile(name, inspecting.call_profile(function))
+                print_profile(name, inspecting.run_under_cprofile(function))
             if options.profiles_lines:
-                print_profile(name, inspecting.line_profile(function))
+                print_profile(name, inspecting.run_under_line_profiler(function))
             if options.trace_folder is not None:
-                trace = inspecting.trace_calls(function, options.trace_folder / file_name(name))
+                trace = inspecting.trace_calls(function, options.trace_folder / safe_file_name(name))
                 print_line(f"{name}: {trace}")
 
 

@@ -261,10 +261,10 @@ class Examination:
             yield Check("cpu_rates", "pass", f"{detail} Later captures use these rates, from {path}.")
 
     def _check_save_path(self) -> Check:
-        from profiler.capture.private.threads import within
+        from profiler.capture.private.threads import call_with_timeout
 
         try:
-            within(_STORAGE_TIMEOUT_SECONDS, lambda: _write_and_read_back(self._save_path))
+            call_with_timeout(_STORAGE_TIMEOUT_SECONDS, lambda: _write_and_read_back(self._save_path))
         except (OSError, ProfilerError) as error:
             detail = without_secrets(f"{self._save_path} cannot be used: {describe(error)}")
             return _pass_or_fail("save_path", False, detail)

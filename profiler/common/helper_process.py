@@ -36,7 +36,7 @@ _WORKER_NICENESS = 10
 _MIN_SHARE_OF_A_CORE = 0.3
 
 
-def calling_main(module: str, argument: str) -> list[str]:
+def arguments_to_call_main(module: str, argument: str) -> list[str]:
     """Return Python's arguments for calling `main(argument)` in one of our modules."""
     folder_of_package = Path(__file__).parents[2]
     return ["-c", _BOOTSTRAP.format(module=module), str(folder_of_package), argument]
@@ -130,16 +130,16 @@ class HelperProcess:
 class WorkerProcess(HelperProcess):
     """The worker, which publishes the exports of these manifests and copies these folders.
 
-    With `gives_way`, it runs at a lower priority than the job.
+    With `low_priority`, it runs at a lower priority than the job.
     """
 
-    def __init__(self, manifests: list[str], copies: list[tuple[str, str, bool]], gives_way: bool) -> None:
+    def __init__(self, manifests: list[str], copies: list[tuple[str, str, bool]], low_priority: bool) -> None:
         self.was_ended_to_hurry = False
         """`hurry` has killed it, so that a new worker at the job's priority can take over."""
-        self._has_low_priority = gives_way
+        self._has_low_priority = low_priority
         self._last_reading: _CpuReading | None = None
         orders = json.dumps({"job": os.getpid(), "manifests": manifests, "copies": copies})
-        super().__init__(calling_main("profiler.worker.main", orders))
+        super().__init__(arguments_to_call_main("profiler.worker.main", orders))
         if self._has_low_priority and self.pid:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self.pid, os.getpriority(os.PRIO_PROCESS, 0) + _WORKER_NICENESS)

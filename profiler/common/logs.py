@@ -37,7 +37,7 @@ def keep_out_of_the_scripts_log() -> None:
         logging.Logger.manager.loggerDict.pop(log.name, None)
 
 
-def say_what_to_run(headline: str, save_path: str) -> None:
+def log_closing_message(headline: str, save_path: str) -> None:
     """Log the job's one closing message: the headline, and the commands that analyse and show its output."""
     folder = shlex.quote(save_path)
     view_command = f"profiler report {folder} -o report.html" if is_url(save_path) else f"tensorboard --logdir {folder}"

@@ -56,7 +56,7 @@ def is_selected(ranks: tuple[int, ...], rank: int) -> bool:
     return ranks == ALL_RANKS or rank in ranks
 
 
-def said_by_rank(rank: int, world_size: int, sentence: str) -> str:
+def with_rank_prefix(rank: int, world_size: int, sentence: str) -> str:
     """Return a line for the job's log, which begins with the rank unless the job is a single process."""
     return f"Rank {rank}: {sentence}" if world_size > 1 else sentence
 

@@ -19,11 +19,11 @@ from profiler.common.stacks import (
     FileNames,
     Location,
     Stack,
+    innermost_lines_with_user_line,
+    innermost_user_frame,
     is_user_code,
-    own_line,
     path_in_torch,
     waits_for_requests,
-    with_own_line,
 )
 
 if TYPE_CHECKING:
@@ -67,16 +67,18 @@ class Spot:
 
 def name_stack(stack: Stack, files: FileNames) -> Spot:
     """Name one stack, which must not be empty, without knowing the job's other stacks."""
-    location = own_line(stack)
+    location = innermost_user_frame(stack)
     callers = _user_frames(stack)[:-1]
     return _make_spot(files, location, callers[-_MAX_MONITOR_CALLERS:], location.function in _OUTERMOST_FUNCTIONS)
 
 
 def name_frames(stack: Stack, files: FileNames) -> list[str]:
     """Return the innermost lines of a stack as they are shown: without our own frames, and with the user's line."""
-    location = own_line(stack)
+    location = innermost_user_frame(stack)
     shown = [frame for frame in stack if not frame.file.startswith(OUR_FOLDER) or frame is location]
-    return with_own_line([files.name_line(frame) for frame in shown], files.name_line(location), _MAX_SHOWN_FRAMES)
+    return innermost_lines_with_user_line(
+        [files.name_line(frame) for frame in shown], files.name_line(location), _MAX_SHOWN_FRAMES
+    )
 
 
 def name_line_with_caller(stack: Stack, name_line: NameLine) -> str | None:

@@ -128,7 +128,7 @@ def pack(stack: Stack) -> list[tuple[str, int | None, str]]:
     return [(frame.file, frame.line, frame.function) for frame in stack]
 
 
-def own_line(stack: Stack) -> Location:
+def innermost_user_frame(stack: Stack) -> Location:
     """Return the innermost frame that is in the user's own code, or else the innermost of all."""
     for frame in reversed(stack):
         if is_user_code(frame.file):
@@ -136,7 +136,7 @@ def own_line(stack: Stack) -> Location:
     return stack[-1]
 
 
-def with_own_line(lines: list[str], user_line: str | None, max_lines: int) -> list[str]:
+def innermost_lines_with_user_line(lines: list[str], user_line: str | None, max_lines: int) -> list[str]:
     """Return the innermost `max_lines` of a stack's lines, with the user's own line first if that is further out."""
     innermost = lines[-max_lines:]
     if user_line not in lines or user_line in innermost:
@@ -145,7 +145,7 @@ def with_own_line(lines: list[str], user_line: str | None, max_lines: int) -> li
     return heading + innermost[len(heading) :]
 
 
-def lines_in(frames: object) -> Stack:
+def python_frames_in(frames: object) -> Stack:
     """Return the Python frames of a stack in one of torch's dumps, outermost first. Malformed ones are skipped."""
     if not isinstance(frames, list):
         return []

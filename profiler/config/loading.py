@@ -120,7 +120,7 @@ def read_values(
     return values
 
 
-def closest(word: str, known: Collection[str], cutoff: float = _MIN_SIMILARITY) -> str | None:
+def closest_key(word: str, known: Collection[str], cutoff: float = _MIN_SIMILARITY) -> str | None:
     """Return the known key that `word` is most like, or None if none has a similarity of `cutoff`."""
     matches = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1, cutoff=cutoff)
     return matches[0] if matches else None
@@ -232,7 +232,7 @@ def _refuse_misspelt_keys(parents: list[_Section]) -> None:
         for key in _keys_of(node, key_path, _BLOCK_KEYS):
             if key in _PROFILER_KEYS:
                 continue
-            suggestion = closest(key, ["profile", *_PROFILER_KEYS], cutoff=_MIN_SIMILARITY_AMONG_USER_KEYS)
+            suggestion = closest_key(key, ["profile", *_PROFILER_KEYS], cutoff=_MIN_SIMILARITY_AMONG_USER_KEYS)
             if suggestion:
                 raise ConfigError(f"Unknown key {'.'.join((*key_path, key))!r}. Did you mean {suggestion}?")
 
@@ -285,7 +285,7 @@ def _remedy_for_unknown_key(schema: type, key_path: KeyPath) -> str:
     remedy = _remedy_for_key_of_other_profiler(key)
     if is_about_captures and remedy:
         return remedy
-    suggestion = closest(key, field_types)
+    suggestion = closest_key(key, field_types)
     if suggestion:
         return f"Did you mean {suggestion}?"
     return f"The keys here are {', '.join(field_types)}."

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from profiler.common.ranks import ALL_RANKS
 from profiler.common.urls import is_url
-from profiler.config.values import Location, Ranks
+from profiler.config.values import FolderPath, Ranks
 
 _DEFAULT_CONTROL_FOLDER = "./profiling/control"
 
@@ -47,7 +47,7 @@ class StaticParam:
     """Record allocations. None leaves it to the level."""
     with_stack: bool | None = None
     """Record Python calls. None leaves it to the level."""
-    save_path: Location = "./profiling"
+    save_path: FolderPath = "./profiling"
     """The folder or fsspec URL that all output goes below."""
     start_step: Count = 10
     """The first recorded step."""
@@ -88,7 +88,7 @@ class StaticParam:
 class DynamicParam:
     """How a running job takes requests."""
 
-    config_path: Location = _DEFAULT_CONTROL_FOLDER
+    config_path: FolderPath = _DEFAULT_CONTROL_FOLDER
     """The control folder, shared by all ranks. A config that leaves it out gets `control` below a local save_path."""
     signal: Literal["SIGUSR1", "SIGUSR2"] | None = None
     """A signal that asks for a capture."""
@@ -132,7 +132,7 @@ class MemoryProfile:
     """The first recorded step."""
     end_step: Count = 2
     """The snapshot is written when this step would begin."""
-    save_path: Location = "./memory_snapshot"
+    save_path: FolderPath = "./memory_snapshot"
     """The local folder for snapshots."""
     dump_ranks: Ranks = (0,)
     """Global ranks that record."""
@@ -167,7 +167,7 @@ class ProfilerConfig:
     """Keep only this job's last N captures."""
     max_backlog_mb: PositiveNumber = 4096.0
     """Captures are skipped while a rank has this much raw export waiting for the worker."""
-    staging_path: Location | None = None
+    staging_path: FolderPath | None = None
     """The local folder for output that has yet to reach save_path. None is one in the temporary folder."""
     memory_profile: MemoryProfile = field(default_factory=MemoryProfile)
     """In a file this block stands beside `profile`."""

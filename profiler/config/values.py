@@ -37,7 +37,7 @@ def _parse_folder(text: str) -> str:
 
 
 Ranks = Annotated[tuple[int, ...], parse_ranks]
-Location = Annotated[str, _parse_folder]
+FolderPath = Annotated[str, _parse_folder]
 
 
 def convert(value: object, annotation: Any, key: str) -> Any:

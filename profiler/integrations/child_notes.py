@@ -58,7 +58,7 @@ def finish_exports(notes: list[ChildNote], timeout: float) -> None:
         unfinished = _unfinished_exports(notes)
     abandoned = [manifest_path for manifest_path, pid in unfinished.items() if not is_running(pid)]
     if abandoned:
-        WorkerProcess(abandoned, [], gives_way=False).wait()
+        WorkerProcess(abandoned, [], low_priority=False).wait()
 
 
 def count_captures(notes: list[ChildNote], save_path: str) -> int:

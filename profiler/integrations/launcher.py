@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING
 
 from profiler.capture.guard import Guard
 from profiler.capture.private.exit_and_fork import forget_script_exit, note_script_exit
-from profiler.capture.private.imports import after_import, first_import_folder, own_imports, run_as_main
+from profiler.capture.private.imports import after_import, first_import_folder, importing_our_modules, run_as_main
 from profiler.common.errors import ProfilerError
-from profiler.common.helper_process import calling_main
-from profiler.common.logs import log, say_what_to_run
+from profiler.common.helper_process import arguments_to_call_main
+from profiler.common.logs import log, log_closing_message
 from profiler.common.urls import is_url
 from profiler.config.schema import ProfilerConfig
 from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
@@ -115,7 +115,7 @@ class Launcher:
 
     def _at_exit(self, launcher_pid: int, notes_folder: str) -> None:
         forget_script_exit()
-        with own_imports():
+        with importing_our_modules():
             Guard("Giving the answer").run(self._finish, launcher_pid, notes_folder)
 
     def _finish(self, launcher_pid: int, notes_folder: str) -> None:
@@ -143,7 +143,9 @@ class Launcher:
             return
         processes = "One process" if len(notes) == 1 else f"{len(notes)} processes"
         captures = "a capture" if capture_count == 1 else f"{capture_count} captures"
-        say_what_to_run(f"{processes} that the script started made {captures}, in {self._save_path}", self._save_path)
+        log_closing_message(
+            f"{processes} that the script started made {captures}, in {self._save_path}", self._save_path
+        )
 
     def _run_to_answer_for(self, notes: list[ChildNote]) -> str | None:
         """Return this process's run if it has stepped as rank 0, or else the earliest run of a child that has."""
@@ -155,7 +157,7 @@ class Launcher:
     def _print_answer(self, run: str) -> None:
         """Have another process analyse the run, since the job's libraries may be half shut down by now."""
         request = json.dumps([self._save_path, self._control_path, run])
-        arguments = calling_main("profiler.cli.closing_answer", request)
+        arguments = arguments_to_call_main("profiler.cli.closing_answer", request)
         with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
             sys.stdout.flush()
             subprocess.run([sys.executable, *arguments], stdin=subprocess.DEVNULL, check=False)

@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 
 from profiler.capture.devices import is_capturing_graph
-from profiler.capture.private.exit_and_fork import forget_in_child
+from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.torch_state import in_backward, uncompiled
-from profiler.capture.probes.probe import Call, Depth, outermost
+from profiler.capture.probes.probe import Call, CallDepth, outermost
 from profiler.capture.probes.torch_calls import (
     BACKWARD_PASS,
     GRAPH_CAPTURE_END,
@@ -57,12 +57,12 @@ class StepFinder:
         self._before_work = before_work
         self._on_model = on_model
         self._on_optimizer = on_optimizer
-        self._forward_depth = Depth()
+        self._forward_depth = CallDepth()
         # The keys are ids, since the job's class may have its own idea of equality.
         self._is_counted_by_id: dict[int, bool] = {}
         self._model_search: ModelSearch | None = None
         self._begin_process()
-        forget_in_child(self._begin_process)
+        reset_in_forked_child(self._begin_process)
         self._graphs = GraphReplays(self._after_replay)
 
         self._subscriptions = contextlib.ExitStack()
@@ -85,7 +85,7 @@ class StepFinder:
         self._iterations = Iterations()
         self._step_ends_with_backward = False
         if self._model_search:
-            self._model_search.begin_again()
+            self._model_search.renew_lock()
 
     def _on_backward(self, call: Call) -> Iterator[None]:
         # On a GPU, a pass inside another runs on autograd's own thread, and counts as outermost there.

@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from profiler.capture.monitor import StartupSampler
-from profiler.capture.private.exit_and_fork import forget_in_child
-from profiler.capture.private.imports import own_imports
+from profiler.capture.private.exit_and_fork import reset_in_forked_child
+from profiler.capture.private.imports import importing_our_modules
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
 from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP, RunOrders
@@ -61,7 +61,7 @@ class Stepper:
         self._orders = orders
         self._config = config
         self._begin_process(is_child=config is None)
-        forget_in_child(lambda: self._begin_process(is_child=True))
+        reset_in_forked_child(lambda: self._begin_process(is_child=True))
         needs_model = orders.on_forward or orders.is_monitored
         self.finder = StepFinder(
             on_forward=orders.on_forward,
@@ -107,7 +107,7 @@ class Stepper:
             return None
         with self._lock:
             if self._profiler is None:
-                with own_imports():
+                with importing_our_modules():
                     from profiler.integrations.trainer import TrainerProfiler
 
                     config = pickle.loads(self._orders.pickled_config) if self._is_child else self._config
@@ -132,7 +132,7 @@ class Stepper:
         self._is_started = True
         self._startup_sampling.close()
         try:
-            with own_imports():
+            with importing_our_modules():
                 if self._is_child:
                     profiler.start_in_child(step, self._orders.notes_folder)
                 else:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from profiler.capture.private.threads import owner_of_caller
+from profiler.capture.private.threads import find_calling_object
 from profiler.common.errors import import_extra
 from profiler.integrations.trainer import TrainerProfiler, guarded
 
@@ -37,7 +37,7 @@ class ProfilerCallback(_TrainerCallback):
         self.profiler.attach(model)
         # Loggers come before the user's callbacks, and the Trainer hands a callback no way to reach them. So we find
         # its CallbackHandler among our callers. That looks only a few frames up, so it must be called from the hook.
-        handler = owner_of_caller("callbacks")
+        handler = find_calling_object("callbacks")
         if handler and self.profiler.config.monitor.enable:
             _remove_metrics_callback(handler)
             handler.callbacks = [_MetricsForLoggers(self.profiler), *handler.callbacks]
@@ -78,7 +78,7 @@ class ProfilerCallback(_TrainerCallback):
     @guarded
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.profiler.end()
-        if handler := owner_of_caller("callbacks"):
+        if handler := find_calling_object("callbacks"):
             _remove_metrics_callback(handler)
 
     def _before_saving_or_evaluating(self, control: "TrainerControl") -> None:

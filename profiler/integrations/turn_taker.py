@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 from profiler.capture import devices
 from profiler.capture.position import find_position
 from profiler.capture.private.distributed import shortest_group_timeout
-from profiler.capture.private.imports import after_import, own_imports
+from profiler.capture.private.imports import after_import, importing_our_modules
 from profiler.capture.private.threads import current_frames, stack_of
 from profiler.capture.private.torch_state import in_backward
 from profiler.capture.probes.loader_workers import follow_workers
@@ -127,7 +127,7 @@ class TurnTaker:
         """Wait until the GPUs have finished the turn's work, and return the report on it."""
         used_devices = []
         for _, module in used_accelerators(torch):
-            used_devices += [(module, index) for index in devices.contexts(module)]
+            used_devices += [(module, index) for index in devices.used_device_indexes(module)]
         for module, index in used_devices:
             module.synchronize(index)
         step_ends_ns = [*self._step_ends_ns, time.monotonic_ns()]
@@ -162,7 +162,7 @@ class TurnTaker:
         self._steps_left = turn.steps
         if not turn.capture_to:
             return
-        with own_imports():
+        with importing_our_modules():
             from profiler.capture.profiler import Profiler
 
         static_param = {

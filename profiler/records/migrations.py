@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from profiler.common.stacks import Location, name_line, own_line
+from profiler.common.stacks import Location, innermost_user_frame, name_line
 from profiler.common.units import printable
 from profiler.records.attempt import Ending, Launch, Spent, TimeSpent
 from profiler.records.memory import Level, MemoryHistory, steady_growth
@@ -131,13 +131,13 @@ def _hangs_in_dump(record: MonitorRecord, thread: int, record_path: str) -> list
         return []
     hang = Hang(
         step=record.step,
-        where=name_line(own_line(stack)),
+        where=name_line(innermost_user_frame(stack)),
         file=RANK_NAME.format(rank=record.rank) + _STUCK_SUFFIX,
         began_at=record.written_at,
         noticed_at=record.written_at,
         stack=[name_line(frame) for frame in stack],
         state="native",
-        location=own_line(stack),
+        location=innermost_user_frame(stack),
     )
     return [hang]
 

@@ -104,7 +104,7 @@ def scheduled_window(options: StaticParam, step: int) -> Window | None:
     return Window(options.start_step + offset, options.end_step + offset, options)
 
 
-def window_of(number: int, plan: Plan, defaults: StaticParam) -> Window:
+def window_of_plan(number: int, plan: Plan, defaults: StaticParam) -> Window:
     """Return the window of the plan with that number. Options that its request leaves open come from `defaults`."""
     request = plan.request
     changes = {key: value for key, value in msgspec.structs.asdict(request.options).items() if value is not None}

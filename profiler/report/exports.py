@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.memory import OUTSIDE_OPERATORS, allocating_operators
 from profiler.analysis.rank.operators import shape_text
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank_summary import PHASES, RankSummary
 from profiler.analysis.summary import SCHEMA_VERSION, CaptureSummary, MonitoredRun, Summary
 from profiler.common.errors import ProfilerError
 from profiler.storage.file_systems import temporary_beside
-from profiler.storage.outputs import OutputKind, as_text, open_output
+from profiler.storage.outputs import OutputKind, escape_csv_cell, open_output
 from profiler.trace.classify import Kind
 from profiler.trace.formats import read_trace
 from profiler.trace.table import Ints
@@ -106,7 +106,7 @@ def _rank_rows(rank: RankSummary) -> Iterator[tuple[str, Iterable[Cells]]]:
     if not rank.event_count:
         return  # An allocator's snapshot.
     try:
-        activity = Activity(read_trace(rank.trace))
+        activity = RankTrace(read_trace(rank.trace))
     except FileNotFoundError:
         return  # Only its summary is left.
     events, host = activity.table, activity.host
@@ -163,7 +163,7 @@ def write_csv_files(summary: Summary, folder: Path) -> list[Path]:
             writers[table] = csv.writer(stack.enter_context(io.TextIOWrapper(file, "utf-8", "replace", newline="")))
             writers[table].writerow(COLUMNS[table])
         for table, rows in all_rows(summary):
-            writers[table].writerows(map(as_text, row) for row in rows)
+            writers[table].writerows(map(escape_csv_cell, row) for row in rows)
     return list(paths.values())
 
 

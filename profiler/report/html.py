@@ -20,7 +20,7 @@ from profiler.analysis.findings.wording import CAUSE_NAMES
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, Summary, with_causes
 from profiler.analysis.viewing.exploration import Exploration, explore
-from profiler.analysis.viewing.timeline import lay_out
+from profiler.analysis.viewing.timeline import build_timeline
 from profiler.common.errors import ProfilerError
 from profiler.common.units import duration
 from profiler.report.page_data import (
@@ -100,7 +100,7 @@ def _timelines(
         with contextlib.suppress(ProfilerError, OSError):  # The trace may be on another node. The page says so.
             index = int(key.partition("/")[0])
             shown = explorations[index].to_show(captures[index], rank.number)
-            timeline = lay_out(read_trace(rank.trace))
+            timeline = build_timeline(read_trace(rank.trace))
             # A kernel brings its launch and its operator along.
             limit = MAX_EVENTS // len(ranks) // (2 if len(timeline.links) * 2 > MAX_EVENTS // len(ranks) else 1)
             blobs[f"timeline/{key}"] = _packed(timeline.window(0, MAX_TIME_NS, limit, shown))

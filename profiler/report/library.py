@@ -26,13 +26,13 @@ from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, MonitoredRun
 from profiler.analysis.viewing.exploration import Exploration, explore
-from profiler.analysis.viewing.timeline import Timeline, lay_out
+from profiler.analysis.viewing.timeline import Timeline, build_timeline
 from profiler.common.errors import ProfilerError
 from profiler.common.units import counted, printable
 from profiler.common.urls import is_url
 from profiler.storage import file_systems
-from profiler.storage.discovery import Found, TraceFolder, discover
-from profiler.storage.file_kinds import first_bytes, split_part
+from profiler.storage.discovery import DiscoveredFiles, TraceFolder, discover
+from profiler.storage.file_kinds import first_bytes, split_nsight_part
 from profiler.storage.layout import worker_in_name
 from profiler.trace.formats import read_trace
 
@@ -125,7 +125,7 @@ class Library:
     def __init__(self, logdir: str) -> None:
         self._root = file_systems.absolute(logdir) if logdir else ""
         self._scanned_at = -math.inf
-        self._found = Found([], [])
+        self._found = DiscoveredFiles([], [])
         self._shelves: dict[str, Shelf] = {}
         self._stamps: dict[str, tuple[int, float]] = {}
         self._id_of_trace: dict[str, str] = {}
@@ -133,7 +133,7 @@ class Library:
         self._lock = threading.Lock()
         self._analysed = functools.lru_cache(_FOLDERS_KEPT)(self._analyse)
         self._opened = functools.lru_cache(_FOLDERS_KEPT)(self._open)
-        self._laid_out = functools.lru_cache(_TIMELINES_KEPT)(lambda trace, _version: lay_out(read_trace(trace)))
+        self._laid_out = functools.lru_cache(_TIMELINES_KEPT)(lambda trace, _version: build_timeline(read_trace(trace)))
         self._peeked = functools.lru_cache(1 << 16)(lambda trace, _version: rank_in_world(trace))
 
     def listing(self) -> dict[str, Any]:
@@ -206,9 +206,9 @@ class Library:
     def _scan(self) -> None:
         if time.monotonic() - self._scanned_at <= _RESCAN_SECONDS:
             return
-        found = discover(self._root, self._is_inside) if self._root else Found([], [])
+        found = discover(self._root, self._is_inside) if self._root else DiscoveredFiles([], [])
         paths = [*found.monitor_records, *found.flight_dumps, *Shelf(found.folders).files]
-        self._stamps = file_systems.stamps(self._root, [split_part(path)[0] for path in paths])
+        self._stamps = file_systems.sizes_and_change_times(self._root, [split_nsight_part(path)[0] for path in paths])
         shelves = shelve(found.folders, lambda trace: self._peeked(trace, self._version([trace])))
         self._found, self._shelves = found, {shelf.names[0]: shelf for shelf in shelves}
         self._scanned_at = time.monotonic()
@@ -217,12 +217,12 @@ class Library:
         """A link may point anywhere."""
         if is_url(self._root):
             return path.startswith(self._root)
-        root, path = os.path.realpath(self._root), split_part(path)[0]
+        root, path = os.path.realpath(self._root), split_nsight_part(path)[0]
         return not os.path.islink(path) or os.path.commonpath([root, os.path.realpath(path)]) == root
 
     def _stamp(self, path: str) -> tuple[int, float]:
         """Its size, and when it last changed."""
-        return self._stamps.get(split_part(path)[0], (0, 0))
+        return self._stamps.get(split_nsight_part(path)[0], (0, 0))
 
     def _version(self, paths: list[str]) -> str:
         return f"{hash(tuple((path, self._stamp(path)) for path in paths)):x}"

@@ -14,7 +14,7 @@ from profiler.common.errors import ProfilerError, describe
 from profiler.report.library import Library, OpenCapture
 from profiler.report.page_data import capture_overview, comparison, rank_details, run_overview, script_for, web_file
 from profiler.storage import file_systems
-from profiler.storage.file_kinds import split_part
+from profiler.storage.file_kinds import split_nsight_part
 from profiler.trace.table import MAX_TIME_NS
 
 EVENTS_PER_REQUEST = 60_000
@@ -78,7 +78,7 @@ class StepProfilerPlugin(base_plugin.TBPlugin):
         )
 
     def _trace(self, request: Request) -> Response:
-        trace = split_part(self._library.trace_of(self._rank(request)))[0]
+        trace = split_nsight_part(self._library.trace_of(self._rank(request)))[0]
 
         def chunks() -> Iterator[bytes]:
             with file_systems.open_bytes(trace) as file:

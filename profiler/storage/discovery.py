@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from profiler.common.errors import ProfilerError
 from profiler.storage import file_systems
-from profiler.storage.file_kinds import FileKind, first_bytes, kind_of_file, open_export, parts_of
+from profiler.storage.file_kinds import FileKind, first_bytes, kind_of_file, nsight_parts, open_nsight_export
 from profiler.storage.layout import MANIFEST_SUFFIX, META_FOLDER, MONITOR_SUFFIX, RANK_SUMMARY_SUFFIX, is_capture_name
 
 _OPTIONAL_COMPRESSION = r"(\.(gz|bz2|xz|zst|lz4))?"
@@ -51,7 +51,7 @@ class TraceFolder:
 
 
 @dataclass
-class Found:
+class DiscoveredFiles:
     """Everything that `discover` has found at a path."""
 
     folders: list[TraceFolder]
@@ -61,7 +61,7 @@ class Found:
     """Recordings that are not read, each with the reason."""
 
 
-def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
+def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> DiscoveredFiles:
     """Find what can be read at `path`, which is a recording, an archive, a capture folder or any folder above.
 
     Files for which `is_allowed` returns False are left out.
@@ -73,7 +73,7 @@ def discover(path: str, is_allowed: Callable[[str], bool] = bool) -> Found:
             files = file_systems.list_files(path)
     except OSError as error:
         raise ProfilerError(f"Cannot list {path} ({error}). Check the path and your access to it.") from None
-    result = Found(folders=[], monitor_records=[file for file in files if file.endswith(MONITOR_SUFFIX)])
+    result = DiscoveredFiles(folders=[], monitor_records=[file for file in files if file.endswith(MONITOR_SUFFIX)])
     if files == [path] and not result.monitor_records:
         folder = TraceFolder(name=os.path.basename(path), path=os.path.dirname(path))
         result.folders.append(folder)
@@ -102,7 +102,7 @@ def _has_files(folder: TraceFolder) -> bool:
     return bool(folder.traces or folder.manifests or folder.summaries or folder.snapshots)
 
 
-def _add_folders(files: list[str], root: str, result: Found) -> None:
+def _add_folders(files: list[str], root: str, result: DiscoveredFiles) -> None:
     """Add a TraceFolder to `result` for each folder at or below `root`."""
     files_by_folder, unparsed_ascend_folders = _group_by_folder(files, root)
     for ascend_folder in unparsed_ascend_folders:
@@ -153,7 +153,7 @@ def _group_by_folder(files: list[str], root: str) -> tuple[dict[str, list[str]],
     return files_by_folder, unparsed
 
 
-def _add_recordings(files: list[str], folder: TraceFolder, result: Found, is_named_by_user: bool) -> None:
+def _add_recordings(files: list[str], folder: TraceFolder, result: DiscoveredFiles, is_named_by_user: bool) -> None:
     """Add each file of one folder to the list for its kind, or to the refused ones."""
     kinds: dict[str, FileKind] = {}
     for file in _without_copies(files):
@@ -223,8 +223,8 @@ def _is_cut_json(path: str) -> bool:
 
 def _nsight_traces(file: str, is_named_by_user: bool) -> list[str]:
     """Return a path for each part of an Nsight Systems export. Another SQLite file in a folder gives none."""
-    with open_export(file) as (database, tables):
-        count = len(parts_of(database, tables))
+    with open_nsight_export(file) as (database, tables):
+        count = len(nsight_parts(database, tables))
     if not count and (is_named_by_user or "StringIds" in tables):
         raise ProfilerError("It holds no kernel and no NVTX range of Nsight Systems. Record with --trace=cuda,nvtx.")
     if count == 1:

@@ -140,7 +140,7 @@ def read_plain_data(path: str) -> Any:
         raise ProfilerError(f"It is damaged or cut short ({type(error).__name__}: {error}). Copy it again.") from None
 
 
-def split_part(path: str) -> tuple[str, int]:
+def split_nsight_part(path: str) -> tuple[str, int]:
     """Return the file and the number of the part in `export.sqlite#2`. Any other path is its own part 0."""
     match = _PATH_OF_PART.fullmatch(path)
     if match:
@@ -149,7 +149,7 @@ def split_part(path: str) -> tuple[str, int]:
 
 
 @contextlib.contextmanager
-def open_export(path: str) -> Iterator[tuple[sqlite3.Connection, set[str]]]:
+def open_nsight_export(path: str) -> Iterator[tuple[sqlite3.Connection, set[str]]]:
     """Open an Nsight Systems export read-only, and yield it with the names of its tables.
 
     Views are left out, since one could run for ever. An error that bad data causes in the block becomes ProfilerError.
@@ -168,7 +168,7 @@ def open_export(path: str) -> Iterator[tuple[sqlite3.Connection, set[str]]]:
             raise ProfilerError(f"It cannot be read as an Nsight Systems export ({error}). Export it again.") from None
 
 
-def parts_of(database: sqlite3.Connection, tables: set[str]) -> list[tuple[int | None, int]]:
+def nsight_parts(database: sqlite3.Connection, tables: set[str]) -> list[tuple[int | None, int]]:
     """Return the device and the process of each part of an export.
 
     Without any kernel, the parts are the processes that have NVTX ranges, and their device is None.

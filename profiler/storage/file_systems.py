@@ -208,7 +208,7 @@ def list_names(folder: str) -> list[str]:
         return []
 
 
-def stamps(root: str, paths: list[str]) -> dict[str, tuple[int, float]]:
+def sizes_and_change_times(root: str, paths: list[str]) -> dict[str, tuple[int, float]]:
     """Return the size and the Unix time of change of each of these files below `root` that exists.
 
     A store is asked once for everything below `root`, and so the result may hold other files too.

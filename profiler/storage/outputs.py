@@ -16,7 +16,7 @@ from typing import BinaryIO
 from profiler.common.errors import ProfilerError
 from profiler.common.urls import is_url
 from profiler.storage import file_systems
-from profiler.storage.file_kinds import first_bytes, split_part
+from profiler.storage.file_kinds import first_bytes, split_nsight_part
 
 # The file descriptors of standard output and standard error.
 _STANDARD_STREAMS = (1, 2)
@@ -82,7 +82,7 @@ def require_replaceable(path: str, kind: OutputKind, inputs: Iterable[str] = ())
         raise ProfilerError(f"{path} is write-protected, so it is left as it is. Choose another name.")
 
 
-def as_text(cell: object) -> object:
+def escape_csv_cell(cell: object) -> object:
     """Return a CSV cell with a quote before text that a spreadsheet would take for a formula, and without NULs."""
     if not isinstance(cell, str):
         return cell
@@ -97,7 +97,7 @@ def _holds_input(path: str, input_path: str) -> bool:
     member = file_systems.split_member(input_path)
     if member:
         input_path, _ = member
-    input_file, _ = split_part(input_path)
+    input_file, _ = split_nsight_part(input_path)
     try:
         return input_file == path or os.path.samefile(input_file, path)
     except OSError:

@@ -245,7 +245,7 @@ finds_operator_in_export = re.compile(rb'"cat": "(cpu_op|kernel|gpu_mem)').searc
 finds_work_in_export = re.compile(
     rb'"cat": "(cpu_op|kernel|gpu_mem)|"user_annotation",\s*"name": "(?!ProfilerStep#|enumerate\(|Profiler\.timed)'
 ).search
-NO_OPERATOR = (
+NO_OPERATOR_ADVICE = (
     "Torch records only the thread that calls step(). If the model runs on another thread or in another process, call "
     "step() there. Otherwise check that step() is called once in each iteration."
 )
@@ -297,10 +297,10 @@ _OPERATOR_PATTERNS: dict[WorkKind, str] = {
     "copy": r"aten::copy_",
 }
 # A GPU runs these on its tensor cores, where their types allow.
-HEAVY_KINDS: tuple[WorkKind, ...] = ("matmul", "convolution", "attention")
+TENSOR_CORE_KINDS: tuple[WorkKind, ...] = ("matmul", "convolution", "attention")
 
 is_fusible_operator = re.compile(rf"aten::({_FUSIBLE})_?$").match
-is_batched_product = re.compile(r"aten::(bmm|baddbmm)$").match
+is_batched_matmul = re.compile(r"aten::(bmm|baddbmm)$").match
 is_math_attention = re.compile(r"aten::_scaled_dot_product_attention_math").match
 is_random_mask = re.compile(r"aten::bernoulli_?$").match
 is_max_pool = re.compile(r"aten::max_pool2d(_with_indices)?$").match
@@ -312,7 +312,9 @@ is_forward_only = re.compile(
     r"|softmax|dropout|relu_?|gelu|silu)$"
 ).match
 is_reentrant_checkpoint = re.compile(r"CheckpointFunction$").match
-is_moving_kernel = re.compile(r"direct_copy_kernel|CatArrayBatchedCopy|gather|index_?(elementwise|Select)").search
+is_data_movement_kernel = re.compile(
+    r"direct_copy_kernel|CatArrayBatchedCopy|gather|index_?(elementwise|Select)"
+).search
 is_misaligned_kernel = re.compile(r"_align[12](?!\d)").search
 # Such a kernel says nothing of its inputs' type.
 _is_generic_kernel = re.compile(r"^triton_|splitKreduce").search
@@ -366,7 +368,7 @@ def generated_tokens(name: str) -> int | None:
     return None
 
 
-def is_range_of_a_wait(name: str) -> bool:
+def is_wait_range(name: str) -> bool:
     """Return whether torch or we put this range around a wait. It then says what a thread does, and not where."""
     return name.startswith((LOADER_PREFIX, TIMED_LOADER, MARKED_WAIT)) or is_communication(name)
 
@@ -386,7 +388,7 @@ def is_on_training_thread(name: str) -> bool:
     return name.startswith((STEP_PREFIX, "c10d::", "Optimizer."))
 
 
-def only_wraps_a_product(name: str) -> bool:
+def is_matmul_or_conv_wrapper(name: str) -> bool:
     """Return whether this operator leaves all of its work to a matmul or a convolution inside it.
 
     Time of its own is then time in which its thread had no core or no GIL.

@@ -10,8 +10,8 @@ from profiler.common.stacks import (
     OUR_FOLDER,
     Location,
     Stack,
+    innermost_user_frame,
     is_user_code,
-    own_line,
     path_in_torch,
     waits_for_requests,
 )
@@ -62,10 +62,10 @@ def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> StackActivi
     return "own"
 
 
-def doing_at_startup(stack: Stack, name_line: NameLine) -> Activity:
+def activity_at_startup(stack: Stack, name_line: NameLine) -> Activity:
     """Return what the time of a sample counts as, if it was taken before the end of the first step."""
     where = name_line_with_caller(stack, name_line)
-    location = own_line(stack) if where else None
+    location = innermost_user_frame(stack) if where else None
     user_depth = max((depth for depth, frame in enumerate(stack) if is_user_code(frame.file)), default=-1)
     called = stack[user_depth + 1 :]
     if is_compiling(called):

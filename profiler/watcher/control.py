@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from profiler.common.errors import describe
-from profiler.common.ranks import format_ranks, said_by_rank, select_ranks
+from profiler.common.ranks import format_ranks, select_ranks, with_rank_prefix
 from profiler.common.units import printable
 from profiler.records.attempt import Ending
 from profiler.records.control import JobChannel, OptionChanges, Plan, Request, Status
@@ -204,7 +204,7 @@ class Listener:
         if self._own_requests:
             source = self._own_requests[0].source
             text = f"The job stopped at step {self._current_step()}, before the capture that {source} asked for."
-            self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, text)))
+            self._send(LogLine(logging.WARNING, with_rank_prefix(self._job.rank, self._job.world_size, text)))
 
     def _run(self) -> None:
         wait_seconds = 0.0

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from profiler.common.logs import log
-from profiler.common.ranks import said_by_rank
+from profiler.common.ranks import with_rank_prefix
 from profiler.common.stacks import Stack, pack, path_in_torch
 from profiler.records.journal import STEP, STEP_BEGAN, THREAD
 from profiler.records.journal_notes import (
@@ -325,7 +325,7 @@ class HangWatch:
 
         self._files.write_stacks(hang.file, stacks_text)
         text = f"{message} {hint} All stacks: {self._files.folder / hang.file}"
-        line = said_by_rank(self._job.rank, self._job.world_size, text)
+        line = with_rank_prefix(self._job.rank, self._job.world_size, text)
         if hang.state == "native":
             # The job's own logger cannot run.
             log.warning("%s", line)

@@ -7,7 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from profiler.common.ranks import said_by_rank
+from profiler.common.ranks import with_rank_prefix
 from profiler.common.units import growth_text
 from profiler.records.journal_notes import (
     CaptureState,
@@ -171,7 +171,7 @@ class MemoryWatch:
         seconds_left = None if growth.spare_bytes is None else growth.spare_bytes / growth.bytes_per_second
         text = growth_text(growth.holder, growth.bytes_per_second, seconds_left)
         sentence = text[0].upper() + text[1:]
-        self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, sentence)))
+        self._send(LogLine(logging.WARNING, with_rank_prefix(self._job.rank, self._job.world_size, sentence)))
         self._send(News("memory_growth", self._recent_levels[-1].step, sentence, None))
 
     def _find_growth(self, holder: Holder) -> Growth | None:

@@ -16,7 +16,7 @@ from typing import Any
 from profiler.common.errors import ConfigError
 from profiler.common.ranks import format_ranks, parse_ranks, select_ranks
 from profiler.config.documents import parse_json
-from profiler.config.loading import closest
+from profiler.config.loading import closest_key
 from profiler.config.schema import AicMetrics, Count, Level, PositiveCount, StaticParam
 from profiler.config.values import Ranks, convert
 from profiler.records.control import FORMAT_VERSION, MAX_REQUEST_BYTES, OptionChanges, Plan, Request
@@ -298,7 +298,7 @@ def _check_keys(document: dict[str, Any]) -> None:
     for key in document:
         if key in _KEYS:
             continue
-        similar_key = closest(key, _KEYS, cutoff=_TYPO_SIMILARITY)
+        similar_key = closest_key(key, _KEYS, cutoff=_TYPO_SIMILARITY)
         if similar_key:
             raise ConfigError(f"unknown key {key!r}. Did you mean {similar_key}?")
 

@@ -117,7 +117,7 @@ class RecordFiles:
         destination = self._job.monitor_destination
         if not destination:
             return
-        worker = WorkerProcess([], [(str(self.folder), destination, False)], gives_way=True)
+        worker = WorkerProcess([], [(str(self.folder), destination, False)], low_priority=True)
         if worker.wait():
             raise ProfilerError(f"{self.folder} could not be copied to {destination}")
 

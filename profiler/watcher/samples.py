@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from profiler.common.stack_names import Spot, name_frames, name_line_with_caller, name_stack
-from profiler.common.stacks import FileNames, Location, Stack, own_line
+from profiler.common.stacks import FileNames, Location, Stack, innermost_user_frame
 from profiler.records.journal_notes import StackSample
 from profiler.records.monitor_record import SampledPlace
-from profiler.watcher.activities import Activity, StackActivity, doing_at_startup
+from profiler.watcher.activities import Activity, StackActivity, activity_at_startup
 
 # These bound the watcher's memory.
 _MAX_NAMED_STACKS = 500
@@ -99,7 +99,7 @@ class SampleLog:
             activity=self._activity(sample),
             frames=name_frames(stack, self._files),
             where_with_caller=name_line_with_caller(stack, self._files.name_line) or spot.where,
-            at_startup=doing_at_startup(stack, self._files.name_line),
+            at_startup=activity_at_startup(stack, self._files.name_line),
         )
 
     def mark_unusual(self, steps: set[int]) -> None:
@@ -152,7 +152,7 @@ class SampleLog:
 
     def _key(self, sample: StackSample) -> _StackKey:
         stack = sample.stack
-        line = own_line(stack)
+        line = innermost_user_frame(stack)
         depth = stack.index(line)
         caller = stack[depth - 1] if depth else None
         # One line may call several things, such as a model and then backward().

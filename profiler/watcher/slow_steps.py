@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler.common.ranks import said_by_rank
+from profiler.common.ranks import with_rank_prefix
 from profiler.common.stack_names import Spot
 from profiler.config.schema import MonitorParam, StaticParam
 from profiler.records.journal_notes import JobDescription, LogLine, Message, News
@@ -353,7 +353,7 @@ class SlowSteps:
         stall.steps = [*stall.steps, slow_step.step][-_MAX_STEPS_OF_A_STALL:]
 
     def _warn(self, text: str) -> None:
-        self._send(LogLine(logging.WARNING, said_by_rank(self._job.rank, self._job.world_size, text)))
+        self._send(LogLine(logging.WARNING, with_rank_prefix(self._job.rank, self._job.world_size, text)))
 
 
 def _cause_and_line(cause: str | None, line: str | None) -> str:

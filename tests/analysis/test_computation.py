@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from profiler import Profiler, analyse
-from profiler.analysis.hardware import CpuRates, MeasuredCpu, rates_of, save_cpu_rates
+from profiler.analysis.hardware import CpuRates, MeasuredCpu, gpu_rates, save_cpu_rates
 from profiler.analysis.rank.operator_costs import cost_of
 from profiler.trace.classify import kernel_precision
 
@@ -84,7 +84,7 @@ def test_no_rate_is_given_where_most_matmuls_have_no_flops():
     ],
 )
 def test_the_rates_of_devices(properties, source, teraflops, terabytes):
-    rates = rates_of(properties)
+    rates = gpu_rates(properties)
     assert (rates.source, rates.flops_per_second["16-bit"]) == (source, pytest.approx(teraflops * 1e12, rel=0.01))
     assert rates.bytes_per_second == (terabytes and pytest.approx(terabytes * 1e12))
 

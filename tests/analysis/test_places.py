@@ -17,7 +17,7 @@ from support import cli, load, manifests, python, traces
 
 from profiler import analyse
 from profiler.common.stacks import Location, name_line
-from profiler.worker.publish import Nesting
+from profiler.worker.nesting import Nesting
 
 
 def line(folder, mark, function):

@@ -19,9 +19,9 @@ from profiler.common.stacks import Location
 def intervals_ms(monkeypatch, costs_ms):
     """What follows each sample, where the samples take those times of the sampler's CPU. No real one is taken."""
     monkeypatch.setattr(stack_samples, "sample_stacks", lambda *_: lambda: None)
-    samples = stack_samples.PythonSamples()
+    samples = stack_samples.StackSampler()
     samples.end()
-    sample = SimpleNamespace(at=time.monotonic_ns(), late_ns=0, stack=[], rival=None, loader=None)
+    sample = SimpleNamespace(at=time.monotonic_ns(), late_ns=0, stack=[], gil_holder=None, loader=None)
     reader = SimpleNamespace(read=lambda *_: sample)
     used = itertools.accumulate([1, *costs_ms])
     monkeypatch.setattr(stack_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))

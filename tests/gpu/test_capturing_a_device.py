@@ -43,7 +43,7 @@ def test_cupti_is_detached_and_a_second_window_works(gpu):
 )
 def test_only_a_lasting_slower_pace_is_told(monkeypatch, seconds, is_told):
     monkeypatch.setattr(pace_after, "time", SimpleNamespace(perf_counter=accumulate(seconds).__next__))
-    pace = pace_after.PaceAfter([0.01] * 10)
+    pace = pace_after.LastingSlowdownCheck([0.01] * 10)
     assert [bool(pace.mark(is_disturbed=False)) for _ in seconds] == [False] * 20 + [is_told]
 
 

@@ -1,6 +1,6 @@
 """Wrote the folders named after a release, under that release: python write_runs.py finished|failed|killed
 
-Each run stalls in `save` and in `collect`. The one that finishes also has a capture, and pickles what our functions return.
+Each run stalls in `save` and in `collect`. The one that finishes has a capture, and pickles what our functions return.
 """
 
 import gc

@@ -10,7 +10,7 @@ from profiler.analysis.findings.problem import Description, Evidence, Problem
 from profiler.analysis.findings.wording import Wording, agreeing
 from profiler.analysis.model.deadlock import Condition, Deadlock, Standing, find_deadlock
 from profiler.analysis.rank_summary import Place
-from profiler.common.stacks import with_own_line
+from profiler.common.stacks import innermost_lines_with_user_line
 from profiler.common.units import counted, long_time, ranks_label
 from profiler.records.monitor_record import QUIET_STATES, Hang, MonitorRecord
 
@@ -343,7 +343,7 @@ def _stacks(standings: list[Standing], wording: Wording) -> list[str]:
     ranks_by_stack: defaultdict[str, set[int]] = defaultdict(set)
     for standing in standings:
         if standing.stack:
-            frames = with_own_line(standing.stack, standing.where, _MAX_LISTED_FRAMES)
+            frames = innermost_lines_with_user_line(standing.stack, standing.where, _MAX_LISTED_FRAMES)
             ranks_by_stack[" > ".join(frames)].add(standing.rank)
     lines = []
     for stack, ranks in list(ranks_by_stack.items())[:_MAX_LISTED_GROUPS]:

@@ -20,7 +20,7 @@ from profiler.analysis.findings.wording import CAUSE_NAMES, Wording, at_place
 from profiler.analysis.ids import FindingCause
 from profiler.analysis.model.graph import Floats, Scenario
 from profiler.analysis.model.peers import Stretches, among, largest_cause, low_median, mean, own_times
-from profiler.analysis.model.step_model import RankFacts, StepModel, with_parts
+from profiler.analysis.model.step_model import RankFacts, StepModel, with_finer_causes
 from profiler.analysis.rank_summary import Place
 
 _NEEDED_WORK = ("compute", OWN_CODE, *SMALL_OPS)
@@ -123,7 +123,7 @@ def _min_share(model: StepModel) -> float:
 
 def _most_uneven_place(ranks: list[RankFacts], cause: Cause) -> Place | None:
     """Return the place whose time differs most from step to step."""
-    places = [place for rank in ranks for place in rank.places_of(*with_parts(cause))]
+    places = [place for rank in ranks for place in rank.places_of(*with_finer_causes(cause))]
 
     def unevenness_us(place: Place) -> float:
         return sum(same.time_us - same.least_us for same in places if same.function == place.function)

@@ -25,7 +25,7 @@ from profiler.analysis.model.peers import (
     low_quartile,
     own_times,
 )
-from profiler.analysis.model.step_model import PASSES, RankFacts, StepModel, with_parts
+from profiler.analysis.model.step_model import PASSES, RankFacts, StepModel, with_finer_causes
 from profiler.analysis.rank_summary import Place
 from profiler.analysis.summary import Finding
 from profiler.common.ranks import format_ranks
@@ -352,11 +352,11 @@ class _Comparison:
         delay_us = float(delays_us.mean())
 
         if rank.trace or finding_id(cause):
-            spent_us = model.mean(*with_parts(cause))
+            spent_us = model.mean(*with_finer_causes(cause))
         else:
             spent_us = own_times(model, model.job).sum(2).mean(1)
         # The monitor's samples are all under `compute`.
-        sampled_causes = with_parts(cause) if rank.trace else ("compute",)
+        sampled_causes = with_finer_causes(cause) if rank.trace else ("compute",)
         stage_count = int((graph.pipeline == graph.pipeline[worst]).sum())
         late_hosts = {model.ranks[index].host or "" for index in late} - {""}
         min_listed_us = _LISTED_SHARE_OF_LONGEST * delays_us.max()
@@ -420,7 +420,7 @@ def _choose_fix(straggler: Straggler, peers: list[RankFacts], cause: Cause) -> F
     if place and place.time_us >= _MIN_EXPLAINED_SHARE * straggler.time_us:
         # The stages of a pipeline call the same functions of the schedule, and of the layers.
         ratio = _EXTRA_WORK_RATIO if rank.trace or straggler.is_stage else _EXTRA_WORK_RATIO_IN_SAMPLES
-        if _usual_time_at(place, peers, with_parts(cause)) < place.time_us / ratio:
+        if _usual_time_at(place, peers, with_finer_causes(cause)) < place.time_us / ratio:
             return REMOVE_EXTRA_WORK
     if straggler.is_stage:
         return MOVE_LAYERS
@@ -483,7 +483,7 @@ def _late_phase(rank: RankFacts, peers: list[RankFacts], cause: Cause, delay_us:
 
 
 def _usual_time_at(place: Place, peers: list[RankFacts], causes: tuple[str, ...]) -> float:
-    return median([peer.time_at(place.function, *causes) for peer in peers] or [0])
+    return median([peer.time_in_function(place.function, *causes) for peer in peers] or [0])
 
 
 def _place_of_excess(rank: RankFacts, peers: list[RankFacts], causes: tuple[str, ...], min_us: float) -> Place | None:

@@ -25,7 +25,7 @@ from profiler.common.ranks import format_ranks
 from profiler.common.units import printable, ranks_label, utc_time
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, orphaned_summaries
-from profiler.storage.file_kinds import split_part
+from profiler.storage.file_kinds import split_nsight_part
 from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, noted_run, rank_in_name
 
 _GROUPS_TRIED = 64
@@ -123,7 +123,7 @@ def _joined_in_time(groups: list[_Group]) -> list[_Group]:
 def _name(group: _Group, count: int) -> str:
     """It holds nothing that depends on the other captures, where a tool puts several in one folder."""
     first, folder = group.first, group.folders[0].name
-    file = split_part(first.trace)[0]
+    file = split_nsight_part(first.trace)[0]
     if len(group.folders) > 1:
         folder = os.path.commonpath([one.name for one in group.folders]) or f"{folder} and others"
     if first.run and type(step := first.options.get("start_step")) is int:

@@ -15,7 +15,7 @@ from profiler.analysis.model.deadlock import Standing, find_deadlock, has_waitin
 from profiler.analysis.summary import MonitoredRun
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import MAX_RANK, format_ranks
-from profiler.common.stacks import lines_in, name_line, own_line
+from profiler.common.stacks import innermost_user_frame, name_line, python_frames_in
 from profiler.common.units import printable, ranks_label
 from profiler.records.collective_calls import calls_of, standing
 from profiler.storage.file_kinds import read_plain_data
@@ -170,8 +170,8 @@ def _standing(rank: int, dump: _Dump, members: dict[str, list[int]], texts: dict
     own = standing([call for call in calls if call])
     waits = any(call.is_pending for call in own)
     latest = next((entry for entry, call in zip(dump.entries, calls, strict=True) if call and call.is_pending), None)
-    lines = lines_in((latest or dump.entries[-1]).frames) if dump.entries else []
-    location = own_line(lines) if lines else None
+    lines = python_frames_in((latest or dump.entries[-1]).frames) if dump.entries else []
+    location = innermost_user_frame(lines) if lines else None
     where = name_line(location) if location else None
     stack = [name_line(line) for line in lines]
     return Standing(

@@ -13,7 +13,15 @@ from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, Mem
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.thresholds import UNUSED_RESERVE
 from profiler.common.errors import ProfilerError, describe
-from profiler.common.stacks import Location, Stack, backward_node_in, lines_in, name_line, own_line, path_in_torch
+from profiler.common.stacks import (
+    Location,
+    Stack,
+    backward_node_in,
+    innermost_user_frame,
+    name_line,
+    path_in_torch,
+    python_frames_in,
+)
 from profiler.common.units import printable
 from profiler.storage.file_kinds import read_plain_data
 from profiler.storage.layout import rank_in_name
@@ -104,13 +112,13 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> Me
     times = [0.0, *(float(max(one.time_us - began, 0) if began else at) for at, one in enumerate(history))]
     points = sorted({*range(0, len(times), len(times) // _TIMELINE_POINTS + 1), moment}) if history else []
     frames = history[moment - 1].frames if moment else None
-    lines, node = lines_in(frames), backward_node_in(frames)
+    lines, node = python_frames_in(frames), backward_node_in(frames)
     memory = Memory(
         device=f"device {number}",
         peak_bytes=allocated[moment],
         peak_reserved_bytes=max(reserved),
         peak_at_us=times[moment],
-        peak_operator=name_line(own_line(lines)) if lines else node or _NO_STACK,
+        peak_operator=name_line(innermost_user_frame(lines)) if lines else node or _NO_STACK,
         holders=holders[:_HOLDERS],
         bytes_after_step=[],
         timeline=[(times[at], allocated[at]) for at in points],
@@ -127,7 +135,7 @@ def _device(number: int, segments: list[_Segment], history: list[_Action]) -> Me
         allocated=allocated[moment],
         reserved=reserved[moment],
         failed_bytes=failure.size if failure else None,
-        failed_at=Place.of_line(memory.peak_operator, own_line(lines) if lines else None)
+        failed_at=Place.of_line(memory.peak_operator, innermost_user_frame(lines) if lines else None)
         if failure and (lines or node)
         else None,
         is_fragmented=is_fragmented and not any(one.is_expandable for one in segments),
@@ -164,9 +172,9 @@ def _holders(segments: list[_Segment], history: list[_Action], moment: int, free
     held, functions = Counter[tuple[str | None, str | None, str]](), Counter[tuple[str | None, str]]()
     locations: dict[str | None, Location | None] = {}
     for one in alive.values():
-        lines, node = lines_in(one.frames), backward_node_in(one.frames)
-        where = name_line(own_line(lines)) if lines else None
-        locations.setdefault(where, own_line(lines) if lines else None)
+        lines, node = python_frames_in(one.frames), backward_node_in(one.frames)
+        where = name_line(innermost_user_frame(lines)) if lines else None
+        locations.setdefault(where, innermost_user_frame(lines) if lines else None)
         held[where, node, "gradients" if id(one) in gradients else _part(lines, node)] += one.size
         functions[where, lines[-1].function if lines else _NO_STACK] += one.size
     held[None, None, "other"] += max(total - held.total(), 0)
@@ -203,7 +211,7 @@ def _gradients(history: list[_Action], frees: str) -> set[int]:
             of_pass.pop(action.addr, None)
         elif action.action == "alloc" and backward_node_in(action.frames):
             of_pass[action.addr] = id(action)
-        elif action.action == "alloc" and any(_is_optimizers(line.file) for line in lines_in(action.frames)):
+        elif action.action == "alloc" and any(_is_optimizers(line.file) for line in python_frames_in(action.frames)):
             found.update(of_pass.values())
             of_pass = {}
     # Memory that ran out may have done so in the middle of a pass.

@@ -416,7 +416,7 @@ def _facts_of_latest_steps(waits: Waits) -> list[RankFacts]:
     zeros = np.zeros_like(waits.duration_us)
     ranks = []
     for index, record in enumerate(waits.records):
-        phases_us = {phase: float(waits.timers.get(phase, zeros)[index].mean()) for phase in PASSES}
+        phases_us: dict[str, float] = {phase: float(waits.timers.get(phase, zeros)[index].mean()) for phase in PASSES}
         facts = _facts_of_record(record, phases_us)
         if waits.speeds:
             slowness = waits.speeds.slowness[index]

@@ -98,7 +98,7 @@ class RankFacts:
                 )
         return _largest_first(list(by_function.values()))
 
-    def time_at(self, function: str, *causes: str) -> float:
+    def time_in_function(self, function: str, *causes: str) -> float:
         """Return the microseconds of one step that this function spends in these causes."""
         places = [place for cause in causes for place in self.places.get(cause, ())]
         return sum(place.time_us for place in places if place.function == function)
@@ -221,7 +221,7 @@ def loader_kind(rank: RankSummary) -> LoaderKind | None:
     return "no_data_loader"
 
 
-def with_parts(cause: str) -> tuple[str, ...]:
+def with_finer_causes(cause: str) -> tuple[str, ...]:
     """Return the cause itself, together with its finer causes if it is `compute`."""
     return COMPUTE if cause == "compute" else (cause,)
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from profiler.analysis.rank.activity import LONG_STRETCH_NS, Activity, sorted_by_start
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals, has_any_between, last_at_or_before
-from profiler.analysis.rank.locator import Sampled
+from profiler.analysis.rank.locator import StackSamples
+from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, RankTrace, sorted_by_start
 from profiler.analysis.rank.steps import StepWindows
 from profiler.trace import classify
 from profiler.trace.classify import Kind
@@ -78,9 +78,9 @@ class Causes:
             self.times[target] = self.of(target) | moved
 
 
-def find_causes(trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool) -> Causes:
+def find_causes(trace: RankTrace, windows: StepWindows, host: HostTime, works_alone: bool) -> Causes:
     """Split the steps' time among the causes. `works_alone` says that samples show no other thread at work."""
-    causes = Causes(Intervals.covering(windows.own_start, windows.own_end))
+    causes = Causes(Intervals.covering(windows.real_start, windows.real_end))
     specific_causes = {
         "gc_pause": trace.garbage_collection,
         "recompile": host.compiling,
@@ -113,7 +113,7 @@ def find_causes(trace: Activity, windows: StepWindows, host: HostTime, works_alo
     return causes
 
 
-def explain_gaps(causes: Causes, sampled: Sampled, measured: Intervals, starved_share: float) -> None:
+def explain_gaps(causes: Causes, sampled: StackSamples, measured: Intervals, starved_share: float) -> None:
     """Use the samples to explain the trace's gaps: another thread was at work, or a DataLoader was starting.
 
     `starved_share` is the part of the capture in which the thread was ready to run but had no core.
@@ -129,7 +129,7 @@ def explain_gaps(causes: Causes, sampled: Sampled, measured: Intervals, starved_
 # The time of a GPU.
 
 
-def _claim_device_time(causes: Causes, trace: Activity, host: HostTime, python: Intervals) -> None:
+def _claim_device_time(causes: Causes, trace: RankTrace, host: HostTime, python: Intervals) -> None:
     """Claim the time in which the GPU works or has work waiting, and note what the host did during all steps."""
     steps = causes.unclaimed
     calls = np.flatnonzero((trace.host.kind == Kind.RUNTIME) & trace.on_program_thread)
@@ -172,7 +172,7 @@ def _claim_device_time(causes: Causes, trace: Activity, host: HostTime, python: 
         )
 
 
-def _without_device_waits(trace: Activity, gaps: Intervals) -> Intervals:
+def _without_device_waits(trace: RankTrace, gaps: Intervals) -> Intervals:
     """Return the host's gaps without those that end just as the GPU's work does.
 
     In those the host was waiting for the GPU, in a call that the trace does not show.
@@ -185,7 +185,7 @@ def _without_device_waits(trace: Activity, gaps: Intervals) -> Intervals:
     return gaps.where(~(near_an_end.holds(gaps.end) | ends_with_all_work))
 
 
-def _charge_lost_lead_to_syncs(causes: Causes, trace: Activity, host: HostTime) -> None:
+def _charge_lost_lead_to_syncs(causes: Causes, trace: RankTrace, host: HostTime) -> None:
     """Count the idle time that follows a blocking call as `host_sync`, up to the length of its wait.
 
     Had it not waited for the GPU, the host would be that far ahead, and would have hidden that much idle time.
@@ -211,7 +211,7 @@ def _charge_lost_lead_to_syncs(causes: Causes, trace: Activity, host: HostTime) 
 # Time that the trace cannot explain.
 
 
-def _mark_first_wait_unknown(causes: Causes, trace: Activity, host: HostTime) -> None:
+def _mark_first_wait_unknown(causes: Causes, trace: RankTrace, host: HostTime) -> None:
     """Count blocking before the first device event as unknown, since it waits for kernels from before the capture."""
     first_start = trace.table.start[trace.device_rows].min()
     before_device = Intervals(np.zeros(1, np.int64), np.array([first_start]))
@@ -234,7 +234,7 @@ def _mark_unseen_device_unknown(causes: Causes, windows: StepWindows, host: Host
 
 
 def _mark_untraced_time_unknown(
-    causes: Causes, trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool
+    causes: Causes, trace: RankTrace, windows: StepWindows, host: HostTime, works_alone: bool
 ) -> None:
     """Count time that shows no work as unknown, wherever the trace would not have shown the work."""
     measured = windows.measured
@@ -249,11 +249,11 @@ def _mark_untraced_time_unknown(
 
 
 def _untraced_time(
-    trace: Activity, windows: StepWindows, host: HostTime, works_alone: bool
+    trace: RankTrace, windows: StepWindows, host: HostTime, works_alone: bool
 ) -> Iterator[tuple[str, Intervals]]:
     """Yield each reason why the trace may not show work, with the time that it applies to."""
     table = trace.table
-    steps = Intervals(windows.own_start, windows.own_end)
+    steps = Intervals(windows.real_start, windows.real_end)
     yield "events are missing from the trace", steps if table.is_damaged else host.with_missing_events
 
     if trace.has_device or not works_alone:
@@ -276,7 +276,7 @@ def _untraced_time(
         yield "the trace does not show what launched some kernels", before_unlinked
 
 
-def _idle_edges(trace: Activity, windows: StepWindows) -> Intervals:
+def _idle_edges(trace: RankTrace, windows: StepWindows) -> Intervals:
     """Return the time before and after all work in another tool's trace, where its start and stop look like Python."""
     table = trace.table
     rows = trace.host.rows[trace.on_program_thread & ~trace.host_named(classify.is_synchronize_call)]
@@ -295,7 +295,7 @@ def _idle_edges(trace: Activity, windows: StepWindows) -> Intervals:
     return Intervals(windows.end[-1:] - excess, windows.end[-1:])
 
 
-def _time_of_lost_kernels(trace: Activity) -> Intervals:
+def _time_of_lost_kernels(trace: RankTrace) -> Intervals:
     """Return the time in which kernels may have run whose launch is in the trace while they are not."""
     launches = np.flatnonzero(trace.host_named(classify.is_launch_call) & (trace.host.kind == Kind.RUNTIME))
     has_event = trace.host.mask_of(trace.launch[trace.launch >= 0])
@@ -312,7 +312,7 @@ def _time_of_lost_kernels(trace: Activity) -> Intervals:
 # What the samples add.
 
 
-def _move_gil_waits(causes: Causes, sampled: Sampled, measured: Intervals, starved_share: float) -> None:
+def _move_gil_waits(causes: Causes, sampled: StackSamples, measured: Intervals, starved_share: float) -> None:
     """Count the time in which another thread held the GIL as `contention`."""
     holders = [thread for thread in sampled.samples.busy_threads if thread.held_up_ns > 0]
     waited_ns = np.array([min(thread.held_up_ns, measured.total) for thread in holders], np.int64)
@@ -326,7 +326,7 @@ def _move_gil_waits(causes: Causes, sampled: Sampled, measured: Intervals, starv
     causes.move(waits, "small_ops", "contention")
 
 
-def _mark_unrecorded_model_unknown(causes: Causes, sampled: Sampled, measured: Intervals) -> None:
+def _mark_unrecorded_model_unknown(causes: Causes, sampled: StackSamples, measured: Intervals) -> None:
     """Count the waits for a model that runs on another thread as unknown.
 
     On any line where the recorded thread once stood idle while a model ran elsewhere, it is taken to be waiting for
@@ -360,7 +360,7 @@ def _mark_unrecorded_model_unknown(causes: Causes, sampled: Sampled, measured: I
     )
 
 
-def _move_sampled_python(causes: Causes, sampled: Sampled, stack_test: Callable[[int], bool], cause: str) -> None:
+def _move_sampled_python(causes: Causes, sampled: StackSamples, stack_test: Callable[[int], bool], cause: str) -> None:
     """Move the Python time before each sample whose stack passes the test to another cause."""
     is_chosen = sampled.with_stack(stack_test) & causes.of("python").holds(sampled.at)
     # The sample's own moment is included, or the Python that is left would be placed by that sample.

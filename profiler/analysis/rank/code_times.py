@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity, heaviest, pack_pairs, unpack_pair
 from profiler.analysis.rank.intervals import last_at_or_before
-from profiler.analysis.rank.locator import NOWHERE, Locator, Sampled, parse_python_frame
+from profiler.analysis.rank.locator import NOWHERE, Locator, StackSamples, parse_python_frame
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, Floats
+from profiler.analysis.rank.rank_trace import RankTrace, heaviest, pack_pairs, unpack_pair
 from profiler.analysis.rank_summary import CodeTime, PythonCall
 from profiler.common.stacks import Location, name_line
 from profiler.trace import classify
@@ -51,7 +51,7 @@ _OUR_WRAPPERS = re.compile(
 class Modules:
     """The calls of `nn.Module`s, with the parts of the backward pass that belong to each."""
 
-    def __init__(self, trace: Activity) -> None:
+    def __init__(self, trace: RankTrace) -> None:
         table = trace.table
         self._trace = trace
         self._table = table
@@ -166,7 +166,7 @@ class Modules:
         """Return the user's name for a module, such as `layers.0.mlp`, or else torch's, such as `Mlp_0`."""
         torch_label = self._torch_label(name)
         user_name = self._trace.notes.module_names.get(torch_label)
-        if not user_name or not isinstance(user_name, str):
+        if not user_name:
             return torch_label
         # An index says little by itself, so the class then follows it.
         if user_name.rpartition(".")[2].isdecimal():
@@ -183,7 +183,9 @@ class Modules:
 # Source lines.
 
 
-def summarise_sources(trace: Activity, sampled: Sampled, locator: Locator) -> tuple[list[CodeTime], dict[int, str]]:
+def summarise_sources(
+    trace: RankTrace, sampled: StackSamples, locator: Locator
+) -> tuple[list[CodeTime], dict[int, str]]:
     """Return the largest lines or functions, and for each operator's name the one that has most of its time."""
     host = trace.host
     totals = defaultdict[str, Counter[str]](Counter)
@@ -250,7 +252,7 @@ class _RawCall(NamedTuple):
     time_ns: float
 
 
-def python_calls(table: EventTable, sampled: Sampled) -> list[PythonCall]:
+def python_calls(table: EventTable, sampled: StackSamples) -> list[PythonCall]:
     """Return the calls of the thread that steps: from torch's stacks if they were recorded, and else from samples."""
     is_call = table.of_kind(Kind.PYTHON)
     if is_call.any():
@@ -279,7 +281,7 @@ def _calls_from_stacks(table: EventTable, is_chosen: Mask) -> list[_RawCall]:
     return calls
 
 
-def _calls_from_samples(sampled: Sampled) -> list[_RawCall]:
+def _calls_from_samples(sampled: StackSamples) -> list[_RawCall]:
     stacks = sampled.samples.stacks
     is_shown = [bool(file) and not _OUR_WRAPPERS.search(file) for file in stacks.files]
     calls = []

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.device import exposed_communication
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE
 from profiler.analysis.rank.operator_costs import element_bytes
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Collective, Skeleton
 from profiler.common.ranks import MAX_RANK, format_ranks
@@ -48,7 +48,7 @@ _TURN_OF_END = 4
 class ProcessGroups:
     """Tells which process group a collective belongs to, and which rank is at the other end of a send or a receive."""
 
-    def __init__(self, trace: Activity) -> None:
+    def __init__(self, trace: RankTrace) -> None:
         table = trace.table
         self._rank = table.meta("distributedInfo", "rank", int)
         self._world_size = table.meta("distributedInfo", "world_size", int)
@@ -104,7 +104,7 @@ class ProcessGroups:
 
 
 def list_collectives(
-    trace: Activity, windows: StepWindows, communication: Intervals, groups: ProcessGroups
+    trace: RankTrace, windows: StepWindows, communication: Intervals, groups: ProcessGroups
 ) -> list[Collective]:
     """Return the rank's collectives, by start. `communication` is the time that has them as its cause."""
     table = trace.table
@@ -183,7 +183,7 @@ def build_skeleton(
     )
 
 
-def _match_noted_calls(trace: Activity) -> dict[int, tuple[str, int | None]]:
+def _match_noted_calls(trace: RankTrace) -> dict[int, tuple[str, int | None]]:
     """Return the group and the peer of the collectives on the host, by row, from the calls that our captures note.
 
     An event is matched with the latest call of its name before it.
@@ -227,7 +227,7 @@ class _NotedCall(NamedTuple):
     peer: int | None
 
 
-def _describe(trace: Activity, row: int, launch: int) -> tuple[str, Transfer, int | None, bool]:
+def _describe(trace: RankTrace, row: int, launch: int) -> tuple[str, Transfer, int | None, bool]:
     """Return a collective's name, what it says of itself, its bytes, and whether those are only its input's.
 
     Newer kernels describe themselves. For older ones, the ranges around their launch do.

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity, heaviest, pack_pairs, unpack_pair
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.operators import shape_text
+from profiler.analysis.rank.rank_trace import RankTrace, heaviest, pack_pairs, unpack_pair
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Device, Kernel, Launcher
 from profiler.trace import classify
@@ -46,12 +46,12 @@ def spare_device_bytes(table: EventTable) -> int | None:
     return max(total - reserved, 0)
 
 
-def exposed_communication(trace: Activity) -> Intervals:
+def exposed_communication(trace: RankTrace) -> Intervals:
     """Return the time in which the GPU communicates and does not compute."""
     return trace.time_on_device(trace.is_device_communication) - trace.device_compute
 
 
-def summarise_device(trace: Activity) -> Device | None:
+def summarise_device(trace: RankTrace) -> Device | None:
     if not trace.has_device:
         return None
     busy = trace.device_busy
@@ -67,7 +67,7 @@ def summarise_device(trace: Activity) -> Device | None:
     )
 
 
-def summarise_kernels(trace: Activity, windows: StepWindows, locator: Locator) -> list[Kernel]:
+def summarise_kernels(trace: RankTrace, windows: StepWindows, locator: Locator) -> list[Kernel]:
     """Return the kernels and copies by name, those with most time first."""
     if not trace.has_device:
         return []
@@ -80,7 +80,7 @@ def summarise_kernels(trace: Activity, windows: StepWindows, locator: Locator) -
     total_ns = np.bincount(name_index, duration)
     longest_ns = np.zeros(len(names), np.int64)
     np.maximum.at(longest_ns, name_index, duration)
-    is_measured = (trace.launch_time < windows.cutoff) & (table.end(rows) > windows.own_start[0])
+    is_measured = (trace.launch_time < windows.cutoff) & (table.end(rows) > windows.real_start[0])
     step_ns = np.bincount(name_index, duration * is_measured) / windows.measured_count
     replayed_count = np.bincount(name_index, trace.is_from_graph)
     is_mostly_replayed = replayed_count > count - replayed_count
@@ -118,7 +118,7 @@ def summarise_kernels(trace: Activity, windows: StepWindows, locator: Locator) -
     return sorted(kernels, key=lambda kernel: -kernel.total_us)
 
 
-def _launchers(trace: Activity, locator: Locator) -> dict[int, list[Launcher]]:
+def _launchers(trace: RankTrace, locator: Locator) -> dict[int, list[Launcher]]:
     """Return for each kernel's name the operators that launch it, those with most time first."""
     table = trace.table
     rows = trace.device_rows
@@ -140,7 +140,7 @@ def _launchers(trace: Activity, locator: Locator) -> dict[int, list[Launcher]]:
     return launchers
 
 
-def _compiled_sources(trace: Activity, locator: Locator) -> dict[int, str]:
+def _compiled_sources(trace: RankTrace, locator: Locator) -> dict[int, str]:
     """Return for the name of each kernel of compiled code the function that it was compiled from."""
     graph_calls = trace.host.nearest(trace.launch, trace.host_named(classify.is_compiled_graph_call))
     is_compiled = graph_calls >= 0

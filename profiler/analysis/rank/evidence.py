@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from profiler.analysis.causes import ON_DEVICE
-from profiler.analysis.rank.activity import SMALL_WORK_NS, Activity, costliest_event
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals, last_at_or_before
-from profiler.analysis.rank.locator import NOWHERE, Locator, Sampled
+from profiler.analysis.rank.locator import NOWHERE, Locator, StackSamples
 from profiler.analysis.rank.nesting import on_axis
 from profiler.analysis.rank.phases import Loops, PythonRole, optimizer_time, python_roles
+from profiler.analysis.rank.rank_trace import SMALL_WORK_NS, RankTrace, costliest_event
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Event, LoaderTrouble, Place, Symptom
 from profiler.records.capture_notes import NO_STACK
@@ -47,7 +47,7 @@ _MIN_BUSY_WORKER_SHARE = 0.5
 
 
 def find_symptoms(
-    trace: Activity, measured: Intervals, host: HostTime, causes: Causes, sampled: Sampled, loops: Loops
+    trace: RankTrace, measured: Intervals, host: HostTime, causes: Causes, sampled: StackSamples, loops: Loops
 ) -> dict[str, Symptom]:
     """Return the symptom of each cause that has any time. Those of the computation are found in `computation/`."""
     table = trace.table
@@ -86,7 +86,7 @@ def find_symptoms(
     return {cause: symptoms[cause] for cause in symptoms if symptoms[cause].time_us}
 
 
-def _innermost_data_waits(trace: Activity) -> Ints:
+def _innermost_data_waits(trace: RankTrace) -> Ints:
     """Return the waits for data that hold no other. A loader's own range says more than ours around it."""
     is_wait = trace.host_named(classify.is_data_wait)
     parents = trace.host.parent[is_wait]
@@ -94,7 +94,7 @@ def _innermost_data_waits(trace: Activity) -> Ints:
     return np.flatnonzero(is_wait)
 
 
-def _loop_symptom(trace: Activity, loops: Loops, measured: Intervals) -> Symptom:
+def _loop_symptom(trace: RankTrace, loops: Loops, measured: Intervals) -> Symptom:
     """Name loops by the operator that picks an element if they go through a tensor, and else by the most frequent."""
     table = trace.table
     rows = trace.host.rows[loops.operators]
@@ -109,7 +109,7 @@ def _loop_symptom(trace: Activity, loops: Loops, measured: Intervals) -> Symptom
     return Symptom((loops.time & measured).total / 1e3, len(rows), event.name, event=event)
 
 
-def _small_ops_symptom(trace: Activity, loops: Loops, measured: Intervals, time: Intervals) -> Symptom:
+def _small_ops_symptom(trace: RankTrace, loops: Loops, measured: Intervals, time: Intervals) -> Symptom:
     """Count the operators outside loops and the optimizer, and name the most frequent. On a GPU each kernel counts."""
     table = trace.table
     if trace.has_device:
@@ -134,7 +134,7 @@ def _typical_event(table: EventTable, rows: Ints, name: int) -> Event:
     return Event(table.names[name], float(table.start[rows[len(rows) // 2]] / 1e3))
 
 
-def _python_symptom(trace: Activity, python: Intervals) -> Symptom:
+def _python_symptom(trace: RankTrace, python: Intervals) -> Symptom:
     """Name the longest stretch of Python by the range around it, or else by the operator that comes next."""
     if not len(python.start):
         return Symptom()
@@ -156,7 +156,7 @@ def _python_symptom(trace: Activity, python: Intervals) -> Symptom:
     return Symptom(time_us, count)
 
 
-def _contention_symptom(sampled: Sampled, time: Intervals) -> Symptom:
+def _contention_symptom(sampled: StackSamples, time: Intervals) -> Symptom:
     """Name the thread that held the GIL for longest."""
     held_ns = Counter[str]()
     for thread in sampled.samples.busy_threads:
@@ -177,11 +177,11 @@ class _Probes(NamedTuple):
 
 
 def find_places(
-    trace: Activity,
+    trace: RankTrace,
     windows: StepWindows,
     host: HostTime,
     times: dict[str, Intervals],
-    sampled: Sampled,
+    sampled: StackSamples,
     locator: Locator,
 ) -> dict[str, list[Place]]:
     """Return for each cause in `times` the places in the code that have its time, largest first."""
@@ -207,7 +207,7 @@ def find_places(
     return places
 
 
-def _time_in_code_to_change(trace: Activity, host: HostTime, cause: str, time: Intervals) -> Intervals:
+def _time_in_code_to_change(trace: RankTrace, host: HostTime, cause: str, time: Intervals) -> Intervals:
     """Return when the host ran the code that brings a cause about, which is not always when the time is lost."""
     if cause == "host_sync":
         # The GPU idles after a blocking call.
@@ -227,7 +227,7 @@ def _spread_over(time: Intervals) -> tuple[Ints, Ints]:
     return moments, np.full(_PROBE_COUNT, time.total / _PROBE_COUNT)
 
 
-def _probes_from_samples(cause: str, sampled: Sampled, locator: Locator, time: Intervals) -> _Probes:
+def _probes_from_samples(cause: str, sampled: StackSamples, locator: Locator, time: Intervals) -> _Probes:
     """Return the samples in that time. In a wait for another thread or a worker, that one's stack counts."""
     stacks = sampled.stack.copy()
     weights = sampled.weight * time.holds(sampled.at)
@@ -246,7 +246,7 @@ def _probes_from_samples(cause: str, sampled: Sampled, locator: Locator, time: I
     return _Probes(sampled.at[is_used], locator.of_stacks(stacks[is_used]), weights[is_used], are_samples=True)
 
 
-def _probes_at_launches(trace: Activity, locator: Locator, time: Intervals) -> _Probes:
+def _probes_at_launches(trace: RankTrace, locator: Locator, time: Intervals) -> _Probes:
     """Return probes of a GPU's time, each placed where the work that was running had been launched."""
     moments, weights = _spread_over(time)
     start = trace.table.start[trace.device_rows]
@@ -298,7 +298,7 @@ def _describe_place(
     lines = [(where, round(float(time_us), 3)) for where, time_us in line_us.most_common(_MAX_LINES)]
     costliest_line = lines[0][0]
     costliest_spot = locator.spots[int(spot_us.argmax())]
-    steps = np.minimum(np.searchsorted(windows.own_end, probes.times), step_count - 1)
+    steps = np.minimum(np.searchsorted(windows.real_end, probes.times), step_count - 1)
     step_us = np.bincount(steps, weights_us, step_count)
     return Place(
         where=costliest_line,
@@ -324,7 +324,7 @@ def _role_of_most(moments: Ints, roles: dict[PythonRole, Intervals]) -> PythonRo
 # The DataLoader.
 
 
-def find_loader_trouble(sampled: Sampled, waiting: Intervals, steps: int) -> LoaderTrouble | None:
+def find_loader_trouble(sampled: StackSamples, waiting: Intervals, steps: int) -> LoaderTrouble | None:
     """Return why a rank waits for its DataLoader, or None unless the samples show that most of it was for workers."""
     is_waiting = waiting.holds(sampled.at)
     waits = [wait for wait in sampled.samples.loader_waits if is_waiting[wait.sample]]

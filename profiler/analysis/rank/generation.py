@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from profiler.analysis.causes import on_path
-from profiler.analysis.rank.activity import Activity, sorted_by_start
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Generation
 from profiler.trace import classify
@@ -28,17 +28,17 @@ class Passes(NamedTuple):
     time_by_kind: dict[str, Intervals]
 
 
-def find_passes(trace: Activity, windows: StepWindows, cause_times: dict[str, Intervals]) -> Passes:
+def find_passes(trace: RankTrace, windows: StepWindows, cause_times: dict[str, Intervals]) -> Passes:
     """Return the passes that the marks inside `generate()` show, or else those that are a server's steps."""
     times, tokens = _read_marks(trace)
     if not len(times):
         return _served_passes(windows)
     step_kinds = _step_kinds(windows, times, times[tokens == 0])
-    is_early_in_last_step = 0 <= times[-1] - windows.own_start[-1] < windows.own_end[-1] - times[-1]
+    is_early_in_last_step = 0 <= times[-1] - windows.real_start[-1] < windows.real_end[-1] - times[-1]
     if step_kinds[-1] and windows.complete[-1] and is_early_in_last_step:
         # A step that ends with the model's forward pass ends just before that token's mark, so the mark is added.
         earlier_counts = tokens[tokens > 0]
-        times = np.append(times, windows.own_end[-1])
+        times = np.append(times, windows.real_end[-1])
         tokens = np.append(tokens, earlier_counts[-1] if len(earlier_counts) else 1)
 
     is_pass = tokens[1:] > 0
@@ -79,7 +79,7 @@ def causes_by_kind(
     return by_kind
 
 
-def _read_marks(trace: Activity) -> tuple[Ints, Ints]:
+def _read_marks(trace: RankTrace) -> tuple[Ints, Ints]:
     """Return the time and the number of tokens of each mark. A mark with no tokens begins a call."""
     table = trace.table
     rows = np.flatnonzero(table.named(lambda name: classify.generated_tokens(name) is not None))
@@ -95,7 +95,7 @@ def _read_marks(trace: Activity) -> tuple[Ints, Ints]:
 
 
 def _served_passes(windows: StepWindows) -> Passes:
-    steps = Intervals(windows.own_start, windows.own_end)
+    steps = Intervals(windows.real_start, windows.real_end)
     kinds = np.array(windows.kinds)
     time_by_kind = {kind: steps.where(kinds == kind) for kind in dict.fromkeys(windows.kinds) if kind}
     return Passes(None, windows.kinds, time_by_kind)
@@ -105,7 +105,7 @@ def _step_kinds(windows: StepWindows, mark_times: Ints, call_starts: Ints) -> li
     """Return each step's kind if each step is one pass. A step that is a whole request has both kinds, so gets none."""
 
     def count_in_each_step(times: Ints) -> Ints:
-        return np.searchsorted(times, windows.own_end) - np.searchsorted(times, windows.own_start)
+        return np.searchsorted(times, windows.real_end) - np.searchsorted(times, windows.real_start)
 
     mark_counts = count_in_each_step(mark_times)
     call_counts = count_in_each_step(call_starts)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profiler.analysis.rank.activity import LONG_STRETCH_NS, SMALL_WORK_NS, Activity
 from profiler.analysis.rank.intervals import Intervals, has_any_between
+from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, SMALL_WORK_NS, RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.trace import classify
 from profiler.trace.classify import Kind
@@ -42,7 +42,7 @@ class _Stretches(NamedTuple):
 class HostTime:
     """The host's time by kind of work. Properties named `..._calls` or `..._operators` hold host nodes."""
 
-    def __init__(self, trace: Activity, windows: StepWindows) -> None:
+    def __init__(self, trace: RankTrace, windows: StepWindows) -> None:
         self._trace = trace
         self._windows = windows
         self._host = trace.host
@@ -254,7 +254,7 @@ class HostTime:
         return Intervals.covering(wait_start[is_wait], wait_end[is_wait])
 
 
-def _find_one_off_work(trace: Activity, windows: StepWindows, stretches: _Stretches) -> Mask:
+def _find_one_off_work(trace: RankTrace, windows: StepWindows, stretches: _Stretches) -> Mask:
     """Return whether each stretch is one-off work: a call in the first step that is far slower than later ones."""
     table = trace.table
     host = trace.host

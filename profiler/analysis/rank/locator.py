@@ -16,9 +16,9 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity, sorted_by_start
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, on_axis
+from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
 from profiler.common.stack_names import Spot, StackNames
 from profiler.common.stacks import FileNames, Location, is_user_code
 from profiler.records.capture_notes import Samples
@@ -43,7 +43,7 @@ _CallKey = tuple[int, ...]
 
 
 @dataclass
-class Sampled:
+class StackSamples:
     """The stack samples of the thread that steps, on the trace's clock. The arrays have one entry for each sample."""
 
     samples: Samples
@@ -78,7 +78,7 @@ class Sampled:
         return bool(waiting_ns > _WAITING_FOR_REQUESTS_SHARE * weight.sum())
 
 
-def read_samples(table: EventTable) -> Sampled:
+def read_samples(table: EventTable) -> StackSamples:
     """Return a trace's stack samples. If it has none, or they are damaged, the result is empty."""
     try:
         samples = msgspec.convert(table.meta("stepProfiler", "samples", dict) or {}, Samples)
@@ -98,7 +98,7 @@ def parse_python_frame(name: str) -> Location | None:
 class Locator:
     """Places moments, calls and samples in the code. Its `of_...` methods return indexes into `spots`, or `NOWHERE`."""
 
-    def __init__(self, trace: Activity, sampled: Sampled) -> None:
+    def __init__(self, trace: RankTrace, sampled: StackSamples) -> None:
         table = trace.table
         self._trace = trace
         self._table = table
@@ -110,7 +110,7 @@ class Locator:
         """The spot of each graph of torch.compile, by the index of its name in the trace."""
         self.functions = CallTree(table, table.of_kind(Kind.PYTHON) & table.named(_is_user_frame))
         """The calls of the user's functions in torch's own stacks."""
-        self._ranges = CallTree(table, table.of_kind(Kind.ANNOTATION) & ~table.named(classify.is_range_of_a_wait))
+        self._ranges = CallTree(table, table.of_kind(Kind.ANNOTATION) & ~table.named(classify.is_wait_range))
         stepping_lanes = np.unique(table.lane[table.of_kind(Kind.STEP)]).tolist()
         self._main_lanes = stepping_lanes or trace.program_lanes.tolist()
 
@@ -297,12 +297,9 @@ class Locator:
     def _calls_with_lines(self) -> tuple[CallTree, Ints]:
         """The calls in torch's stacks whose line was noted, and for each row of the trace that line or 0."""
         table = self._table
-        try:
-            call_times, call_lines = np.array(self._trace.notes.call_lines, np.int64).reshape(-1, 2).T
-        except OverflowError:  # The note is damaged.
-            call_times = call_lines = np.zeros(0, np.int64)
         line_of_row = np.zeros(len(table), np.int64)
-        with contextlib.suppress(OverflowError):
+        with contextlib.suppress(OverflowError):  # The note may be damaged.
+            call_times, call_lines = np.array(self._trace.notes.call_lines, np.int64).reshape(-1, 2).T
             rows = sorted_by_start(table, np.flatnonzero(table.of_kind(Kind.PYTHON)))
             starts = call_times - table.base_ns - table.origin_ns
             rows = rows[np.minimum(np.searchsorted(table.start[rows], starts), len(rows) - 1)]
@@ -323,7 +320,7 @@ class Locator:
         return Spot(where, where)
 
 
-def _on_trace_clock(samples: Samples, table: EventTable) -> Sampled:
+def _on_trace_clock(samples: Samples, table: EventTable) -> StackSamples:
     count = len(samples.stack)
     references = [wait.sample for wait in samples.loader_waits] + [thread.sample for thread in samples.busy_threads]
     has_equal_columns = len(samples.after_ns) == len(samples.weight_ns) == count
@@ -334,7 +331,7 @@ def _on_trace_clock(samples: Samples, table: EventTable) -> Sampled:
     weight_by_stack = Counter[int]()
     for stack, weight in zip(samples.stack, samples.weight_ns, strict=True):
         weight_by_stack[stack] += weight
-    return Sampled(
+    return StackSamples(
         samples=samples,
         names=StackNames(samples.stacks, samples.loop_stack, weight_by_stack),
         at=times[1:],
@@ -349,7 +346,7 @@ def _is_user_frame(name: str) -> bool:
     return match is not None and is_user_code(match[1])
 
 
-def _name_compiled_graphs(trace: Activity) -> dict[int, Spot]:
+def _name_compiled_graphs(trace: RankTrace) -> dict[int, Spot]:
     """Name what torch.compile generates by the function that it was compiled from. Torch names it by a hash.
 
     The keys are the indexes of the `## Call CompiledFxGraph` names, and a spot reads like
@@ -380,7 +377,7 @@ def _name_compiled_graphs(trace: Activity) -> dict[int, Spot]:
     return spots
 
 
-def _compiled_source(trace: Activity, regions: Ints) -> tuple[str, Location | None]:
+def _compiled_source(trace: RankTrace, regions: Ints) -> tuple[str, Location | None]:
     """Return the name and the location of the function that the last of these regions was compiled from."""
     match = None
     if len(regions):

@@ -14,13 +14,13 @@ from statistics import median_low
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.code_times import Modules
 from profiler.analysis.rank.device import total_device_bytes
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.nesting import Floats, on_axis
 from profiler.analysis.rank.phases import optimizer_time
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import PARTS, Holder, Memory, MemoryBudget, Remedy
 from profiler.common.stacks import Location
@@ -112,7 +112,7 @@ class _Blocks:
 class MemoryAccount:
     """The memory of all devices in a trace."""
 
-    def __init__(self, trace: Activity, windows: StepWindows, locator: Locator, modules: Modules) -> None:
+    def __init__(self, trace: RankTrace, windows: StepWindows, locator: Locator, modules: Modules) -> None:
         self._trace = trace
         self._windows = windows
         self._locator = locator
@@ -239,7 +239,7 @@ class MemoryAccount:
         return self._trace.table.names[name] if name >= 0 else OUTSIDE_OPERATORS
 
 
-def allocating_operators(trace: Activity, events: Ints) -> Ints:
+def allocating_operators(trace: RankTrace, events: Ints) -> Ints:
     """Return for each memory event the name's index of the operator that the program called, or -1 outside any.
 
     The innermost operator would nearly always be `aten::empty`.
@@ -262,7 +262,7 @@ def _budget_order(budget: MemoryBudget) -> tuple[bool, int]:
 # Blocks and their parts.
 
 
-def _find_blocks(trace: Activity, windows: StepWindows, events: Ints, tensors: Tensors, is_host: bool) -> _Blocks:
+def _find_blocks(trace: RankTrace, windows: StepWindows, events: Ints, tensors: Tensors, is_host: bool) -> _Blocks:
     """Pair one device's allocations with their releases, and say what each block of memory is for."""
     allocations = trace.table.allocations
     blocks = _pair_events(allocations, events)
@@ -297,7 +297,7 @@ def _pair_events(allocations: Allocations, events: Ints) -> _Blocks:
     )
 
 
-def _assign_parts_by_phase(trace: Activity, blocks: _Blocks, tensors: Tensors, is_host: bool) -> None:
+def _assign_parts_by_phase(trace: RankTrace, blocks: _Blocks, tensors: Tensors, is_host: bool) -> None:
     """Tell gradients and `other` blocks from activations, by what ran when each was allocated and freed.
 
     Only activations grow with the batch. Copies of weights, and gradients on their way, are `other`.
@@ -335,7 +335,7 @@ def _assign_parts_by_phase(trace: Activity, blocks: _Blocks, tensors: Tensors, i
     blocks.part[in_backward & (release_time >= _gradients_due(trace, optimizer, allocation_time))] = _GRADIENTS
 
 
-def _gradients_due(trace: Activity, optimizer: Intervals, times: Ints) -> Ints:
+def _gradients_due(trace: RankTrace, optimizer: Intervals, times: Ints) -> Ints:
     """Return until when a block that a backward pass allocates at each time must live to be a gradient.
 
     What a backward pass leaves for the optimizer is a gradient. With no optimizer, it is what outlives the pass.
@@ -371,7 +371,7 @@ def _add_unpaired_releases(blocks: _Blocks, event_sizes: Ints, first_gradient: i
     blocks.add_from_before(unpaired, sizes, np.where(was_gradient, _GRADIENTS, _OTHER))
 
 
-def _add_leftovers_of_previous_step(trace: Activity, blocks: _Blocks, first_gradient: int) -> None:
+def _add_leftovers_of_previous_step(trace: RankTrace, blocks: _Blocks, first_gradient: int) -> None:
     """Add what the step before a capture of one step left on the host, whose allocator does not report its release.
 
     What this step leaves behind, the step before has left too, until it was replaced or the gradients were cleared.

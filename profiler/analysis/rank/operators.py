@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.nesting import Floats
 from profiler.analysis.rank.operator_costs import cost_of
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Operator, OperatorShape
-from profiler.trace.classify import HEAVY_KINDS, Kind, operator_kind
+from profiler.trace.classify import TENSOR_CORE_KINDS, Kind, operator_kind
 from profiler.trace.table import ARGUMENTS_MARK, Ints
 
 # A summary keeps this many rows of operators by shape.
@@ -25,7 +25,7 @@ def shape_text(text: bytes) -> str:
 class OperatorTotals:
     """The totals of the host's nodes. Each array has one entry for each distinct pair of a name and input shapes."""
 
-    def __init__(self, trace: Activity, windows: StepWindows) -> None:
+    def __init__(self, trace: RankTrace, windows: StepWindows) -> None:
         table = trace.table
         host = trace.host
         self._trace = trace
@@ -54,7 +54,7 @@ class OperatorTotals:
             self._self_device_us = np.bincount(group[launchers], device_ns, size) / 1e3
 
         # An operator with FLOPs counts once, even inside another, as in attention and always under autocast.
-        is_heavy = trace.host_named(lambda name: operator_kind(name) in HEAVY_KINDS)
+        is_heavy = trace.host_named(lambda name: operator_kind(name) in TENSOR_CORE_KINDS)
         has_flops = host.mask_of(host.outermost(is_heavy))
         calls_with_flops = np.bincount(group, has_flops, size)
         self._flops = self._count_flops(calls_with_flops)
@@ -151,7 +151,7 @@ def _group(keys: Ints, limit: int) -> tuple[Ints, Ints]:
     return np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.int32) - 1)[keys]
 
 
-def _launchers_with_device_time(trace: Activity) -> tuple[Ints, Ints]:
+def _launchers_with_device_time(trace: RankTrace) -> tuple[Ints, Ints]:
     """Return the operator's node and the duration of each device event that an operator launched."""
     has_operator = trace.launching_operator >= 0
     return trace.launching_operator[has_operator], trace.table.duration[trace.device_rows[has_operator]]

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from profiler.analysis.rank.activity import LONG_STRETCH_NS, SMALL_WORK_NS, Activity
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.intervals import Intervals, has_any_between, last_at_or_before
+from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, SMALL_WORK_NS, RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Breakdown, OptimizerCalls, Step
 from profiler.trace import classify
@@ -46,10 +46,12 @@ class Loops:
     time: Intervals
 
 
-def split_steps(trace: Activity, windows: StepWindows, communication: Intervals, kinds: list[str | None]) -> list[Step]:
+def split_steps(
+    trace: RankTrace, windows: StepWindows, communication: Intervals, kinds: list[str | None]
+) -> list[Step]:
     """Return the steps with their time by phase. Each instant goes to the first phase that claims it."""
-    start = windows.own_start
-    end = windows.own_end
+    start = windows.real_start
+    end = windows.real_end
     marked_ns = windows.end - windows.start
     # On a GPU the phases are those of the GPU's step, scaled to the length of the host's mark.
     us_per_ns = marked_ns / np.maximum(end - start, 1) / 1e3
@@ -78,7 +80,7 @@ def split_steps(trace: Activity, windows: StepWindows, communication: Intervals,
     ]
 
 
-def optimizer_time(trace: Activity) -> Intervals:
+def optimizer_time(trace: RankTrace) -> Intervals:
     """Return the host's time in the optimizer's own work."""
     optimizer = trace.time_named(classify.is_optimizer)
     backward = trace.time_named(classify.is_backward)
@@ -90,7 +92,7 @@ def optimizer_time(trace: Activity) -> Intervals:
     return Intervals(np.where(has_closure, backward_end, optimizer.start), optimizer.end)
 
 
-def split_off_optimizer(trace: Activity, causes: Causes, steps: int) -> OptimizerCalls | None:
+def split_off_optimizer(trace: RankTrace, causes: Causes, steps: int) -> OptimizerCalls | None:
     """Move the optimizer's time to causes of its own, and describe its calls.
 
     Returns None if no optimizer steps, or if it is fused or compiled already. Only its Python is moved then.
@@ -122,7 +124,7 @@ def split_off_optimizer(trace: Activity, causes: Causes, steps: int) -> Optimize
     return _describe_optimizer(table.names[host.name[longest_range]], call_counts, steps)
 
 
-def find_loops(trace: Activity) -> Loops:
+def find_loops(trace: RankTrace) -> Loops:
     """Find long runs of a few operators between two layers, with their part of the backward pass."""
     table = trace.table
     host = trace.host
@@ -159,7 +161,7 @@ def split_off_loops(causes: Causes, loops: Loops) -> None:
         causes.move(gaps.where(gaps.lengths < _SCHEDULER_GAP_NS), "python", "looped_ops")
 
 
-def python_roles(trace: Activity, python: Intervals) -> dict[PythonRole, Intervals]:
+def python_roles(trace: RankTrace, python: Intervals) -> dict[PythonRole, Intervals]:
     """Return the stretches of Python that prepare a batch, and those between two steps' work. See `Place.role`."""
     table = trace.table
     landmark_times, landmark_kinds = _landmarks(trace)
@@ -183,7 +185,7 @@ def python_roles(trace: Activity, python: Intervals) -> dict[PythonRole, Interva
     return {"prepares": python.where(prepares), "beside": python.where(is_beside)}
 
 
-def _host_phases(trace: Activity) -> dict[str, Intervals]:
+def _host_phases(trace: RankTrace) -> dict[str, Intervals]:
     """Return the host's time in each phase, in the order in which the phases claim it."""
     host = trace.host
     # Whatever else computes is the forward pass, the loss included.
@@ -196,7 +198,7 @@ def _host_phases(trace: Activity) -> dict[str, Intervals]:
     }
 
 
-def _follow_kernels(trace: Activity, host_phases: dict[str, Intervals]) -> dict[str, Intervals]:
+def _follow_kernels(trace: RankTrace, host_phases: dict[str, Intervals]) -> dict[str, Intervals]:
     """Give the GPU's busy time to the phase that launched the work, and its idle time to what the host was doing."""
     if not trace.has_device:
         return host_phases
@@ -226,7 +228,7 @@ def _describe_optimizer(range_name: str, call_counts: dict[str, int], steps: int
     )
 
 
-def _landmarks(trace: Activity) -> tuple[Ints, Ints]:
+def _landmarks(trace: RankTrace) -> tuple[Ints, Ints]:
     """Return the start and the kind of each forward layer, backward pass, optimizer step and fetch, by start."""
     backward = trace.time_named(classify.is_backward)
     layers = trace.time_named(classify.is_layer)

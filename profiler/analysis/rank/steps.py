@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity, sorted_by_start
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
 from profiler.analysis.thresholds import MIN_REPETITIONS
 from profiler.trace import classify
 from profiler.trace.classify import Kind
@@ -38,7 +38,7 @@ class StepWindows:
     numbers: list[int]
     """The steps' numbers. The list is empty if the whole trace counts as one step."""
 
-    def __init__(self, trace: Activity) -> None:
+    def __init__(self, trace: RankTrace) -> None:
         table = trace.table
         marks = np.flatnonzero(table.of_kind(Kind.STEP))
         is_serving_range = table.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & table.named(classify.serving_step_kind)
@@ -72,9 +72,9 @@ class StepWindows:
         """Whether the capture ended inside its first step."""
         self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
         """What begins from here on is left out of the figures for each step."""
-        self.own_start, self.own_end = self._follow_device(trace)
+        self.real_start, self.real_end = self._follow_device(trace)
         """When each step really begins and ends, which on a GPU is later than its mark."""
-        self.measured = Intervals.covering(self.own_start[self.complete], self.own_end[self.complete])
+        self.measured = Intervals.covering(self.real_start[self.complete], self.real_end[self.complete])
 
     def number_at(self, times: Ints) -> list[int | None]:
         """Return the number of the latest step that began by each time."""
@@ -96,7 +96,7 @@ class StepWindows:
         else:
             self.numbers = [classify.step_number(table.names[name]) for name in table.name[marks]]
 
-    def _infer_steps(self, trace: Activity) -> None:
+    def _infer_steps(self, trace: RankTrace) -> None:
         iterations = _find_iterations(trace)
         if iterations is None:
             self.start = np.zeros(1, np.int64)
@@ -117,7 +117,7 @@ class StepWindows:
                 kinds[step] = kind if kinds[step] in (None, kind) else "mixed"
         return kinds
 
-    def _is_last_mark_complete(self, trace: Activity) -> bool:
+    def _is_last_mark_complete(self, trace: RankTrace) -> bool:
         # Stopping torch's profiler right after step() leaves the stub of one more step.
         lengths = self.end - self.start
         is_short = lengths[-1] < _STUB_FRACTION * lengths[:-1].min()
@@ -125,7 +125,7 @@ class StepWindows:
             return False
         return not trace.table.is_cut and self.numbers[-1] != trace.notes.unfinished_step
 
-    def _follow_device(self, trace: Activity) -> tuple[Ints, Ints]:
+    def _follow_device(self, trace: RankTrace) -> tuple[Ints, Ints]:
         """Return each step's start and end, where a step lasts until the GPU work that it launched ends."""
         if not trace.has_device:
             return self.start, self.end
@@ -147,7 +147,7 @@ class StepWindows:
         ends = np.maximum.accumulate(np.maximum(np.append(0, self.end), work_end[:-1]))
         return np.maximum(self.start, ends[:-1]), ends[1:]
 
-    def _launching_steps(self, trace: Activity) -> Ints:
+    def _launching_steps(self, trace: RankTrace) -> Ints:
         """Return the index of the step that launched each device event: -1 before all steps, and their count after."""
         table = trace.table
         rows = trace.device_rows
@@ -178,14 +178,14 @@ def _distinct_marks(table: EventTable, marks: Ints) -> Ints:
     return marks[(table.duration[marks] > 0) & ends_later]
 
 
-def _covers_work(trace: Activity, marks: Ints) -> bool:
+def _covers_work(trace: RankTrace, marks: Ints) -> bool:
     """Return whether the marks hold any of the work. They do not if a script calls step() only outside its loop."""
     replays = np.flatnonzero(trace.host_named(classify.is_graph_launch))
     starts = trace.host_start(np.append(trace.top_operators, replays))
     return not len(starts) or bool(Intervals.of(trace.table, marks).holds(starts).any())
 
 
-def _find_iterations(trace: Activity) -> tuple[StepSource, Ints] | None:
+def _find_iterations(trace: RankTrace) -> tuple[StepSource, Ints] | None:
     """Return how the iterations of a trace without marks were found, and the edges between them."""
     # The block that `record()` was given is the one thing that its user asked about.
     if trace.notes.source == "record":
@@ -208,7 +208,7 @@ def _find_iterations(trace: Activity) -> tuple[StepSource, Ints] | None:
     return "repetition", np.append(table.start[layers[::period]], trace.end_ns)
 
 
-def _optimizer_ends(trace: Activity, layer_starts: Ints) -> Ints:
+def _optimizer_ends(trace: RankTrace, layer_starts: Ints) -> Ints:
     """Return the ends of the optimizer steps that end an iteration."""
     rows = trace.host.rows[trace.host.outermost(trace.host_named(classify.optimizer_step))]
     ends = np.sort(trace.table.end(rows))

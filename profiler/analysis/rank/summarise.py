@@ -4,7 +4,6 @@ from statistics import fmean
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes, explain_gaps, find_causes
 from profiler.analysis.rank.code_times import Modules, python_calls, summarise_sources
 from profiler.analysis.rank.collectives import ProcessGroups, build_skeleton, list_collectives
@@ -14,10 +13,11 @@ from profiler.analysis.rank.evidence import find_loader_trouble, find_places, fi
 from profiler.analysis.rank.generation import causes_by_kind, find_passes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.locator import Locator, Sampled, read_samples
+from profiler.analysis.rank.locator import Locator, StackSamples, read_samples
 from profiler.analysis.rank.memory import MemoryAccount
 from profiler.analysis.rank.operators import OperatorTotals
 from profiler.analysis.rank.phases import find_loops, split_off_loops, split_off_optimizer, split_steps
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton, Step
 from profiler.common.ranks import MAX_RANK
@@ -35,7 +35,7 @@ _EARLIER_WORK_WARNING_SHARE = 0.1
 
 def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
     """Return all that one rank's trace shows, as plain data. `trace_path` names the file that `table` was read from."""
-    trace = Activity(table)
+    trace = RankTrace(table)
     notes = trace.notes
     windows = StepWindows(trace)
     host = HostTime(trace, windows)
@@ -138,9 +138,9 @@ def _mean_breakdown(steps: list[Step]) -> Breakdown:
     return Breakdown(*means)
 
 
-def _skeleton(trace: Activity, windows: StepWindows, causes: Causes, numbers: list[int]) -> Skeleton:
+def _skeleton(trace: RankTrace, windows: StepWindows, causes: Causes, numbers: list[int]) -> Skeleton:
     table = trace.table
-    steps = Intervals(windows.own_start, windows.own_end).where(windows.complete)
+    steps = Intervals(windows.real_start, windows.real_end).where(windows.complete)
     skeleton = build_skeleton(numbers, steps, causes.times, trace.collective_starts, table.end(trace.collective_rows))
     step_count = len(windows.start)
     skeleton.issuing_us = causes.issuing_ns / step_count / 1e3
@@ -156,16 +156,16 @@ def _skeleton(trace: Activity, windows: StepWindows, causes: Causes, numbers: li
     return skeleton
 
 
-def _warnings(trace: Activity, windows: StepWindows, sampled: Sampled, causes: Causes) -> list[str]:
+def _warnings(trace: RankTrace, windows: StepWindows, sampled: StackSamples, causes: Causes) -> list[str]:
     warnings = list(trace.table.warnings)
     # With step marks, earlier work on the GPU is usual, since the host runs ahead.
-    earlier_ns = int(windows.own_start[0] - windows.start[0])
+    earlier_ns = int(windows.real_start[0] - windows.start[0])
     if not windows.numbers and earlier_ns >= _EARLIER_WORK_WARNING_SHARE * windows.measured.total:
         warnings.append(
             f"Its first {duration(earlier_ns / 1e3)} are left out, since the device ran work launched before the trace."
         )
     if trace.notes.run and not trace.table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any():
-        warnings.append(f"The capture holds no operator. {classify.NO_OPERATOR}")
+        warnings.append(f"The capture holds no operator. {classify.NO_OPERATOR_ADVICE}")
     warnings += sampled.warnings
     warnings += causes.warnings
     if windows.has_odd_marks:

@@ -12,13 +12,13 @@ from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import find_causes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
-from profiler.analysis.rank.locator import NOWHERE, Locator, Sampled, read_samples
+from profiler.analysis.rank.locator import NOWHERE, Locator, StackSamples, read_samples
 from profiler.analysis.rank.nesting import CallTree
 from profiler.analysis.rank.operators import shape_text
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Event
 from profiler.analysis.viewing.exploration import Stretches, ToShow
@@ -217,7 +217,7 @@ class Timeline:
         return sorted(pieces)
 
 
-def lay_out(table: EventTable) -> Timeline:
+def build_timeline(table: EventTable) -> Timeline:
     """Return the timeline of a rank's trace."""
     layout = _Layout(table)
     drawn = np.flatnonzero(layout.row_of_event >= 0)
@@ -226,7 +226,7 @@ def lay_out(table: EventTable) -> Timeline:
     position = np.full(len(table), -1)
     position[drawn] = np.arange(len(drawn))
 
-    activity = Activity(table)
+    activity = RankTrace(table)
     sampled = read_samples(table)
     locator = Locator(activity, sampled)
     columns = {
@@ -320,12 +320,12 @@ def _contains(texts: Iterable[str], query: str) -> Mask:
     return np.array([bool(query) and query.lower() in text.lower() for text in texts], bool)
 
 
-def _path_by_lane(activity: Activity) -> dict[int, Intervals]:
+def _path_by_lane(activity: RankTrace) -> dict[int, Intervals]:
     """Return when each thread or stream sets the rank's pace. No two lanes do so at the same time."""
     table = activity.table
     windows = StepWindows(activity)
     causes = find_causes(activity, windows, HostTime(activity, windows), works_alone=True)
-    unclaimed = Intervals.covering(windows.own_start, windows.own_end)
+    unclaimed = Intervals.covering(windows.real_start, windows.real_end)
     # These events claim time for their lanes in this order, and each only within the time beside it.
     claims = (
         (activity.device_rows[activity.is_device_compute], causes.of("compute")),
@@ -352,7 +352,7 @@ def _path_by_lane(activity: Activity) -> dict[int, Intervals]:
     return by_lane
 
 
-def _launch_links(activity: Activity) -> Ints:
+def _launch_links(activity: RankTrace) -> Ints:
     """Return what `Timeline.links` holds, as indexes into the table."""
     has_launch = activity.launch >= 0
     launches = activity.launch[has_launch]
@@ -362,7 +362,7 @@ def _launch_links(activity: Activity) -> Ints:
     return np.stack([activity.device_rows[has_launch], host_rows[launches], host_rows[operators_or_launches]], 1)
 
 
-def _sources(activity: Activity, locator: Locator) -> Ints:
+def _sources(activity: RankTrace, locator: Locator) -> Ints:
     """Return each event's index into `Timeline.sources`, which is 1 more than that of its line in the locator.
 
     The line is where the event's outermost operator was called, or for a GPU event where it was launched.
@@ -381,7 +381,7 @@ def _sources(activity: Activity, locator: Locator) -> Ints:
     return sources
 
 
-def _sampled_lines(sampled: Sampled, locator: Locator, row: int) -> dict[str, Ints]:
+def _sampled_lines(sampled: StackSamples, locator: Locator, row: int) -> dict[str, Ints]:
     """Return an event for each run of samples on one line, so that Python that calls no operator can be seen too."""
     line_of_sample = locator.of_stacks(sampled.stack)
     # No sample has the value that is put in front, so the first sample always begins a run.

@@ -361,7 +361,7 @@ def markdown(comparison: JobComparison) -> str:
     return "\n\n".join(paragraphs)
 
 
-def change_of(result: JobResult) -> str:
+def format_change(result: JobResult) -> str:
     """Return the change of the step with its interval, such as "-12.0% (-13.1% to -10.9%)"."""
     return f"{result.ratio - 1:+.1%} ({result.low - 1:+.1%} to {result.high - 1:+.1%})"
 
@@ -386,7 +386,7 @@ def _verdict_lines(comparison: JobComparison) -> list[str]:
     lines = []
     for index, result in enumerate(others, start=1):
         label = _label(index)
-        change = f"its step changes by {change_of(result)}"
+        change = f"its step changes by {format_change(result)}"
         if result.verdict == "cannot tell":
             line = f"It cannot be told whether {label} differs from A: {change}. Give more --seconds."
         elif result.verdict == "no difference":
@@ -411,7 +411,7 @@ def _table(comparison: JobComparison) -> tuple[list[str], list[list[str]]]:
         row = [
             f"{_label(index)}: {result.name}",
             duration(result.latency.mean_ms * 1e3),
-            change_of(result) if index else "",
+            format_change(result) if index else "",
             duration(result.start_up_seconds * 1e6),
             size(result.peak_host_bytes),
         ]

@@ -19,7 +19,7 @@ import platformdirs
 import psutil
 
 from profiler.common.errors import ProfilerError
-from profiler.common.helper_process import calling_main
+from profiler.common.helper_process import arguments_to_call_main
 from profiler.common.units import counted, printable
 from profiler.integrations.run_orders import KEPT_FILES_VARIABLE
 from profiler.records.kept_files import KeptFiles
@@ -62,7 +62,9 @@ class UserFiles:
         self._make_spare_copies()
         # If this process is killed, the standby finds its standard input closed, and puts the files back.
         self._standby = subprocess.Popen(
-            [sys.executable, *calling_main(__name__, self._kept.folder)], stdin=subprocess.PIPE, start_new_session=True
+            [sys.executable, *arguments_to_call_main(__name__, self._kept.folder)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
         )
 
     @property

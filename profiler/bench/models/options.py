@@ -11,7 +11,7 @@ from profiler.common.errors import ConfigError
 from profiler.config.documents import Block, Interpolator, read_document
 from profiler.config.loading import read_values
 from profiler.config.schema import Count, PositiveCount
-from profiler.config.values import Location
+from profiler.config.values import FolderPath
 
 Task = Literal["classification", "embedding", "text-generation", "token-classification", "question-answering"]
 Backend = Literal["pytorch", "compile", "onnx", "tensorrt"]
@@ -52,7 +52,7 @@ class BenchOptions:
     io_binding: bool = False
     layers: PositiveCount | None = None
     trace: bool = False
-    output: Location = "bench-results"
+    output: FolderPath = "bench-results"
     new_tokens: PositiveCount | None = None
 
     @property

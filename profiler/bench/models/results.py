@@ -18,7 +18,7 @@ from profiler.common.errors import ProfilerError, import_extra
 from profiler.common.units import counted
 from profiler.report.console import new_console, new_table, say
 from profiler.storage.file_systems import atomic_file, read_bytes, require_known_version, write_atomic
-from profiler.storage.outputs import as_text
+from profiler.storage.outputs import escape_csv_cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -316,7 +316,7 @@ def _write_csv(path: Path, columns: list[str], records: list[dict[str, object]])
 def _csv_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return as_text(value)
+    return escape_csv_cell(value)
 
 
 # The chart.

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from profiler.bench.measuring import controlled, describe_machine, measure, require_device
+from profiler.bench.measuring import describe_machine, fixed_seed_and_threads, measure, require_device
 from profiler.bench.models.model_under_test import Inputs, load_model
 from profiler.bench.models.onnx_engine import PROVIDERS, OnnxEngine, OnnxFiles
 from profiler.bench.models.options import Backend, BenchOptions, Precision, Shape
@@ -69,10 +69,10 @@ class Sweep:
         self._options = options
         self._device = require_device(options.device)
         self._machine = describe_machine(self._device)
-        with controlled(options.seed, None):
+        with fixed_seed_and_threads(options.seed, None):
             self._model = load_model(options)
         model_name = f"{options.model}-{options.layers}-layers" if options.layers else options.model
-        self._folder = Path(options.output) / file_name(model_name)
+        self._folder = Path(options.output) / safe_file_name(model_name)
         self._onnx_files = OnnxFiles(self._model, self._folder)
         self._reference_outputs = functools.lru_cache(_MAX_CACHED_REFERENCE_OUTPUTS)(self._run_reference)
         self._setups = self._list_setups()
@@ -90,7 +90,7 @@ class Sweep:
                 row = self._new_row(setup, batch_size, length)
                 announce(row)
                 try:
-                    with controlled(self._options.seed, setup.threads):
+                    with fixed_seed_and_threads(self._options.seed, setup.threads):
                         if build_error is None:
                             if engine is None:
                                 engine = self._build_engine(setup)
@@ -182,7 +182,7 @@ class Sweep:
             # Torch's allocator knows nothing of ONNX Runtime's.
             row.measurement = dataclasses.replace(row.measurement, peak_device_bytes=None)
         if options.trace:
-            folder_name = file_name(f"{row.label}-t{row.threads}-b{row.batch_size}-s{row.sequence_length}")
+            folder_name = safe_file_name(f"{row.label}-t{row.threads}-b{row.batch_size}-s{row.sequence_length}")
             row.trace = engine.trace(inputs, self._folder / folder_name)
 
     def _check_output(self, engine: Engine, row: Row) -> None:
@@ -225,7 +225,7 @@ class Sweep:
         return list(call())
 
 
-def file_name(text: str) -> str:
+def safe_file_name(text: str) -> str:
     """Return the text as a name that is safe for a file or a folder. A long text keeps its end."""
     name = re.sub(r"[^\w.-]+", "-", text).strip("-.")
     return name[-_MAX_FILE_NAME_LENGTH:] or "model"

@@ -19,10 +19,10 @@ from profiler.capture.collectors.base import Collector, EndedWindow
 from profiler.capture.private.distributed import (
     HOST_BACKENDS,
     backend_names,
-    gloo_entries,
-    gloo_groups,
+    flight_recorder_calls,
+    gloo_recorder_entries,
     groups_with_members,
-    recorded_calls,
+    host_backend_groups,
     sees_all_host_collectives,
 )
 from profiler.capture.private.threads import Deadline
@@ -84,7 +84,7 @@ class GlooCollector(Collector):
         self._messages = []
         self._began_ns = time.time_ns()
         self._messages_in_flight.clear()
-        self._has_gloo = bool(gloo_groups())
+        self._has_gloo = bool(host_backend_groups())
         if not self._has_gloo:
             return
         for direction, message_probe in _MESSAGE_PROBES.items():
@@ -96,11 +96,11 @@ class GlooCollector(Collector):
         calls = self._messages
         self._messages = []
         # Reading a full flight recorder takes about 60 ms, and one group needs no telling apart.
-        if self._has_gloo and len(gloo_groups()) > 1:
+        if self._has_gloo and len(host_backend_groups()) > 1:
             with contextlib.suppress(RuntimeError, ValueError, LookupError):
                 calls += [
                     (entry["time_created_ns"], entry["profiling_name"], entry["process_group"][0], None)
-                    for entry in gloo_entries()
+                    for entry in gloo_recorder_entries()
                     if self._is_collective_of_window(entry)
                 ]
         notes.calls = calls
@@ -113,7 +113,7 @@ class GlooCollector(Collector):
             return False
         deadline = Deadline(seconds)
         # Gloo's thread retires an entry after the collective's callbacks, of which one writes to the profiler.
-        while any(self._is_collective_of_window(entry) and not entry["retired"] for entry in gloo_entries()):
+        while any(self._is_collective_of_window(entry) and not entry["retired"] for entry in gloo_recorder_entries()):
             if not deadline.left:
                 return False
             time.sleep(_POLL_SECONDS)
@@ -201,7 +201,7 @@ class CollectiveCalls:
             if self._graphs_being_captured:
                 return []
             try:
-                return recorded_calls()
+                return flight_recorder_calls()
             except Exception:  # The rest of the record must still be written. Analysis says what is missing.
                 log.debug("Torch's flight recorder could not be read.", exc_info=True)
                 return []
@@ -246,7 +246,7 @@ class PeerWaits:
         """The messages that the job has not waited for yet, by the id of their `Work`."""
         self._awaited: _NotedCall | None = None
         self._subscriptions = contextlib.ExitStack()
-        if gloo_groups():
+        if host_backend_groups():
             for direction, message_probe in _MESSAGE_PROBES.items():
                 observer = functools.partial(self._note_message, direction)
                 self._subscriptions.callback(message_probe.observe("Noting sends and receives", observer))

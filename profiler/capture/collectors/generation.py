@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from profiler.capture.collectors.base import Collector
-from profiler.capture.private.threads import own_frame
+from profiler.capture.private.threads import current_frame
 from profiler.capture.probes.probe import Call
 from profiler.capture.probes.torch_calls import GENERATE, GENERATION_MODULE, STOPPING_CRITERIA
 from profiler.trace.classify import GENERATED_PREFIX, GENERATION_BEGINS
@@ -93,7 +93,7 @@ def _mark(name: str) -> None:
 
 
 def _is_inside_generate() -> bool:
-    frame: FrameType | None = own_frame()
+    frame: FrameType | None = current_frame()
     while frame is not None:
         if frame.f_code.co_name == "generate" and frame.f_globals.get("__name__") == GENERATION_MODULE:
             return True

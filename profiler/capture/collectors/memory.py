@@ -13,7 +13,7 @@ from profiler.capture.probes.loader_workers import batch_size_of
 from profiler.capture.probes.probe import Call
 from profiler.capture.probes.torch_calls import (
     LOADER_FETCH,
-    before_each_step,
+    before_each_optimizer_step,
     modules_of,
     observe_model,
     stepping_optimizer,
@@ -43,7 +43,9 @@ class MemoryCollector(Collector):
         self._is_batch_first = all(map(_is_batch_first, tracked.models))
         subscriptions = self._subscriptions
         subscriptions.callback(LOADER_FETCH.observe("Reading the DataLoader's batch size", self._on_batch))
-        subscriptions.callback(before_each_step("Finding the optimizers", lambda _: tracked.add(stepping_optimizer())))
+        subscriptions.callback(
+            before_each_optimizer_step("Finding the optimizers", lambda _: tracked.add(stepping_optimizer()))
+        )
         if self._is_batch_first:
             for model in tracked.models:
                 subscriptions.callback(observe_model(model, "Reading the model's batch size", self._on_model_call))

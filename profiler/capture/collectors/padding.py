@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from profiler.capture.collectors.base import Collector, EndedWindow
-from profiler.capture.private.threads import own_frame, stack_of
+from profiler.capture.private.threads import current_frame, stack_of
 from profiler.capture.private.torch_state import uncompiled, version_of
 from profiler.capture.probes.probe import Call
 from profiler.capture.probes.torch_calls import LOADER_FETCH, modules_of, observe_model
@@ -124,7 +124,7 @@ def _covers_only_the_inputs(mask: torch.Tensor, arguments: Mapping[Any, Any]) ->
 
 
 def _calling_user_line() -> Location | None:
-    for location in reversed(stack_of(own_frame())):
+    for location in reversed(stack_of(current_frame())):
         if is_user_code(location.file):
             return location
     return None

@@ -17,11 +17,11 @@ from profiler.capture.probes.torch_calls import (
     BACKWARD_PASS,
     EPOCH_START,
     LOADER_FETCH,
-    SAVING,
-    after_each_step,
-    before_each_step,
+    TORCH_SAVE,
+    after_each_optimizer_step,
+    before_each_optimizer_step,
     observe_model,
-    watch_collections,
+    watch_garbage_collections,
 )
 from profiler.common.errors import ProfilerError
 from profiler.records import journal
@@ -38,12 +38,14 @@ def time_phases(clock: StepClock) -> Undo:
     """Time every phase but the forward pass, which needs the model. Also time epochs' starts, saves and collections."""
     undo = contextlib.ExitStack()
     undo.callback(EPOCH_START.observe("Timing the start of an epoch", _duration_observer(clock, _timer_of_epoch)))
-    undo.callback(SAVING.observe("Timing torch.save", _duration_observer(clock, lambda _: journal.SAVE)))
+    undo.callback(TORCH_SAVE.observe("Timing torch.save", _duration_observer(clock, lambda _: journal.SAVE)))
     undo.callback(LOADER_FETCH.observe("Timing the DataLoader", _phase_observer(clock, LOADER)))
     undo.callback(BACKWARD_PASS.observe("Timing the backward pass", _phase_observer(clock, BACKWARD)))
-    undo.callback(before_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_BEGINS, OPTIMIZER)))
-    undo.callback(after_each_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_ENDS, OPTIMIZER)))
-    undo.callback(watch_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
+    undo.callback(
+        before_each_optimizer_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_BEGINS, OPTIMIZER))
+    )
+    undo.callback(after_each_optimizer_step("Timing the optimizer", lambda _: mark_phase(clock, PHASE_ENDS, OPTIMIZER)))
+    undo.callback(watch_garbage_collections(lambda nanoseconds, _: clock.add_timing("gc", nanoseconds)))
     return undo.close
 
 

@@ -12,8 +12,8 @@ from statistics import median_low
 import msgspec
 
 from profiler.capture.collectors.base import Collector, EndedWindow
-from profiler.capture.private.threads import SwitchInterval, namesakes, own_frame, stack_of
-from profiler.capture.probes.loader_workers import Wait
+from profiler.capture.private.threads import SwitchInterval, current_frame, stack_of, user_files_with_shared_names
+from profiler.capture.probes.loader_workers import WorkerWait
 from profiler.capture.sampler import Sample, StackReader, StackTree, sample_stacks
 from profiler.capture.tracked_models import TrackedModels
 from profiler.common.units import printable
@@ -41,11 +41,11 @@ _QUIET_SAMPLES = 10
 class StackSampleCollector(Collector):
     def __init__(self) -> None:
         super().__init__()
-        self._sampler: PythonSamples | None = None
+        self._sampler: StackSampler | None = None
 
     def begin_recording(self, options: StaticParam, tracked: TrackedModels) -> None:
         # The sampler's thread starts after torch's recording has, since torch traces all threads that exist by then.
-        self._sampler = PythonSamples()
+        self._sampler = StackSampler()
 
     def end_recording(self) -> None:
         if self._sampler:
@@ -62,14 +62,14 @@ class StackSampleCollector(Collector):
             sampler.end()
 
 
-class PythonSamples:
+class StackSampler:
     """Samples the thread that makes it, from then until `end`."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._tree = StackTree()
         self._switch_interval = SwitchInterval()
-        self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(own_frame())))
+        self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(current_frame())))
         self._began_ns = time.monotonic_ns()
         self._covered_until_ns = self._began_ns
         """The samples so far stand for the time up to here."""
@@ -87,7 +87,7 @@ class PythonSamples:
 
     def result(self) -> Samples:
         """Return the samples. Call `end` first."""
-        self._samples.stacks = self._tree.stored(namesakes())
+        self._samples.stacks = self._tree.stored(user_files_with_shared_names())
         return self._samples
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
@@ -114,7 +114,7 @@ class PythonSamples:
     def _next_interval_ns(self, sample: Sample) -> int:
         doublings = len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
         interval_ns = max(_INTERVAL_NS << doublings, _MIN_INTERVAL_OVER_COST * median_low(self._costs_ns))
-        if sample.rival and sample.rival.held_up_ns:
+        if sample.gil_holder and sample.gil_holder.held_up_ns:
             return max(interval_ns, _INTERVAL_WHILE_HELD_UP_NS)
         return interval_ns
 
@@ -124,8 +124,8 @@ class PythonSamples:
         samples.after_ns.append(sample.at - self._began_ns)
         samples.weight_ns.append(weight_ns)
         samples.stack.append(self._tree.add(sample.stack))
-        if busy := sample.rival:
-            stack = self._tree.add(sample.rival_stack)
+        if busy := sample.gil_holder:
+            stack = self._tree.add(sample.gil_holder_stack)
             name = printable(busy.thread.name)
             samples.busy_threads.append(BusyThread(index, name, stack, busy.stepping_cpu_ns, busy.held_up_ns))
             self._switch_interval.restore()
@@ -134,7 +134,7 @@ class PythonSamples:
         if sample.loader:
             self._keep_loader_wait(index, sample.loader)
 
-    def _keep_loader_wait(self, index: int, wait: Wait) -> None:
+    def _keep_loader_wait(self, index: int, wait: WorkerWait) -> None:
         waits = self._samples.loader_waits
         stack = self._tree.add(wait.stack)
         if stack != NO_STACK:

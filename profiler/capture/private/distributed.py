@@ -28,7 +28,7 @@ _Entry = dict[str, Any]
 # Process groups
 
 
-def gloo_groups() -> list[dist.ProcessGroup]:
+def host_backend_groups() -> list[dist.ProcessGroup]:
     """Return this rank's groups whose collectives run on the host's threads, which are those on gloo or MPI."""
     return [group for group in _process_groups() if backend_names(group) & HOST_BACKENDS]
 
@@ -81,7 +81,7 @@ def _process_groups() -> list[dist.ProcessGroup]:
 # Flight recorders
 
 
-def recorded_calls() -> list[tuple[list[Call], bool]]:
+def flight_recorder_calls() -> list[tuple[list[Call], bool]]:
     """Return each flight recorder's latest calls, oldest first, and whether it has lost earlier ones."""
     groups = groups_with_members()
     if not groups:
@@ -104,7 +104,7 @@ def recorded_calls() -> list[tuple[list[Call], bool]]:
     return recorders
 
 
-def gloo_entries() -> list[_Entry]:
+def gloo_recorder_entries() -> list[_Entry]:
     """Return the entries of gloo's flight recorder."""
     return _dump_entries("_dump_fr_trace")
 
@@ -123,7 +123,7 @@ def _is_gloo_send_or_receive(entry: _Entry) -> bool:
 
 def _read_flight_recorders(backends: set[str]) -> list[list[_Entry]]:
     """Return the entries of gloo's recorder, of NCCL's, and of those of the other `backends`."""
-    recorders = [gloo_entries(), _dump_entries("_dump_nccl_trace")]
+    recorders = [gloo_recorder_entries(), _dump_entries("_dump_nccl_trace")]
     # From torch 2.15 on, each backend has a recorder under its own name, and "nccl" stands for "nccl2".
     other_backends = backends - {"gloo", "nccl"}
     if "nccl" in backends:
@@ -149,7 +149,7 @@ def _dump_flight_recorder(function_name: str, **options: str) -> dict[str, Any]:
 # The default store
 
 
-def first_proposal(key: str, rank: int, proposal: str) -> str:
+def agree_through_store(key: str, rank: int, proposal: str) -> str:
     """Agree on a value with the other ranks, without a collective, and return it.
 
     The value is what the first rank proposed in the latest round. If this rank has already been in that round, a new

@@ -19,7 +19,7 @@ from multiprocessing.connection import wait
 from types import FrameType
 
 from profiler.capture.private import sigterm
-from profiler.common.stacks import Location, name_line, own_line
+from profiler.common.stacks import Location, innermost_user_frame, name_line
 from profiler.common.units import printable
 from profiler.records.attempt import STATUS_UNKNOWN, Failure, Shortage
 from profiler.records.journal_notes import STOP_WAS_CALLED, Ended
@@ -154,7 +154,7 @@ def _describe_failure(error: BaseException) -> Failure:
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     if stack:
-        location = own_line(stack)
+        location = innermost_user_frame(stack)
         # A path can hold bytes that are not UTF-8, which could not be written to the journal.
         failure.where = printable(name_line(location))
         failure.location = Location(printable(location.file), location.line, printable(location.function))
@@ -244,7 +244,7 @@ class ProcessHooks:
             self._finaliser.cancel()
 
 
-def forget_in_child(forget: Callable[[], None]) -> None:
+def reset_in_forked_child(forget: Callable[[], None]) -> None:
     """Have `forget` called in the child of each fork, to reset state that all sessions share.
 
     It is called before any session's hook, which must not meet a lock that another thread held at the fork.

@@ -127,7 +127,7 @@ def make_way_for_script(folders: list[str], imported_by_python: Iterable[str]) -
 
 
 @contextlib.contextmanager
-def own_imports() -> Iterator[None]:
+def importing_our_modules() -> Iterator[None]:
     """Put our modules in the place of the script's for the block. Use it to import once the script is running."""
     folders = _script_folders()
     names = _script_module_names(folders) & sys.stdlib_module_names
@@ -255,5 +255,5 @@ class _ImportHook:
 
 
 def _run_action(action: Callable[[], object]) -> None:
-    with own_imports():
+    with importing_our_modules():
         Guard("Setting up the profiler").run(action)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from profiler.capture.private.distributed import gloo_groups
+from profiler.capture.private.distributed import host_backend_groups
 from profiler.capture.private.threads import start_thread
 
 # `_Node` has been checked against the header c10/util/ThreadLocalDebugInfo.h of each of these releases.
@@ -79,13 +79,13 @@ _pop_state = _native_function(f"{_DEBUG_INFO}4_popENS_13DebugInfoKindE", _Shared
 _push_state = _native_function(f"{_DEBUG_INFO}5_pushENS_13DebugInfoKindESt10shared_ptrINS_13DebugInfoBaseEE")
 
 
-def can_cut_off_work() -> bool:
+def can_detach_pending_collectives() -> bool:
     """Return whether this build of torch lets us cut collectives in flight off from the profiler."""
     functions = (_current_node, _replace_node, _get_state, _pop_state, _push_state)
     return torch_release() in _CHECKED_RELEASES and all(functions)
 
 
-def cut_off_handed_on_work() -> bool:
+def detach_pending_collectives() -> bool:
     """Cut collectives in flight off from this thread's profiler. Call this just before the profiler stops.
 
     A collective on gloo or MPI that ends after the stop would write its end time into freed memory. So this thread
@@ -94,9 +94,9 @@ def cut_off_handed_on_work() -> bool:
 
     The result is False if work that is still in flight could crash the job after the stop.
     """
-    if not gloo_groups():
+    if not host_backend_groups():
         return True
-    return can_cut_off_work() and _empty_the_node()
+    return can_detach_pending_collectives() and _empty_the_node()
 
 
 def take_profiler_from_thread() -> None:
@@ -201,7 +201,7 @@ _get_config_loader = _native_function(f"{_CONFIG_LOADER}8instanceEv", ctypes.c_v
 _stop_config_thread = _native_function(f"{_CONFIG_LOADER}10stopThreadEv")
 
 
-def end_config_thread() -> bool:
+def end_kineto_config_thread() -> bool:
     """End the thread that Kineto starts to poll its own config file, and return whether it has ended.
 
     At exit Kineto waits for that thread. The child of a fork does not have it, and would wait for ever. Recording works

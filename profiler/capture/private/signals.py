@@ -157,7 +157,7 @@ def _collecting_calls(numbers: Iterable[int], calls: _DeferredCalls) -> Iterator
 # The signal that asks for a capture, which is `dynamic_param.signal`
 
 
-def take_signal(name: str, action: Callable[[], None]) -> Undo:
+def install_signal_handler(name: str, action: Callable[[], None]) -> Undo:
     """Install a handler that runs `action`, and then the job's own handler if it has one.
 
     Call this on the main thread. The result puts the earlier handler back.
@@ -185,4 +185,4 @@ def absorb_signal(name: str | None) -> Undo:
     """
     if name is None or not on_main_thread() or signal.getsignal(signal.Signals[name]) != signal.SIG_DFL:
         return lambda: None
-    return take_signal(name, lambda: None)
+    return install_signal_handler(name, lambda: None)

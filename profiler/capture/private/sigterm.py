@@ -95,14 +95,14 @@ def release(saver: Saver, is_safe: Callable[[], bool] = lambda: True) -> bool:
     This works on any thread. It returns whether that is done. If not, it must be called again on the main thread.
     """
     with _lock:
-        if saver in _savers and is_safe() and not has_come():
+        if saver in _savers and is_safe() and not is_held_back():
             _savers.remove(saver)
         if not _savers:
             _remove_interceptor()
         return saver not in _savers and not _half_removed
 
 
-def has_come() -> bool:
+def is_held_back() -> bool:
     """Return whether SIGTERM has arrived, and is being held back at this moment."""
     interceptor = _interceptor  # Another thread may remove it meanwhile.
     return interceptor is not None and interceptor.has_arrived

@@ -23,7 +23,9 @@ from profiler.capture.guard import Guard
 from profiler.common.stacks import FileNames, Location, Stack, is_user_code, path_in_torch
 from profiler.common.units import printable
 
-NEEDS_GIL = "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
+NEEDS_GIL_MESSAGE = (
+    "The profiler is not safe in free-threaded Python. Run the job with PYTHON_GIL=1, or on a usual build."
+)
 MAX_DEPTH = 200
 """How many of a stack's innermost frames are kept."""
 # If none of those frames is the user's, one is looked for among this many.
@@ -73,7 +75,7 @@ def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def kernel_id(thread: threading.Thread) -> int:
+def kernel_thread_id(thread: threading.Thread) -> int:
     """Return the id by which the kernel knows a thread, or 0 if it has not started."""
     if thread is threading.main_thread():
         return os.getpid()  # After a fork, Python keeps the parent's id for the main thread.
@@ -89,7 +91,7 @@ def has_gil() -> bool:
     return is_gil_enabled is None or bool(is_gil_enabled())
 
 
-def within(seconds: float, action: Callable[[], _Result]) -> _Result:
+def call_with_timeout(seconds: float, action: Callable[[], _Result]) -> _Result:
     """Run `action` on a thread of its own, and return its result.
 
     If it takes longer than `seconds`, this raises TimeoutError and leaves that thread behind.
@@ -217,12 +219,12 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
     return _without_garbage_collection(functools.partial(getattr, frame, "f_locals"))
 
 
-def own_frame() -> FrameType:
+def current_frame() -> FrameType:
     """Return the frame of the function that calls this."""
     return sys._getframe(1)
 
 
-def owner_of_caller(attribute: str) -> Any:
+def find_calling_object(attribute: str) -> Any:
     """Return the nearest `self` whose `attribute` is a list, among the few methods that led to the caller, or None."""
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_MAX_CALLERS_SEARCHED):
@@ -248,7 +250,7 @@ def is_still_in_torch_call(thread: int) -> bool:
     return is_marked
 
 
-def namesakes() -> list[str]:
+def user_files_with_shared_names() -> list[str]:
     """Return the user's imported files that share their name with another.
 
     All ranks have imported the same files, so they name them alike, whichever of them they sample.

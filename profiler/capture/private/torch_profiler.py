@@ -102,7 +102,7 @@ def device_type_of(activity: torch.profiler.ProfilerActivity) -> str:
     return activity.name.lower()
 
 
-def leave_the_device_to_us(profile: torch.profiler.profile) -> None:
+def disable_device_handling(profile: torch.profiler.profile) -> None:
     """Make a prepared profile forget the device's name, which it would use for two things that we do better.
 
     It synchronises at the stop: on the current device only, for good if a peer has died, and raising after a device
@@ -113,7 +113,7 @@ def leave_the_device_to_us(profile: torch.profiler.profile) -> None:
         profile.profiler.use_device = None
 
 
-def leave_step_marks_to_us(profile: torch.profiler.profile) -> None:
+def disable_step_marks(profile: torch.profiler.profile) -> None:
     """Keep a profile from marking the steps, which it always does if it has a schedule."""
     profile.record_steps = False
 
@@ -146,7 +146,7 @@ def window_schedule(schedule: Callable[..., Any], window: Window, step: int) -> 
     return action_at_global_step
 
 
-def start_at(profile: Any, step: int) -> None:
+def start_profile_at(profile: Any, step: int) -> None:
     """Start a profile at a global step.
 
     Torch and torch_npu both count steps from 0. Setting their undocumented `step_num` makes the marks in a trace carry
@@ -156,7 +156,7 @@ def start_at(profile: Any, step: int) -> None:
     profile.start()
 
 
-def step_to(profile: Any, step: int) -> None:
+def advance_profile_to(profile: Any, step: int) -> None:
     """Advance a profile to a global step, through its `step_num`. Steps that other threads made are jumped over."""
     profile.step_num = step - 1
     profile.step()
@@ -170,7 +170,7 @@ def is_profiling_this_thread() -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
-def is_running(profile: torch.profiler.profile) -> bool:
+def is_profile_running(profile: torch.profiler.profile) -> bool:
     """Return whether a profile has yet to take its result, while this thread is being recorded."""
     inner = profile.profiler
     return inner is not None and inner.kineto_results is None and is_profiling_this_thread()
@@ -195,9 +195,9 @@ def device_buffers_are_full() -> bool:
 # Ending a profile
 
 
-def stop_if_running(profile: torch.profiler.profile) -> None:
+def stop_profile_if_running(profile: torch.profiler.profile) -> None:
     """Stop a profile that a fault has left running, since torch crashes at exit if it stays so."""
-    if is_running(profile):
+    if is_profile_running(profile):
         torch.autograd._disable_profiler()
         torch.autograd.profiler._run_on_profiler_stop()
 
@@ -207,7 +207,7 @@ def drop_events(profile: torch.profiler.profile) -> None:
     profile.profiler = None
 
 
-def abandon(profile: torch.profiler.profile) -> None:
+def abandon_profile(profile: torch.profiler.profile) -> None:
     """Have this thread let go of a profile whose stop would crash or hang. No release has a call to drop one.
 
     It may have been displaced by another profiler, or a collective may still be writing to it.
@@ -366,7 +366,7 @@ class RangeNames:
         self._patches.close()
 
 
-def note_recording_ends() -> None:
+def mark_open_compiled_calls() -> None:
     """Mark this thread's unfinished calls of compiled functions, as a recording ends inside them.
 
     A compiled function holds a native range open, which we cannot close. So one call cannot be in two captures.
@@ -391,7 +391,7 @@ def _frames_of_compiled_calls() -> Iterator[FrameType]:
 # What torch knows of a trace's Python calls, and does not export
 
 
-def describe_calls(
+def describe_python_calls(
     profile: torch.profiler.profile, attached: list[torch.nn.Module]
 ) -> tuple[dict[str, str], list[tuple[int, int]]]:
     """Return the modules' names, and the start in Unix nanoseconds and the line of each call that user code makes.
@@ -487,7 +487,7 @@ def _without_wrappers(path: str, model: torch.nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def marking_operators(with_shapes: bool) -> Iterator[None]:
+def marking_operators_with_nvtx(with_shapes: bool) -> Iterator[None]:
     """Mark each operator in the block with an NVTX range.
 
     This is torch's `emit_nvtx`, without its waits for the device. Those have no deadline, and we have waited already.

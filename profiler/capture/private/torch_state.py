@@ -119,12 +119,12 @@ def _make_dynamo_skip(function: _Function, skips_callees: bool) -> _Function:
 # Whether a recording may end in the middle of a step
 
 
-def may_interrupt() -> bool:
+def may_stop_mid_step() -> bool:
     """Return whether torch's profiler may be stopped at this point of a step."""
-    return not (is_tracing() or callable(dynamo_callback()) or may_be_inside_an_operator())
+    return not (would_stop_be_traced() or callable(dynamo_callback()) or may_be_inside_an_operator())
 
 
-def is_tracing() -> bool:
+def would_stop_be_traced() -> bool:
     """Return whether a tracer or a dispatch mode is active. Stopping runs operators, which it would put in its graph.
 
     No release has a public way to see the dispatch modes.
@@ -208,7 +208,7 @@ def version_of(tensor: torch.Tensor) -> int | None:
 # The GPU and its allocator. `device` is a module such as `torch.cuda`.
 
 
-def cuda_context_test() -> Callable[[int], bool] | None:
+def find_cuda_context_check() -> Callable[[int], bool] | None:
     """Return a function that says whether the job has a context on the GPU with a given index.
 
     Every public call that could tell would open one. The result is None in a build without CUDA.
@@ -216,7 +216,7 @@ def cuda_context_test() -> Callable[[int], bool] | None:
     return getattr(torch._C, "_cuda_hasPrimaryContext", None)
 
 
-def once_initialised(device: ModuleType, action: Callable[[], None]) -> None:
+def after_device_initialises(device: ModuleType, action: Callable[[], None]) -> None:
     """Run `action` once the job has initialised the device, which each of the functions below would otherwise do."""
     if hasattr(device, "_lazy_call"):
         device._lazy_call(action)
@@ -224,22 +224,22 @@ def once_initialised(device: ModuleType, action: Callable[[], None]) -> None:
         action()
 
 
-def start_history(device: ModuleType, stacks: str, max_entries: int | None) -> None:
+def start_allocator_history(device: ModuleType, stacks: str, max_entries: int | None) -> None:
     """Start to record the allocator's history. Torch documents this call, but its name is private in every release."""
     device.memory._record_memory_history(stacks=stacks, max_entries=max_entries or sys.maxsize)
 
 
-def stop_history(device: ModuleType) -> None:
+def stop_allocator_history(device: ModuleType) -> None:
     """Stop recording the allocator's history, through the same call that starts it."""
     device.memory._record_memory_history(enabled=None)
 
 
-def take_snapshot(device: ModuleType) -> dict[str, Any]:
+def take_allocator_snapshot(device: ModuleType) -> dict[str, Any]:
     """Return the allocator's blocks and history. Torch documents this call too, under a private name."""
     return device.memory._snapshot()
 
 
-def on_out_of_memory(device: ModuleType, observer: Callable[..., None]) -> None:
+def add_out_of_memory_observer(device: ModuleType, observer: Callable[..., None]) -> None:
     """Have the allocator call `observer` when it runs out of memory, if this build can.
 
     Torch cannot remove an observer, so this one stays for the life of the process.

@@ -54,7 +54,7 @@ class AwaitedLoader(NamedTuple):
     """They begin with the worker whose batch is next."""
 
 
-class Wait(NamedTuple):
+class WorkerWait(NamedTuple):
     """What a DataLoader's workers were doing at one moment of a wait for them."""
 
     batch: int
@@ -101,7 +101,7 @@ class WorkerStacks:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
 
-    def ask(self, loader: AwaitedLoader) -> Wait:
+    def ask(self, loader: AwaitedLoader) -> WorkerWait:
         """Ask the loader's workers where they are, and wait briefly for their answers."""
         workers = len(loader.worker_pids)
         asked_pids = loader.worker_pids[:_MAX_WORKERS_ASKED]
@@ -113,7 +113,7 @@ class WorkerStacks:
             # An idle worker answers with an empty stack. One that does not answer in time is inside native code.
             idle_among_asked = sum(stacks.get(pid) == [] for pid in asked_pids)
             busy_workers = workers * (len(asked_pids) - idle_among_asked) // len(asked_pids)
-        return Wait(loader.batch, workers, busy_workers, stacks.get(asked_pids[0], []))
+        return WorkerWait(loader.batch, workers, busy_workers, stacks.get(asked_pids[0], []))
 
     def close(self) -> None:
         if self._socket:

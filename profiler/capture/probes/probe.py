@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from profiler.capture.guard import Guard, Undo, patch
-from profiler.capture.private.exit_and_fork import forget_in_child
+from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.imports import after_import
 from profiler.capture.private.torch_state import (
     call_outside_graph,
@@ -75,7 +75,7 @@ class Subscription(NamedTuple):
     """It is given a method's object, and says whether to observe the call. With None, every call is observed."""
 
 
-class Depth(threading.local):
+class CallDepth(threading.local):
     """How deep each thread is in nested calls of one kind."""
 
     value = 0
@@ -83,7 +83,7 @@ class Depth(threading.local):
 
 def outermost(observer: Observer) -> Observer:
     """Return an observer that sees a thread's outermost call alone, since one optimizer or loader may call another."""
-    depth = Depth()
+    depth = CallDepth()
 
     def observe_outermost(call: Call) -> Iterator[None]:
         if depth.value:
@@ -253,7 +253,7 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-forget_in_child(_renew_lock)
+reset_in_forked_child(_renew_lock)
 
 
 # Probes on methods that the job may compile, script or pickle

@@ -29,7 +29,7 @@ from profiler.capture.guard import Guard, Undo
 from profiler.capture.private.torch_state import is_compiling, never_compile, never_compile_below, run_while_compiling
 from profiler.capture.probes.probe import (
     Call,
-    Depth,
+    CallDepth,
     MethodProbe,
     Observer,
     Probe,
@@ -46,7 +46,7 @@ BACKWARD_PASS = Probe(lambda: torch.autograd, "_engine_run_backward")
 # No release has a hook for the start of an epoch, or for a save. torch.save itself is left alone, since pickle finds
 # it by its name.
 EPOCH_START = Probe(lambda: DataLoader, "__iter__")
-SAVING = Probe(lambda: torch.serialization, "_save")
+TORCH_SAVE = Probe(lambda: torch.serialization, "_save")
 
 # Only `profiler compare` observes these: a worker's making of one batch, and the factor by which a loss is scaled.
 WORKER_FETCHES = (
@@ -152,7 +152,7 @@ class ModelSearch:
         self._take = take
         self._observer = observer
         self._model_reference: weakref.ref[torch.nn.Module] | None = None
-        self._depth = Depth()
+        self._depth = CallDepth()
         self._lock = threading.RLock()
         self._stop_observing_model: Undo = lambda: None
         self._search_subscriptions = contextlib.ExitStack()
@@ -164,7 +164,7 @@ class ModelSearch:
         self._search_subscriptions.close()
         self._stop_observing_model()
 
-    def begin_again(self) -> None:
+    def renew_lock(self) -> None:
         """Replace the lock in the child of a fork, which may have copied it while another thread held it."""
         self._lock = threading.RLock()
 
@@ -203,7 +203,7 @@ class ModelSearch:
 # The optimizer's steps
 
 
-def before_each_step(activity: str, observer: Observer) -> Undo:
+def before_each_optimizer_step(activity: str, observer: Observer) -> Undo:
     """Call `observer` as each optimizer's step begins.
 
     Torch runs each step inside a range named `Optimizer.step#...`, and this observes that range. It is enough to time a
@@ -212,13 +212,13 @@ def before_each_step(activity: str, observer: Observer) -> Undo:
     return _RANGE_BEGINS.observe(activity, observer, _is_optimizer_range)
 
 
-def after_each_step(activity: str, observer: Observer) -> Undo:
+def after_each_optimizer_step(activity: str, observer: Observer) -> Undo:
     """Call `observer` as the range around each optimizer's step ends."""
     return _RANGE_ENDS.observe(activity, observer, _is_optimizer_range)
 
 
 def stepping_optimizer() -> Any:
-    """Return the optimizer whose step is beginning. Call this from an observer of `before_each_step`.
+    """Return the optimizer whose step is beginning. Call this from an observer of `before_each_optimizer_step`.
 
     The result is None if other code has opened a range of that name.
     """
@@ -306,7 +306,7 @@ class _PickledAsOriginal(functools.partial[Any]):
 # Garbage collections
 
 
-def watch_collections(report: Callable[[int, int], None]) -> Undo:
+def watch_garbage_collections(report: Callable[[int, int], None]) -> Undo:
     """Call `report(nanoseconds, generation)` as each of Python's garbage collections ends. Torch records none."""
     subscriber = (Guard("Timing garbage collections"), report)
 

@@ -13,7 +13,7 @@ from profiler.capture import devices
 from profiler.capture.clock import NEVER
 from profiler.capture.position import find_position
 from profiler.capture.private import torch_state
-from profiler.capture.private.threads import within
+from profiler.capture.private.threads import call_with_timeout
 from profiler.common.errors import describe
 from profiler.common.logs import log
 from profiler.common.ranks import is_selected
@@ -58,7 +58,7 @@ class AllocatorSnapshots:
     def set_up(self) -> None:
         """Begin step 0. Call this once, and before the model is built if its allocations are to be in the snapshot."""
         self._move_to(0)
-        torch_state.once_initialised(self._device, self._watch_for_out_of_memory)
+        torch_state.after_device_initialises(self._device, self._watch_for_out_of_memory)
 
     def advance(self, step: int) -> None:
         """Move on to the profiler's step `step`, which is beginning."""
@@ -83,7 +83,7 @@ class AllocatorSnapshots:
         self._is_in_window = False
         self._is_done = True
         if had_history:
-            torch_state.stop_history(self._device)
+            torch_state.stop_allocator_history(self._device)
 
     def _move_to(self, step: int) -> None:
         """Open or close the window at `step`, which is in `memory_profile`'s count."""
@@ -91,13 +91,13 @@ class AllocatorSnapshots:
             self.close()
         elif step >= self._options.start_step and not self._is_in_window and not self._is_done:
             self._is_in_window = True
-            torch_state.once_initialised(self._device, self._begin_history)
+            torch_state.after_device_initialises(self._device, self._begin_history)
 
     def _begin_history(self) -> None:
         # This may run inside the job's first use of the device, which an exception would fail.
         try:
             if self._is_in_window:
-                torch_state.start_history(self._device, self._options.stacks, self._options.max_entries)
+                torch_state.start_allocator_history(self._device, self._options.stacks, self._options.max_entries)
                 self._has_history = True
         except Exception as error:
             self._is_in_window = self._has_history
@@ -106,7 +106,7 @@ class AllocatorSnapshots:
 
     def _watch_for_out_of_memory(self) -> None:
         try:
-            torch_state.on_out_of_memory(self._device, self._on_out_of_memory)
+            torch_state.add_out_of_memory_observer(self._device, self._on_out_of_memory)
         except Exception as error:
             self._fault(f"There will be no out-of-memory snapshot: {describe(error)}.")
 
@@ -139,8 +139,8 @@ class AllocatorSnapshots:
 
     def _write_snapshot(self, suffix: str) -> None:
         path = Path(f"{self._stem}{suffix}.pickle")
-        data = pickle.dumps(torch_state.take_snapshot(self._device))
-        within(_WRITE_SECONDS, lambda: write_atomic(path, data))
+        data = pickle.dumps(torch_state.take_allocator_snapshot(self._device))
+        call_with_timeout(_WRITE_SECONDS, lambda: write_atomic(path, data))
         log.info("Memory snapshot: %s . Open it at https://pytorch.org/memory_viz", path)
 
 

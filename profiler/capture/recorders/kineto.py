@@ -32,23 +32,23 @@ from profiler.capture.collectors.memory import MemoryCollector
 from profiler.capture.collectors.padding import PaddingCollector
 from profiler.capture.collectors.stack_samples import StackSampleCollector
 from profiler.capture.private import torch_profiler as internals
-from profiler.capture.private.distributed import gloo_groups, sees_all_host_collectives
+from profiler.capture.private.distributed import host_backend_groups, sees_all_host_collectives
 from profiler.capture.private.exit_and_fork import set_children_would_hang, skip_native_destructors_at_exit
 from profiler.capture.private.libtorch import (
-    can_cut_off_work,
-    cut_off_handed_on_work,
-    end_config_thread,
+    can_detach_pending_collectives,
+    detach_pending_collectives,
+    end_kineto_config_thread,
     find_native_result,
 )
 from profiler.capture.private.torch_profiler import (
     OpenRanges,
     RangeNames,
-    abandon,
-    describe_calls,
+    abandon_profile,
+    advance_profile_to,
+    describe_python_calls,
     detaching_cupti,
     new_profile,
-    start_at,
-    step_to,
+    start_profile_at,
     stop_recording_in_child,
     window_schedule,
 )
@@ -146,7 +146,7 @@ class KinetoRecorder(Recorder):
     def why_unsafe(self) -> str | None:
         if self._has_given_up:
             return "an earlier capture was given up, and its memory cannot be freed"
-        if gloo_groups() and not can_cut_off_work() and not sees_all_host_collectives():
+        if host_backend_groups() and not can_detach_pending_collectives() and not sees_all_host_collectives():
             return _CANNOT_SEE_COLLECTIVES
         return None
 
@@ -164,21 +164,21 @@ class KinetoRecorder(Recorder):
         set_children_would_hang(True)
         self._profile = _make_profile(window, step, activities)
         if not self.marks_steps:
-            internals.leave_step_marks_to_us(self._profile)
+            internals.disable_step_marks(self._profile)
         self._open_ranges.watch()
         self._range_names.watch()
         for collector in self._collectors:
             collector.before_profiler_starts()
 
         with _ignoring_warnings():
-            start_at(self._profile, step)
-        internals.leave_the_device_to_us(self._profile)
+            start_profile_at(self._profile, step)
+        internals.disable_device_handling(self._profile)
         for collector in self._collectors:
             collector.after_profiler_starts(step)
         self._note_step(step)
 
     def step(self, step: int) -> None:
-        step_to(self._profile, step)
+        advance_profile_to(self._profile, step)
         self._note_step(step)
 
     def annotate(self, name: str) -> AbstractContextManager[object]:
@@ -238,7 +238,7 @@ class KinetoRecorder(Recorder):
         if not self._make_safe_to_stop():
             self._give_up_recording()
             raise ProfilerError(_STILL_IN_FLIGHT)
-        has_cuda = ProfilerActivity.CUDA in self._profile.activities and devices.contexts(torch.cuda)
+        has_cuda = ProfilerActivity.CUDA in self._profile.activities and devices.used_device_indexes(torch.cuda)
         if has_cuda and conditions.process_may_go_on and conditions.device_has_finished:
             with _ignoring_warnings(), detaching_cupti(_call_cuda):
                 self._profile.stop()
@@ -249,7 +249,7 @@ class KinetoRecorder(Recorder):
 
     def discard_displaced(self) -> None:
         self._open_ranges.close_all()
-        abandon(self._take_profile())
+        abandon_profile(self._take_profile())
 
     def add_notes(self, manifest: Manifest) -> None:
         window = EndedWindow(self._options, self.owners, manifest.world_size, self._device_has_finished)
@@ -261,7 +261,7 @@ class KinetoRecorder(Recorder):
             manifest.step_marks = self._step_marks()
         if self._options.stacks:
             with contextlib.suppress(Exception):  # The trace is worth more than its names.
-                manifest.module_names, manifest.call_lines = describe_calls(self._profile, self.owners.models)
+                manifest.module_names, manifest.call_lines = describe_python_calls(self._profile, self.owners.models)
 
     def take_result(self, in_background: bool | None) -> "KinetoResult":
         if in_background is None:
@@ -277,14 +277,14 @@ class KinetoRecorder(Recorder):
             collector.release()
         self._range_names.unwatch()
         self._open_ranges.close_all()
-        if self._profile is not None and internals.is_running(self._profile) and not self._make_safe_to_stop():
+        if self._profile is not None and internals.is_profile_running(self._profile) and not self._make_safe_to_stop():
             self._give_up_recording()
         profile = self._take_profile()
         if profile is not None:
-            internals.stop_if_running(profile)
+            internals.stop_profile_if_running(profile)
             internals.drop_events(profile)
         # With a device, the vendor's library has threads and destructors of its own.
-        set_children_would_hang(self._records_device or not end_config_thread())
+        set_children_would_hang(self._records_device or not end_kineto_config_thread())
 
     def _resume_before_stopping(self) -> None:
         activities = list(self._profile.activities)
@@ -295,7 +295,7 @@ class KinetoRecorder(Recorder):
 
     def _make_safe_to_stop(self) -> bool:
         """See to it that no collective writes to the recording after it has stopped. Return whether that worked."""
-        if not internals.is_profiling_this_thread() or cut_off_handed_on_work():
+        if not internals.is_profiling_this_thread() or detach_pending_collectives():
             return True
         return self._gloo.wait_for_work_in_flight(_IN_FLIGHT_SECONDS)
 
@@ -303,7 +303,7 @@ class KinetoRecorder(Recorder):
         """Leave the recording without ever freeing its events, so that a collective still has them to write to."""
         self._has_given_up = True
         skip_native_destructors_at_exit()
-        abandon(self._take_profile())
+        abandon_profile(self._take_profile())
 
     def _take_profile(self) -> Any:
         profile = self._profile
@@ -435,7 +435,7 @@ def _spare_bytes(world_size: int) -> int | None:
 
 def _call_cuda() -> None:
     """Make a CUDA call that changes nothing, on a device that has a context already."""
-    if indices := devices.contexts(torch.cuda):
+    if indices := devices.used_device_indexes(torch.cuda):
         torch.cuda.current_stream(indices[0]).query()
 
 

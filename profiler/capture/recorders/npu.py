@@ -13,9 +13,9 @@ import torch
 from profiler.capture.private.exit_and_fork import set_children_would_hang
 from profiler.capture.private.torch_profiler import (
     abandon_npu_profile,
+    advance_profile_to,
     npu_experimental_config,
-    start_at,
-    step_to,
+    start_profile_at,
     window_schedule,
 )
 from profiler.capture.recorders.base import EndConditions, Recorder
@@ -80,10 +80,10 @@ class NpuRecorder(Recorder):
                 data_simplification=options.data_simplification,
             ),
         )
-        start_at(self._profile, step)
+        start_profile_at(self._profile, step)
 
     def step(self, step: int) -> None:
-        step_to(self._profile, step)
+        advance_profile_to(self._profile, step)
 
     def annotate(self, name: str) -> AbstractContextManager[object]:
         return torch.profiler.record_function(name)

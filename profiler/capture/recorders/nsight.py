@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from profiler.capture.private.torch_profiler import marking_operators
+from profiler.capture.private.torch_profiler import marking_operators_with_nvtx
 from profiler.capture.recorders.base import EndConditions, Recorder
 from profiler.common.accelerators import available_accelerators
 from profiler.common.errors import ConfigError, ProfilerError
@@ -78,4 +78,4 @@ class NsightRecorder(Recorder):
         self._profiler_range = contextlib.ExitStack()
         torch.cuda.profiler.start()
         self._profiler_range.callback(torch.cuda.profiler.stop)
-        self._profiler_range.enter_context(marking_operators(window.options.shapes))
+        self._profiler_range.enter_context(marking_operators_with_nvtx(window.options.shapes))

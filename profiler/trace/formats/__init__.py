@@ -32,10 +32,10 @@ class Events(Protocol):
 def open_events(path: str, progress: OnBytesRead | None = None) -> Iterator[Events]:
     """Open a recording with the reader for its format. Raises ProfilerError if it has no timeline."""
     from profiler.common.errors import ProfilerError
-    from profiler.storage.file_kinds import FileKind, kind_of_file, split_part
+    from profiler.storage.file_kinds import FileKind, kind_of_file, split_nsight_part
     from profiler.trace.formats.chrome.stream import open_trace
 
-    file, part = split_part(path)
+    file, part = split_nsight_part(path)
     try:
         kind = kind_of_file(file)
     except ProfilerError as error:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from profiler.common.errors import ProfilerError
-from profiler.storage.file_kinds import DEVICE_TABLES, THREAD_BITS, open_export, parts_of
+from profiler.storage.file_kinds import DEVICE_TABLES, THREAD_BITS, nsight_parts, open_nsight_export
 from profiler.trace import classify
 from profiler.trace.formats.chrome.events import ConvertedEvents, KinetoEvent, process_label, timed_event
 from profiler.trace.formats.chrome.source import Damage
@@ -41,10 +41,10 @@ _THREAD_MASK = (1 << THREAD_BITS) - 1
 
 @contextlib.contextmanager
 def open_nsight(path: str, part: int) -> Iterator[ConvertedEvents]:
-    """Open the part of an export that has this index in `parts_of`."""
+    """Open the part of an export that has this index in `nsight_parts`."""
     try:
-        with open_export(path) as (database, tables):
-            parts = parts_of(database, tables)
+        with open_nsight_export(path) as (database, tables):
+            parts = nsight_parts(database, tables)
             device, process = parts[part]
             reader = _PartReader(database, tables, device, process)
             metadata = reader.metadata()

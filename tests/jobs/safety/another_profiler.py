@@ -18,7 +18,7 @@ def theirs():
 def on_thread():
     thread = threading.Thread(target=theirs)
     thread.start()
-    while not prof._session.driver._recording.end_asked:
+    while not prof._session.driver._recording.reason_to_end:
         time.sleep(0.01)
     loop(prof, 1), thread.join()
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from profiler.analysis.hardware import CpuRates
-from profiler.analysis.rank.activity import Activity
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.computation import kernels
 from profiler.analysis.rank.computation.padding import find_padding
@@ -13,6 +12,7 @@ from profiler.analysis.rank.computation.work import Waste, Work, symptom_of
 from profiler.analysis.rank.device import spare_device_bytes
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.phases import optimizer_time
+from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Decoding, Roofline, Symptom
 
@@ -20,7 +20,7 @@ from profiler.analysis.rank_summary import Decoding, Roofline, Symptom
 class Computation:
     """The account of one rank's computation. Creating it moves time from `compute` to finer causes in `causes`."""
 
-    def __init__(self, trace: Activity, windows: StepWindows, causes: Causes) -> None:
+    def __init__(self, trace: RankTrace, windows: StepWindows, causes: Causes) -> None:
         table = trace.table
         self._causes = causes
         self._windows = windows

@@ -6,12 +6,12 @@ time that a fix leaves. docs/computation.md says where the figures of each fix c
 
 import numpy as np
 
-from profiler.analysis.rank.activity import SMALL_WORK_NS, Activity, costliest_event
 from profiler.analysis.rank.computation.roofline import ideal_ns
 from profiler.analysis.rank.computation.work import Outcomes, Waste, Work, shares_left, with_uncertainty
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import Floats
 from profiler.analysis.rank.operator_costs import Inputs, matmul_operands
+from profiler.analysis.rank.rank_trace import SMALL_WORK_NS, RankTrace, costliest_event
 from profiler.analysis.rank_summary import Rates, Symptom
 from profiler.trace import classify
 from profiler.trace.table import Mask
@@ -82,7 +82,7 @@ def find_stepwise_attention(work: Work) -> Waste:
         is_minor |= (work.kind == "other") & (work.duration < _SLOW_VIEW_NS)
     is_softmax = work.kind == "softmax"
     has_matmul_operator = work.operator_named(lambda name: classify.operator_kind(name) == "matmul")
-    may_be_batched = work.operator_named(classify.is_batched_product) | ~has_matmul_operator
+    may_be_batched = work.operator_named(classify.is_batched_matmul) | ~has_matmul_operator
     is_matmul = (work.kind == "matmul") & may_be_batched
 
     major = np.flatnonzero(~is_minor)
@@ -177,7 +177,7 @@ def find_layout_changes(work: Work, is_unclaimed: Mask) -> Waste:
 
 def find_moved_data(work: Work, is_unclaimed: Mask) -> Waste:
     """Find a GPU's kernels that compute nothing. A CPU's copies have the cause `copies` already."""
-    is_chosen = is_unclaimed & work.named(classify.is_moving_kernel) & work.on_device
+    is_chosen = is_unclaimed & work.named(classify.is_data_movement_kernel) & work.on_device
     is_chosen &= ~work.called_by(classify.is_layer)
     # An embedding's look-up is a model's own work.
     is_chosen &= ~work.named(lambda name: "embedding" in name.lower() or name.startswith("triton_"))
@@ -186,7 +186,7 @@ def find_moved_data(work: Work, is_unclaimed: Mask) -> Waste:
     return Waste(is_chosen, {"remove_copies": shares_left(work, (is_chosen, _LEFT_OF_COPIES))}, "copy")
 
 
-def find_unfused(trace: Activity, unclaimed: Intervals) -> tuple[Intervals, Symptom]:
+def find_unfused(trace: RankTrace, unclaimed: Intervals) -> tuple[Intervals, Symptom]:
     """Return the part of the unclaimed time that fusing chains of elementwise steps would save, and its symptom.
 
     Fused, a chain takes about as long as its longest step.

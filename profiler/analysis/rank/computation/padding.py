@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 
-from profiler.analysis.rank.activity import SMALL_WORK_NS
 from profiler.analysis.rank.computation.work import Outcomes, Waste, Work, shares_left
 from profiler.analysis.rank.nesting import Floats
 from profiler.analysis.rank.operator_costs import Inputs, Shape
+from profiler.analysis.rank.rank_trace import SMALL_WORK_NS
 from profiler.records.capture_notes import MaskCount
 from profiler.trace import classify
 from profiler.trace.table import Mask
@@ -74,7 +74,7 @@ def _power_of_width(name: str, inputs: Inputs, widths: set[int], token_counts: s
         return _LINEAR
     has_width = any(len(shape) > 2 and widths.intersection(shape[1:]) for shape in shapes)
     has_scores = any(len(shape) > 3 and shape[-1] == shape[-2] and shape[-1] in widths for shape in shapes)
-    if has_scores or (has_width and classify.is_batched_product(name)):
+    if has_scores or (has_width and classify.is_batched_matmul(name)):
         return _QUADRATIC
     if has_width or any(_has_all_tokens(shape, token_counts) for shape in shapes):
         return _LINEAR

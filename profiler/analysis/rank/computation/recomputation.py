@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.rank.activity import LONG_STRETCH_NS, Activity
 from profiler.analysis.rank.computation.work import Outcomes, Waste, Work, shares_left
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, RankTrace
 from profiler.analysis.rank_summary import Recomputation
 from profiler.trace import classify
 from profiler.trace.table import Ints, Mask
@@ -91,7 +91,7 @@ def recomputation_waste(work: Work, recomputed: Recomputed) -> Waste:
     return waste
 
 
-def _share_repeated(trace: Activity, forward_layers: Ints, recomputed_layers: Ints) -> float:
+def _share_repeated(trace: RankTrace, forward_layers: Ints, recomputed_layers: Ints) -> float:
     """Return the share of the recomputed layers that are recomputed for a second time.
 
     With one checkpoint inside another, a layer runs more often in the backward pass than in the forward pass.

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from profiler.analysis.hardware import PRECISIONS, CpuRates, rates_of
+from profiler.analysis.hardware import PRECISIONS, CpuRates, gpu_rates
 from profiler.analysis.rank.computation.work import Outcomes, Work
 from profiler.analysis.rank.device import device_properties
 from profiler.analysis.rank.intervals import Intervals
@@ -48,7 +48,7 @@ def find_rates(work: Work, cpu_rates: CpuRates | None) -> Rates:
     """Return the device's rates. The best rates in the trace stand in for those that are not known."""
     rates = None
     if work.on_device:
-        rates = rates_of(device_properties(work.table))
+        rates = gpu_rates(device_properties(work.table))
     elif cpu_rates:
         rates = Rates("measured", cpu_rates.flops_per_second, cpu_rates.bytes_per_second)
     if rates is None:

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profiler.analysis.causes import COMPUTE
-from profiler.analysis.rank.activity import SMALL_WORK_NS, Activity, costliest_event, pack_pairs, unpack_pair
 from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE, Floats
 from profiler.analysis.rank.operator_costs import Inputs, cost_of, read_inputs
 from profiler.analysis.rank.operators import shape_text
+from profiler.analysis.rank.rank_trace import SMALL_WORK_NS, RankTrace, costliest_event, pack_pairs, unpack_pair
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Event, Saving, Symptom
 from profiler.trace import classify
@@ -44,7 +44,7 @@ class Outcomes(NamedTuple):
 class Work:
     """The pieces of the measured steps, by stream or thread and then by start. Each array has one entry for each."""
 
-    def __init__(self, trace: Activity, windows: StepWindows, computing: Intervals) -> None:
+    def __init__(self, trace: RankTrace, windows: StepWindows, computing: Intervals) -> None:
         """`computing` is the time that counts as computation or as copying."""
         table = trace.table
         self.trace = trace
@@ -112,8 +112,8 @@ class Work:
     @cached_property
     def is_heavy(self) -> Mask:
         """Whether each piece is a matmul, a convolution or attention, or helps with one."""
-        by_operator = self.operator_named(lambda name: classify.operator_kind(name) in classify.HEAVY_KINDS)
-        return by_operator | np.isin(self.kind, classify.HEAVY_KINDS)
+        by_operator = self.operator_named(lambda name: classify.operator_kind(name) in classify.TENSOR_CORE_KINDS)
+        return by_operator | np.isin(self.kind, classify.TENSOR_CORE_KINDS)
 
     @cached_property
     def flops(self) -> Floats:
@@ -136,7 +136,7 @@ class Work:
             return by_type
         by_name = self._by_name(classify.kernel_precision)
         # An operator's lesser kernels, such as one that converts a layout, count with its longest.
-        order = np.lexsort((self.duration * np.isin(self.kind, classify.HEAVY_KINDS), self._call))
+        order = np.lexsort((self.duration * np.isin(self.kind, classify.TENSOR_CORE_KINDS), self._call))
         longest_of_call = np.zeros(len(self), np.int64)
         longest_of_call[self._call[order]] = order
         follows_longest = self.operator_named(classify.is_tensor_operator) & self.is_heavy
@@ -214,7 +214,7 @@ def symptom_of(waste: Waste, work: Work, causes: Causes, measured: Intervals) ->
     return Symptom(time.total / 1e3, int(waste.is_chosen.sum()), culprit, waste.kind, savings, event)
 
 
-def _kernel_pieces(trace: Activity) -> tuple[Ints, Ints, Ints]:
+def _kernel_pieces(trace: RankTrace) -> tuple[Ints, Ints, Ints]:
     """Return each computing kernel's row, its operator's node, and the node of the graph's replay that launched it.
 
     The operator is the outermost of a known kind, and else the innermost.
@@ -227,17 +227,17 @@ def _kernel_pieces(trace: Activity) -> tuple[Ints, Ints, Ints]:
     return trace.device_rows[is_compute], np.where(known >= 0, known, innermost), replays[is_compute]
 
 
-def _operator_pieces(trace: Activity) -> tuple[Ints, Ints, Ints]:
+def _operator_pieces(trace: RankTrace) -> tuple[Ints, Ints, Ints]:
     """Return the same as `_kernel_pieces` for the operators that work for a while on the host."""
     host = trace.host
     works_itself = (host.kind == Kind.OPERATOR) & (trace.self_time > _MIN_SELF_SHARE * host.duration)
-    works_itself &= ~trace.host_named(classify.only_wraps_a_product)
+    works_itself &= ~trace.host_named(classify.is_matmul_or_conv_wrapper)
     is_piece = (_is_known_operator(trace) | works_itself) & trace.on_program_thread & (host.duration >= SMALL_WORK_NS)
     operators = host.outermost(is_piece)
     return host.rows[operators], operators, np.full(len(operators), NO_NODE)
 
 
-def _is_known_operator(trace: Activity) -> Mask:
+def _is_known_operator(trace: RankTrace) -> Mask:
     has_known_kind = trace.host_named(lambda name: classify.operator_kind(name) != "other")
     return has_known_kind & (trace.host.kind == Kind.OPERATOR)
 

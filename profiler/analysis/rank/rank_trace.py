@@ -27,7 +27,7 @@ LONG_STRETCH_NS = 1_000_000
 _PAIR_BITS = 32
 
 
-class Activity:
+class RankTrace:
     """A rank's events, and what is derived from them for several users. Most of it is computed on first use."""
 
     def __init__(self, table: EventTable) -> None:
@@ -260,7 +260,7 @@ def heaviest(keys: Ints, values: Ints, weights: Ints) -> dict[int, int]:
     return dict(map(unpack_pair, lightest_first.tolist()))
 
 
-def _operators_with_replays(trace: Activity) -> Ints:
+def _operators_with_replays(trace: RankTrace) -> Ints:
     """Return `launching_operator`, changed for each kernel of a CUDA graph whose origin is found.
 
     A replay runs no operator, but the trace may hold an earlier run of the same operators.
@@ -290,7 +290,7 @@ def _operators_with_replays(trace: Activity) -> Ints:
 class _GraphOrigins:
     """Finds the operators that a CUDA graph's kernels came from."""
 
-    def __init__(self, trace: Activity, eager_names: Ints, eager_operators: Ints) -> None:
+    def __init__(self, trace: RankTrace, eager_names: Ints, eager_operators: Ints) -> None:
         """The arrays describe the kernels that operators launched outside any graph, by start."""
         self._eager_sequence = eager_names.tobytes()
         self._eager_operators = eager_operators
@@ -317,7 +317,7 @@ class _GraphOrigins:
         return np.array([self._by_kernel_name.get(name, NO_NODE) for name in kernel_names.tolist()])
 
 
-def _graph_captures(trace: Activity) -> list[Ints]:
+def _graph_captures(trace: RankTrace) -> list[Ints]:
     """Return for each capture of a CUDA graph the operator of each of its launches, in order."""
     launches = np.flatnonzero(trace.host_named(classify.is_launch_call))
     launches = launches[np.argsort(trace.host_start(launches), kind="stable")]
@@ -328,7 +328,7 @@ def _graph_captures(trace: Activity) -> list[Ints]:
     return [trace.host.nearest(launches[first:last], trace.host.kind == Kind.OPERATOR) for first, last in spans]
 
 
-def _only_operator_of_each_kernel(trace: Activity, kernel_names: Ints, operators: Ints) -> dict[int, int]:
+def _only_operator_of_each_kernel(trace: RankTrace, kernel_names: Ints, operators: Ints) -> dict[int, int]:
     """Return an operator's node for each kernel name that only one operator with one set of shapes launched.
 
     One kernel can serve many shapes, and its name then says nothing of which.

@@ -17,8 +17,8 @@ from profiler.common.ranks import format_ranks
 from profiler.common.stacks import Location, pack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records import journal_notes as notes
+from profiler.records.collective_calls import calls_of
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, JournalWriter
-from profiler.records.monitor_record import calls_of
 from profiler.watcher.arrivals import unix_offset_ns
 from profiler.watcher.job_process import Process
 from profiler.watcher.main import Watcher

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from profiler import analyse
 from profiler.common.ranks import format_ranks
 from profiler.common.stacks import Location
+from profiler.records.collective_calls import message_call
 from profiler.records.journal import STEP
 from profiler.records.journal_notes import Collectives, LogLine, Question
-from profiler.records.monitor_record import Call, message_call
+from profiler.records.monitor_record import Call
 
 # A call takes this long to make, and its data this long to arrive once all members have come.
 CALL_SECONDS = 0.00002

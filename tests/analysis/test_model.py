@@ -16,6 +16,7 @@ from support import ROOT, cli
 from benchmarks.simulated_jobs import collective, simulate, three_dimensional, work, write_traces
 from profiler import analyse
 from profiler.analysis.combine import combine_ranks
+from profiler.analysis.loading.migrations import upgrade_rank_summary
 
 
 def capture_of(programs, shifts=None):
@@ -252,6 +253,8 @@ def test_a_summary_opens_without_its_trace_whichever_release_wrote_it():
         ),
     )
     ranks = [msgspec.structs.replace(rank, skeleton=None) for rank in analyse("job").captures[0].ranks]
+    for rank in ranks:
+        upgrade_rank_summary(rank)
     assert sorted(blamed(combine_ranks("job", ranks))) == [("data_loading", [1]), ("straggler", [1])]
 
 

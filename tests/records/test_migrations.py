@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, cli, python
 
 from profiler import ProfilerError, analyse
+from profiler.analysis.monitored_run import judge_run
 from profiler.bench import latency_stats
 from profiler.records.manifest import read_manifest
 from profiler.records.monitor_record import FORMAT_VERSION, GC_STALL, read_monitor_record
@@ -86,6 +87,31 @@ def test_an_upgraded_record_is_not_upgraded_again(release, tmp_path):
     assert read_monitor_record(str(path)) == record
 
 
+def write_version_1(folder, **fields):
+    path = folder / "rank00000.monitor.json"
+    path.write_text(json.dumps({"format_version": 1, "run": "run", "rank": 0, "host": "host", **fields}))
+    return str(path)
+
+
+def test_memory_growth_is_found_in_the_chart_of_an_older_record(tmp_path):
+    stretches = [[step, 1, 6e6, 6e6, 10**9 + step * 10**7, None] for step in range(100)]
+    record = read_monitor_record(write_version_1(tmp_path, stretches=stretches, spare_host_bytes=18 * 10**9))
+    verdict = judge_run("run", [record], {0: "finished"}).verdict
+    assert verdict.endswith("by 100 MB a minute. At that rate it would run out in 3 hours.")
+
+
+def test_faulthandlers_dump_beside_an_older_record_is_a_hang(tmp_path):
+    (tmp_path / "rank00000.stuck.txt").write_text(
+        "Thread 0x0000000000000007 (most recent call first):\n"
+        '  File "/job/other.py", line 1 in wait\n\n'
+        "Thread 0x000000000000002a (most recent call first):\n"
+        '  File "/job/caf\\xe9.py", line 12 in solve\n'
+        '  File "/job/train.py", line 30 in main\n'
+    )
+    (hang,) = read_monitor_record(write_version_1(tmp_path, thread=42, step=9, written_at=1000.0)).hangs
+    assert (hang.step, hang.state, hang.stack) == (9, "native", ["train.py:30 in main", "café.py:12 in solve"])
+
+
 def test_a_record_of_a_later_format_asks_for_an_upgrade(tmp_path):
     path = tmp_path / "rank00000.monitor.json"
     path.write_text(json.dumps({"format_version": FORMAT_VERSION + 1, "run": "run", "rank": 0, "host": "host"}))
@@ -98,7 +124,7 @@ def test_pickled_objects_load(release):
     pickled = pickle.loads((RELEASES[release] / "objects.pickle").read_bytes())
     assert [capture.steps for capture in pickle.loads(pickled["captures"])] == [[2, 3]]
     assert pickle.loads(pickled["measurement"]).runs > 0
-    assert [contender.name for contender in pickle.loads(pickled["comparison"]).contenders] == ["one", "other"]
+    assert list(pickle.loads(pickled["comparison"]).results) == ["one", "other"]
     assert pickle.loads(pickled["latency"]) == latency_stats([1.0, 2.0])
     assert all(isinstance(error, ProfilerError) for error in pickle.loads(pickled["errors"]))
     # 0.5 changed the order of the answer's fields, by which they are pickled.

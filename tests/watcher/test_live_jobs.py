@@ -20,7 +20,7 @@ from profiler import analyse
 from profiler.analysis.loading.job_status import read_job_status
 from profiler.analysis.monitored_run import summarise_run
 from profiler.records.control import find_jobs
-from profiler.records.monitor_record import Histogram, MonitorRecord, Stretch
+from profiler.records.monitor_record import Histogram, MonitorRecord
 
 
 @pytest.fixture(scope="module")
@@ -179,12 +179,6 @@ def test_a_damaged_record_is_reported():
 @pytest.mark.parametrize(("longest_us", "found"), [(2e4, [("gc_pause", [0])]), (3e5, [])])
 def test_one_long_collection_is_no_steady_cost(longest_us, found):
     timers = {"step": Histogram(20, 2e6, 4e5), "gc": Histogram(20, 3e5, longest_us)}
-    assert blamed(summarise_run("r", [MonitorRecord(run="r", rank=0, host="h", timers=timers)])) == found
-
-
-def test_memory_growth_has_its_rate_and_the_time_left():
-    stretches = [Stretch(step, 1, 6e6, 6e6, 10**9 + step * 10**7, None) for step in range(100)]
-    record = MonitorRecord(run="r", rank=0, host="h", stretches=stretches, spare_host_bytes=18 * 10**9)
-    assert summarise_run("r", [record]).verdict.endswith(
-        "by 100 MB a minute. At that rate it would run out in 3 hours."
+    assert (
+        blamed(summarise_run("r", [MonitorRecord(run="r", rank=0, host="h", timers=timers)], {0: "finished"})) == found
     )

@@ -194,7 +194,7 @@ def test_a_record_that_is_no_longer_written_is_silent_and_an_older_one_opens():
     path = next(Path("out/monitor").glob("*/*/*.json"))
     record = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("ending", "spent")}
     for ended, state in ((None, "silent"), ("stop() was called", "finished"), ("the job ended with OSError", "failed")):
-        path.write_text(json.dumps(record | {"ended": ended}))
+        path.write_text(json.dumps(record | {"format_version": 1, "ended": ended}))
         (run,) = analyse("out").runs
         assert (run.state, run.ranks[0].state, seconds_by_activity(run.wall_clock)) == (state, state, {"training": 10})
         assert ("has found no" in run.verdict) == (state == "finished")

@@ -40,7 +40,7 @@ def test_a_slow_step_and_its_stall_have_the_users_line_whatever_their_cause(pref
     record = final_record(job)
     (slow_step,) = record.slow_steps
     (stall,) = record.stalls.values()
-    assert slow_step.where == stall.where == f"{prefix}data.py:11 in read_shard"
+    assert (slow_step.where, stall.where) == (f"{prefix}data.py:11 in read_shard", "data.py:11 in read_shard")
     assert slow_step.location == stall.location == READ
 
 

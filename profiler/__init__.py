@@ -1,4 +1,8 @@
-"""A PyTorch profiler to leave in every job. Names load on first use, so importing this does not import torch."""
+"""A PyTorch profiler to leave in every job.
+
+The public names load on first use, so importing this package does not import torch. A new one goes in three places:
+the imports for type checkers, `__all__` and `_MODULE_OF_NAME`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,26 +30,29 @@ __all__ = [
     "record",
 ]
 
-_MODULES = {
-    "ConfigError": "common.errors",
-    "Profiler": "capture.profiler",
-    "ProfilerConfig": "config.schema",
-    "ProfilerError": "common.errors",
-    "analyse": "analysis.loading.collect",
-    "load_config": "config.loading",
-    "profile_model_time": "bench.inspecting",
-    "record": "recording",
+_MODULE_OF_NAME = {
+    "ConfigError": "profiler.common.errors",
+    "Profiler": "profiler.capture.profiler",
+    "ProfilerConfig": "profiler.config.schema",
+    "ProfilerError": "profiler.common.errors",
+    "analyse": "profiler.analysis.loading.collect",
+    "load_config": "profiler.config.loading",
+    "profile_model_time": "profiler.bench.inspecting",
+    "record": "profiler.recording",
 }
 
+# A checkpoint that an earlier release saved may name modules that have moved since.
 register_old_paths()
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name, or the `bench` package, when it is first asked for."""
     if name == "bench":
         return import_module("profiler.bench")
-    if name not in _MODULES:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'profiler' has no attribute {name!r}")
-    return getattr(import_module(f"profiler.{_MODULES[name]}"), name)
+    module = import_module(_MODULE_OF_NAME[name])
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,12 +1,12 @@
+"""One process's attempt at a job: which job it is, where its time has gone, and how it ended.
+
+A job that ends without stop() writes its last files from exit handlers, which cannot know its exit status. The C
+library writes that afterwards, as one byte, into a file beside the rank's status and beside its monitor record.
+`read_ending` reads it.
+
+A `Literal` is checked when a record is read, so it keeps every value that a release has written.
 """
-The exit status of a job that ends without stop(). Its exit handlers, which write its last files, cannot know that.
 
-The C library writes it afterwards, as one byte, into a file beside the rank's status and beside its monitor record.
-
-One process's attempt at a job: which job it is, where its time has gone, and how it ended.
-"""
-
-import contextlib
 import os
 from typing import Annotated, Literal
 
@@ -16,19 +16,44 @@ from profiler.common.stacks import Location
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import RANK_NAME
 
+STATUS_UNKNOWN = "the job ended with an exit status that is not known"
+"""The reason that a rank's files give for its end, until the exit status has been read."""
+_MAX_EXIT_FILE_BYTES = 16
+
 Ending = Literal["finished", "ended", "failed", "killed"]
-"""`ended` is for a job whose exit status is not known."""
+"""How a rank has stopped. `ended` is for a job whose exit status is not known."""
 Shortage = Literal["device", "host", "dev_shm", "worker_killed"]
 """What an error says has run out. Of a DataLoader's worker it says only that SIGKILL ended it."""
+JobActivity = Literal[
+    "training",
+    "startup",
+    "lost",  # Steps that no checkpoint kept.
+    "down",  # The time between two attempts.
+    "evaluation",
+    "checkpoint",
+    "first_batch",  # Waiting for the first batch of an epoch.
+    "compile",
+    "stall",
+    "profiling",
+    "idle",  # Waiting for requests.
+    "other",
+]
+"""What a second of a job's time counts as."""
+ActivityDetail = Literal["imports", "process_group", "loading", "skipping_batches", "no_record"]
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 
 
 class Spent(Struct, gc=False):
-    activity: str
+    """The time that has gone into one activity at one place."""
+
+    activity: JobActivity
     seconds: Seconds
     where: str | None = None
-    detail: str | None = None
-    """Of start-up: `imports`, `process_group`, `loading` or `skipping_batches`. Of `other`: `no_record`."""
+    detail: ActivityDetail | None = None
+    """Start-up can be `imports`, building the `process_group`, `loading` a checkpoint or `skipping_batches`.
+
+    `no_record` is the `other` time of an attempt that has left no readable record.
+    """
     location: Location | None = None
     is_before_line: bool = False
     """The time passed before anything was sampled, so only the line that the job had reached afterwards is known."""
@@ -39,12 +64,14 @@ class Launch(Struct, kw_only=True):
 
     script: str = ""
     job_id: str | None = None
-    """Slurm's or torchrun's."""
+    """The id that Slurm or torchrun has given the job."""
     restarts: Annotated[int, Meta(ge=0, le=1 << 30)] = 0
     """How many attempts the launcher says that there have been before."""
 
 
 class Failure(Struct):
+    """The exception that ended a rank."""
+
     error: str
     """The exception's type. Its text may hold the user's data, and is left to the job's own log."""
     where: str | None = None
@@ -53,18 +80,19 @@ class Failure(Struct):
 
 
 class TimeSpent(Struct, kw_only=True):
-    """From the process's start until the record was written."""
+    """Where a rank's time has gone, from the start of its process until its record was written."""
 
     began_at: Seconds
+    """The Unix time at which the process started."""
     launch: Launch
     first_step: int
     parts: list[Spent] = []
     slice_seconds: Annotated[float, Meta(gt=0, le=1e10)] = 0.25
     slices: list[dict[str, Seconds]] = []
-    """The same by activity, for each slice of time."""
+    """The same time cut into slices of `slice_seconds`, each with its seconds by activity."""
     checkpoints: int = 0
     unsaved_seconds: Seconds = 0.0
-    """In steps since the last checkpoint."""
+    """The time in steps since the last checkpoint."""
     unsaved_steps: int = 0
     has_trained: bool = False
     restarts_workers: bool = False
@@ -74,11 +102,8 @@ class TimeSpent(Struct, kw_only=True):
     def seconds(self) -> float:
         return sum(part.seconds for part in self.parts)
 
-    def seconds_in(self, *activities: str) -> float:
+    def seconds_in(self, *activities: JobActivity) -> float:
         return sum(part.seconds for part in self.parts if part.activity in activities)
-
-
-STATUS_UNKNOWN = "the job ended with an exit status that is not known"
 
 
 def exit_status_path(folder: str | os.PathLike[str], rank: int) -> str:
@@ -86,9 +111,11 @@ def exit_status_path(folder: str | os.PathLike[str], rank: int) -> str:
 
 
 def read_ending(folder: str, rank: int) -> tuple[Ending, str]:
-    """Of a rank that has `ended`: what became of it, and that in words."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        if status := read_bytes(exit_status_path(folder, rank), 16)[0]:
-            return "failed", f"the job exited with status {status}"
-        return "finished", "the script ended"
-    return "ended", STATUS_UNKNOWN
+    """Return what the exit status says of a rank whose own files only say `ended`, and the same in words."""
+    try:
+        exit_status = read_bytes(exit_status_path(folder, rank), _MAX_EXIT_FILE_BYTES)[0]
+    except (OSError, ValueError, IndexError):
+        return "ended", STATUS_UNKNOWN
+    if exit_status:
+        return "failed", f"the job exited with status {exit_status}"
+    return "finished", "the script ended"

@@ -1,9 +1,15 @@
-"""
-Word from a process under `profiler run` that has yet to start its profiler, and so has no status.
+"""The control folder, through which commands reach a running job and see how it is doing.
 
-The control folder: requests go in, ranks turn each into one plan, and each rank reports its status.
+A request goes into the job's inbox, the ranks turn it into one plan, and each rank reports its status. Every job has
+its own subfolder, so a request can only ever reach the job that it was made for. A process under `profiler run` that
+has yet to start its profiler has no status, and leaves word in `starting` instead.
 
-Every job has its own subfolder, so a request can only ever reach the job that it was made for.
+    jobs/RUN/inbox/request-ID.json
+    jobs/RUN/inbox/plan-NUMBER.json
+    jobs/RUN/status/rankNUMBER.json
+    starting/HOST-PID.json
+
+A `Literal` is checked when a file is read, so it keeps every value that a release has written.
 """
 
 import contextlib
@@ -13,7 +19,7 @@ import re
 import socket
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -25,19 +31,39 @@ from profiler.storage.file_systems import create_once, file_system_time, read_by
 from profiler.storage.layout import RANK_NAME
 
 FORMAT_VERSION = 1
-"""Of requests and plans. A running job of an earlier release refuses a request of a later version."""
+"""The version of requests and plans. A running job of an earlier release refuses a request of a later version."""
 STATUS_FORMAT_VERSION = 2
+
 JOBS_FOLDER = "jobs"
+_STARTING_FOLDER = "starting"
+_PLAN_NAME = re.compile(r"plan-(\d+)\.json")
+_REQUEST_NAME = re.compile(r"request-([\w-]+)\.json")
+_REQUEST_ID_BYTES = 8
+
 MAX_REQUEST_BYTES = 64 * 1024
-# Of a plan or a status.
-_MAX_BYTES = 1 << 20
-_PLAN = re.compile(r"plan-(\d+)\.json")
-_REQUEST = re.compile(r"request-([\w-]+)\.json")
-T = TypeVar("T")
+_MAX_PLAN_OR_STATUS_BYTES = 1 << 20
+_MAX_STARTING_BYTES = 64 * 1024
+
+# A rank is silent once its status is older than this many of its intervals, and these seconds more.
+_MAX_MISSED_INTERVALS = 3
+_STATUS_SLACK_SECONDS = 4
+_EVERY_SECONDS = 2.0
+"""How often a process that is starting leaves word."""
+_STARTING_STALE_SECONDS = 15.0
+"""Word that is this old is taken to be from a process that is gone."""
+
+OutcomeState = Literal["armed", "recording", "exported", "published", "partial", "failed", "skipped", "missed"]
+"""How far a planned capture has got on one rank. `armed` is for a plan of which the rank has reported nothing yet."""
+StatusState = Literal["idle", "armed", "warming up", "recording", "publishing", "hanging", "silent", "stopped"]
+"""What a rank is doing. The first five say where its captures stand while it is running well."""
+
+_Stored = TypeVar("_Stored")
+# All ranks of a job have the same text, so reading their statuses parses it once.
+_parse_listening_ranks = functools.lru_cache(maxsize=1)(parse_ranks)
 
 
 class OptionChanges(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """The keys of static_param that a request may set."""
+    """The keys of static_param that a request may set. None leaves a key as the job has it."""
 
     level: Level | None = None
     with_cpu: bool | None = None
@@ -51,13 +77,18 @@ class OptionChanges(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=Tr
 
 
 class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A request to a running job for one capture."""
+
     format_version: int = FORMAT_VERSION
     source: str = "command"
+    """What asks for the capture."""
     steps: int = 1
     start_step: int | None = None
+    """None lets the job choose."""
     ranks: str | None = None
     options: OptionChanges = msgspec.field(default_factory=OptionChanges)
     subfolder: str = ""
+    """The folder below the job's save_path that the capture goes to."""
     metadata: dict[str, Any] = {}
 
 
@@ -68,27 +99,33 @@ class Plan(msgspec.Struct, kw_only=True):
     request_id: str
     request: Request = msgspec.field(default_factory=Request)
     refused: str | None = None
+    """Why there will be no capture, if there will be none."""
     start_step: int = 0
     end_step: int = 0
     ranks: str = ""
 
 
 class Outcome(msgspec.Struct):
-    state: str
+    """What has become of one plan on one rank."""
+
+    state: OutcomeState
     paths: list[str] = []
     error: str | None = None
 
 
 class Status(msgspec.Struct, kw_only=True):
+    """What one rank says of itself. It is written again at least every `interval_seconds`."""
+
     format_version: int = STATUS_FORMAT_VERSION
     rank: Rank
     world_size: Rank
     listening_ranks: str
+    """The ranks that take requests, such as `0-3`."""
     host: str
     pid: int
     step: int
     steps_per_second: float | None
-    state: str
+    state: StatusState
     last_error: str | None
     interval_seconds: float
     outcomes: dict[int, Outcome] = {}
@@ -96,94 +133,108 @@ class Status(msgspec.Struct, kw_only=True):
     records: str | None = None
     """The folder that has the monitor's records of all ranks."""
     cause: str | None = None
-    """Why the rank does not run."""
+    """Why the rank does not run, in words."""
     ending: Ending | None = None
     first_step: int | None = None
     where: str | None = None
-    """Its place, while it starts or is in a step that is overdue."""
+    """Its place in the code, while it starts or is in a step that is overdue."""
     is_at_work: bool = False
     """Its step is long, but it makes progress. Ranks that wait for it are not hung."""
 
     def __post_init__(self) -> None:
-        _ranks_in(self.listening_ranks)
-
-
-_ranks_in = functools.lru_cache(maxsize=1)(parse_ranks)
+        # This raises for text that is no list of ranks, so that such a status counts as damaged when it is read.
+        _parse_listening_ranks(self.listening_ranks)
 
 
 class SeenStatus(msgspec.Struct):
+    """A status, with the age that its file had when it was read."""
+
     status: Status
     age_seconds: float
 
     @property
     def silent(self) -> bool:
-        is_overdue = self.age_seconds > 4 + 3 * self.status.interval_seconds
-        return self.status.state == "silent" or (self.status.state != "stopped" and is_overdue)
+        """Whether the rank has not said that it has stopped, and yet gives no sign of running."""
+        if self.status.state == "stopped":
+            return False
+        max_age_seconds = _STATUS_SLACK_SECONDS + _MAX_MISSED_INTERVALS * self.status.interval_seconds
+        return self.status.state == "silent" or self.age_seconds > max_age_seconds
 
     @property
     def alive(self) -> bool:
         return self.status.state != "stopped" and not self.silent
 
 
-def _read_if_whole(path: Path, kind: type[T]) -> T | None:
-    try:
-        return msgspec.json.decode(read_bytes(str(path), _MAX_BYTES), type=kind)
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
-        return None
-
-
 class JobChannel:
+    """One job's part of a control folder. Both the job's watchers and the commands use it."""
+
     def __init__(self, control: Path, run: str) -> None:
         self.run = run
         self.inbox = control / JOBS_FOLDER / run / "inbox"
         self.statuses = control / JOBS_FOLDER / run / "status"
 
     def look(self) -> tuple[list[int], list[str]]:
-        """The plan numbers and the request ids. Listing a folder makes NFS drop what it cached of it."""
+        """Return the plan numbers and the request ids in the inbox. Listing it makes NFS drop what it cached of it."""
         try:
             names = os.listdir(self.inbox)
         except FileNotFoundError:
             names = []
-        plans = sorted(int(found[1]) for found in map(_PLAN.fullmatch, names) if found)
-        return plans, sorted(found[1] for found in map(_REQUEST.fullmatch, names) if found)
+        plan_numbers = [int(match[1]) for match in map(_PLAN_NAME.fullmatch, names) if match]
+        request_ids = [match[1] for match in map(_REQUEST_NAME.fullmatch, names) if match]
+        return sorted(plan_numbers), sorted(request_ids)
 
     def submit(self, request: Request) -> str:
-        request_id = os.urandom(8).hex()
+        """Put a request into the inbox, and return its id."""
+        request_id = os.urandom(_REQUEST_ID_BYTES).hex()
         write_atomic(self._request_path(request_id), msgspec.json.encode(request))
         return request_id
 
     def read_request(self, request_id: str) -> Request:
-        return msgspec.json.decode(read_bytes(str(self._request_path(request_id)), MAX_REQUEST_BYTES), type=Request)
+        """Return a request. Unlike the other readers this raises, so that a plan can say what is wrong with it."""
+        stored = read_bytes(str(self._request_path(request_id)), MAX_REQUEST_BYTES)
+        return msgspec.json.decode(stored, type=Request)
 
     def withdraw(self, request_id: str) -> None:
+        """Remove a request from the inbox, if it is still there."""
         with contextlib.suppress(OSError):
             self._request_path(request_id).unlink()
 
     def propose(self, number: int, plan: Plan) -> bool:
-        """The first rank to propose plan `number` decides it."""
+        """Offer a plan under this number, and return whether it was taken. The first rank to propose one decides."""
         return create_once(self._plan_path(number), msgspec.json.encode(plan))
 
     def read_plan(self, number: int) -> Plan | None:
+        """Return a plan, or None if its file is missing or not whole."""
         return _read_if_whole(self._plan_path(number), Plan)
 
     def write_status(self, status: Status) -> None:
-        write_atomic(self.statuses / (RANK_NAME.format(rank=status.rank) + ".json"), msgspec.json.encode(status))
+        path = self.statuses / f"{RANK_NAME.format(rank=status.rank)}.json"
+        write_atomic(path, msgspec.json.encode(status))
 
-    def read_statuses(self, most: int | None = None) -> dict[int, SeenStatus]:
+    def read_statuses(self, max_ranks: int | None = None) -> dict[int, SeenStatus]:
+        """Return the readable statuses by rank. With `max_ranks`, only the files of the lowest ranks are opened."""
         try:
             now = file_system_time(self.statuses)
         except OSError:
-            now = time.time()  # Without write access this host's clock is all there is.
+            now = time.time()  # Without write access, this host's clock is all there is.
         seen = {}
-        for path in sorted(self.statuses.glob("rank*.json"))[:most]:
-            if status := _read_if_whole(path, Status):
-                if status.format_version == 1:
-                    upgrade_status(status)
-                if status.ending == "ended":
-                    status.ending, status.cause = read_ending(str(self.statuses), status.rank)
+        for path in sorted(self.statuses.glob("rank*.json"))[:max_ranks]:
+            status = self._read_status(path)
+            if status:
                 with contextlib.suppress(OSError):
-                    seen[status.rank] = SeenStatus(status, max(now - path.stat().st_mtime, 0.0))
+                    age_seconds = max(now - path.stat().st_mtime, 0.0)
+                    seen[status.rank] = SeenStatus(status, age_seconds)
         return seen
+
+    def _read_status(self, path: Path) -> Status | None:
+        status = _read_if_whole(path, Status)
+        if status is None:
+            return None
+        if status.format_version == 1:
+            upgrade_status(status)
+        if status.ending == "ended":
+            status.ending, status.cause = read_ending(str(self.statuses), status.rank)
+        return status
 
     def _request_path(self, request_id: str) -> Path:
         return self.inbox / f"request-{request_id}.json"
@@ -193,51 +244,77 @@ class JobChannel:
 
 
 def find_jobs(folder: Path) -> list[JobChannel]:
-    """The jobs of a control folder, or of the one below a save_path. The most recently heard comes last."""
-    folders = [*folder.glob(f"{JOBS_FOLDER}/*/status"), *folder.glob(f"control/{JOBS_FOLDER}/*/status")]
-    return [JobChannel(path.parents[2], path.parent.name) for path in sorted(folders, key=os.path.getmtime)]
-
-
-_FOLDER, _EVERY_SECONDS, _STALE_SECONDS = "starting", 2.0, 15.0
+    """Return the jobs of a control folder, or of the one below a save_path. The most recently heard comes last."""
+    jobs = []
+    for status_folder in sorted(_glob_in_control(folder, f"{JOBS_FOLDER}/*/status"), key=os.path.getmtime):
+        job_folder = status_folder.parent
+        jobs.append(JobChannel(control=job_folder.parent.parent, run=job_folder.name))
+    return jobs
 
 
 class Starting(msgspec.Struct):
+    """Word from a process under `profiler run` that has yet to start its profiler."""
+
     host: str
     pid: int
     seconds: float
+    """For how long it has been starting."""
     where: str | None
 
 
 class StartingFile:
-    """A start-up that is over within a few seconds writes nothing."""
+    """The file in which this process leaves such word. A start-up that is over within a few seconds writes nothing."""
 
     def __init__(self, control: Path) -> None:
-        self._host, self._pid = socket.gethostname(), os.getpid()
-        self._path = control / _FOLDER / f"{self._host}-{self._pid}.json"
-        self._began = self._written = time.monotonic()
-        self._made: list[Path] = []
+        self._host = socket.gethostname()
+        self._pid = os.getpid()
+        self._path = control / _STARTING_FOLDER / f"{self._host}-{self._pid}.json"
+        self._began_at = time.monotonic()
+        self._written_at = self._began_at
+        self._made_folders: list[Path] = []
+        """Innermost first."""
 
     def report(self, where: str | None) -> None:
-        if (now := time.monotonic()) - self._written >= _EVERY_SECONDS:
-            self._written = now
-            with contextlib.suppress(OSError):
-                self._made += [folder for folder in self._path.parents if not folder.exists()]
-                write_atomic(self._path, msgspec.json.encode(Starting(self._host, self._pid, now - self._began, where)))
+        """Write where the process is, unless it has done so a moment ago."""
+        now = time.monotonic()
+        if now - self._written_at < _EVERY_SECONDS:
+            return
+        self._written_at = now
+        with contextlib.suppress(OSError):
+            self._made_folders += [folder for folder in self._path.parents if not folder.exists()]
+            starting = Starting(self._host, self._pid, now - self._began_at, where)
+            write_atomic(self._path, msgspec.json.encode(starting))
 
     def remove(self) -> None:
-        """With the folders that were made for it, if they hold nothing else."""
+        """Remove the file, and the folders that were made for it if they hold nothing else. A fork leaves them."""
+        has_written = self._written_at > self._began_at
+        if not has_written or self._pid != os.getpid():
+            return
         with contextlib.suppress(OSError):
-            if self._written > self._began and self._pid == os.getpid():
-                self._path.unlink()
-                for folder in self._made:
-                    folder.rmdir()
+            self._path.unlink()
+            for folder in self._made_folders:
+                folder.rmdir()
 
 
 def find_starting(folder: Path) -> list[Starting]:
-    """In a control folder, or in the one below a save_path."""
-    found = []
-    for path in sorted([*folder.glob(f"{_FOLDER}/*.json"), *folder.glob(f"control/{_FOLDER}/*.json")]):
+    """Return the processes that are starting, in a control folder or in the one below a save_path."""
+    processes = []
+    for path in sorted(_glob_in_control(folder, f"{_STARTING_FOLDER}/*.json")):
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            if time.time() - path.stat().st_mtime < _STALE_SECONDS:
-                found.append(msgspec.json.decode(read_bytes(str(path), 1 << 16), type=Starting))
-    return found
+            if time.time() - path.stat().st_mtime < _STARTING_STALE_SECONDS:
+                stored = read_bytes(str(path), _MAX_STARTING_BYTES)
+                processes.append(msgspec.json.decode(stored, type=Starting))
+    return processes
+
+
+def _glob_in_control(folder: Path, pattern: str) -> list[Path]:
+    """Return the matches in `folder`, which is either a control folder or the save_path above one."""
+    return [*folder.glob(pattern), *folder.glob(f"control/{pattern}")]
+
+
+def _read_if_whole(path: Path, struct: type[_Stored]) -> _Stored | None:
+    """Return a plan or a status, or None if its file is missing, damaged or still being written."""
+    try:
+        return msgspec.json.decode(read_bytes(str(path), _MAX_PLAN_OR_STATUS_BYTES), type=struct)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return None

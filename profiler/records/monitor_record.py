@@ -1,11 +1,20 @@
-"""What the monitor keeps of one rank. The record is bounded in size, however long the job runs."""
+"""What the monitor keeps of one rank. The record is bounded in size, however long the job runs.
+
+The watcher writes a `MonitorRecord` as JSON, and analysis reads it with `read_monitor_record`. A field that is named
+`at` or ends in `_at` is a Unix time in seconds. `where` is a place in the code as a short text for people, and
+`location` is the same with its full path.
+
+Records of earlier releases must still open, and users pickle these classes by position. So names and the order of
+fields never change, and a `Literal` keeps every value that a release has written.
+"""
 
 import math
 import os
+from collections.abc import Sized
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank
@@ -17,69 +26,96 @@ from profiler.records.memory import MemoryHistory
 from profiler.storage.file_systems import read_bytes, require_known_version
 
 FORMAT_VERSION = 2
-_MAX_BYTES = 32 << 20
+_MAX_RECORD_BYTES = 32 << 20
 BUCKET_RATIO = 1.02
 """A histogram's buckets are 2% wide, so a percentile is within 1% of the true one."""
+
+GC_STALL = "garbage collection"
+"""The key in `MonitorRecord.stalls` of the slow steps that Python's garbage collector made."""
+COMPILE_STALL = "torch.compile"
+"""The key in `MonitorRecord.stalls` of the slow steps in which torch.compile was at work."""
+
+CALL_COLUMNS = ("step_index", "group_index", "number", "since_step_began", "until_next_act")
+"""The columns of `Arrivals.calls`. The last two are microseconds. A rank can have been waiting until its next act.
+
+A row of the group that has no name is no call, but the end of a wait that Python made.
+"""
+_BYTES_PER_CALL = 4 * len(CALL_COLUMNS)
+
+HangState = Literal["own", "peers", "native", "suspended", "idle", "listening"]
+QUIET_STATES: tuple[HangState, ...] = ("idle", "listening", "suspended")
+"""The states of a `Hang` that are no hang by themselves."""
+
 # No job comes near these limits. A figure beyond them is damage, on which analysis would overflow or run out of memory.
-_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
-_Bucket = Annotated[int, msgspec.Meta(ge=0, le=2000)]
+_Count = Annotated[int, Meta(ge=0, le=1 << 53)]
+_Bucket = Annotated[int, Meta(ge=0, le=2000)]
 
 Throttle = Literal["heat", "power_brake", "hardware", "power", "settings"]
+"""Why a GPU runs slower: heat, its power supply, other hardware, its power limit, or a clock that was set."""
 
 
 class GpuHealth(Struct, kw_only=True, gc=False):
     """What NVML says of a rank's GPU over the last minute."""
 
     index: int
-    """As nvidia-smi numbers it."""
+    """The GPU's number, as nvidia-smi shows it."""
     clock_mhz: int | None = None
-    """The median of its SMs' clock."""
+    """The median clock of its multiprocessors."""
     max_clock_mhz: int | None = None
     throttled_by: list[Throttle] = []
-    """In half of the samples or more. The gravest comes first."""
+    """What throttled it in half of the samples or more. The gravest comes first."""
     temperature: int | None = None
+    """In degrees Celsius."""
     watts: int | None = None
     limit_watts: int | None = None
     memory_errors: int = 0
-    """That could not be corrected, since the driver was loaded."""
+    """The errors that could not be corrected, counted since the driver was loaded."""
     other_processes: int = 0
+    """How many other processes use the GPU."""
 
 
-class Histogram(msgspec.Struct):
-    """Durations in microseconds."""
+class Histogram(Struct):
+    """The distribution of some durations, in microseconds."""
 
     count: _Count = 0
     total: float = 0.0
     largest: float = 0.0
     buckets: dict[_Bucket, _Count] = {}
+    """The count in each bucket. Bucket `n` holds the durations from `BUCKET_RATIO ** n` up to the next."""
 
     def percentile(self, percent: float) -> float:
+        """Return the duration that this percentage of all do not exceed, or 0 if there are none."""
         remaining = math.ceil(self.count * percent / 100)
         for bucket in sorted(self.buckets):
             remaining -= self.buckets[bucket]
             if remaining <= 0:
-                return min(BUCKET_RATIO ** (bucket + 0.5), self.largest)
+                middle_of_bucket: float = BUCKET_RATIO ** (bucket + 0.5)
+                return min(middle_of_bucket, self.largest)
         return 0.0
 
 
-class Stretch(msgspec.Struct, array_like=True, gc=False):
-    """Consecutive steps: one point of the step-time chart."""
+class Stretch(Struct, array_like=True, gc=False):
+    """Some consecutive steps, which make one point of the chart of step time and memory."""
 
     first_step: _Count
-    steps: Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]
+    steps: Annotated[int, Meta(ge=1, le=1 << 53)]
     total_us: float
     max_us: float
     host_bytes: int
     device_bytes: int | None
 
 
-class SlowStep(msgspec.Struct):
+class SlowStep(Struct):
+    """A step that took much longer than usual."""
+
     rank: int
     step: int
     duration_us: float
     where: str
     normal_us: float = 0.0
+    """The length of a usual step at that time."""
     gc_us: float = 0.0
+    """The time in Python's garbage collector."""
     stack: list[str] = []
     """The stack that was sampled most often, outermost frame first."""
     only_waited: bool = False
@@ -87,13 +123,7 @@ class SlowStep(msgspec.Struct):
     location: Location | None = None
 
 
-GC_STALL = "garbage collection"
-"""The key in `stalls` of the slow steps that Python's garbage collector made."""
-COMPILE_STALL = "torch.compile"
-"""The key of those in which torch.compile was at work."""
-
-
-class Stall(msgspec.Struct):
+class Stall(Struct):
     """All slow steps that were blamed on one function."""
 
     where: str | None
@@ -101,75 +131,85 @@ class Stall(msgspec.Struct):
     stack: list[str]
     count: int = 0
     extra_us: float = 0.0
+    """What these steps took beyond the usual, all together."""
     steps: list[int] = []
-    """The latest."""
+    """The numbers of the latest ones."""
     location: Location | None = None
 
 
-class Slowdown(msgspec.Struct):
+class Slowdown(Struct):
+    """A lasting rise in the length of steps."""
+
     step: int
     at: float
-    """Unix time."""
     before_us: float
+    """The length of a step before the rise."""
     after_us: float
     where: str | None = None
-    """The line that grew most."""
+    """The line whose time grew most."""
     grew_us: float = 0.0
+    """How much that line's time in a step grew."""
     only_waited: bool = False
+    """The rank was waiting for other ranks."""
     ended_step: int | None = None
+    """The step at which it was over, if it is."""
     location: Location | None = None
 
 
-class Call(msgspec.Struct, array_like=True):
-    """A collective, or a send or a receive."""
+class Call(Struct, array_like=True):
+    """One call of a collective, or one send or receive."""
 
     at: float
     group: str
-    """The same on all of its ranks."""
+    """An id of its process group that is the same on all of the group's ranks."""
     label: str
+    """The group's name for people."""
     members: str
-    """Global ranks. For a send or a receive, the two ends."""
+    """The group's global ranks, such as `0-3`. For a send or a receive, they are its two ends."""
     number: int
-    """Counted within the group, or 0 for a send or a receive."""
+    """Its number among the group's collectives, or 0 for a send or a receive."""
     operation: str
     sizes: str
     is_pending: bool
     has_started: bool = False
-    """On the device. NCCL only records that with TORCH_NCCL_ENABLE_TIMING=1."""
+    """It has started on the GPU. NCCL only records that with TORCH_NCCL_ENABLE_TIMING=1."""
 
 
-# States of a `Hang` that are no hang by themselves.
-QUIET_STATES = ("idle", "listening", "suspended")
+class Hang(Struct):
+    """A step that did not end for a long time."""
 
-
-class Hang(msgspec.Struct):
     step: int
     where: str
     file: str
+    """The name of the file beside the record that has the stacks of all threads, if one was written."""
     began_at: float = 0.0
     noticed_at: float = 0.0
-    """Unix time, or 0 where the times of the hang are not known."""
+    """This and `began_at` are 0 where the times of the hang are not known."""
     ended_at: float | None = None
+    """None while the hang lasts."""
     stack: list[str] = []
-    state: str = "own"
-    """In its `own` code, waiting for `peers`, in `native` code that holds the GIL, `suspended`, `idle` until a request
-    comes, or `listening` for another rank to pass one on."""
+    state: HangState = "own"
+    """The rank is in its `own` code, waiting for `peers`, in `native` code that holds the GIL, `suspended`, `idle`
+    until a request comes, or `listening` for another rank to pass one on."""
     calls: list[Call] = []
-    """For each group, its first pending call and its last."""
+    """For each process group, its first pending call and its last call."""
     stack_age_seconds: float | None = None
     """If no stack could be read in the hang, `stack` is the last sample, which was this old when it was noticed."""
     location: Location | None = None
 
 
-class RecentStep(msgspec.Struct, array_like=True, gc=False):
+class RecentStep(Struct, array_like=True, gc=False):
+    """One of the latest steps, or one that led up to an incident."""
+
     step: int
     at: float
     duration_us: float
     timers: dict[str, float]
+    """The step's microseconds in each timer, under the names in `MonitorRecord.timers`."""
     where: str | None
 
 
-class Incident(msgspec.Struct):
+class Incident(Struct):
     """The steps that led up to a slow step, a hang, an exception or SIGTERM."""
 
     reason: str
@@ -178,90 +218,100 @@ class Incident(msgspec.Struct):
     calls: list[Call] = []
 
 
-class SampledPlace(msgspec.Struct, array_like=True, gc=False):
+class SampledPlace(Struct, array_like=True, gc=False):
+    """A place in the code at which stack samples have found the thread that steps."""
+
     where: str
     function: str
     callers: list[str]
     step_us: float
-    """The mean for one step."""
+    """Its mean time in one step."""
     samples: int
     location: Location | None = None
 
 
-# The columns of `Arrivals.calls`. Times are microseconds. A rank can have been waiting until its next act.
-# A row of the group with no name is no call, but the end of a wait that Python made.
-CALL_COLUMNS = ("step_index", "group_index", "number", "since_step_began", "until_next_act")
-
-
-class Arrivals(msgspec.Struct):
-    """When a rank reached which collective, in some usual steps."""
+class Arrivals(Struct):
+    """When a rank reached which collective, in some usual steps. Analysis sets the ranks' arrivals side by side."""
 
     steps: list[int]
     began_us: list[int]
-    """Unix time."""
+    """When each step began, in microseconds of Unix time."""
     duration_us: list[float]
     timers: dict[str, list[float]]
-    """As in the record. `waits` is the time in waits for collectives that Python made.
+    """Each step's time in the timers of `MonitorRecord.timers`, and in some more.
+
+    `waits` is the time in waits for collectives that Python made.
 
     On a GPU, `kernels` is the passes and the optimizer's step. `own/PART/EDGES` are the stretches without a
     collective, where PART is `passes`, `optimizer` or `between`, and EDGES numbers the two edges of a kind of stretch.
-    `busy/PART/EDGES` is the same where the device set the pace. `host_late` is how long the device had to wait for the
+    `busy/PART/EDGES` is the same where the GPU set the pace. `host_late` is how long the GPU had to wait for the
     host in `own/between`, and `before_call` the same before a collective there.
     """
     groups: list[tuple[str, str]]
-    """Name and members."""
+    """The name and the members of each process group."""
     calls: bytes
     """Rows of CALL_COLUMNS, as little-endian 32-bit integers."""
     places: list[SampledPlace]
     starved_share: float = 0.0
+    """The part of the time in which the thread was ready to run but had no core."""
     on_device: bool = False
+    """The job runs on a GPU."""
     optimizer_size: _Count = 0
-    """How many weights it updates on this rank."""
+    """How many weights the optimizer updates on this rank."""
 
     def __post_init__(self) -> None:
-        lengths = {len(self.steps), len(self.began_us), len(self.duration_us), *map(len, self.timers.values())}
-        if len(lengths) > 1 or len(self.calls) % (4 * len(CALL_COLUMNS)):
+        lists_by_step: list[Sized] = [self.began_us, self.duration_us, *self.timers.values()]
+        lengths_differ = any(len(values) != len(self.steps) for values in lists_by_step)
+        if lengths_differ or len(self.calls) % _BYTES_PER_CALL:
             raise ValueError("its lists of steps differ in length")
 
 
-class MonitorRecord(msgspec.Struct, kw_only=True):
+class MonitorRecord(Struct, kw_only=True):
+    """All that the monitor has kept of one rank in one run."""
+
     format_version: int = FORMAT_VERSION
     run: str
     rank: Rank
     host: str
     samples_per_step: float | None = None
     timers: dict[str, Histogram] = {}
-    """`step`, `data`, `forward`, `backward`, `optimizer`, `gc`, `checkpoint`, `validation` and `span/NAME`, by step."""
+    """The time that a step has in `step`, `data`, `forward`, `backward`, `optimizer`, `gc`, `checkpoint`, `validation`
+    and `span/NAME`."""
     stretches: list[Stretch] = []
     slow_step_count: int = 0
     slow_steps: list[SlowStep] = []
+    """The slow steps whose details were kept. `slow_step_count` can be higher."""
     hangs: list[Hang] = []
     captures: list[tuple[int, int]] = []
+    """The step at which each of the latest captures started, and the step at which it ended."""
     capture_sources: dict[int, str] = {}
+    """For each capture, by its first step, what asked for it."""
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
     world_size: Rank = 0
     step: _Count = 0
+    """The step that the rank was in when the record was written."""
     began_at: float = 0.0
     written_at: float = 0.0
     ended: str | None = None
-    """Why the rank stopped, once that is known."""
+    """Why the rank stopped, in words, once that is known."""
     ending: Ending | None = None
     failure: Failure | None = None
     spent: TimeSpent | None = None
     flush_seconds: float = 10.0
     """How often the record is brought up to date."""
     was_killed: bool = False
-    """It died without running its exit handlers."""
+    """The rank died without running its exit handlers."""
     got_sigterm: bool = False
-    """SIGTERM ended it. A launcher sends that to all other ranks once one has failed."""
+    """SIGTERM ended the rank. A launcher sends that to all other ranks once one has failed."""
     has_lost_a_peer: bool = False
-    """It stopped on an error that says so."""
+    """The rank stopped on an error which says that another rank is gone."""
     interlude_steps: dict[str, list[int]] = {}
-    """The latest steps with a checkpoint, and with validation."""
+    """The numbers of the latest steps with a checkpoint, and of those with validation."""
     busy_us: float = 0.0
     """The wall time of the counted steps. With several threads that step, it is less than their sum."""
     stalls: dict[str, Stall] = {}
+    """The slow steps by the function that was blamed, or under `GC_STALL` or `COMPILE_STALL`."""
     slowdowns: list[Slowdown] = []
     recent: list[RecentStep] = []
     incidents: list[Incident] = []
@@ -270,21 +320,22 @@ class MonitorRecord(msgspec.Struct, kw_only=True):
     gpu: GpuHealth | None = None
     core_use: CoreUse | None = None
     has_data_loader: bool | None = None
-    """False where `data` is only the time in `timed()`."""
+    """False where the `data` timer is only the time in `timed()`."""
     compiled: CompileHistory | None = None
     counted_until_step: _Count = 0
-    """Where a watcher that is started again goes on."""
+    """The step at which a watcher that is started again goes on counting."""
 
 
-_decode = msgspec.json.Decoder(MonitorRecord).decode
+_DECODER = msgspec.json.Decoder(MonitorRecord)
 
 
 def read_monitor_record(path: str) -> MonitorRecord:
     """Read a record of any version up to ours. Raises ProfilerError if it is damaged, or from a later release."""
     try:
-        stored = read_bytes(path, _MAX_BYTES)
-        record = _decode(stored)
+        stored = read_bytes(path, _MAX_RECORD_BYTES)
+        record = _DECODER.decode(stored)
         if record.format_version == 1:
+            # That module imports this one.
             from profiler.records.migrations import upgrade_monitor_record
 
             upgrade_monitor_record(record, stored, path)

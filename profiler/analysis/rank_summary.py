@@ -1,13 +1,17 @@
-"""
-What one rank's trace shows, as plain data. It is stored beside the trace, and is part of the JSON.
+"""What one rank's trace shows, as plain data. It is stored beside the trace, and is part of the JSON.
 
-What takes one device's memory, and what batch fits in it.
+Start at `RankSummary`, at the end of this file. A field that ends in `_us` is in microseconds, and a share is a number
+from 0 to 1. The host is the CPU's side of the job, and the device is its GPU or other accelerator. A self time leaves
+out the calls inside. `where` is a place in the code as a short text for people, and `location` is the same with its
+full path. causes.py lists the causes that a moment of a step can have.
 
-The part of a rank's summary that looks inside its computation. Times are means for one step.
+These classes are stored, printed as JSON and pickled by position. So their names, their module and the names and the
+order of their fields never change, and a new field goes at the end. A `Literal` is checked when a stored summary is
+read, so it keeps every value that a release has written.
 """
 
 import math
-from typing import Any
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,146 +20,33 @@ from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
 from profiler.records.capture_notes import CoreUse, Crowding, MaskCount
 from profiler.records.compile_history import CompileHistory
+from profiler.trace.classify import ServingStepKind
 
-# Workspaces do not grow evenly with the batch, and a caching allocator always has some blocks that it cannot use.
+# The share of the free memory that a larger batch may fill. Workspaces do not grow evenly with the batch, and a caching
+# allocator always has some blocks that it cannot use.
 USABLE_HOST_MEMORY = 0.97
 USABLE_DEVICE_MEMORY = 0.92
 
-
-class Rates(Struct):
-    source: str
-    """`data_sheet`, `architecture` for an estimate from the multiprocessors, `measured` or `best_seen`."""
-    flops_per_second: dict[str, float]
-    """For `fp32`, `tf32`, `16-bit` and `fp8`, as far as the device has them."""
-    bytes_per_second: float | None
-
-
-class OperatorLimit(Struct, gc=False):
-    """All calls of an operator with the same inputs."""
-
-    name: str
-    shapes: str
-    precision: str
-    step_us: float
-    flops: float
-    bytes: float
-    bound: str
-    """`compute` or `memory`."""
-    share_of_limit: float
-    """The time that it would take at the device's rates, over the time that it takes."""
-
-
-class Roofline(Struct):
-    rates: Rates
-    compute_bound_us: float
-    memory_bound_us: float
-    unjudged_us: float
-    """Kernels and operators that we do not know, or that have no shapes."""
-    least_us: float
-    """What the judged ones would take at the device's rates."""
-    model_flops: float | None
-    """Without recomputation. None unless the FLOPs of most matmuls are known."""
-    operators: list[OperatorLimit]
-    """The largest that were judged."""
-    unjudged: list[tuple[str, float]]
-    """And the largest that were not."""
-
-    @property
-    def judged_us(self) -> float:
-        return self.compute_bound_us + self.memory_bound_us
-
-
-class Saving(Struct):
-    fix: str
-    kept: dict[str, tuple[float, float, float]]
-    """For each cause that it shortens, the share that is left at worst, most likely and at best."""
-
-
-class Recomputation(Struct, gc=False):
-    activation_bytes: int | None
-    """An estimate of what keeping the recomputed activations would take."""
-    spare_bytes: int | None
-    repeated: float
-    """The share of it that is a layer's second recomputation."""
-
-
-class Decoding(Struct, gc=False):
-    """Matmuls in decoding that take as long as reading their weights does."""
-
-    batch: int
-    step_us: float
-    share_of_decoding: float
-    bytes_per_second: float
-    larger_batch: int
-    speed_up: tuple[float, float, float]
-    """Of tokens a second with that batch: at least, most likely and at most."""
-
-
-PARTS = ("weights", "gradients", "optimizer", "activations", "other")
-
-
-class Remedy(Struct):
-    fix: str
-    """`mixed_precision`, `checkpoint_modules`, `shard`, `smaller_optimizer_state` or `fused_optimizer`."""
-    saved_bytes: int
-    """Of the peak, at the present batch."""
-    modules: str | None = None
-    ranks: int | None = None
-
-
-class MemoryBudget(Struct, kw_only=True):
-    """The tensors on one device. The five parts add up to the peak. A figure that is not known is None."""
-
-    device: str
-    peak_bytes: int | None = None
-    weights_bytes: int | None = None
-    gradients_bytes: int | None = None
-    optimizer_bytes: int | None = None
-    activations_bytes: int | None = None
-    other_bytes: int | None = None
-    reused_bytes: int = 0
-    """More activations at the peak, in the room that gradients take later in the step."""
-    limit_bytes: int | None = None
-    outside_bytes: int = 0
-    """The part of the limit that tensors cannot have: the driver and other processes, or Python and its libraries."""
-    batch: int | None = None
-    largest_batch: int | None = None
-    largest_multiple: float | None = None
-    """Of the present batch."""
-    reserved_bytes: int | None = None
-    is_fragmented: bool = False
-    process_peak_bytes: int | None = None
-    """Since the process began. On the host it is the resident size, which has more than tensors."""
-    remedies: list[Remedy] = []
-    fullest_moments: list[tuple[int, int]] = []
-    """For each moment that is the peak at some batch: the bytes that do not grow with the batch, and those that do."""
-    timeline: list[tuple[float, list[int]]] = []
-    """The time, and the bytes of each part then."""
-
-    def with_limit(self, limit: int | None, outside: int) -> "MemoryBudget":
-        multiple = None
-        if limit and (growing := [pair for pair in self.fullest_moments if pair[1] > 0]):
-            usable = (limit - outside) * (USABLE_HOST_MEMORY if self.device == "cpu" else USABLE_DEVICE_MEMORY)
-            fits_at_all = all(fixed <= usable for fixed, _ in self.fullest_moments)
-            multiple = min((usable - fixed) / each for fixed, each in growing) if fits_at_all else 0.0
-            # What is running does fit.
-            multiple = (
-                max(multiple, 1.0) if (self.reserved_bytes or self.peak_bytes or 0) + outside <= limit else multiple
-            )
-        return replace(
-            self,
-            limit_bytes=limit,
-            outside_bytes=outside,
-            largest_multiple=multiple and math.floor(multiple * 100) / 100,
-            largest_batch=None if multiple is None or not self.batch else int(multiple * self.batch),
-        )
-
-
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
+"""The parts of a `Breakdown`, in the order of its fields."""
+
+MemoryPart = Literal["weights", "gradients", "optimizer", "activations", "other"]
+"""What a block of memory is for. `optimizer` is the optimizer's state."""
+PARTS: tuple[MemoryPart, ...] = get_args(MemoryPart)
+
+MemoryFix = Literal["mixed_precision", "checkpoint_modules", "shard", "smaller_optimizer_state", "fused_optimizer"]
+RatesSource = Literal["data_sheet", "architecture", "measured", "best_seen"]
+KernelKind = Literal["compute", "communication", "copy"]
+PythonRole = Literal["prepares", "beside"]
+LoaderTroubleKind = Literal["few_workers", "slow_sample", "epoch_start", "handing_over", "not_followed"]
+StepSource = Literal["optimizer", "repetition"]
+
+
+# Steps
 
 
 class Breakdown(Struct, gc=False):
-    """Where time went. The six parts add up to the whole."""
+    """Where the time of a step went, by phase. The six parts add up to the whole."""
 
     data_us: float = 0.0
     forward_us: float = 0.0
@@ -165,44 +56,77 @@ class Breakdown(Struct, gc=False):
     other_us: float = 0.0
 
     def of(self, phase: str) -> float:
+        """Return the microseconds in one of `PHASES`."""
         return float(getattr(self, f"{phase}_us"))
 
 
 class Step(Struct, gc=False):
+    """One step of the trace."""
+
     step: int
     duration_us: float
-    """Of the host's step mark. With a device, `breakdown` is the device's step, scaled to this."""
+    """The length of the host's step mark. On a GPU, `breakdown` is the GPU's step, scaled to this."""
     start_us: float
     complete: bool
     """False for a last step that the capture cut short. It is left out of averages."""
     breakdown: Breakdown
     gc_us: float = 0.0
+    """The time in Python's garbage collector."""
     wait_us: float | None = None
-    """The part of communication spent waiting for other ranks."""
-    kind: str | None = None
+    """The part of communication that was spent waiting for other ranks."""
+    kind: ServingStepKind | None = None
     """In a server, or where a step is one pass of `generate()`: `prefill`, `decode` or `mixed`."""
 
 
+class Generation(Struct):
+    """The calls of `generate()` in a trace. A figure is None where the trace has no such pass."""
+
+    prefills: int
+    """The passes that read a prompt."""
+    decodes: int
+    """The passes that follow those."""
+    tokens: int
+    """The tokens that were generated, for all sequences of a batch together."""
+    time_to_first_token_us: float | None
+    time_per_token_us: float | None
+    """The mean time in which decoding adds a token to each sequence."""
+    tokens_per_second: float
+    """The rate over prefill and decoding together."""
+    prefill_causes: dict[str, float]
+    """Each cause's share of the time in prefill."""
+    decode_causes: dict[str, float]
+    """Each cause's share of the time in decoding."""
+
+
+# Operators, kernels and collectives
+
+
 class Operator(Struct, gc=False):
+    """All calls of one operator or named range. The figures are for the whole trace, unless they begin with `step_`."""
+
     name: str
     count: int
     self_host_us: float
     total_host_us: float
     device_us: float
-    """Of everything launched by it or by the operators below it."""
+    """The time of everything that it, or an operator inside it, launched on the device."""
     self_device_us: float = 0.0
     is_range: bool = False
-    """A named range, such as a span, rather than an operator."""
+    """It is a named range, such as a span, rather than an operator."""
     flops: float | None = None
+    """The floating-point operations of all calls, where they can be counted from the shapes."""
     flops_per_second: float | None = None
     source: str | None = None
+    """The place in the code that has most of its time."""
     step_count: float = 0.0
-    """This and the next two are means for one complete step. The figures above are for the whole trace."""
+    """This and the next two are means for one complete step."""
     step_self_host_us: float = 0.0
     step_self_device_us: float = 0.0
 
 
 class OperatorShape(Struct, gc=False):
+    """All calls of one operator with the same input shapes. The fields mean what they do in `Operator`."""
+
     name: str
     shapes: str
     count: int
@@ -214,65 +138,83 @@ class OperatorShape(Struct, gc=False):
 
 
 class Launcher(Struct, gc=False):
+    """The launches of a kernel by one operator, over the whole trace."""
+
     operator: str | None
     """None where the trace does not tell."""
     count: int
     total_us: float
+    """The kernel's time in these launches."""
     source: str | None = None
-    """The place that has most of these launches' time."""
+    """The place in the code that has most of that time."""
 
 
 class Kernel(Struct, gc=False):
+    """All runs of one kernel or copy on the device, over the whole trace."""
+
     name: str
-    kind: str
+    kind: KernelKind
     count: int
     total_us: float
     max_us: float
+    """Its longest run."""
     operator: str | None
-    """The launcher with most of its time."""
+    """The operator that launched most of its time."""
     step_us: float = 0.0
-    """The mean for one complete step."""
+    """Its mean time in one complete step."""
     category: str = ""
     """What its name says that it does, such as `matmul` or `elementwise`."""
     shapes: str | None = None
-    """The inputs of the calls that have most of its time."""
+    """The input shapes of the calls that have most of its time."""
     in_graph: bool = False
+    """Most of its runs were replayed from a CUDA graph."""
     launchers: list[Launcher] = []
+    """The operators that launch it, those with most time first."""
     source: str | None = None
     """For a kernel of compiled code, the function that it was compiled from."""
 
 
 class Device(Struct, gc=False):
+    """How the device spent the whole trace. Streams run side by side, so the times can add up to more than the span."""
+
     kernel_count: int
     span_us: float
+    """The time from the start of its first work to the end of its last."""
     idle_us: float
+    """The part of the span in which nothing ran."""
     compute_us: float
     communication_us: float
     exposed_communication_us: float
+    """The part of communication that no computation hides."""
     copy_us: float
 
 
 class Collective(Struct, gc=False):
+    """One call of a collective, or one send or receive."""
+
     name: str
     group: str
+    """Its process group."""
     step: int | None
     start_us: float
     duration_us: float
     exposed_us: float
-    """The part that no computation hides. On a device, these add up to its `exposed_communication_us`."""
+    """The part that no computation hides. On a GPU, these add up to the device's `exposed_communication_us`."""
     bytes: int | None
     bytes_per_second: float | None
-    """Over the transfer where other ranks show how long that was, else over the whole duration."""
+    """The rate over the transfer where other ranks show how long that was, and otherwise over the whole duration."""
     wait_us: float | None = None
+    """The part of its duration in which it waited for other ranks to arrive."""
     transfer_us: float | None = None
+    """The part of its duration in which data moved."""
     members: str | None = None
     """The global ranks of its group, such as `0-3`, where the trace tells."""
     peer: int | None = None
-    """The global rank that a send goes to, or a receive comes from."""
+    """The global rank that a send goes to, or that a receive comes from."""
     bus_bytes_per_second: float | None = None
-    """As nccl-tests defines it, so that it can be set against the link's rate. Needs the transfer to be known."""
+    """The bus bandwidth as nccl-tests defines it, to set against the link's rate. It needs `transfer_us`."""
     is_input_size: bool = False
-    """`bytes` is this rank's input, where otherwise it is the larger of input and output."""
+    """`bytes` is this rank's input. Otherwise it is the larger of input and output."""
     last: tuple[int, int] | None = None
     """The rank that came to it last, and its index among that rank's collectives."""
     on_path_us: float | None = None
@@ -280,80 +222,61 @@ class Collective(Struct, gc=False):
 
     @property
     def held_up_us(self) -> float:
+        """The time for which the rank waits for this call."""
         return self.exposed_us if self.on_path_us is None else self.on_path_us
 
 
-class Holder(Struct, gc=False):
-    operator: str
-    bytes: int
-    module: str | None = None
-    where: str | None = None
-    part: str | None = None
-    """`weights`, `gradients`, `optimizer`, `activations` or `other`."""
-    location: Location | None = None
-
-
-class Memory(Struct):
-    device: str
-    peak_bytes: int
-    """On the host, what came before the capture is only counted if it is the model's or the optimizer's."""
-    peak_reserved_bytes: int
-    peak_at_us: float
-    peak_operator: str
-    holders: list[Holder]
-    """Who allocated what was alive at the peak."""
-    bytes_after_step: list[int]
-    timeline: list[tuple[float, int]]
-    kept: list[Holder] = []
-    """Who allocated what outlived its step and the next."""
+# The user's code
 
 
 class CodeTime(Struct, gc=False):
-    """A module, a source line or a function, over the whole trace."""
+    """The time of a module, a source line or a function, over the whole trace."""
 
     name: str
     count: int
-    """Calls of a module, samples of a line, or operators of a function."""
+    """The calls of a module, the samples of a line, or the operators of a function."""
     host_us: float
     device_us: float
     kind: str | None = None
-    """A module's class. Only a module has the times below, which add up to those above."""
+    """A module's class. Only a module has the six times below, which add up to the two above."""
     forward_host_us: float = 0.0
     backward_host_us: float = 0.0
     recompute_host_us: float = 0.0
+    """The forward pass that activation checkpointing runs again."""
     forward_device_us: float = 0.0
     backward_device_us: float = 0.0
     recompute_device_us: float = 0.0
     parent: str | None = None
     """The module that calls it most."""
     event: str | None = None
-    """Its name in the trace."""
+    """The name of its events in the trace."""
 
 
 class PythonCall(Struct, gc=False, array_like=True):
-    """All calls of a function below the same callers, over the whole trace."""
+    """All calls of a function below the same callers, over the whole trace. The JSON has it as a list of its fields."""
 
     caller: int
-    """Its index in the same list, which is lower. Else -1."""
+    """The caller's index in the same list, which is lower than this call's. It is -1 for an outermost call."""
     name: str
     time_us: float
 
 
 class Place(Struct):
-    """A function, a line of the loop or a range, with its time in one cause. Times are for one step."""
+    """A function, a line of the training loop or a named range, with its time in one cause. Times are for one step."""
 
     where: str
     """Its costliest line."""
     function: str
     time_us: float
     least_us: float
-    """In the step that has least of it."""
+    """Its time in the step that has least of it."""
     callers: list[str]
-    """Outermost first."""
+    """The lines that lead to it, outermost first."""
     lines: list[tuple[str, float]]
+    """Its costliest lines, each with its time."""
     samples: int
-    """0 where it was not found by sampling."""
-    role: str | None = None
+    """The stack samples that show it. It is 0 where the place was not found by sampling."""
+    role: PythonRole | None = None
     """For Python: `prepares` if it makes the batch, and `beside` if it runs between one step's work and the next's."""
     location: Location | None = None
 
@@ -365,14 +288,212 @@ class Place(Struct):
         if not where:
             return None
         return cls(
-            where, where, time_us=0.0, least_us=0.0, callers=callers or [], lines=[], samples=0, location=location
+            where=where,
+            function=where,
+            time_us=0.0,
+            least_us=0.0,
+            callers=callers or [],
+            lines=[],
+            samples=0,
+            location=location,
         )
 
 
-class LoaderTrouble(Struct, gc=False):
-    kind: str
-    """`few_workers`, `slow_sample`, `epoch_start`, `handing_over`, or `not_followed` if no worker answered."""
-    workers: int | None
+# Inside the computation. Times, FLOPs and bytes are means for one step.
+
+
+class Rates(Struct):
+    """The most that a device can compute, and move to and from its memory, in a second."""
+
+    source: RatesSource
+    """Where the rates come from: the device's `data_sheet`, an estimate from the `architecture` and the number of its
+    multiprocessors, a benchmark that has `measured` the CPU, or else the `best_seen` in this trace."""
+    flops_per_second: dict[str, float]
+    """The rates for `fp32`, `tf32`, `16-bit` and `fp8`, as far as the device has them."""
+    bytes_per_second: float | None
+
+
+class OperatorLimit(Struct, gc=False):
+    """How near to the device's limit an operator runs, over all of its calls with the same inputs."""
+
+    name: str
+    shapes: str
+    precision: str
+    """The kind of number that it computes in, such as `fp32` or `16-bit`."""
+    step_us: float
+    flops: float
+    bytes: float
+    """What it reads and writes."""
+    bound: Literal["compute", "memory"]
+    """Which of the device's rates limits it."""
+    share_of_limit: float
+    """The time that it would take at the device's rates, over the time that it takes."""
+
+
+class Roofline(Struct):
+    """A step's computation, set against what the device can do."""
+
+    rates: Rates
+    compute_bound_us: float
+    """The time of the operators that the rate of computing limits."""
+    memory_bound_us: float
+    """The time of the operators that the rate of memory limits."""
+    unjudged_us: float
+    """The time of the kernels and operators that we do not know, or that have no shapes."""
+    least_us: float
+    """What the judged ones would take at the device's rates."""
+    model_flops: float | None
+    """The model's FLOPs without recomputation. None unless the FLOPs of most matmuls are known."""
+    operators: list[OperatorLimit]
+    """The largest that were judged."""
+    unjudged: list[tuple[str, float]]
+    """The largest that were not judged, each with its time."""
+
+    @property
+    def judged_us(self) -> float:
+        return self.compute_bound_us + self.memory_bound_us
+
+
+class Recomputation(Struct, gc=False):
+    """What decides whether a job could do with less activation checkpointing."""
+
+    activation_bytes: int | None
+    """An estimate of what keeping the recomputed activations would take."""
+    spare_bytes: int | None
+    """The device's memory that the job leaves unused."""
+    repeated: float
+    """The share of the recomputation that is a layer's second."""
+
+
+class Decoding(Struct, gc=False):
+    """The matmuls in decoding that take as long as reading their weights does. A larger batch costs them little."""
+
+    batch: int
+    step_us: float
+    share_of_decoding: float
+    bytes_per_second: float
+    larger_batch: int
+    """The batch that `speed_up` is for."""
+    speed_up: tuple[float, float, float]
+    """How many times as many tokens a second that batch gives: at least, most likely and at most."""
+
+
+# Memory
+
+
+class Holder(Struct, gc=False):
+    """The memory that one operator has allocated at one place."""
+
+    operator: str
+    bytes: int
+    module: str | None = None
+    where: str | None = None
+    part: MemoryPart | None = None
+    """What the memory is for: `weights`, `gradients`, the state of the `optimizer`, `activations` or `other`."""
+    location: Location | None = None
+
+
+class Memory(Struct):
+    """The allocated memory of one device, or of the host, over the trace."""
+
+    device: str
+    peak_bytes: int
+    """On the host, what came before the capture is only counted if it is the model's or the optimizer's."""
+    peak_reserved_bytes: int
+    """The most that torch's allocator held, with its cache."""
+    peak_at_us: float
+    peak_operator: str
+    """What was running at the peak."""
+    holders: list[Holder]
+    """Who allocated what was alive at the peak."""
+    bytes_after_step: list[int]
+    """What was allocated at the end of each step."""
+    timeline: list[tuple[float, int]]
+    """Pairs of a time in microseconds and the bytes that were allocated then."""
+    kept: list[Holder] = []
+    """Who allocated what outlived its step and the next."""
+
+
+class Remedy(Struct):
+    """A change that would lower the peak of memory."""
+
+    fix: MemoryFix
+    saved_bytes: int
+    """How much lower the peak would be, at the present batch."""
+    modules: str | None = None
+    """For `checkpoint_modules`, which modules to checkpoint."""
+    ranks: int | None = None
+    """For `shard`, over how many ranks."""
+
+
+class MemoryBudget(Struct, kw_only=True):
+    """What takes one device's memory, and what batch fits in it.
+
+    The five parts, from `weights_bytes` to `other_bytes`, add up to the peak. A figure that is not known is None.
+    """
+
+    device: str
+    peak_bytes: int | None = None
+    weights_bytes: int | None = None
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activations_bytes: int | None = None
+    other_bytes: int | None = None
+    reused_bytes: int = 0
+    """More activations at the peak, in the room that gradients take later in the step."""
+    limit_bytes: int | None = None
+    """The device's memory, or this rank's part of the host's."""
+    outside_bytes: int = 0
+    """The part of the limit that tensors cannot have: the driver and other processes, or Python and its libraries."""
+    batch: int | None = None
+    """The present batch size."""
+    largest_batch: int | None = None
+    """The largest batch size that would fit."""
+    largest_multiple: float | None = None
+    """The same as a multiple of the present batch."""
+    reserved_bytes: int | None = None
+    """What torch's allocator holds, with its cache."""
+    is_fragmented: bool = False
+    """The allocator reserves much that it cannot use."""
+    process_peak_bytes: int | None = None
+    """The peak since the process began. On the host it is the resident size, which has more than tensors."""
+    remedies: list[Remedy] = []
+    fullest_moments: list[tuple[int, int]] = []
+    """For each moment that is the peak at some batch: the bytes that do not grow with the batch, and those that do."""
+    timeline: list[tuple[float, list[int]]] = []
+    """Pairs of a time in microseconds and the bytes of each of the five parts then."""
+
+    def with_limit(self, limit: int | None, outside: int) -> "MemoryBudget":
+        """Return a copy that has this limit, and the largest batch that fits in it."""
+        multiple = self._largest_multiple(limit, outside) if limit else None
+        largest_batch = None
+        if multiple is not None and self.batch:
+            largest_batch = int(multiple * self.batch)
+        if multiple:
+            # It is rounded down to two decimals, so that it never promises too much.
+            multiple = math.floor(multiple * 100) / 100
+        return replace(
+            self, limit_bytes=limit, outside_bytes=outside, largest_multiple=multiple, largest_batch=largest_batch
+        )
+
+    def _largest_multiple(self, limit: int, outside: int) -> float | None:
+        """Return how many times the present batch fits, or None if nothing is known to grow with the batch."""
+        growing_moments = [(fixed, growing) for fixed, growing in self.fullest_moments if growing > 0]
+        if not growing_moments:
+            return None
+        usable_share = USABLE_HOST_MEMORY if self.device == "cpu" else USABLE_DEVICE_MEMORY
+        usable = (limit - outside) * usable_share
+        multiple = 0.0
+        if all(fixed <= usable for fixed, _ in self.fullest_moments):
+            multiple = min((usable - fixed) / growing for fixed, growing in growing_moments)
+        # The batch that is running does fit, even if it takes more than the usable share.
+        in_use = self.reserved_bytes or self.peak_bytes or 0
+        if in_use + outside <= limit:
+            return max(multiple, 1.0)
+        return multiple
+
+
+# The evidence for findings
 
 
 class Event(Struct, gc=False):
@@ -382,78 +503,97 @@ class Event(Struct, gc=False):
     start_us: float
 
 
+class Saving(Struct):
+    """What one fix would leave of some wasteful computation."""
+
+    fix: str
+    """The fix's id, as in a finding."""
+    kept: dict[str, tuple[float, float, float]]
+    """For each cause that it shortens, the share that is left at worst, most likely and at best."""
+
+
 class Symptom(Struct):
-    """Time in one cause over the measured steps, hidden or not, with the name that has most of it."""
+    """The time in one cause over all measured steps, whether other work hides it or not."""
 
     time_us: float = 0.0
     count: int = 0
+    """How often it occurs."""
     culprit: str = ""
+    """The name, such as an operator's, that has most of the time."""
     kind: str | None = None
     """What is wrong with a kernel, such as `misaligned`. For Python, whether it is `inside` or `before` the culprit."""
     savings: list[Saving] = []
-    """For waste in the computation. The first fix is advised, and a second is the other way to go."""
+    """The fixes for waste in the computation. The first is advised, and a second is its alternative."""
     event: Event | None = None
     """The culprit's costliest call."""
 
 
+class LoaderTrouble(Struct, gc=False):
+    """Why a rank waits for a DataLoader that has workers."""
+
+    kind: LoaderTroubleKind
+    """There are too `few_workers`, one `slow_sample` holds the others up, the workers begin anew at an `epoch_start`,
+    or the time goes into `handing_over` the batch. It is `not_followed` if no worker answered."""
+    workers: int | None
+    """How many workers the DataLoader has."""
+
+
+class OptimizerCalls(Struct, gc=False):
+    """How an optimizer that is not fused does its step."""
+
+    name: str
+    tensors: int
+    """How many tensors it updates."""
+    operators_per_tensor: float
+    is_foreach: bool
+    """It uses the `foreach` operators, which take many tensors at once."""
+
+
 class Skeleton(Struct):
-    """A rank's complete steps as a chain of points. Work across ranks needs nothing more."""
+    """A rank's complete steps as a chain of points. Analysis across ranks needs nothing more.
+
+    `kinds`, the three lists and each list in `work_us` have one item for each point.
+    """
 
     kinds: str
     """One letter for each point: a step (b)egins or (e)nds, or the rank (a)rrives at or (n)eeds a collective."""
     refers_to: list[int]
-    """The step's number, or the index in `collectives`."""
+    """The step's number, or the index in the rank's `collectives`."""
     at_us: list[float]
     waited_us: list[float]
-    """At a point of need, how long the rank stood still for it."""
+    """Where the rank needs a collective, how long it stood still for it."""
     work_us: dict[str, list[float]]
-    """For each cause, the rest of the time since the point before."""
+    """For each cause, its part of the rest of the time since the point before."""
     issuing_us: float = 0.0
-    """With a device: the host's time for issuing a step's work, which no faster device could shorten."""
+    """On a GPU, the host's time for issuing a step's work, which no faster GPU could shorten."""
     hidden_us: dict[str, float] = {}
-    """With a device: the host's other time in a step, by cause, whether the device was busy meanwhile or not."""
+    """On a GPU, the host's other time in a step, by cause, whether the GPU was busy meanwhile or not."""
     events: dict[str, float] = {}
-    """For each cause, how many of a step's recorded events began in its time. Each made the step longer."""
+    """For each cause, how many of a step's recorded events began in its time. Recording each made the step longer."""
     is_from_totals: bool = False
     """Only the waits were stored point by point, so its `unknown` time is the rank's own work."""
 
 
-class OptimizerCalls(Struct, gc=False):
-    """An optimizer that is not fused."""
-
-    name: str
-    tensors: int
-    operators_per_tensor: float
-    is_foreach: bool
-
-
-class Generation(Struct):
-    """The calls of `generate()` in a trace. A figure is None where the trace has no such pass."""
-
-    prefills: int
-    decodes: int
-    tokens: int
-    """Of all sequences of a batch together."""
-    time_to_first_token_us: float | None
-    time_per_token_us: float | None
-    """The mean pass of decoding, which adds a token to each sequence."""
-    tokens_per_second: float
-    """Over prefill and decoding together."""
-    prefill_causes: dict[str, float]
-    """Shares of its time."""
-    decode_causes: dict[str, float]
+# The whole rank
 
 
 class RankSummary(Struct, kw_only=True):
+    """All that one rank's trace shows. profiler/records/ defines the classes that are not in this file."""
+
     rank: int | None
     """None if the trace names none."""
     trace: str
+    """The path of the trace's file."""
     host: str | None = None
     world_size: Rank | None = None
     selected_ranks: str | None = None
+    """The ranks that were to take part in the capture, such as `0-3`."""
     partial: str | None = None
+    """Why the capture ended early, if it did."""
     pause_ms: float | None = None
+    """For how many milliseconds the job stood still to end the capture."""
     options: dict[str, Any] = {}
+    """The options with which one of our own captures was recorded."""
     is_cut: bool = False
     """The file ends in the middle, so events are missing."""
     event_count: int = 0
@@ -464,65 +604,75 @@ class RankSummary(Struct, kw_only=True):
     clock_offset_us: float = 0.0
     """How far this rank's clock is ahead of the first rank's."""
     measured_steps: int = 1
-    """The complete steps. A trace without step marks counts as one."""
+    """How many steps are complete. A trace without step marks counts as one."""
     is_part_of_a_step: bool = False
     """The capture ended inside its first step. Figures for a step are then for the part that it has."""
     step_us: float = 0.0
     """The mean of the measured steps. So are `breakdown` and `wait_us`."""
     breakdown: Breakdown
     wait_us: float | None = None
+    """The part of communication that was spent waiting for other ranks."""
     own_step_us: float | None = None
-    """The mean step until its device work ends, where `step_us` is that of the host's marks."""
+    """The mean step until its work on the GPU ends, whereas `step_us` is that of the host's marks."""
     steps: list[Step] = []
     operators: list[Operator] = []
     shapes: list[OperatorShape] = []
+    """The largest operators by input shapes, where shapes were recorded."""
     kernels: list[Kernel] = []
     device: Device | None = None
+    """None if the trace has no work on a device."""
     collectives: list[Collective] = []
     memory: list[Memory] = []
+    """One for each device, where memory was recorded."""
     memory_budget: MemoryBudget | None = None
-    """Of the fullest accelerator, or else of the host."""
+    """That of the fullest accelerator, or else of the host."""
     other_memory_budgets: list[MemoryBudget] = []
     modules: list[CodeTime] = []
+    """The time of the model's modules."""
     sources: list[CodeTime] = []
+    """The time of source lines or functions."""
     python_calls: list[PythonCall] = []
-    """Of the thread that steps: from its stacks where they were recorded, and else from samples."""
+    """The call tree of the thread that steps: from its stacks where they were recorded, and otherwise from samples."""
     symptoms: dict[str, Symptom] = {}
+    """The evidence for findings, by cause."""
     skeleton: Skeleton | None = None
     device_name: str | None = None
     step_flops: float | None = None
+    """The floating-point operations in a mean step, as far as they can be counted."""
     is_compiled: bool = False
     """Some of its work comes from torch.compile."""
     groups: list[str] = []
     """The different sets of ranks that its process groups have, such as `0-3`."""
     unrecorded_step_us: float | None = None
-    """The pace of the steps just before the capture, or just after an early one."""
+    """The length of the steps just before the capture, or just after an early one."""
     unrecorded_wait_us: float | None = None
-    """The part of that spent waiting for a DataLoader."""
+    """The part of that which was spent waiting for a DataLoader."""
     core_use: CoreUse | None = None
     optimizer: OptimizerCalls | None = None
-    steps_from: str | None = None
-    """`optimizer` or `repetition`, where the trace has no usable step marks and its steps were found that way."""
+    steps_from: StepSource | None = None
+    """How steps were found in a trace with no usable step marks: from the `optimizer`, or by `repetition`."""
     starved_share: float | None = None
     """The part of the capture in which its thread was ready to run but had no core."""
     crowding: Crowding | None = None
     places: dict[str, list[Place]] = {}
-    """For each cause, largest first."""
+    """For each cause, the places in the code that have its time, largest first."""
     loader: LoaderTrouble | None = None
     run: str | None = None
-    """Of one of our own captures."""
+    """The name of the run, for one of our own captures."""
     worker: str | None = None
-    """Its name in the file that `tensorboard_trace_handler` wrote."""
+    """The worker's name in the name of a file that `tensorboard_trace_handler` wrote."""
     length_us: float = 0.0
+    """The time from the first event's start to the last event's end."""
     source: str | None = None
     """What asked for one of our own captures, such as `schedule`, `monitor` or `record`."""
     waits_for_requests: bool = False
     """It does not train, and nearly all of its `python` time is a wait on a socket or a queue."""
     generation: Generation | None = None
     causes_by_kind: dict[str, dict[str, float]] = {}
-    """For `prefill`, `decode` and `mixed` passes, their time in each cause, as a mean over all steps."""
+    """For `prefill`, `decode` and `mixed` passes, their microseconds in each cause, as a mean over all steps."""
     roofline: Roofline | None = None
     masks: list[MaskCount] = []
+    """How much of the batches is padding, as their attention masks show."""
     recomputation: Recomputation | None = None
     decoding: Decoding | None = None
     compiled: CompileHistory | None = None
@@ -530,4 +680,5 @@ class RankSummary(Struct, kw_only=True):
 
     @property
     def number(self) -> int:
+        """The rank, or 0 for a trace that names none."""
         return self.rank or 0

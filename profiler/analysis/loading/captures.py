@@ -1,9 +1,7 @@
-"""
-A capture whose files are still coming has no verdict yet: a rank that is missing would pass for slow transfer.
+"""Group traces into captures, choose the latest capture at a path, and hold back the verdict on an unfinished one.
 
-Choose the latest capture or monitored run at a path, by the times that they recorded.
-
-Group traces into captures by what they say: their run, rank, steps and time.
+Traces are grouped by what they say of themselves: their run, rank, steps and time. Their folders do not decide it,
+since some tools put several captures in one folder, and the ranks of one job may write to different ones.
 """
 
 import datetime
@@ -13,6 +11,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -28,206 +27,316 @@ from profiler.storage.discovery import TraceFolder, orphaned_summaries
 from profiler.storage.file_kinds import split_nsight_part
 from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, noted_run, rank_in_name
 
-_GROUPS_TRIED = 64
-_SUFFIXES = re.compile(r"(\.pt\.trace)?\.(json|sqlite3?)(\.\w+)?$")
+GROWING_SECONDS = 5
+"""For this long after a folder's last change, a file in it may still be growing."""
+PUBLISHING_SECONDS = 300
+"""For this long after a folder's last change, one of our workers may still be publishing to it."""
 
+_MAX_GROUPS_TRIED = 64
+"""A trace is tried against only this many of the latest groups, so that many captures take no quadratic time."""
+_MAX_UNIX_SECONDS = 1e10
+"""A trace's clock can say anything, so its time is cut to what `datetime` can show."""
+_TRACE_SUFFIXES = re.compile(r"(\.pt\.trace)?\.(json|sqlite3?)(\.\w+)?$")
 
-@dataclass
-class _Group:
-    folders: list[TraceFolder]
-    ranks: dict[int, RankSummary]
-    first: RankSummary
-    steps: set[int]
-
-    @property
-    def run(self) -> str | None:
-        """Ranks that call record() do not agree on a name, so their traces are joined like other tools'."""
-        return None if self.first.source == "record" else self.first.run
-
-    @property
-    def is_partial(self) -> bool:
-        return self.first.rank is not None and (self.first.world_size or 0) > len(self.ranks)
-
-    def may_join(self, other: "_Group") -> bool:
-        one, another = self.first, other.first
-        if one.rank is None or another.rank is None or not other.ranks.keys().isdisjoint(self.ranks):
-            return False
-        if (self.run, one.world_size) != (other.run, another.world_size):
-            return False
-        if self.run:
-            return one.options.get("start_step") == another.options.get("start_step")
-        return not (self.steps and other.steps) or not self.steps.isdisjoint(other.steps)
-
-    def is_at_once_with(self, other: "_Group") -> bool:
-        one, another = self.first, other.first
-        apart = (another.origin_ns - one.origin_ns) / 1e3
-        return bool(self.run) or -another.length_us <= apart <= one.length_us
-
-    def take(self, other: "_Group") -> None:
-        self.ranks |= other.ranks
-        self.folders += [folder for folder in other.folders if all(folder is not own for own in self.folders)]
-
-
-def captures_in(folders: list[TraceFolder], results: dict[str, Result]) -> Iterator[CaptureSummary]:
-    by_folder = [_groups_of(folder, results) for folder in folders]
-    # Ranks of one job may have written to different folders.
-    partial = [group for groups in by_folder for group in groups if group.is_partial]
-    taken = {id(group) for group in partial} - {id(group) for group in _joined_in_time(partial)}
-    for folder, groups in zip(folders, by_folder, strict=True):
-        unreadable = _unreadable(folder, results)
-        for group in groups:
-            if id(group) not in taken:
-                yield combine_ranks(printable(_name(group, len(groups))), list(group.ranks.values()), unreadable)
-                unreadable = []
-        if unreadable:
-            yield combine_ranks(printable(folder.name), [], unreadable)
-        yield from (summarise_snapshot(path, folder.name) for path in folder.snapshots)
-
-
-def _groups_of(folder: TraceFolder, results: dict[str, Result]) -> list[_Group]:
-    own = [results[path] for path in (*folder.traces, *orphaned_summaries(folder)) if path in results]
-    singles = []
-    for rank in (result for result in own if isinstance(result, RankSummary)):
-        if rank.rank is None and len(own) > 1:
-            rank = replace(rank, rank=rank_in_name(rank.trace))
-        singles.append(_Group([folder], {rank.number: rank}, rank, {step.step for step in rank.steps if step.complete}))
-    groups, kept = _joined_in_time(singles), []
-    # Hosts' clocks may disagree. Traces that nothing else claims belong together, unless one clock shows otherwise.
-    alike = defaultdict(list)
-    for group in groups:
-        alike[group.run, group.first.world_size, min(group.steps, default=None)].append(group)
-    for candidates in alike.values():
-        numbers = [number for group in candidates for number in group.ranks]
-        hosts = [host for group in candidates for host in {rank.host for rank in group.ranks.values()} if host]
-        is_unique = len(set(numbers)) == len(numbers) and len(set(hosts)) == len(hosts)
-        kept.append(candidates[0])
-        for group in candidates[1:]:
-            if is_unique and candidates[0].may_join(group):
-                candidates[0].take(group)
-            else:
-                kept.append(group)
-    return sorted(kept, key=lambda group: group.first.origin_ns)
-
-
-def _joined_in_time(groups: list[_Group]) -> list[_Group]:
-    joined: list[_Group] = []
-    for group in sorted(groups, key=lambda group: group.first.origin_ns):
-        fitting = [one for one in joined[-_GROUPS_TRIED:] if one.may_join(group) and one.is_at_once_with(group)]
-        if fitting:
-            fitting[-1].take(group)
-        else:
-            joined.append(group)
-    return joined
-
-
-def _name(group: _Group, count: int) -> str:
-    """It holds nothing that depends on the other captures, where a tool puts several in one folder."""
-    first, folder = group.first, group.folders[0].name
-    file = split_nsight_part(first.trace)[0]
-    if len(group.folders) > 1:
-        folder = os.path.commonpath([one.name for one in group.folders]) or f"{folder} and others"
-    if first.run and type(step := first.options.get("start_step")) is int:
-        own = CAPTURE_NAME.format(run=first.run, step=step)
-        return folder if os.path.basename(folder) in (own, os.path.basename(file)) else f"{folder}/{own}"
-    if os.path.basename(file) == folder:
-        return folder
-    steps = f", step{'s' * (len(group.steps) > 1)} {format_ranks(group.steps)}" * bool(group.steps)
-    if (first.rank is None and not first.run) or file != first.trace:
-        return f"{folder}/{_SUFFIXES.sub('', os.path.basename(file))}{steps * bool(first.worker)}"
-    if first.worker or count > 1:
-        began = datetime.datetime.fromtimestamp(min(max(first.origin_ns / 1e9, 0), 1e10), datetime.timezone.utc)
-        return f"{folder}{steps}, at {began:%Y-%m-%d %H:%M:%S}.{began.microsecond // 1000:03d} UTC"
-    return folder
-
-
-def _unreadable(folder: TraceFolder, results: dict[str, Result]) -> list[Unreadable]:
-    read = [path for path in (*folder.traces, *orphaned_summaries(folder)) if path in results]
-    published = {rank_in_name(trace) for trace in read}
-    advice = (
-        f"Its trace is not published. If the job has ended, run: profiler recover {shlex.quote(printable(folder.path))}"
-    )
-    return [result for path in read if isinstance(result := results[path], Unreadable)] + [
-        Unreadable(rank_in_name(manifest), printable(manifest), advice)
-        for manifest in folder.manifests
-        if rank_in_name(manifest) not in published
-    ]
+ResultKind = Literal["capture", "run"]
 
 
 @dataclass
 class Latest:
+    """The latest capture and the latest monitored run at a path."""
+
     path: str
     capture: CaptureSummary | None
     run: MonitoredRun | None
-    notes: dict[str, str] = field(default_factory=dict)
-    """For `capture` and `run`: which one was chosen, where there are several."""
-    outdated: dict[str, str] = field(default_factory=dict)
-    """For `capture` and `run`: that a later run has none."""
+    notes: dict[ResultKind, str] = field(default_factory=dict)
+    """For each kind of which the path holds several, a sentence that says which one was chosen."""
+    outdated: dict[ResultKind, str] = field(default_factory=dict)
+    """For each kind of which a later run has left none, a sentence that says so."""
     has_unreadable_files: bool = False
 
 
+def captures_in(folders: list[TraceFolder], results: dict[str, Result]) -> Iterator[CaptureSummary]:
+    """Yield the captures and the allocator snapshots in the folders. `results` has each trace's summary by its path."""
+    groups_by_folder = [_group_traces(folder, results) for folder in folders]
+    # Ranks of one job may have written to different folders.
+    partial = [group for groups in groups_by_folder for group in groups if group.is_partial]
+    absorbed_ids = {id(group) for group in partial} - {id(group) for group in _join_by_time(partial)}
+
+    for folder, groups in zip(folders, groups_by_folder, strict=True):
+        # A folder's unreadable traces are reported once, with its first capture.
+        unreadable = _unreadable_in(folder, results)
+        for group in groups:
+            if id(group) not in absorbed_ids:
+                name = printable(_capture_name(group, len(groups)))
+                yield combine_ranks(name, list(group.ranks.values()), unreadable)
+                unreadable = []
+        if unreadable:
+            yield combine_ranks(printable(folder.name), [], unreadable)
+        for path in folder.snapshots:
+            yield summarise_snapshot(path, folder.name)
+
+
 def latest_at(path: str, summary: Summary) -> Latest:
+    """Choose the latest capture and monitored run in the summary of a path, by the times that they recorded."""
     captures = [capture for capture in summary.captures if any(rank.event_count for rank in capture.ranks)]
     runs = [run for run in summary.runs if run.ranks]
-    latest = Latest(path, max(reversed(captures), key=_began_at, default=None), runs[-1] if runs else None)
-    latest.has_unreadable_files = bool(summary.warnings)
-    # When each run was first heard of. Without a monitor, that is its first capture.
-    starts: dict[str, float] = {}
-    for capture in sorted(captures, key=_began_at):
-        starts.setdefault(_run_of(capture), _began_at(capture))
-    starts |= {run.name: run.began_at for run in runs if run.began_at}
-    if noted := noted_run(file_systems.absolute(path)):
-        starts[noted.run] = noted.began_at
+    latest = Latest(
+        path=path,
+        capture=max(reversed(captures), key=_began_at, default=None),
+        run=runs[-1] if runs else None,
+        has_unreadable_files=bool(summary.warnings),
+    )
+    run_starts = _run_starts(path, captures, runs)
 
-    def describe(kind: str, noun: str, count: int, name: str, run: str, began_at: float) -> None:
-        when = f", from {utc_time(began_at)}" * bool(began_at)
+    def explain_choice(kind: ResultKind, noun: str, count: int, name: str, run_name: str, began_at: float) -> None:
+        chosen = f"{name}, from {utc_time(began_at)}" if began_at else name
         if count > 1:
-            latest.notes[kind] = f"{path} holds {count} {noun}s. Using the latest, {name}{when}."
-        last = max(starts, key=starts.__getitem__, default=run)
-        if began_at and last != run and starts[last] > began_at:
+            latest.notes[kind] = f"{path} holds {count} {noun}s. Using the latest, {chosen}."
+        last_run = max(run_starts, key=run_starts.__getitem__, default=run_name)
+        if began_at and last_run != run_name and run_starts[last_run] > began_at:
             latest.outdated[kind] = (
-                f"The latest run in {path}, {last} from {utc_time(starts[last])}, has left no {noun}. {name}{when} "
-                "is an earlier run's."
+                f"The latest run in {path}, {last_run} from {utc_time(run_starts[last_run])}, has left no {noun}. "
+                f"{chosen} is an earlier run's."
             )
 
-    if chosen := latest.capture:
-        describe("capture", "capture", len(captures), chosen.name, _run_of(chosen), _began_at(chosen))
+    if capture := latest.capture:
+        explain_choice("capture", "capture", len(captures), capture.name, _run_name(capture), _began_at(capture))
     if run := latest.run:
-        describe("run", "monitored run", len(runs), run.name, run.name, run.began_at)
+        explain_choice("run", "monitored run", len(runs), run.name, run.name, run.began_at)
     return latest
 
 
-def _began_at(capture: CaptureSummary) -> float:
-    return capture.ranks[0].origin_ns / 1e9
-
-
-def _run_of(capture: CaptureSummary) -> str:
-    return capture.ranks[0].run or capture.name
-
-
-# For how long after a folder's last change a file may be growing, and one of our workers may be publishing.
-GROWING_SECONDS, PUBLISHING_SECONDS = 5, 300
-
-
 def while_arriving(capture: CaptureSummary, quiet_seconds: float) -> CaptureSummary:
-    """The capture as it is, unless it looks unfinished and its folder has changed of late."""
-    coming: list[int | None] = []
-    if quiet_seconds < PUBLISHING_SECONDS:
-        coming += [bad.rank for bad in capture.unreadable if bad.trace.endswith(MANIFEST_SUFFIX)]
-        coming += capture.missing_ranks * any(rank.run for rank in capture.ranks)
-    if quiet_seconds < GROWING_SECONDS:
-        coming += [bad.rank for bad in capture.unreadable] + [rank.rank for rank in capture.ranks if rank.is_cut]
-    if not coming:
+    """Return the capture without its verdict if its files are still coming, and otherwise as it is.
+
+    A rank that is missing would pass for slow transfer. `quiet_seconds` is the time since the folder last changed.
+    """
+    awaited = _awaited_ranks(capture, quiet_seconds)
+    if not awaited:
         return capture
-    numbers = sorted({rank for rank in coming if rank is not None})
-    who = f"{ranks_label(numbers)} {'is' if len(numbers) == 1 else 'are'}" if numbers else "A trace is"
+    numbers = sorted({rank for rank in awaited if rank is not None})
+    if not numbers:
+        subject = "A trace is"
+    elif len(numbers) == 1:
+        subject = f"{ranks_label(numbers)} is"
+    else:
+        subject = f"{ranks_label(numbers)} are"
     return replace(
         capture,
-        verdict=f"{who} still being written. The answer follows when all traces are here.",
-        warnings=[f"{who} still being written."],
-        unreadable=[bad for bad in capture.unreadable if bad.rank not in coming],
+        verdict=f"{subject} still being written. The answer follows when all traces are here.",
+        warnings=[f"{subject} still being written."],
+        unreadable=[trace for trace in capture.unreadable if trace.rank not in awaited],
         findings=[],
         critical_path=[],
         notes=[],
         not_checked=[],
         best_step_us=None,
     )
+
+
+@dataclass
+class _Group:
+    """Traces that belong to one capture."""
+
+    folders: list[TraceFolder]
+    ranks: dict[int, RankSummary]
+    first: RankSummary
+    """The trace with which the group began. It stands for the group in all comparisons."""
+    steps: set[int]
+    """The numbers of that trace's complete steps."""
+
+    @property
+    def run(self) -> str | None:
+        """The run's name. Ranks that call record() do not agree on one, so their traces join like other tools'."""
+        return None if self.first.source == "record" else self.first.run
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the job has more ranks than the group."""
+        return self.first.rank is not None and (self.first.world_size or 0) > len(self.ranks)
+
+    def may_join(self, other: "_Group") -> bool:
+        """Return whether the two can be different ranks of one capture, going by all but their times."""
+        if self.first.rank is None or other.first.rank is None:
+            return False
+        if not other.ranks.keys().isdisjoint(self.ranks):
+            return False
+        if self.run != other.run or self.first.world_size != other.first.world_size:
+            return False
+        if self.run:
+            return self.first.options.get("start_step") == other.first.options.get("start_step")
+        if self.steps and other.steps:
+            return not self.steps.isdisjoint(other.steps)
+        return True
+
+    def overlaps_in_time(self, other: "_Group") -> bool:
+        # Our own captures name their run and first step, so their clocks need not agree.
+        if self.run:
+            return True
+        later_by_us = (other.first.origin_ns - self.first.origin_ns) / 1e3
+        return -other.first.length_us <= later_by_us <= self.first.length_us
+
+    def absorb(self, other: "_Group") -> None:
+        self.ranks |= other.ranks
+        known_ids = {id(folder) for folder in self.folders}
+        self.folders += [folder for folder in other.folders if id(folder) not in known_ids]
+
+
+def _paths_read(folder: TraceFolder, results: dict[str, Result]) -> list[str]:
+    """Return the folder's traces that have a result, and likewise its stored summaries whose traces are gone."""
+    return [path for path in (*folder.traces, *orphaned_summaries(folder)) if path in results]
+
+
+def _group_traces(folder: TraceFolder, results: dict[str, Result]) -> list[_Group]:
+    """Return a group for each capture in one folder, earliest first."""
+    paths = _paths_read(folder, results)
+    groups = []
+    for path in paths:
+        rank = results[path]
+        if not isinstance(rank, RankSummary):
+            continue
+        if rank.rank is None and len(paths) > 1:
+            rank = replace(rank, rank=rank_in_name(rank.trace))
+        steps = {step.step for step in rank.steps if step.complete}
+        groups.append(_Group(folders=[folder], ranks={rank.number: rank}, first=rank, steps=steps))
+    groups = _join_across_clocks(_join_by_time(groups))
+    return sorted(groups, key=lambda group: group.first.origin_ns)
+
+
+def _join_by_time(groups: list[_Group]) -> list[_Group]:
+    """Join the groups that were recorded at the same time. Returns those that no other has absorbed."""
+    joined: list[_Group] = []
+    for group in sorted(groups, key=lambda group: group.first.origin_ns):
+        for earlier in reversed(joined[-_MAX_GROUPS_TRIED:]):
+            if earlier.may_join(group) and earlier.overlaps_in_time(group):
+                earlier.absorb(group)
+                break
+        else:
+            joined.append(group)
+    return joined
+
+
+def _join_across_clocks(groups: list[_Group]) -> list[_Group]:
+    """Join the groups that only their times keep apart, since hosts' clocks may disagree.
+
+    That is not done where a rank occurs twice among them, or where two come from one host and so share a clock.
+    """
+    alike = defaultdict(list)
+    for group in groups:
+        alike[group.run, group.first.world_size, min(group.steps, default=None)].append(group)
+
+    joined = []
+    for candidates in alike.values():
+        is_unambiguous = _share_no_rank_or_host(candidates)
+        first, *others = candidates
+        joined.append(first)
+        for group in others:
+            if is_unambiguous and first.may_join(group):
+                first.absorb(group)
+            else:
+                joined.append(group)
+    return joined
+
+
+def _share_no_rank_or_host(groups: list[_Group]) -> bool:
+    numbers: list[int] = []
+    hosts: list[str] = []
+    for group in groups:
+        numbers.extend(group.ranks)
+        hosts.extend({rank.host for rank in group.ranks.values() if rank.host})
+    return len(set(numbers)) == len(numbers) and len(set(hosts)) == len(hosts)
+
+
+def _capture_name(group: _Group, captures_in_folder: int) -> str:
+    """Return a capture's name. Where a tool puts several in one folder, it holds nothing that depends on the others."""
+    first = group.first
+    folder = group.folders[0].name
+    if len(group.folders) > 1:
+        folder = os.path.commonpath([member.name for member in group.folders]) or f"{folder} and others"
+    file = split_nsight_part(first.trace)[0]
+    file_name = os.path.basename(file)
+
+    start_step = first.options.get("start_step")
+    if first.run and type(start_step) is int:
+        usual_name = CAPTURE_NAME.format(run=first.run, step=start_step)
+        if os.path.basename(folder) in (usual_name, file_name):
+            return folder
+        return f"{folder}/{usual_name}"
+    if file_name == folder:
+        return folder
+
+    stands_alone = first.rank is None and not first.run
+    is_nsight_part = file != first.trace
+    if stands_alone or is_nsight_part:
+        name = f"{folder}/{_TRACE_SUFFIXES.sub('', file_name)}"
+        return name + _steps_suffix(group.steps) if first.worker else name
+    if first.worker or captures_in_folder > 1:
+        return f"{folder}{_steps_suffix(group.steps)}, at {_time_to_the_millisecond(first.origin_ns)}"
+    return folder
+
+
+def _steps_suffix(steps: set[int]) -> str:
+    if not steps:
+        return ""
+    noun = "steps" if len(steps) > 1 else "step"
+    return f", {noun} {format_ranks(steps)}"
+
+
+def _time_to_the_millisecond(unix_ns: int) -> str:
+    seconds = min(max(unix_ns / 1e9, 0), _MAX_UNIX_SECONDS)
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    return f"{moment:%Y-%m-%d %H:%M:%S}.{moment.microsecond // 1000:03d} UTC"
+
+
+def _unreadable_in(folder: TraceFolder, results: dict[str, Result]) -> list[Unreadable]:
+    """Return the traces that could not be read, and then the ranks that have left a manifest but no trace."""
+    paths = _paths_read(folder, results)
+    unreadable = []
+    for path in paths:
+        result = results[path]
+        if isinstance(result, Unreadable):
+            unreadable.append(result)
+
+    published_ranks = {rank_in_name(path) for path in paths}
+    quoted_folder = shlex.quote(printable(folder.path))
+    advice = f"Its trace is not published. If the job has ended, run: profiler recover {quoted_folder}"
+    for manifest in folder.manifests:
+        rank = rank_in_name(manifest)
+        if rank not in published_ranks:
+            unreadable.append(Unreadable(rank, printable(manifest), advice))
+    return unreadable
+
+
+def _run_starts(path: str, captures: list[CaptureSummary], runs: list[MonitoredRun]) -> dict[str, float]:
+    """Return the Unix time at which each run was first heard of. Without a monitor, that is its first capture."""
+    starts: dict[str, float] = {}
+    for capture in sorted(captures, key=_began_at):
+        starts.setdefault(_run_name(capture), _began_at(capture))
+    for run in runs:
+        if run.began_at:
+            starts[run.name] = run.began_at
+    if noted := noted_run(file_systems.absolute(path)):
+        starts[noted.run] = noted.began_at
+    return starts
+
+
+def _began_at(capture: CaptureSummary) -> float:
+    return capture.ranks[0].origin_ns / 1e9
+
+
+def _run_name(capture: CaptureSummary) -> str:
+    return capture.ranks[0].run or capture.name
+
+
+def _awaited_ranks(capture: CaptureSummary, quiet_seconds: float) -> list[int | None]:
+    """Return the ranks whose traces may still be coming. None stands for a trace that names no rank."""
+    awaited: list[int | None] = []
+    if quiet_seconds < PUBLISHING_SECONDS:
+        awaited += [trace.rank for trace in capture.unreadable if trace.trace.endswith(MANIFEST_SUFFIX)]
+        is_our_capture = any(rank.run for rank in capture.ranks)
+        if is_our_capture:
+            awaited += capture.missing_ranks
+    if quiet_seconds < GROWING_SECONDS:
+        awaited += [trace.rank for trace in capture.unreadable]
+        awaited += [rank.rank for rank in capture.ranks if rank.is_cut]
+    return awaited

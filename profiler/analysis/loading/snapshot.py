@@ -1,15 +1,28 @@
-"""What held a device's memory at its peak, or when it ran out, from a snapshot of torch's allocator."""
+"""Find what held a GPU's memory at its peak, or when it ran out, from a snapshot of torch's allocator.
+
+A snapshot is what `torch.cuda.memory._dump_snapshot()` writes. Its segments are the state at the end, and its history
+has the actions that led up to that. A moment in the history is given as the number of actions that have happened.
+"""
 
 import os
 from collections import Counter
 from itertools import accumulate
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from profiler.analysis.loading.stored import unreadable
 from profiler.analysis.memory_notes import MemoryAtPeak, describe_snapshot
-from profiler.analysis.rank_summary import PARTS, Breakdown, Holder, Memory, MemoryBudget, Place, RankSummary
+from profiler.analysis.rank_summary import (
+    PARTS,
+    Breakdown,
+    Holder,
+    Memory,
+    MemoryBudget,
+    MemoryPart,
+    Place,
+    RankSummary,
+)
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.thresholds import UNUSED_RESERVE
 from profiler.common.errors import ProfilerError, describe
@@ -27,12 +40,21 @@ from profiler.storage.file_kinds import read_plain_data
 from profiler.storage.layout import rank_in_name
 
 MAX_ENTRIES = 20_000_000
-_HOLDERS, _TIMELINE_POINTS = 40, 400
+"""A snapshot with more actions and blocks is refused."""
+# These bound the size of the summary.
+_MAX_DEVICES = 64
+_MAX_HOLDERS = 40
+_TIMELINE_POINTS = 400
+
 _NO_STACK = "(no stack was recorded)"
-_RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_SIGN_OF_RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+"""For each action that changes the reserved memory, whether it adds its size or takes it away."""
+
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_FreeAction = Literal["free_requested", "free_completed"]
 
 
+# These structs declare what we read of a snapshot, under torch's names. Frames are only checked where they are used.
 class _Block(msgspec.Struct, gc=False):
     size: _Count
     state: str
@@ -55,164 +77,247 @@ class _Action(msgspec.Struct, gc=False):
     addr: int = 0
     time_us: _Count = 0
     device_free: _Count = 0
+    """For an `oom`, the bytes that the driver still had."""
     frames: Any = None
 
 
 class _Snapshot(msgspec.Struct):
     segments: list[_Segment]
     device_traces: list[list[_Action]] = []
+    """The history of each device."""
 
 
 def summarise_snapshot(path: str, folder: str) -> CaptureSummary:
-    name = printable(folder if os.path.basename(path) == folder else f"{folder}/{os.path.basename(path)}")
+    """Return a snapshot as a capture of one rank that has only memory. `folder` is the name of the folder it is in."""
+    file_name = os.path.basename(path)
+    name = printable(folder if file_name == folder else f"{folder}/{file_name}")
     try:
-        snapshot = _read(path)
+        snapshot = _read_snapshot(path)
     except (ProfilerError, OSError, MemoryError) as error:
-        bad = unreadable(path, f"{path}: {describe(error)}")
+        file = unreadable(path, f"{path}: {describe(error)}")
         return CaptureSummary(
-            name=name, verdict="The snapshot could not be read.", warnings=[bad.error], unreadable=[bad], ranks=[]
+            name=name, verdict="The snapshot could not be read.", warnings=[file.error], unreadable=[file], ranks=[]
         )
-    histories = dict(enumerate(snapshot.device_traces))
-    numbers = {segment.device for segment in snapshot.segments} | {at for at in histories if histories[at]}
-    devices = [
-        _device(number, [one for one in snapshot.segments if one.device == number], histories.get(number, []))
-        for number in sorted(numbers)[:64]
-    ]
-    devices.sort(key=lambda device: (device.failed_bytes is None, -device.allocated))
+
+    devices = _summarise_devices(snapshot)
     rank = RankSummary(rank=rank_in_name(path), trace=printable(path), breakdown=Breakdown())
+    if not devices:
+        rank.memory_budget = MemoryBudget(device="device 0")
+        return describe_snapshot(name, rank, None)
     rank.memory = [device.memory for device in devices]
-    rank.memory_budget, *rank.other_memory_budgets = [device.budget for device in devices] or [
-        MemoryBudget(device="device 0")
-    ]
-    return describe_snapshot(name, rank, devices[0] if devices else None)
+    rank.memory_budget = devices[0].budget
+    rank.other_memory_budgets = [device.budget for device in devices[1:]]
+    return describe_snapshot(name, rank, devices[0])
 
 
-def _read(path: str) -> _Snapshot:
+def _read_snapshot(path: str) -> _Snapshot:
     data = read_plain_data(path)
     try:
-        lists = [*data.get("device_traces", ()), *(segment.get("blocks", ()) for segment in data["segments"])]
-        if sum(map(len, lists)) > MAX_ENTRIES:
+        histories = list(data.get("device_traces", ()))
+        block_lists = [segment.get("blocks", ()) for segment in data["segments"]]
+        if sum(map(len, histories + block_lists)) > MAX_ENTRIES:
             raise ProfilerError(f"It has more than the limit of {MAX_ENTRIES:,} entries. Record with max_entries.")
         return msgspec.convert(data, _Snapshot, strict=False)
     except (msgspec.ValidationError, AttributeError, LookupError, TypeError, UnicodeError) as error:
         raise ProfilerError(f"It is no allocator snapshot ({error}). Give one from _dump_snapshot().") from None
 
 
-def _device(number: int, segments: list[_Segment], history: list[_Action]) -> MemoryAtPeak:
-    """The segments are the state at the end, and the history leads up to it."""
-    frees = "free_requested" if any(one.action == "free_requested" for one in history) else "free_completed"
-    allocated_now, reserved_now = (
-        sum(getattr(one, key) for one in segments) for key in ("allocated_size", "total_size")
-    )
-    allocated = _levels([one.size * {"alloc": 1, frees: -1}.get(one.action, 0) for one in history], allocated_now)
-    reserved = _levels([one.size * _RESERVES.get(one.action, 0) for one in history], reserved_now)
-    failures = [at for at, one in enumerate(history, 1) if one.action == "oom"]
-    moment = failures[-1] if failures else allocated.index(max(allocated))
-    holders, began = _holders(segments, history, moment, frees, allocated[moment]), history[0].time_us if history else 0
-    times = [0.0, *(float(max(one.time_us - began, 0) if began else at) for at, one in enumerate(history))]
-    points = sorted({*range(0, len(times), len(times) // _TIMELINE_POINTS + 1), moment}) if history else []
-    frames = history[moment - 1].frames if moment else None
-    lines, node = python_frames_in(frames), backward_node_in(frames)
+def _summarise_devices(snapshot: _Snapshot) -> list[MemoryAtPeak]:
+    """Return the devices that were used. Those that ran out of memory come first, and then the fullest."""
+    histories = {number: history for number, history in enumerate(snapshot.device_traces) if history}
+    numbers = {segment.device for segment in snapshot.segments} | set(histories)
+    devices = []
+    for number in sorted(numbers)[:_MAX_DEVICES]:
+        segments = [segment for segment in snapshot.segments if segment.device == number]
+        devices.append(_summarise_device(number, segments, histories.get(number, [])))
+    return sorted(devices, key=lambda device: (device.failed_bytes is None, -device.allocated))
+
+
+def _summarise_device(number: int, segments: list[_Segment], history: list[_Action]) -> MemoryAtPeak:
+    """Return one device's memory when it last ran out, or else at its peak."""
+    free_action = _free_action_in(history)
+    allocated_at_end = sum(segment.allocated_size for segment in segments)
+    reserved_at_end = sum(segment.total_size for segment in segments)
+    allocated = _bytes_at_each_moment(history, {"alloc": 1, free_action: -1}, allocated_at_end)
+    reserved = _bytes_at_each_moment(history, _SIGN_OF_RESERVING, reserved_at_end)
+
+    failure_moments = [moment for moment, action in enumerate(history, 1) if action.action == "oom"]
+    if failure_moments:
+        peak = failure_moments[-1]
+        failure = history[peak - 1]
+    else:
+        peak = allocated.index(max(allocated))
+        failure = None
+
+    frames = history[peak - 1].frames if peak else None
+    stack = python_frames_in(frames)
+    location = innermost_user_frame(stack) if stack else None
+    where = name_line(location) if location else backward_node_in(frames)
+
+    holders = _holders_at(peak, segments, history, free_action, allocated[peak])
+    times_us = _time_of_each_moment(history)
     memory = Memory(
         device=f"device {number}",
-        peak_bytes=allocated[moment],
+        peak_bytes=allocated[peak],
         peak_reserved_bytes=max(reserved),
-        peak_at_us=times[moment],
-        peak_operator=name_line(innermost_user_frame(lines)) if lines else node or _NO_STACK,
-        holders=holders[:_HOLDERS],
+        peak_at_us=times_us[peak],
+        peak_operator=where or _NO_STACK,
+        holders=holders[:_MAX_HOLDERS],
         bytes_after_step=[],
-        timeline=[(times[at], allocated[at]) for at in points],
+        timeline=[(times_us[moment], allocated[moment]) for moment in _timeline_moments(len(history), peak)],
     )
-    failure, unused = history[moment - 1] if failures else None, reserved[moment] - allocated[moment]
-    would_fit = failure and unused > 0 and unused + failure.device_free >= failure.size
-    is_fragmented = bool(would_fit) if failure else unused > UNUSED_RESERVE * reserved[moment]
-    budget = MemoryBudget(device=memory.device, peak_bytes=allocated[moment], reserved_bytes=reserved[moment])
+    budget = MemoryBudget(device=memory.device, peak_bytes=allocated[peak], reserved_bytes=reserved[peak])
     for part in PARTS:
-        setattr(budget, f"{part}_bytes", sum(one.bytes for one in holders if one.part == part) or None)
+        part_bytes = sum(holder.bytes for holder in holders if holder.part == part)
+        setattr(budget, f"{part}_bytes", part_bytes or None)
     return MemoryAtPeak(
         memory=memory,
         budget=budget,
-        allocated=allocated[moment],
-        reserved=reserved[moment],
+        allocated=allocated[peak],
+        reserved=reserved[peak],
         failed_bytes=failure.size if failure else None,
-        failed_at=Place.of_line(memory.peak_operator, innermost_user_frame(lines) if lines else None)
-        if failure and (lines or node)
-        else None,
-        is_fragmented=is_fragmented and not any(one.is_expandable for one in segments),
-        allocated_at_end=allocated_now,
-        reserved_at_end=reserved_now,
+        failed_at=Place.of_line(where, location) if failure else None,
+        is_fragmented=_is_fragmented(segments, allocated[peak], reserved[peak], failure),
+        allocated_at_end=allocated_at_end,
+        reserved_at_end=reserved_at_end,
         entries=len(history),
     )
 
 
-def _levels(changes: list[int], final: int) -> list[int]:
-    """Before the first change, and after each."""
-    return list(accumulate(changes, initial=max(final - sum(changes), 0)))
+def _free_action_in(history: list[_Action]) -> _FreeAction:
+    """Return the action that counts as freeing a block. A history can have both for each block."""
+    if any(action.action == "free_requested" for action in history):
+        return "free_requested"
+    return "free_completed"
 
 
-def _holders(segments: list[_Segment], history: list[_Action], moment: int, frees: str, total: int) -> list[Holder]:
+def _bytes_at_each_moment(history: list[_Action], sign_of_action: dict[str, int], bytes_at_end: int) -> list[int]:
+    """Return the bytes before the first action and after each. The history may begin late, so its end is the anchor."""
+    changes = [action.size * sign_of_action.get(action.action, 0) for action in history]
+    return list(accumulate(changes, initial=max(bytes_at_end - sum(changes), 0)))
+
+
+def _time_of_each_moment(history: list[_Action]) -> list[float]:
+    """Return the microseconds since the first action. In a history without times, an action's index stands in."""
+    began_us = history[0].time_us if history else 0
+    if not began_us:
+        return [0.0, *map(float, range(len(history)))]
+    return [0.0, *(float(max(action.time_us - began_us, 0)) for action in history)]
+
+
+def _timeline_moments(action_count: int, peak: int) -> list[int]:
+    """Return evenly spaced moments, with the peak among them."""
+    if not action_count:
+        return []
+    moment_count = action_count + 1
+    stride = moment_count // _TIMELINE_POINTS + 1
+    return sorted({*range(0, moment_count, stride), peak})
+
+
+def _is_fragmented(segments: list[_Segment], allocated: int, reserved: int, failure: _Action | None) -> bool:
+    """Return whether the unused reserve is large or, after a failure, whether the request would have fitted with it."""
+    if any(segment.is_expandable for segment in segments):
+        return False
+    unused = reserved - allocated
+    if failure:
+        return unused > 0 and unused + failure.device_free >= failure.size
+    return unused > UNUSED_RESERVE * reserved
+
+
+def _holders_at(
+    moment: int, segments: list[_Segment], history: list[_Action], free_action: _FreeAction, total_bytes: int
+) -> list[Holder]:
+    """Return who allocated what was alive at a moment, largest first. What is left of `total_bytes` is `other`."""
+    gradient_ids = _gradient_ids(history, free_action)
+    bytes_by_holder = Counter[tuple[str | None, str | None, MemoryPart]]()
+    bytes_by_function = Counter[tuple[str | None, str]]()
+    locations: dict[str | None, Location | None] = {}
+    for block in _alive_at(moment, segments, history, free_action):
+        stack = python_frames_in(block.frames)
+        node = backward_node_in(block.frames)
+        location = innermost_user_frame(stack) if stack else None
+        where = name_line(location) if location else None
+        function = stack[-1].function if stack else _NO_STACK
+        part: MemoryPart = "gradients" if id(block) in gradient_ids else _part_of(stack, node)
+        locations.setdefault(where, location)
+        bytes_by_holder[where, node, part] += block.size
+        bytes_by_function[where, function] += block.size
+    bytes_by_holder[None, None, "other"] += max(total_bytes - bytes_by_holder.total(), 0)
+
+    # Outside autograd, a line's operator is the innermost function that allocated most for it.
+    largest_function: dict[str | None, str] = {None: _NO_STACK}
+    for (where, function), _ in bytes_by_function.most_common():
+        largest_function.setdefault(where, function)
+
+    holders = []
+    for (where, node, part), size in bytes_by_holder.most_common():
+        if size:
+            operator = node or largest_function[where]
+            holders.append(Holder(operator, size, where=where, part=part, location=locations.get(where)))
+    return holders
+
+
+def _alive_at(
+    moment: int, segments: list[_Segment], history: list[_Action], free_action: _FreeAction
+) -> list[_Action | _Block]:
+    """Return the blocks that were allocated at a moment. One that the history allocated is given as that action."""
     alive: dict[int, _Action | _Block] = {}
     for segment in segments:
-        offsets = accumulate((block.size for block in segment.blocks), initial=segment.address)
-        for block, address in zip(segment.blocks, offsets, strict=False):
+        next_address = segment.address
+        for block in segment.blocks:
+            address = next_address if block.address is None else block.address
             if block.state == "active_allocated":
-                alive[address if block.address is None else block.address] = block
-    # Back to the start of the history, and then forward, so that each block has the stack that allocated it.
+                alive[address] = block
+            next_address += block.size
+    # Go back to the start of the history, and then forward, so that each block has the stack that allocated it.
     for action in reversed(history):
         if action.action == "alloc":
             alive.pop(action.addr, None)
-        elif action.action == frees:
-            alive[action.addr] = _Block(action.size, "")
+        elif action.action == free_action:
+            alive[action.addr] = _Block(action.size, state="")
     for action in history[:moment]:
         if action.action == "alloc":
             alive[action.addr] = action
-        elif action.action == frees:
+        elif action.action == free_action:
             alive.pop(action.addr, None)
-    gradients = _gradients(history, frees)
-    held, functions = Counter[tuple[str | None, str | None, str]](), Counter[tuple[str | None, str]]()
-    locations: dict[str | None, Location | None] = {}
-    for one in alive.values():
-        lines, node = python_frames_in(one.frames), backward_node_in(one.frames)
-        where = name_line(innermost_user_frame(lines)) if lines else None
-        locations.setdefault(where, innermost_user_frame(lines) if lines else None)
-        held[where, node, "gradients" if id(one) in gradients else _part(lines, node)] += one.size
-        functions[where, lines[-1].function if lines else _NO_STACK] += one.size
-    held[None, None, "other"] += max(total - held.total(), 0)
-    function = {None: _NO_STACK} | {where: name for (where, name), _ in reversed(functions.most_common())}
-    return [
-        Holder(node or function[where], count, None, where, part, locations.get(where))
-        for (where, node, part), count in held.most_common()
-        if count
-    ]
+    return list(alive.values())
 
 
-def _part(lines: Stack, node: str | None) -> str:
-    of_torch = {(path_in_torch(line.file), line.function) for line in lines}
-    files = {file for file, _ in of_torch}
+def _part_of(stack: Stack, node: str | None) -> MemoryPart:
+    """Return what a block is for, going by the Python stack and the autograd node that allocated it."""
     if node:
         return "gradients" if node == "AccumulateGrad" else "activations"
-    if any(file.startswith("optim/") and function == "_init_group" for file, function in of_torch):
+    torch_calls = {(path_in_torch(frame.file), frame.function) for frame in stack}
+    if any(file.startswith("optim/") and function == "_init_group" for file, function in torch_calls):
         return "optimizer"
-    if any(file.startswith("nn/modules/") and function in ("__init__", "_apply") for file, function in of_torch):
+    if any(file.startswith("nn/modules/") and function in ("__init__", "_apply") for file, function in torch_calls):
         return "weights"
-    is_forward = "nn/functional.py" in files or any(line.function in ("forward", "_call_impl") for line in lines)
-    return "activations" if is_forward and "/fsdp/" not in lines[-1].file else "other"
+    is_forward = any(
+        file == "nn/functional.py" or function in ("forward", "_call_impl") for file, function in torch_calls
+    )
+    if is_forward and "/fsdp/" not in stack[-1].file:
+        return "activations"
+    return "other"
 
 
-def _is_optimizers(file: str) -> bool:
-    return path_in_torch(file).startswith("optim/")
-
-
-def _gradients(history: list[_Action], frees: str) -> set[int]:
-    """The ids of the allocations that a backward pass made and left behind."""
-    found, of_pass = set[int](), dict[int, int]()
+def _gradient_ids(history: list[_Action], free_action: _FreeAction) -> set[int]:
+    """Return the `id()` of each allocation that a backward pass made and left behind."""
+    gradient_ids: set[int] = set()
+    open_pass: dict[int, int] = {}  # By address, what backward has allocated since the optimizer last did.
     for action in history:
-        if action.action == frees:
-            of_pass.pop(action.addr, None)
-        elif action.action == "alloc" and backward_node_in(action.frames):
-            of_pass[action.addr] = id(action)
-        elif action.action == "alloc" and any(_is_optimizers(line.file) for line in python_frames_in(action.frames)):
-            found.update(of_pass.values())
-            of_pass = {}
+        if action.action == free_action:
+            open_pass.pop(action.addr, None)
+        elif action.action == "alloc":
+            if backward_node_in(action.frames):
+                open_pass[action.addr] = id(action)
+            elif _is_in_optimizer(python_frames_in(action.frames)):
+                gradient_ids.update(open_pass.values())
+                open_pass = {}
     # Memory that ran out may have done so in the middle of a pass.
-    return found if any(action.action == "oom" for action in history) else found | set(of_pass.values())
+    if not any(action.action == "oom" for action in history):
+        gradient_ids.update(open_pass.values())
+    return gradient_ids
+
+
+def _is_in_optimizer(stack: Stack) -> bool:
+    return any(path_in_torch(frame.file).startswith("optim/") for frame in stack)

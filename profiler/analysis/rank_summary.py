@@ -668,7 +668,7 @@ class RankSummary(Struct, kw_only=True):
     waits_for_requests: bool = False
     """It does not train, and nearly all of its `python` time is a wait on a socket or a queue."""
     generation: Generation | None = None
-    causes_by_kind: dict[str, dict[str, float]] = {}
+    causes_by_kind: dict[ServingStepKind, dict[str, float]] = {}
     """For `prefill`, `decode` and `mixed` passes, their microseconds in each cause, as a mean over all steps."""
     roofline: Roofline | None = None
     masks: list[MaskCount] = []

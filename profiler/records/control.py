@@ -47,7 +47,7 @@ _MAX_STARTING_BYTES = 64 * 1024
 # A rank is silent once its status is older than this many of its intervals, and these seconds more.
 _MAX_MISSED_INTERVALS = 3
 _STATUS_SLACK_SECONDS = 4
-_EVERY_SECONDS = 2.0
+_STARTING_WRITE_SECONDS = 2.0
 """How often a process that is starting leaves word."""
 _STARTING_STALE_SECONDS = 15.0
 """Word that is this old is taken to be from a process that is gone."""
@@ -277,7 +277,7 @@ class StartingFile:
     def report(self, where: str | None) -> None:
         """Write where the process is, unless it has done so a moment ago."""
         now = time.monotonic()
-        if now - self._written_at < _EVERY_SECONDS:
+        if now - self._written_at < _STARTING_WRITE_SECONDS:
             return
         self._written_at = now
         with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from profiler.common.stacks import Location, Stack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records.attempt import Ending, Failure, Launch, Spent
 from profiler.records.compile_history import CompileHistory
-from profiler.records.control import Outcome, Plan
+from profiler.records.control import Outcome, Plan, StatusState
 from profiler.records.memory import HeldMemory
 from profiler.records.monitor_record import Call
 
@@ -145,7 +145,7 @@ class Compiled(_Tagged):
 class CaptureState(_Tagged):
     """What the rank's status says of its captures."""
 
-    state: str
+    state: StatusState
     """What `profiler status` shows as `capture`."""
     outcomes: dict[int, Outcome]
     """What became of the latest plans, by their numbers."""

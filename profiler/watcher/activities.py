@@ -15,6 +15,7 @@ from profiler.common.stacks import (
     path_in_torch,
     waits_for_requests,
 )
+from profiler.records.attempt import ActivityDetail, JobActivity
 
 # These are matched against a path inside torch.
 _PEER_WAIT_FILES = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed")
@@ -35,9 +36,9 @@ StackActivity = Literal["own", "compile", "checkpoint", "peers", "idle"]
 class Activity:
     """The key under which the wall clock adds time up. Its fields are those of `Spent`."""
 
-    activity: str
+    activity: JobActivity
     where: str | None = None
-    detail: str | None = None
+    detail: ActivityDetail | None = None
     location: Location | None = field(default=None, compare=False)
     """The first line that `where` names. It is no part of the key, so that no two parts of a record read the same."""
     is_before_line: bool = False

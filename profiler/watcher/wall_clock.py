@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from profiler.records.attempt import Spent, TimeSpent
+from profiler.records.attempt import ActivityDetail, JobActivity, Spent, TimeSpent
 from profiler.records.journal_notes import JobDescription
 from profiler.watcher.activities import Activity
 from profiler.watcher.samples import NamedStack
@@ -40,7 +40,7 @@ _MIN_SKIPPED_BATCHES = 16
 _TRAINING = Activity("training")
 _TimedKind = SpanKind | Literal["hang", "passes"]
 # A span that comes earlier here takes its time from the later ones.
-_ACTIVITY_OF_SPAN: dict[_TimedKind, str] = {
+_ACTIVITY_OF_SPAN: dict[_TimedKind, JobActivity] = {
     "hang": "stall",
     "save": "checkpoint",
     "validation": "evaluation",
@@ -371,7 +371,9 @@ def _is_in_any(sample: _Sample, spans: list[Span]) -> bool:
     return any(start_ns < sample.time_ns <= end_ns for start_ns, end_ns in spans)
 
 
-def _at_most_sampled_line(activity: str, samples: list[_Sample], detail: str | None = None) -> Activity:
+def _at_most_sampled_line(
+    activity: JobActivity, samples: list[_Sample], detail: ActivityDetail | None = None
+) -> Activity:
     """Return the activity at the line that has most of the samples' time, or at no line if there are no samples."""
     if not samples:
         return Activity(activity, None, detail)

@@ -22,6 +22,7 @@ from profiler.analysis.model.step_model import RankFacts, StepModel
 from profiler.analysis.rank_summary import Event, Place, Symptom
 from profiler.analysis.summary import Finding
 from profiler.common.units import counted
+from profiler.trace.classify import ServingStepKind
 
 _MAX_PLACES = 6
 """One cause gives at most this many findings, so that the answer stays short."""
@@ -131,7 +132,7 @@ class Cost(Problem):
         return finding
 
     @property
-    def _causes_by_kind(self) -> dict[str, dict[str, float]]:
+    def _causes_by_kind(self) -> dict[ServingStepKind, dict[str, float]]:
         """For prefill and for decoding, the time in each cause. It is empty for a job that does not generate."""
         return self.worst.trace.causes_by_kind if self.worst.trace else {}
 

@@ -13,6 +13,7 @@ from profiler.analysis.ids import FindingCause, FindingId
 from profiler.analysis.rank_summary import Event, Place, RankSummary
 from profiler.analysis.summary import Alternative, CaptureSummary, Finding, WallClock
 from profiler.records.monitor_record import MonitorRecord
+from profiler.trace.classify import ServingStepKind
 
 if TYPE_CHECKING:
     from profiler.analysis.model.step_model import StepModel
@@ -73,7 +74,7 @@ class Problem:
     """The late rank for which this problem is the reason."""
     alternative: tuple[Fix, Gain] | None = None
     """Another fix, in place of `fix`."""
-    during: str | None = None
+    during: ServingStepKind | None = None
     """`prefill` or `decode`, if nearly all of it lies there."""
 
     can_cost_more_than_its_time: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from profiler.analysis.findings.wording import Wording, sentences
 from profiler.analysis.rank_summary import Place
 from profiler.analysis.summary import WallClock
 from profiler.common.units import counted, seconds_text
-from profiler.records.attempt import Spent
+from profiler.records.attempt import JobActivity, Spent
 
 _MIN_STARTUP_SECONDS = 2.5
 """Of the job's own start-up, without imports. Building a small model and its optimizer takes less."""
@@ -43,7 +43,7 @@ CACHE_COMPILATION = define_fix(
 )
 CHECKPOINT_INTERVAL = define_fix("checkpoint_interval", "Save checkpoints, and resume from the latest.")
 
-ACTIVITY_NAMES = {
+ACTIVITY_NAMES: dict[JobActivity, str] = {
     "training": "steps that were kept",
     "startup": "start-up",
     "lost": "steps that were lost",

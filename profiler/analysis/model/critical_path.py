@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from profiler.analysis.causes import COLUMN, COLUMNS, on_path
+from profiler.analysis.causes import COLUMN, COLUMNS, PART_OF, Cause, on_path
 from profiler.analysis.model.graph import NEED, NO_LINK, TINY_US, Floats, Graph
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.rank_summary import Place
 from profiler.analysis.summary import PathPart
+from profiler.trace.classify import ServingStepKind
 
 _MIN_SHARE_OF_RANK = 0.02
 """A rank is only listed for a cause if it has this share of the time that the leading rank has in it."""
@@ -154,12 +155,12 @@ def _last_point(graph: Graph, rank: int) -> int:
     return int(graph.first[rank + 1]) - 1
 
 
-def _times_by_cause(model: StepModel, times_us: Floats) -> dict[str, _CauseTime]:
+def _times_by_cause(model: StepModel, times_us: Floats) -> dict[Cause, _CauseTime]:
     """Merge the model's finer causes into those that the path shows, and share each one's time among its places."""
     graph = model.graph
-    by_cause: dict[str, _CauseTime] = {}
+    by_cause: dict[Cause, _CauseTime] = {}
     for column, finer_cause in enumerate(COLUMNS):
-        cause_time = by_cause.setdefault(on_path(finer_cause), _CauseTime(np.zeros(graph.rank_count)))
+        cause_time = by_cause.setdefault(PART_OF.get(finer_cause, finer_cause), _CauseTime(np.zeros(graph.rank_count)))
         cause_time.by_rank += times_us[:, column]
         for rank in np.flatnonzero(times_us[:, column]).tolist():
             places = model.ranks[rank].places.get(finer_cause, [])
@@ -186,7 +187,7 @@ def _python_parts(model: StepModel, python_time: _CauseTime) -> list[PathPart]:
     return parts
 
 
-def _make_part(model: StepModel, cause: str, by_rank_us: Floats, place: Place | None) -> PathPart:
+def _make_part(model: StepModel, cause: Cause, by_rank_us: Floats, place: Place | None) -> PathPart:
     is_listed = by_rank_us >= _MIN_SHARE_OF_RANK * by_rank_us.max()
     return PathPart(
         cause=cause,
@@ -210,7 +211,7 @@ def _add_unrecorded_times(model: StepModel, parts: list[PathPart], recorded_us: 
         part.unrecorded_us = round(float(part.time_us * scale * cause_unrecorded_us / cause_recorded_us), 3)
 
 
-def _split_by_kind_of_pass(part: PathPart, causes_by_pass: dict[str, dict[str, float]]) -> list[PathPart]:
+def _split_by_kind_of_pass(part: PathPart, causes_by_pass: dict[ServingStepKind, dict[str, float]]) -> list[PathPart]:
     """Split a part between prefill and decoding, since they have different limits. Other jobs' parts stay whole."""
     time_by_pass = {}
     for kind, time_by_cause in causes_by_pass.items():

@@ -13,7 +13,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import structs
 
@@ -210,7 +210,7 @@ def facts_of_trace(rank: RankSummary) -> RankFacts:
 def loader_kind(rank: RankSummary) -> LoaderKind | None:
     """Return why the rank waits for data, or None if it does not wait or its trace does not say why."""
     if rank.loader:
-        return cast(LoaderKind, rank.loader.kind)
+        return rank.loader.kind
     data_wait = rank.symptoms.get("data_loading")
     if data_wait is None:
         return None

@@ -9,7 +9,7 @@ from profiler.analysis.rank.locator import NOWHERE, Locator
 from profiler.analysis.rank.operators import shape_text
 from profiler.analysis.rank.rank_trace import RankTrace, heaviest, pack_pairs, unpack_pair
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import Device, Kernel, Launcher
+from profiler.analysis.rank_summary import Device, Kernel, KernelKind, Launcher
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import EventTable
@@ -95,7 +95,7 @@ def summarise_kernels(trace: RankTrace, windows: StepWindows, locator: Locator) 
     kernels = []
     for index, name in enumerate(names.tolist()):
         if trace.is_device_copy[first_event[index]]:
-            kind = "copy"
+            kind: KernelKind = "copy"
         elif trace.is_device_communication[first_event[index]]:
             kind = "communication"
         else:

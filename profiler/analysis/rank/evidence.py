@@ -16,10 +16,10 @@ from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals, last_at_or_before
 from profiler.analysis.rank.locator import NOWHERE, Locator, StackSamples
 from profiler.analysis.rank.nesting import on_axis
-from profiler.analysis.rank.phases import Loops, PythonRole, optimizer_time, python_roles
+from profiler.analysis.rank.phases import Loops, optimizer_time, python_roles
 from profiler.analysis.rank.rank_trace import SMALL_WORK_NS, RankTrace, costliest_event
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import Event, LoaderTrouble, Place, Symptom
+from profiler.analysis.rank_summary import Event, LoaderTrouble, Place, PythonRole, Symptom
 from profiler.records.capture_notes import NO_STACK
 from profiler.trace import classify
 from profiler.trace.classify import Kind

@@ -15,6 +15,7 @@ from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
 from profiler.analysis.rank.steps import StepWindows
 from profiler.analysis.rank_summary import Generation
 from profiler.trace import classify
+from profiler.trace.classify import ServingStepKind
 from profiler.trace.table import Ints
 
 
@@ -23,9 +24,9 @@ class Passes(NamedTuple):
 
     generation: Generation | None
     """The figures of the calls of `generate()`, if the trace has any."""
-    step_kinds: list[str | None]
+    step_kinds: list[ServingStepKind | None]
     """The kind of each step that is one pass."""
-    time_by_kind: dict[str, Intervals]
+    time_by_kind: dict[ServingStepKind, Intervals]
 
 
 def find_passes(trace: RankTrace, windows: StepWindows, cause_times: dict[str, Intervals]) -> Passes:
@@ -65,7 +66,7 @@ def find_passes(trace: RankTrace, windows: StepWindows, cause_times: dict[str, I
 
 def causes_by_kind(
     passes: Passes, cause_times: dict[str, Intervals], windows: StepWindows
-) -> dict[str, dict[str, float]]:
+) -> dict[ServingStepKind, dict[str, float]]:
     """Return for each kind of pass its microseconds in each cause, as a mean over all measured steps."""
     by_kind = {}
     for kind, pass_time in passes.time_by_kind.items():
@@ -101,7 +102,7 @@ def _served_passes(windows: StepWindows) -> Passes:
     return Passes(None, windows.kinds, time_by_kind)
 
 
-def _step_kinds(windows: StepWindows, mark_times: Ints, call_starts: Ints) -> list[str | None]:
+def _step_kinds(windows: StepWindows, mark_times: Ints, call_starts: Ints) -> list[ServingStepKind | None]:
     """Return each step's kind if each step is one pass. A step that is a whole request has both kinds, so gets none."""
 
     def count_in_each_step(times: Ints) -> Ints:
@@ -109,7 +110,7 @@ def _step_kinds(windows: StepWindows, mark_times: Ints, call_starts: Ints) -> li
 
     mark_counts = count_in_each_step(mark_times)
     call_counts = count_in_each_step(call_starts)
-    kinds: list[str | None] = [None] * len(mark_counts)
+    kinds: list[ServingStepKind | None] = [None] * len(mark_counts)
     if len(mark_counts) < 2 or (mark_counts - call_counts).max() > 1:
         return kinds
     for step in range(len(kinds)):

@@ -22,7 +22,7 @@ from profiler.analysis.rank.nesting import Floats, on_axis
 from profiler.analysis.rank.phases import optimizer_time
 from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import PARTS, Holder, Memory, MemoryBudget, Remedy
+from profiler.analysis.rank_summary import PARTS, Holder, Memory, MemoryBudget, MemoryFix, Remedy
 from profiler.common.stacks import Location
 from profiler.records.memory import HeldMemory, Tensors
 from profiler.trace import classify
@@ -489,7 +489,9 @@ def _find_remedies(
     optimizer_temporaries = blocks.level(blocks.in_optimizer & (blocks.part == _OTHER))
     remedies = []
 
-    def consider(fix: str, new_total: Ints | Floats, modules: str | None = None, ranks: int | None = None) -> None:
+    def consider(
+        fix: MemoryFix, new_total: Ints | Floats, modules: str | None = None, ranks: int | None = None
+    ) -> None:
         saved = peak - np.max(new_total)
         if saved >= thresholds.MIN_GAIN * peak:
             remedies.append(Remedy(fix, int(saved), modules, ranks))

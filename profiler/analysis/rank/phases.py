@@ -5,7 +5,6 @@ small operators, and Python that prepares a batch are also told apart within the
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from profiler.analysis.rank.causes import Causes
 from profiler.analysis.rank.intervals import Intervals, has_any_between, last_at_or_before
 from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, SMALL_WORK_NS, RankTrace
 from profiler.analysis.rank.steps import StepWindows
-from profiler.analysis.rank_summary import Breakdown, OptimizerCalls, Step
+from profiler.analysis.rank_summary import Breakdown, OptimizerCalls, PythonRole, Step
 from profiler.trace import classify
-from profiler.trace.classify import Kind
+from profiler.trace.classify import Kind, ServingStepKind
 from profiler.trace.table import Ints
-
-PythonRole = Literal["prepares", "beside"]
 
 # Operators this close belong to one phase, with the Python between them.
 _PHASE_GAP_NS = 1_000_000
@@ -47,7 +44,7 @@ class Loops:
 
 
 def split_steps(
-    trace: RankTrace, windows: StepWindows, communication: Intervals, kinds: list[str | None]
+    trace: RankTrace, windows: StepWindows, communication: Intervals, kinds: list[ServingStepKind | None]
 ) -> list[Step]:
     """Return the steps with their time by phase. Each instant goes to the first phase that claims it."""
     start = windows.real_start

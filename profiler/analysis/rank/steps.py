@@ -4,18 +4,15 @@ The steps are the trace's step marks, or a server's ranges around each run of it
 found from the optimizer's steps or from work that repeats. Failing that, the whole trace counts as one step.
 """
 
-from typing import Literal
-
 import numpy as np
 
 from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
+from profiler.analysis.rank_summary import StepSource
 from profiler.analysis.thresholds import MIN_REPETITIONS
 from profiler.trace import classify
-from profiler.trace.classify import Kind
+from profiler.trace.classify import Kind, ServingStepKind
 from profiler.trace.table import MAX_TIME_NS, EventTable, Ints
-
-StepSource = Literal["optimizer", "repetition"]
 
 # A last step with no operator is a stub if it is shorter than this fraction of every other step.
 _STUB_FRACTION = 0.02
@@ -108,8 +105,8 @@ class StepWindows:
         self.end = edges[1:]
         self.numbers = list(range(len(edges) - 1))
 
-    def _serving_kinds(self, table: EventTable, serving_ranges: Ints) -> list[str | None]:
-        kinds: list[str | None] = [None] * len(self.start)
+    def _serving_kinds(self, table: EventTable, serving_ranges: Ints) -> list[ServingStepKind | None]:
+        kinds: list[ServingStepKind | None] = [None] * len(self.start)
         steps = np.searchsorted(self.start, table.start[serving_ranges], "right") - 1
         for step, row in zip(steps.tolist(), serving_ranges, strict=True):
             if step >= 0:

@@ -226,16 +226,16 @@ def build_timeline(table: EventTable) -> Timeline:
     position = np.full(len(table), -1)
     position[drawn] = np.arange(len(drawn))
 
-    activity = RankTrace(table)
+    trace = RankTrace(table)
     sampled = read_samples(table)
-    locator = Locator(activity, sampled)
+    locator = Locator(trace, sampled)
     columns = {
         "start": table.start[drawn],
         "duration": table.duration[drawn],
         "row": layout.row_of_event[drawn],
         "name": table.name[drawn],
         "shape": table.dims[drawn],
-        "source": _sources(activity, locator)[drawn],
+        "source": _sources(trace, locator)[drawn],
         "style": _styles(table)[drawn],
     }
     lines = _sampled_lines(sampled, locator, layout.next_row)
@@ -246,9 +246,9 @@ def build_timeline(table: EventTable) -> Timeline:
         columns = {key: np.append(values, lines[key]) for key, values in columns.items()}
 
     line_names = [spot.where for spot in locator.spots]
-    links = position[_launch_links(activity)]
+    links = position[_launch_links(trace)]
     path = {}
-    for lane, sets_pace in _path_by_lane(activity).items():
+    for lane, sets_pace in _path_by_lane(trace).items():
         if lane in layout.path_row_of_lane:
             path[layout.path_row_of_lane[lane]] = sets_pace
     return Timeline(
@@ -258,7 +258,7 @@ def build_timeline(table: EventTable) -> Timeline:
         sources=["", *line_names],
         columns=columns,
         links=links,
-        collectives=position[activity.collective_rows],
+        collectives=position[trace.collective_rows],
         path=path,
     )
 
@@ -320,18 +320,18 @@ def _contains(texts: Iterable[str], query: str) -> Mask:
     return np.array([bool(query) and query.lower() in text.lower() for text in texts], bool)
 
 
-def _path_by_lane(activity: RankTrace) -> dict[int, Intervals]:
+def _path_by_lane(trace: RankTrace) -> dict[int, Intervals]:
     """Return when each thread or stream sets the rank's pace. No two lanes do so at the same time."""
-    table = activity.table
-    windows = StepWindows(activity)
-    causes = find_causes(activity, windows, HostTime(activity, windows), works_alone=True)
+    table = trace.table
+    windows = StepWindows(trace)
+    causes = find_causes(trace, windows, HostTime(trace, windows), works_alone=True)
     unclaimed = Intervals.covering(windows.real_start, windows.real_end)
     # These events claim time for their lanes in this order, and each only within the time beside it.
     claims = (
-        (activity.device_rows[activity.is_device_compute], causes.of("compute")),
-        (activity.collective_rows, causes.of("communication")),
-        (activity.device_rows[activity.is_device_copy], causes.of("copies")),
-        (activity.host.rows[activity.host_named(classify.is_autograd_node)], unclaimed),
+        (trace.device_rows[trace.is_device_compute], causes.of("compute")),
+        (trace.collective_rows, causes.of("communication")),
+        (trace.device_rows[trace.is_device_copy], causes.of("copies")),
+        (trace.host.rows[trace.host_named(classify.is_autograd_node)], unclaimed),
     )
     by_lane: dict[int, Intervals] = {}
     for events, claimable in claims:
@@ -343,7 +343,7 @@ def _path_by_lane(activity: RankTrace) -> dict[int, Intervals]:
 
     # The rest belongs to the thread that marks the steps, or else to one of the program's threads, or else to any lane.
     step_lanes = table.lane[table.of_kind(Kind.STEP)]
-    program_lanes = table.lane[activity.host.rows[activity.on_program_thread]]
+    program_lanes = table.lane[trace.host.rows[trace.on_program_thread]]
     for lanes in (step_lanes, program_lanes, table.lane):
         if len(lanes):
             main_lane = int(lanes[0])
@@ -352,22 +352,22 @@ def _path_by_lane(activity: RankTrace) -> dict[int, Intervals]:
     return by_lane
 
 
-def _launch_links(activity: RankTrace) -> Ints:
+def _launch_links(trace: RankTrace) -> Ints:
     """Return what `Timeline.links` holds, as indexes into the table."""
-    has_launch = activity.launch >= 0
-    launches = activity.launch[has_launch]
-    operators = activity.launching_operator[has_launch]
+    has_launch = trace.launch >= 0
+    launches = trace.launch[has_launch]
+    operators = trace.launching_operator[has_launch]
     operators_or_launches = np.where(operators >= 0, operators, launches)
-    host_rows = activity.host.rows
-    return np.stack([activity.device_rows[has_launch], host_rows[launches], host_rows[operators_or_launches]], 1)
+    host_rows = trace.host.rows
+    return np.stack([trace.device_rows[has_launch], host_rows[launches], host_rows[operators_or_launches]], 1)
 
 
-def _sources(activity: RankTrace, locator: Locator) -> Ints:
+def _sources(trace: RankTrace, locator: Locator) -> Ints:
     """Return each event's index into `Timeline.sources`, which is 1 more than that of its line in the locator.
 
     The line is where the event's outermost operator was called, or for a GPU event where it was launched.
     """
-    host = activity.host
+    host = trace.host
     outermost = host.outermost(host.kind == Kind.OPERATOR)
     is_outermost = np.zeros(len(host), bool)
     is_outermost[outermost] = True
@@ -375,9 +375,9 @@ def _sources(activity: RankTrace, locator: Locator) -> Ints:
     source_of_node = np.zeros(len(host) + 1, np.int32)
     source_of_node[outermost] = locator.of_calls(outermost) + 1
 
-    sources = np.zeros(len(activity.table), np.int32)
+    sources = np.zeros(len(trace.table), np.int32)
     sources[host.rows] = source_of_node[host.nearest(np.arange(len(host)), is_outermost)]
-    sources[activity.device_rows] = locator.of_launches() + 1
+    sources[trace.device_rows] = locator.of_launches() + 1
     return sources
 
 

@@ -1,137 +1,217 @@
-"""What a capture or a monitored run is compared by. All times are for one step on one rank."""
+"""The figures by which a capture or a monitored run is compared with another. Times are for one step on one rank."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean, median
+from typing import NamedTuple
 
 from profiler.analysis.causes import on_path
 from profiler.analysis.rank_summary import PHASES, RankSummary
-from profiler.analysis.summary import CaptureSummary, MonitoredRun
+from profiler.analysis.summary import CaptureSummary, MonitoredRank, MonitoredRun
+from profiler.records.monitor_record import Stretch
 
-# A run's first steps are start-up, and the two after a capture hold its export.
-_FIRST_STEPS, _STEPS_AFTER_CAPTURE = 10, 2
+_STARTUP_STEPS = 10
+"""A run's first steps are start-up, so they are not compared."""
+_STEPS_AFTER_CAPTURE = 2
+"""The steps after a capture hold its export, so they are not compared either."""
+
+TimeByName = dict[str, float]
 
 
-@dataclass
+class PlaceTime(NamedTuple):
+    """The time that one function has in one cause."""
+
+    cause: str
+    """The cause as the critical path names it."""
+    where: str
+    """The function's costliest line."""
+    time_us: float
+
+
+@dataclass(kw_only=True)
 class Side:
+    """One of the two things that a diff compares. Of the tables, a monitored run has only the phases."""
+
     name: str
     steps: dict[int, float]
-    """By number. For a long run, each is the mean of a stretch that begins there."""
-    times: dict[str, dict[str, float]]
-    """For each table of a diff, by name."""
-    wheres: dict[str, str] = field(default_factory=dict)
-    """The line of each place."""
-    starved_share: float | None = None
-    ranks: list[int] = field(default_factory=list)
-    step_count: int = 0
-    missing_ranks: list[int] = field(default_factory=list)
-    work: dict[object, float] = field(default_factory=dict)
+    """The time of each step, by its number. In a long run, each is the mean of a stretch that begins there."""
+    step_count: int
+    ranks: list[int]
+    missing_ranks: list[int]
+    work: dict[Hashable, float]
     """Times by what tells a piece of work from another, such as an operator with its number of calls and its shapes."""
+    phases: TimeByName
+    causes: TimeByName = field(default_factory=dict)
+    places: dict[str, PlaceTime] = field(default_factory=dict)
+    """By the name that the diff shows for each."""
+    operators: TimeByName = field(default_factory=dict)
+    kernels: TimeByName = field(default_factory=dict)
+    starved_share: float | None = None
+    """The part of the time in which the job was ready to run but had no core. Only our own captures have it."""
+
+    @property
+    def place_times(self) -> TimeByName:
+        return {name: place.time_us for name, place in self.places.items()}
 
 
 def side_of_capture(capture: CaptureSummary) -> Side:
     causes: defaultdict[str, float] = defaultdict(float)
     for part in capture.critical_path:
         causes[part.cause] += part.time_us
-    # Edits move lines, so places are told apart by their functions. A wait for another rank is no cause.
-    places, wheres = dict[str, float](), dict[str, str]()
-    for rank in capture.ranks:
-        for cause, found in rank.places.items():
-            for place in found if cause != "communication" else ():
-                name = f"{on_path(cause)} at {place.function}"
-                if place.time_us > places.get(name, 0):
-                    places[name], wheres[name] = place.time_us, place.where
-    times = {
-        "causes": dict(causes),
-        "places": places,
-        "phases": _mean_by_name(capture, lambda rank: [(phase, rank.breakdown.of(phase)) for phase in PHASES]),
-        "operators": _mean_by_name(capture, lambda rank: [(one.name, one.step_self_host_us) for one in rank.operators]),
-        "kernels": _mean_by_name(capture, lambda rank: [(one.name, one.step_us) for one in rank.kernels]),
+    steps = _mean_steps(capture)
+    starved_shares = [rank.starved_share or 0 for rank in capture.ranks if rank.run]
+    unreadable_ranks = [trace.rank for trace in capture.unreadable if trace.rank is not None]
+    return Side(
+        name=capture.name,
+        steps=steps,
+        step_count=len(steps),
+        ranks=[rank.number for rank in capture.ranks],
+        missing_ranks=sorted({*capture.missing_ranks, *unreadable_ranks}),
+        work=_pieces_of_work(capture),
+        phases=_mean_over_ranks(capture, _phase_times),
+        causes=dict(causes),
+        places=_places(capture),
+        operators=_mean_over_ranks(capture, _operator_times),
+        kernels=_mean_over_ranks(capture, _kernel_times),
+        starved_share=median(starved_shares) if starved_shares else None,
+    )
+
+
+def side_of_run(run: MonitoredRun) -> Side:
+    timers = _timers_per_step(run)
+    stretches = _undisturbed_stretches(max(run.ranks, key=lambda rank: len(rank.stretches)))
+
+    # The monitor cannot see whether a phase does the same work in two runs, so all but the waits are taken to.
+    work: dict[Hashable, float] = {
+        phase: timers[phase] for phase in ("forward", "backward", "optimizer") if phase in timers
     }
-    by_step = defaultdict(list)
-    for rank in capture.ranks:
-        for number, time in step_lengths(rank).items():
-            by_step[number].append(time)
-    steps = {number: fmean(by_step[number]) for number in sorted(by_step)}
-    starved = [rank.starved_share or 0 for rank in capture.ranks if rank.run]
-    numbers = [rank.number for rank in capture.ranks]
-    missing = sorted({*capture.missing_ranks, *(bad.rank for bad in capture.unreadable if bad.rank is not None)})
-    starved_share = median(starved) if starved else None
-    return Side(capture.name, steps, times, wheres, starved_share, numbers, len(steps), missing, _work(capture))
+    if not work:
+        step_us = fmean(stretch.total_us / stretch.steps for stretch in stretches) if stretches else 0
+        work = {"step": step_us - timers.get("data", 0)}
+
+    return Side(
+        name=run.name,
+        steps={stretch.first_step: stretch.total_us / stretch.steps for stretch in stretches},
+        step_count=sum(stretch.steps for stretch in stretches),
+        ranks=[rank.rank for rank in run.ranks],
+        missing_ranks=run.missing_ranks,
+        work=work,
+        phases=timers,
+    )
 
 
-def _work(capture: CaptureSummary) -> dict[object, float]:
-    work: defaultdict[object, float] = defaultdict(float)
+def step_spans(rank: RankSummary) -> dict[int, tuple[float, float]]:
+    """Return when each complete step begins and ends, with its device work."""
+    skeleton = rank.skeleton
+    if not skeleton or not rank.steps:
+        return {step.step: (step.start_us, step.start_us + step.duration_us) for step in rank.steps if step.complete}
+    points = list(zip(skeleton.kinds, skeleton.refers_to, skeleton.at_us, strict=True))
+    starts_us = {step: time_us for kind, step, time_us in points if kind == "b"}
+    ends_us = {step: time_us for kind, step, time_us in points if kind == "e"}
+    return {step: (starts_us[step], end_us) for step, end_us in ends_us.items()}
+
+
+def step_lengths(rank: RankSummary) -> dict[int, float]:
+    """Return the length of each complete step. A trace without step marks counts as one step."""
+    lengths = {step: end_us - start_us for step, (start_us, end_us) in step_spans(rank).items()}
+    return lengths or {0: rank.own_step_us or rank.step_us}
+
+
+def shares_of_step_kinds(capture: CaptureSummary) -> dict[str | None, float]:
+    """Return the share of the steps that is of each kind, such as `prefill` or `decode`."""
+    counts = Counter(step.kind for step in capture.ranks[0].steps if step.complete)
+    return {kind: count / counts.total() for kind, count in counts.items()}
+
+
+def _mean_steps(capture: CaptureSummary) -> dict[int, float]:
+    """Return each step's length as a mean over the ranks, in the order of the steps."""
+    lengths = defaultdict(list)
     for rank in capture.ranks:
-        shapes = defaultdict(set)
-        for one in rank.shapes:
-            shapes[one.name].add(one.shapes)
+        for step, length_us in step_lengths(rank).items():
+            lengths[step].append(length_us)
+    return {step: fmean(lengths[step]) for step in sorted(lengths)}
+
+
+def _places(capture: CaptureSummary) -> dict[str, PlaceTime]:
+    """Return each place as it is on the rank where it takes longest."""
+    longest: dict[str, PlaceTime] = {}
+    for rank in capture.ranks:
+        for fine_cause, places in rank.places.items():
+            if fine_cause == "communication":
+                continue  # A wait for another rank is not the cause of a change.
+            cause = on_path(fine_cause)
+            for place in places:
+                # Edits move lines, so places are told apart by their functions.
+                name = f"{cause} at {place.function}"
+                longest_us = longest[name].time_us if name in longest else 0
+                if place.time_us > longest_us:
+                    longest[name] = PlaceTime(cause, place.where, place.time_us)
+    return longest
+
+
+def _pieces_of_work(capture: CaptureSummary) -> dict[Hashable, float]:
+    work: defaultdict[Hashable, float] = defaultdict(float)
+    for rank in capture.ranks:
+        shapes_of_operator = defaultdict(set)
+        for calls in rank.shapes:
+            shapes_of_operator[calls.name].add(calls.shapes)
         for operator in rank.operators:
             if operator.name.startswith("aten::") and not operator.is_range:
-                work[operator.name, operator.step_count, frozenset(shapes[operator.name])] += operator.step_self_host_us
+                shapes = frozenset(shapes_of_operator[operator.name])
+                work[operator.name, operator.step_count, shapes] += operator.step_self_host_us
         for kernel in rank.kernels:
             if kernel.kind != "communication":
                 work[kernel.name, kernel.shapes] += kernel.step_us
     return dict(work)
 
 
-def step_spans(rank: RankSummary) -> dict[int, tuple[float, float]]:
-    """When each complete step begins and ends, with its device work."""
-    if rank.skeleton and rank.steps:
-        points = list(zip(rank.skeleton.kinds, rank.skeleton.refers_to, rank.skeleton.at_us, strict=True))
-        begins = {number: at for kind, number, at in points if kind == "b"}
-        return {number: (begins[number], at) for kind, number, at in points if kind == "e"}
-    return {step.step: (step.start_us, step.start_us + step.duration_us) for step in rank.steps if step.complete}
-
-
-def step_lengths(rank: RankSummary) -> dict[int, float]:
-    """A trace without marks is one step."""
-    lengths = {number: end - start for number, (start, end) in step_spans(rank).items()}
-    return lengths or {0: rank.own_step_us or rank.step_us}
-
-
-def side_of_run(run: MonitoredRun) -> Side:
-    timers: defaultdict[str, float] = defaultdict(float)
-    for rank in run.ranks:
-        steps = max((timer.count for timer in rank.timers if timer.name == "step"), default=0)
-        for timer in rank.timers if steps else ():
-            if timer.name != "step":
-                timers[timer.name] += timer.mean_us * timer.count / steps / len(run.ranks)
-    rank = max(run.ranks, key=lambda rank: len(rank.stretches))
-    left_out = [(start - 1, end + _STEPS_AFTER_CAPTURE) for start, end in rank.captures]
-    left_out += [(first.first_step, first.first_step + _FIRST_STEPS) for first in rank.stretches[:1]]
-    kept = [
-        one
-        for one in rank.stretches
-        if one.steps and not any(one.first_step < end and start < one.first_step + one.steps for start, end in left_out)
-    ]
-    # The monitor cannot see whether a phase does the same work, so all but the waits are taken to.
-    step_us = fmean(one.total_us / one.steps for one in kept) if kept else 0
-    work: dict[object, float] = {name: timers[name] for name in ("forward", "backward", "optimizer") if name in timers}
-    work = work or {"step": step_us - timers.get("data", 0)}
-    return Side(
-        run.name,
-        {one.first_step: one.total_us / one.steps for one in kept},
-        {"phases": dict(timers)},
-        ranks=[rank.rank for rank in run.ranks],
-        step_count=sum(one.steps for one in kept),
-        missing_ranks=run.missing_ranks,
-        work=work,
-    )
-
-
-def kinds_of_step(capture: CaptureSummary) -> dict[str | None, float]:
-    """The share of each."""
-    counts = Counter(step.kind for step in capture.ranks[0].steps if step.complete)
-    return {kind: count / counts.total() for kind, count in counts.items()}
-
-
-def _mean_by_name(
-    capture: CaptureSummary, times: Callable[[RankSummary], Iterable[tuple[str, float]]]
-) -> dict[str, float]:
+def _mean_over_ranks(
+    capture: CaptureSummary, times_of: Callable[[RankSummary], Iterable[tuple[str, float]]]
+) -> TimeByName:
     means: defaultdict[str, float] = defaultdict(float)
     for rank in capture.ranks:
-        for name, time in times(rank):
-            means[name] += time / len(capture.ranks)
+        for name, time_us in times_of(rank):
+            means[name] += time_us / len(capture.ranks)
     return dict(means)
+
+
+def _phase_times(rank: RankSummary) -> list[tuple[str, float]]:
+    return [(phase, rank.breakdown.of(phase)) for phase in PHASES]
+
+
+def _operator_times(rank: RankSummary) -> list[tuple[str, float]]:
+    return [(operator.name, operator.step_self_host_us) for operator in rank.operators]
+
+
+def _kernel_times(rank: RankSummary) -> list[tuple[str, float]]:
+    return [(kernel.name, kernel.step_us) for kernel in rank.kernels]
+
+
+def _timers_per_step(run: MonitoredRun) -> TimeByName:
+    """Return each timer's time in one step, as a mean over the ranks."""
+    times: defaultdict[str, float] = defaultdict(float)
+    for rank in run.ranks:
+        step_count = max((timer.count for timer in rank.timers if timer.name == "step"), default=0)
+        if not step_count:
+            continue
+        for timer in rank.timers:
+            if timer.name != "step":
+                times[timer.name] += timer.mean_us * timer.count / step_count / len(run.ranks)
+    return dict(times)
+
+
+def _undisturbed_stretches(rank: MonitoredRank) -> list[Stretch]:
+    """Return the stretches of steps that overlap neither the start-up nor a capture."""
+    disturbed = [(start - 1, end + _STEPS_AFTER_CAPTURE) for start, end in rank.captures]
+    if rank.stretches:
+        first_step = rank.stretches[0].first_step
+        disturbed.append((first_step, first_step + _STARTUP_STEPS))
+
+    stretches = []
+    for stretch in rank.stretches:
+        end_step = stretch.first_step + stretch.steps
+        is_disturbed = any(stretch.first_step < end and start < end_step for start, end in disturbed)
+        if stretch.steps and not is_disturbed:
+            stretches.append(stretch)
+    return stretches

@@ -1,7 +1,7 @@
-"""
-One capture as plain HTML, for a notebook's cell. It has no script, which notebooks strip.
+"""A summary as HTML: the report, which is one self-contained file, and the simpler view in a notebook's cell.
 
-A summary as one self-contained HTML file.
+The report runs the same front end as the TensorBoard tab. It has no server to ask, so all that it can show is embedded
+as compressed blobs, within the limits below.
 """
 
 import base64
@@ -9,14 +9,13 @@ import contextlib
 import gzip
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from html import escape
-from typing import Any
 
 import jinja2
 import msgspec
 
-from profiler.analysis.findings.wording import CAUSE_NAMES
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, Summary, with_causes
 from profiler.analysis.viewing.exploration import Exploration, explore
@@ -24,10 +23,11 @@ from profiler.analysis.viewing.timeline import build_timeline
 from profiler.common.errors import ProfilerError
 from profiler.common.units import duration
 from profiler.report.page_data import (
+    JsonObject,
     capture_overview,
     comparison,
-    most_telling_first,
     rank_details,
+    ranks_by_interest,
     run_overview,
     script_for,
     web_file,
@@ -38,36 +38,51 @@ from profiler.trace.formats import read_trace
 from profiler.trace.table import MAX_TIME_NS
 
 KIND = OutputKind("a report of ours", rb"<!DOCTYPE html>.{0,1000}<title>Step profiler")
+
 MAX_EVENTS = 500_000
-MAX_TIMELINES = 8
-MAX_COMPARED = 8
-MAX_DETAILED_RANKS = 64
+"""The timelines of a report share this many events."""
 MAX_EMBEDDED_TRACE_BYTES = 4_000_000
+"""The room for whole trace files in a report."""
+_MAX_TIMELINES = 8
+_MAX_DETAILED_RANKS = 64
+"""Over all captures, this many ranks have their long tables in a report."""
+_RANKS_PER_TURN = 2
+"""The captures take turns at that room, each with this many ranks: a blamed one, and one to compare it with."""
+_MAX_COMPARED_CAPTURES = 8
+_MAX_COMPARED_LARGE_CAPTURES = 2
+"""This limit applies where a capture has more ranks than a report has details for."""
+_EVENTS_PER_KERNEL = 2
+"""A kernel counts for more than one event, since it brings its launch and its operator along."""
+_COMPRESSION_LEVEL = 3
+
+_JSON_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_LOCATION_IN_JSON = re.compile(rb'\{"file":%s,"line":(?:-?\d+|null),"function":%s\}' % (_JSON_STRING, _JSON_STRING))
+"""An encoded `Location`. It cannot match inside a string, where quotes are escaped."""
+
+_MAX_NOTEBOOK_ROWS = 15
+_MAX_NOTEBOOK_CELL_LENGTH = 120
+_NOTEBOOK_TEXT_COLUMNS = 2
+"""The first columns of a notebook's table hold text, and are aligned left. The rest hold numbers."""
+
+_Ranks = dict[tuple[int, int], RankSummary]
+"""Ranks by the index of their capture and their own number."""
 
 
 def render(summary: Summary) -> str:
-    explorations = list(map(explore, summary.captures))
-    ordered = list(map(most_telling_first, summary.captures, explorations))
-    # The first two ranks of every capture come before all other ranks, and later captures before earlier ones.
-    wanted = sorted(
-        ((position // 2, -index, position) for index, ranks in enumerate(ordered) for position in range(len(ranks)))
-    )
-    ranks = {
-        f"{-index}/{ordered[-index][position].number}": ordered[-index][position]
-        for _, index, position in wanted[:MAX_DETAILED_RANKS]
+    """Return the report."""
+    explorations = [explore(capture) for capture in summary.captures]
+    detailed_ranks = _choose_detailed_ranks(summary.captures, explorations)
+    drawn_ranks = dict(itertools.islice(detailed_ranks.items(), _MAX_TIMELINES))
+    overview = {
+        "captures": list(map(capture_overview, summary.captures, explorations)),
+        "runs": [run_overview(run) for run in summary.runs],
+        "details": {f"{index}/{number}": rank_details(rank) for (index, number), rank in detailed_ranks.items()},
     }
-    drawn = dict(list(ranks.items())[:MAX_TIMELINES])
     blobs = {
-        "summary": _packed(
-            {
-                "captures": list(map(capture_overview, summary.captures, explorations)),
-                "runs": [run_overview(run) for run in summary.runs],
-                "details": {key: rank_details(rank) for key, rank in ranks.items()},
-            }
-        ),
-        "comparisons": _packed(_comparisons(summary.captures)),
-        **_timelines(drawn, summary.captures, explorations),
-        **_whole_traces(drawn),
+        "summary": _compressed(_json_without_locations(overview)),
+        "comparisons": _compressed(msgspec.json.encode(_comparisons(summary.captures))),
+        **_timeline_blobs(drawn_ranks, summary.captures, explorations),
+        **_trace_blobs(drawn_ranks),
     }
     script = script_for("source_embedded")
     return jinja2.Template(web_file("page.html"), autoescape=True).render(
@@ -80,88 +95,138 @@ def render(summary: Summary) -> str:
     )
 
 
-def _packed(data: Any) -> bytes:
-    return gzip.compress(msgspec.json.encode(data), compresslevel=3, mtime=0)
+def render_for_notebook(capture: CaptureSummary) -> str:
+    """Return one capture as plain HTML. It has no script, since notebooks strip those."""
+    # The worker writes reports too, and has no other need of rich.
+    from profiler.report.terminal import critical_path_text
+
+    rank = capture.ranks[0]
+    warnings = "".join(f"<p>Warning: {escape(warning)}</p>" for warning in capture.warnings)
+    findings = "".join(_finding_item(finding, cause) for finding, cause in with_causes(capture.findings))
+    notes = [f"Not checked: {text}" for text in capture.not_checked]
+    notes.append(f"Critical path: {critical_path_text(capture)}")
+    notes += capture.notes
+    return (
+        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol><p>{_escaped_lines(notes)}</p>"
+        f"{_operator_table(rank)}{_kernel_table(rank)}</div>"
+    )
 
 
-def _comparisons(captures: list[CaptureSummary]) -> dict[str, Any]:
-    """Each with the one before it, and the latest few with each other."""
-    largest = max((len(capture.ranks) for capture in captures), default=0)
-    latest = range(len(captures))[-(MAX_COMPARED if largest <= MAX_DETAILED_RANKS else 2) :]
-    pairs = {*itertools.pairwise(range(len(captures))), *itertools.permutations(latest, 2)}
+# The report
+
+
+def _choose_detailed_ranks(captures: list[CaptureSummary], explorations: list[Exploration]) -> _Ranks:
+    """Return the ranks that get their tables in the report, the most wanted first.
+
+    The first two ranks of every capture come before all other ranks, and later captures before earlier ones.
+    """
+    ranks_of_capture = list(map(ranks_by_interest, captures, explorations))
+    most_ranks = max(map(len, ranks_of_capture), default=0)
+    wanted = []
+    for start in range(0, most_ranks, _RANKS_PER_TURN):
+        for index in reversed(range(len(captures))):
+            for rank in ranks_of_capture[index][start : start + _RANKS_PER_TURN]:
+                wanted.append((index, rank))
+    return {(index, rank.number): rank for index, rank in wanted[:_MAX_DETAILED_RANKS]}
+
+
+def _json_without_locations(data: JsonObject) -> bytes:
+    """Encode the data with null for each `Location`.
+
+    People share reports, and a location has the full path of a user's file. The page only shows the short `where`.
+    Locations lie at many depths, and one pass over the bytes is quicker than a walk through all tables of all ranks.
+    """
+    return _LOCATION_IN_JSON.sub(b"null", msgspec.json.encode(data))
+
+
+def _compressed(data: bytes) -> bytes:
+    return gzip.compress(data, compresslevel=_COMPRESSION_LEVEL, mtime=0)
+
+
+def _comparisons(captures: list[CaptureSummary]) -> dict[str, JsonObject]:
+    """Compare each capture with the one before it, and the latest few with each other."""
+    has_large_capture = any(len(capture.ranks) > _MAX_DETAILED_RANKS for capture in captures)
+    latest_count = _MAX_COMPARED_LARGE_CAPTURES if has_large_capture else _MAX_COMPARED_CAPTURES
+    indices = range(len(captures))
+    pairs = {*itertools.pairwise(indices), *itertools.permutations(indices[-latest_count:], 2)}
     return {f"{before}/{after}": comparison(captures[before], captures[after]) for before, after in sorted(pairs)}
 
 
-def _timelines(
-    ranks: dict[str, RankSummary], captures: list[CaptureSummary], explorations: list[Exploration]
-) -> dict[str, bytes]:
+def _timeline_blobs(ranks: _Ranks, captures: list[CaptureSummary], explorations: list[Exploration]) -> dict[str, bytes]:
     blobs = {}
-    for key, rank in ranks.items():
+    for (index, number), rank in ranks.items():
         with contextlib.suppress(ProfilerError, OSError):  # The trace may be on another node. The page says so.
-            index = int(key.partition("/")[0])
-            shown = explorations[index].to_show(captures[index], rank.number)
+            shown = explorations[index].to_show(captures[index], number)
             timeline = build_timeline(read_trace(rank.trace))
-            # A kernel brings its launch and its operator along.
-            limit = MAX_EVENTS // len(ranks) // (2 if len(timeline.links) * 2 > MAX_EVENTS // len(ranks) else 1)
-            blobs[f"timeline/{key}"] = _packed(timeline.window(0, MAX_TIME_NS, limit, shown))
+            max_events = MAX_EVENTS // len(ranks)
+            if len(timeline.links) * _EVENTS_PER_KERNEL > max_events:
+                max_events //= _EVENTS_PER_KERNEL
+            window = timeline.window(0, MAX_TIME_NS, max_events, shown)
+            blobs[f"timeline/{index}/{number}"] = _compressed(msgspec.json.encode(window))
     return blobs
 
 
-def _whole_traces(ranks: dict[str, RankSummary]) -> dict[str, bytes]:
-    blobs, room = {}, MAX_EMBEDDED_TRACE_BYTES
-    for key, rank in ranks.items():
+def _trace_blobs(ranks: _Ranks) -> dict[str, bytes]:
+    """Return the JSON traces of these ranks as they are stored, as far as there is room for them."""
+    blobs = {}
+    room = MAX_EMBEDDED_TRACE_BYTES
+    for (index, number), rank in ranks.items():
+        if ".json" not in rank.trace:
+            continue
         with contextlib.suppress(ProfilerError, OSError):
-            if ".json" in rank.trace and (size := file_systems.file_size(rank.trace)) <= room:
+            size = file_systems.file_size(rank.trace)
+            if size <= room:
                 room -= size
-                blobs[f"trace/{key}"] = file_systems.read_bytes(rank.trace, size)
+                blobs[f"trace/{index}/{number}"] = file_systems.read_bytes(rank.trace, size)
     return blobs
 
 
-_MAX_ROWS = 15
+# The view in a notebook
 
 
-def render_for_notebook(capture: CaptureSummary) -> str:
-    rank = capture.ranks[0]
-    path = ", ".join(f"{CAUSE_NAMES[cause]} {share:.0%}" for cause, share in capture.shares_by_cause if share >= 0.005)
-    findings = "".join(_item(*pair) for pair in with_causes(capture.findings))
-    warnings = "".join(f"<p>Warning: {escape(text)}</p>" for text in capture.warnings)
-    lines = [*(f"Not checked: {text}" for text in capture.not_checked), f"Critical path: {path}", *capture.notes]
-    kernels = [
-        [kernel.name, kernel.operator or "", f"{kernel.count:,}", duration(kernel.total_us)]
-        for kernel in rank.kernels[:_MAX_ROWS]
-    ]
-    return (
-        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol>"
-        f"<p>{'<br>'.join(map(escape, lines))}</p>"
-        f"{_operators(rank)}{_table(['Kernel', 'Launched by', 'Calls', 'Time'], kernels, text_columns=2)}</div>"
-    )
-
-
-def _item(finding: Finding, cause: Finding | None) -> str:
+def _finding_item(finding: Finding, cause: Finding | None) -> str:
     message = f"{finding.message} {cause.message}" if cause else finding.message
     lines = [f"Fix: {finding.advice} {finding.saving}", *finding.evidence]
-    return f"<li><b>{escape(message)}</b><br>{'<br>'.join(map(escape, lines))}</li>"
+    return f"<li><b>{escape(message)}</b><br>{_escaped_lines(lines)}</li>"
 
 
-def _operators(rank: RankSummary) -> str:
-    operators = sorted(
-        (operator for operator in rank.operators if not operator.is_range),
-        key=lambda operator: (-operator.self_device_us, -operator.self_host_us),
-    )
+def _escaped_lines(lines: list[str]) -> str:
+    return "<br>".join(map(escape, lines))
+
+
+def _operator_table(rank: RankSummary) -> str:
+    headers = ["Operator", "Source", "Calls", "Self host", "Total host"]
+    if rank.device:
+        headers.append("Device")
+    operators = [operator for operator in rank.operators if not operator.is_range]
+    operators.sort(key=lambda operator: (-operator.self_device_us, -operator.self_host_us))
+    rows = []
+    for operator in operators[:_MAX_NOTEBOOK_ROWS]:
+        times_us = [operator.self_host_us, operator.total_host_us]
+        if rank.device:
+            times_us.append(operator.self_device_us)
+        rows.append([operator.name, operator.source or "", f"{operator.count:,}", *map(duration, times_us)])
+    return _table(headers, rows)
+
+
+def _kernel_table(rank: RankSummary) -> str:
     rows = [
-        [one.name, one.source or "", f"{one.count:,}", duration(one.self_host_us), duration(one.total_host_us)]
-        + [duration(one.self_device_us)] * bool(rank.device)
-        for one in operators[:_MAX_ROWS]
+        [kernel.name, kernel.operator or "", f"{kernel.count:,}", duration(kernel.total_us)]
+        for kernel in rank.kernels[:_MAX_NOTEBOOK_ROWS]
     ]
-    headers = ["Operator", "Source", "Calls", "Self host", "Total host", *["Device"] * bool(rank.device)]
-    return _table(headers, rows, text_columns=2)
+    return _table(["Kernel", "Launched by", "Calls", "Time"], rows)
 
 
-def _table(headers: list[str], rows: Sequence[list[str]], text_columns: int) -> str:
-    def line(tag: str, cells: Iterable[str]) -> str:
-        sides = ["left"] * text_columns + ["right"] * len(headers)
-        pairs = zip(cells, sides, strict=False)
-        return "".join(f'<{tag} style="text-align: {side}">{escape(cell[:120])}</{tag}>' for cell, side in pairs)
+def _table(headers: list[str], rows: Sequence[list[str]]) -> str:
+    if not rows:
+        return ""
+    body = "".join(_table_row("td", row) for row in rows)
+    return f"<table><thead>{_table_row('th', headers)}</thead><tbody>{body}</tbody></table>"
 
-    body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
-    return f"<table><thead><tr>{line('th', headers)}</tr></thead><tbody>{body}</tbody></table>" if rows else ""
+
+def _table_row(tag: str, texts: list[str]) -> str:
+    cells = []
+    for column, text in enumerate(texts):
+        side = "left" if column < _NOTEBOOK_TEXT_COLUMNS else "right"
+        cells.append(f'<{tag} style="text-align: {side}">{escape(text[:_MAX_NOTEBOOK_CELL_LENGTH])}</{tag}>')
+    return f"<tr>{''.join(cells)}</tr>"

@@ -1,9 +1,12 @@
-"""What the front end is given, by the single file and by the TensorBoard tab alike."""
+"""The scripts and the data that the front end in web/ is given, by the HTML report and the TensorBoard tab alike.
+
+The scripts read the keys of these dictionaries, so a key cannot be renamed here alone.
+"""
 
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from profiler.analysis.diff import diff_captures
 from profiler.analysis.diff_sides import step_spans
@@ -11,12 +14,43 @@ from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, part_text, wall
 from profiler.analysis.findings.wording import between, roughly
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
-from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, WallClock, with_causes
+from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRank, MonitoredRun, WallClock, with_causes
 from profiler.analysis.viewing.exploration import Exploration, heat_map
 from profiler.common.errors import ProfilerError
 from profiler.report.merged_trace import aligned_starts_us
 
-DETAILS = (
+_SCRIPTS = (
+    "dom",
+    "format",
+    "kernel_names",
+    "address",
+    "table",
+    "stacked_bars",
+    "line_chart",
+    "heat_map",
+    "flame_graph",
+    "findings",
+    "roofline",
+    "wall_clock",
+    "job_state",
+    "timeline_events",
+    "timeline_layout",
+    "timeline_drawing",
+    "timeline_input",
+    "timeline_details",
+    "view_overview",
+    "view_ranks",
+    "view_tables",
+    "view_code",
+    "view_memory",
+    "view_timeline",
+    "view_monitor",
+    "view_compare",
+    "header",
+    "app",
+)
+"""The files in web/, in the order in which they are joined. They share one scope."""
+_DETAIL_FIELDS = (
     "operators",
     "shapes",
     "kernels",
@@ -29,47 +63,55 @@ DETAILS = (
     "sources",
     "python_calls",
 )
-_SCRIPTS = (
-    *("dom", "format", "kernel_names", "address", "table", "stacked_bars", "line_chart", "heat_map", "flame_graph"),
-    *("findings", "roofline", "wall_clock", "job_state"),
-    *("timeline_events", "timeline_layout", "timeline_drawing", "timeline_input", "timeline_details"),
-    *("view_overview", "view_ranks", "view_tables", "view_code", "view_memory", "view_timeline", "view_monitor"),
-    *("view_compare", "header", "app"),
-)
-_CHARTED_RANKS = 16
+"""The long tables of a rank, which the page fetches for one rank at a time."""
+_UNSENT_FIELDS = ("skeleton", "places")
+"""The fields of a rank that only analysis needs."""
+
+_MAX_SUGGESTED_RANKS = 4
+"""The page is told this many of a capture's most interesting ranks."""
+_MAX_CHARTED_RANKS = 16
+_MAX_CHARTED_RANKS_OF_FINDING = 4
+_MAX_SLOW_STEPS_WITHOUT_CHARTS = 5
+_MAX_GAIN_UNCERTAINTY = 10
+"""Where a gain may be this many times its likely value, the page shows only its range."""
+
+JsonObject = dict[str, Any]
 
 
 def web_file(name: str) -> str:
     return (resources.files("profiler.report") / "web" / name).read_text("utf-8")
 
 
-def script_for(source: str) -> str:
-    """The source files share one scope. `source` is the one that fetches the data and starts the app."""
+def script_for(source: Literal["source_embedded", "source_tensorboard"]) -> str:
+    """Return the whole front end as one script. `source` is the file that fetches the data and starts the app."""
     return "\n".join(web_file(f"{name}.js") for name in (*_SCRIPTS, source))
 
 
-def most_telling_first(capture: CaptureSummary, exploration: Exploration) -> list[RankSummary]:
-    """The blamed rank, one to compare it with, and then the rest, each by its time on the critical path."""
-    blamed = {rank for finding in capture.findings[:1] for rank in finding.ranks}
+def ranks_by_interest(capture: CaptureSummary, exploration: Exploration) -> list[RankSummary]:
+    """Return the blamed rank, one to compare it with, those that hold a finding's evidence, and then the rest.
+
+    Where there is a choice, the rank with more time on the critical path comes first.
+    """
+    blamed = set(capture.findings[0].ranks) if capture.findings else set()
+    ranks = sorted(capture.ranks, key=lambda rank: (-exploration.time_on_path(rank.number), rank.number not in blamed))
+    blamed_numbers = [rank.number for rank in ranks if rank.number in blamed]
+    other_numbers = [rank.number for rank in ranks if rank.number not in blamed]
     with_evidence = {finding.event[0] for finding in capture.findings if finding.event}
-    ranks = sorted(
-        capture.ranks,
-        key=lambda rank: (-exploration.time_on_path(rank.number), rank.number not in blamed),
-    )
-    first = [rank.number for rank in ranks if rank.number in blamed][:1]
-    first += [rank.number for rank in ranks if rank.number not in blamed][:1]
-    first += sorted(with_evidence - set(first))
-    return sorted(ranks, key=lambda rank: first.index(rank.number) if rank.number in first else len(first))
+
+    leading = blamed_numbers[:1] + other_numbers[:1]
+    leading += sorted(with_evidence - set(leading))
+    return sorted(ranks, key=lambda rank: leading.index(rank.number) if rank.number in leading else len(leading))
 
 
-def capture_overview(capture: CaptureSummary, exploration: Exploration) -> dict[str, Any]:
-    """Without the ranks' long tables, which are fetched one rank at a time."""
-    return msgspec.structs.asdict(capture) | {
+def capture_overview(capture: CaptureSummary, exploration: Exploration) -> JsonObject:
+    """Return a capture without the long tables of its ranks, which `rank_details` has."""
+    suggested_ranks = ranks_by_interest(capture, exploration)[:_MAX_SUGGESTED_RANKS]
+    return asdict(capture) | {
         "id": capture.name,
         "began_ns": min((rank.origin_ns for rank in capture.ranks), default=0),
         "ranks": list(map(_rank_overview, capture.ranks, aligned_starts_us(capture))),
-        "items": _items(capture.findings),
-        "telling": [rank.number for rank in most_telling_first(capture, exploration)[:4]],
+        "items": _finding_items(capture.findings),
+        "telling": [rank.number for rank in suggested_ranks],
         "reported_step_us": capture.reported_step_us,
         "steps_with_fixes": list(map(roughly, exploration.steps_us)),
         "ranks_on_path": sorted(exploration.on_path, key=exploration.time_on_path, reverse=True),
@@ -78,70 +120,66 @@ def capture_overview(capture: CaptureSummary, exploration: Exploration) -> dict[
     }
 
 
-def _rank_overview(rank: RankSummary, aligned_start_us: float) -> dict[str, Any]:
-    left_out = (*DETAILS, "skeleton", "places")
-    return {key: value for key, value in msgspec.structs.asdict(rank).items() if key not in left_out} | {
-        "rank": rank.number,
-        "aligned_start_us": aligned_start_us,
-        "step_spans": step_spans(rank),
-    }
+def rank_details(rank: RankSummary) -> JsonObject:
+    return {field: getattr(rank, field) for field in _DETAIL_FIELDS}
 
 
-def comparison(before: CaptureSummary, after: CaptureSummary) -> dict[str, Any]:
-    """What `profiler diff` would print, its refusal included."""
-    warnings = [f"{label}: {text}" for label, one in (("A", before), ("B", after)) for text in one.warnings]
+def comparison(before: CaptureSummary, after: CaptureSummary) -> JsonObject:
+    """Return what `profiler diff` would print for the two, or the reason why it would refuse them."""
+    warnings = [f"A: {warning}" for warning in before.warnings]
+    warnings += [f"B: {warning}" for warning in after.warnings]
     try:
         diff = diff_captures(before, after)
     except ProfilerError as error:
         return {"refusal": str(error), "warnings": warnings}
-    return msgspec.structs.asdict(diff) | {"warnings": diff.warnings + warnings}
+    return asdict(diff) | {"warnings": diff.warnings + warnings}
 
 
-def rank_details(rank: RankSummary) -> dict[str, Any]:
-    return {key: getattr(rank, key) for key in DETAILS}
-
-
-def run_overview(run: MonitoredRun) -> dict[str, Any]:
-    """In a large job, only the first ranks and the blamed ones keep their charts."""
-    charted = [rank for finding in run.findings for rank in finding.ranks[:4]] + [
-        rank.rank for rank in run.ranks[:_CHARTED_RANKS]
-    ]
-    ranks = [
-        rank
-        if rank.rank in charted
-        else msgspec.structs.replace(
-            rank, stretches=[], slow_steps=rank.slow_steps[-5:], incidents=[], recent_steps=[], hangs=[], memory=None
-        )
-        for rank in run.ranks
-    ]
-    return msgspec.structs.asdict(run) | {
-        "ranks": ranks,
-        "items": _items(run.findings),
+def run_overview(run: MonitoredRun) -> JsonObject:
+    """Return a monitored run. In a large job, only the first ranks and the blamed ones keep their charts."""
+    charted = {rank.rank for rank in run.ranks[:_MAX_CHARTED_RANKS]}
+    for finding in run.findings:
+        charted.update(finding.ranks[:_MAX_CHARTED_RANKS_OF_FINDING])
+    return asdict(run) | {
+        "ranks": [rank if rank.rank in charted else _without_charts(rank) for rank in run.ranks],
+        "items": _finding_items(run.findings),
         "is_alive": bool(run.ranks) and run.state in ALIVE,
-        "wall_clock": run.wall_clock and _wall_clock(run.wall_clock),
+        "wall_clock": _wall_clock_overview(run.wall_clock) if run.wall_clock else None,
     }
 
 
-def _wall_clock(clock: WallClock) -> dict[str, Any]:
-    parts = [
-        msgspec.structs.asdict(part) | {"text": part_text(part) if part.where or part.detail else None}
-        for part in clock.parts
-    ]
-    return msgspec.structs.asdict(clock) | {
-        "parts": parts,
-        "headline": wall_clock_headline(clock),
-        "names": ACTIVITY_NAMES,
-    }
+def _rank_overview(rank: RankSummary, aligned_start_us: float) -> JsonObject:
+    fields = asdict(rank)
+    for field in (*_DETAIL_FIELDS, *_UNSENT_FIELDS):
+        del fields[field]
+    return fields | {"rank": rank.number, "aligned_start_us": aligned_start_us, "step_spans": step_spans(rank)}
 
 
-def _items(findings: list[Finding]) -> list[dict[str, Any]]:
-    return [
-        {
+def _without_charts(rank: MonitoredRank) -> MonitoredRank:
+    slow_steps = rank.slow_steps[-_MAX_SLOW_STEPS_WITHOUT_CHARTS:]
+    return replace(rank, stretches=[], slow_steps=slow_steps, incidents=[], recent_steps=[], hangs=[], memory=None)
+
+
+def _wall_clock_overview(clock: WallClock) -> JsonObject:
+    parts = []
+    for part in clock.parts:
+        text = part_text(part) if part.where or part.detail else None
+        parts.append(asdict(part) | {"text": text})
+    return asdict(clock) | {"parts": parts, "headline": wall_clock_headline(clock), "names": ACTIVITY_NAMES}
+
+
+def _finding_items(findings: list[Finding]) -> list[JsonObject]:
+    """Return the items of the page's list of findings. A late rank and the finding that explains it are one item."""
+    items = []
+    for finding, cause in with_causes(findings):
+        evidence = finding.evidence + cause.evidence if cause else finding.evidence
+        has_likely_gain = finding.gain_us > finding.gain_high_us / _MAX_GAIN_UNCERTAINTY
+        item = {
             "finding": finding,
             "cause": cause,
-            "evidence": list(dict.fromkeys([*finding.evidence, *(cause.evidence if cause else ())])),
-            "gain": roughly(finding.gain_us) if finding.gain_us > finding.gain_high_us / 10 else None,
+            "evidence": list(dict.fromkeys(evidence)),
+            "gain": roughly(finding.gain_us) if has_likely_gain else None,
             "range": between(finding.gain_low_us, finding.gain_high_us),
         }
-        for finding, cause in with_causes(findings)
-    ]
+        items.append(item)
+    return items

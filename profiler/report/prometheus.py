@@ -1,102 +1,140 @@
-"""A job's status as Prometheus metrics."""
+"""A job's status as Prometheus metrics. Each name begins with `step_profiler_`, and each sample has a `run` label."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from profiler.analysis.findings.whole_job import ACTIVITY_NAMES
+from profiler.analysis.ids import FindingId
 from profiler.analysis.loading.job_status import JobStatus
 from profiler.analysis.states import STATES
+from profiler.records.monitor_record import MonitorRecord
 
-_FINDINGS = ("hang", "straggler", "imbalance", "stall", "slowdown", "memory_growth", "data_loading", "gc_pause")
+_COUNTED_FINDINGS: tuple[FindingId, ...] = (
+    "hang",
+    "straggler",
+    "imbalance",
+    "stall",
+    "slowdown",
+    "memory_growth",
+    "data_loading",
+    "gc_pause",
+)
+"""These findings have a count and a share in every scrape, which are 0 while the job does not have them."""
+
+_Sample = tuple[Sequence[object], float | None]
+"""The values of a metric's labels, and its figure. A figure that is None is left out."""
 
 
-def registry_of(read: Callable[[], JobStatus]) -> CollectorRegistry:
-    """`read` is called for each scrape."""
+def registry_of(read_status: Callable[[], JobStatus]) -> CollectorRegistry:
+    """Return a registry that calls `read_status` for each scrape."""
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_JobCollector(read))
+    registry.register(_JobCollector(read_status))
     return registry
 
 
 class _JobCollector(Collector):
-    def __init__(self, read: Callable[[], JobStatus]) -> None:
-        self._read = read
+    def __init__(self, read_status: Callable[[], JobStatus]) -> None:
+        self._read_status = read_status
 
     def collect(self) -> Iterator[Metric]:
-        status = self._read()
+        scrape = _Scrape(self._read_status())
+        yield from scrape.job_metrics()
+        yield from scrape.finding_metrics()
+        yield from scrape.rank_metrics()
+        yield from scrape.monitor_metrics()
 
-        def metric(
-            name: str,
-            text: str,
-            labels: list[str],
-            rows: list[tuple[list[object], float | None]],
-            kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
-        ) -> Metric:
-            family = kind(f"step_profiler_{name}", text, labels=["run", *labels])
-            for values, figure in rows:
-                if figure is not None:
-                    family.add_metric([status.job, *map(str, values)], figure)
-            return family
 
+class _Scrape:
+    """The metrics of one status."""
+
+    def __init__(self, status: JobStatus) -> None:
+        self._status = status
+
+    def job_metrics(self) -> Iterator[Metric]:
+        status = self._status
         is_healthy = status.is_well and not status.has_unreadable_record
-        yield metric(
-            "healthy",
-            "1 while it starts or runs, or has finished, with no straggler or damaged record.",
-            [],
-            [([], is_healthy)],
-        )
-        yield metric(
-            "state", "1 for the job's state.", ["state"], [([state], state == status.state) for state in STATES]
-        )
-        yield metric("mfu", "Its share of the device's peak, after a capture.", [], [([], status.mfu)])
-        if clock := status.wall_clock:
-            spent: list[tuple[list[object], float | None]] = [
-                ([name], clock.seconds_in(name)) for name in ACTIVITY_NAMES
-            ]
-            yield metric(
-                "wall_clock_seconds", "By activity. Seconds can move from one to another.", ["activity"], spent
-            )
-        current = [finding for finding in status.findings if finding.id != "hang" or finding.is_ongoing_hang]
-        shares = {name: max((one.share for one in current if one.id == name), default=0) for name in _FINDINGS}
-        counts = {name: sum(one.id == name for one in current) for name in _FINDINGS}
-        yield metric("findings", "Current findings.", ["finding"], [([name], counts[name]) for name in _FINDINGS])
-        yield metric(
-            "finding_share", "Their share of the time.", ["finding"], [([name], shares[name]) for name in shares]
-        )
+        description = "1 while it starts or runs, or has finished, with no straggler or damaged record."
+        yield self._metric("healthy", description, [], [([], is_healthy)])
+        states = [([state], state == status.state) for state in STATES]
+        yield self._metric("state", "1 for the job's state.", ["state"], states)
+        yield self._metric("mfu", "Its share of the device's peak, after a capture.", [], [([], status.mfu)])
+        if status.wall_clock:
+            seconds = [([activity], status.wall_clock.seconds_in(activity)) for activity in ACTIVITY_NAMES]
+            description = "By activity. Seconds can move from one to another."
+            yield self._metric("wall_clock_seconds", description, ["activity"], seconds)
+
+    def finding_metrics(self) -> Iterator[Metric]:
+        current = [finding for finding in self._status.findings if finding.id != "hang" or finding.is_ongoing_hang]
+        counts = []
+        largest_shares = []
+        for finding_id in _COUNTED_FINDINGS:
+            shares = [finding.share for finding in current if finding.id == finding_id]
+            counts.append(([finding_id], len(shares)))
+            largest_shares.append(([finding_id], max(shares, default=0)))
+        yield self._metric("findings", "Current findings.", ["finding"], counts)
+        yield self._metric("finding_share", "Their share of the time.", ["finding"], largest_shares)
+
         blamed = sorted({(finding.id, rank) for finding in current for rank in finding.ranks})
-        yield metric(
-            "guilty", "1 for each rank that a finding names.", ["finding", "rank"], [([*one], 1) for one in blamed]
-        )
-        for name, key, text in (
-            ("step", "step", "The rank's step."),
-            ("steps_per_second", "steps_per_second", "Its present pace."),
-            ("heard_seconds_ago", "age_seconds", "The age of its status."),
-        ):
-            yield metric(name, text, ["rank"], [([rank.rank], getattr(rank, key)) for rank in status.ranks])
-        rows: list[tuple[list[object], float | None]]
-        rows = [([rank.rank], rank.state == "silent") for rank in status.ranks]
-        yield metric("silent", "1 if the rank has fallen silent.", ["rank"], rows)
-        rows = [([record.rank], record.slow_step_count) for record in status.records]
-        yield metric("slow_steps", "Its slow steps so far.", ["rank"], rows, CounterMetricFamily)
-        rows = [([record.rank], sum(one.steps for one in record.stretches)) for record in status.records]
-        yield metric("steps", "Its steps in this run.", ["rank"], rows, CounterMetricFamily)
-        rows = [
-            ([record.rank, place], getattr(latest, f"{place}_bytes"))
-            for record in status.records
-            for latest in record.stretches[-1:]
-            for place in ("host", "device")
-        ]
-        rows += [
-            ([record.rank, place], getattr(latest, place))
-            for record in status.records
-            for latest in (record.memory.chart[-1:] if record.memory else ())
-            for place in ("workers", "children", "dev_shm")
-        ]
-        yield metric("memory_bytes", "Memory in use.", ["rank", "place"], rows)
+        samples = [(id_and_rank, 1) for id_and_rank in blamed]
+        yield self._metric("guilty", "1 for each rank that a finding names.", ["finding", "rank"], samples)
+
+    def rank_metrics(self) -> Iterator[Metric]:
+        """Yield what each rank's status says, which a job has even without the monitor."""
+        ranks = self._status.ranks
+        steps = [([rank.rank], rank.step) for rank in ranks]
+        yield self._metric("step", "The rank's step.", ["rank"], steps)
+        paces = [([rank.rank], rank.steps_per_second) for rank in ranks]
+        yield self._metric("steps_per_second", "Its present pace.", ["rank"], paces)
+        ages = [([rank.rank], rank.age_seconds) for rank in ranks]
+        yield self._metric("heard_seconds_ago", "The age of its status.", ["rank"], ages)
+        silent = [([rank.rank], rank.state == "silent") for rank in ranks]
+        yield self._metric("silent", "1 if the rank has fallen silent.", ["rank"], silent)
+
+    def monitor_metrics(self) -> Iterator[Metric]:
+        """Yield what each rank's monitor record says."""
+        records = self._status.records
+        slow_steps = [([record.rank], record.slow_step_count) for record in records]
+        yield self._metric("slow_steps", "Its slow steps so far.", ["rank"], slow_steps, CounterMetricFamily)
+        steps = [([record.rank], sum(stretch.steps for stretch in record.stretches)) for record in records]
+        yield self._metric("steps", "Its steps in this run.", ["rank"], steps, CounterMetricFamily)
+        yield self._metric("memory_bytes", "Memory in use.", ["rank", "place"], _memory_samples(records))
+
         timers = SummaryMetricFamily("step_profiler_time_seconds", "Time by timer.", labels=["run", "rank", "timer"])
-        for record in status.records:
+        for record in records:
             for name, timer in record.timers.items():
-                timers.add_metric([status.job, str(record.rank), name], timer.count, timer.total / 1e6)
+                timers.add_metric([self._status.job, str(record.rank), name], timer.count, timer.total / 1e6)
         yield timers
+
+    def _metric(
+        self,
+        name: str,
+        description: str,
+        labels: list[str],
+        samples: Sequence[_Sample],
+        kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+    ) -> Metric:
+        metric = kind(f"step_profiler_{name}", description, labels=["run", *labels])
+        for label_values, figure in samples:
+            if figure is not None:
+                metric.add_metric([self._status.job, *map(str, label_values)], figure)
+        return metric
+
+
+def _memory_samples(records: list[MonitorRecord]) -> list[_Sample]:
+    """Return the latest memory of each rank's own process, and then what each rank holds outside of it."""
+    samples: list[_Sample] = []
+    for record in records:
+        if record.stretches:
+            stretch = record.stretches[-1]
+            samples.append(([record.rank, "host"], stretch.host_bytes))
+            samples.append(([record.rank, "device"], stretch.device_bytes))
+    for record in records:
+        if record.memory and record.memory.chart:
+            point = record.memory.chart[-1]
+            samples.append(([record.rank, "workers"], point.workers))
+            samples.append(([record.rank, "children"], point.children))
+            samples.append(([record.rank, "dev_shm"], point.dev_shm))
+    return samples

@@ -1,59 +1,79 @@
-"""A job's status for a terminal, the verdict first."""
+"""The text that `profiler status` prints: the verdict first, then the findings and the ranks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from rich.console import Console
 
 from profiler.analysis.loading.job_status import JobStatus, RankStatus
 from profiler.analysis.states import WELL
 from profiler.common.units import ranks_label
-from profiler.report.console import new_table, render_wall_clock, say
-from profiler.report.terminal import render_findings
+from profiler.report.console import new_table, say
+from profiler.report.terminal import render_findings, render_wall_clock
 
-_MAX_ROWS, _MAX_PLACES = 16, 4
+# These limits keep the status of a large job short.
+_MAX_RANKS = 16
+_MAX_WARNINGS = 16
+_MAX_ERRORS = 16
+_MAX_PLACES = 4
+_MAX_BLAMED_RANKS = 4
+"""This many ranks of each finding get a row before the other ranks do."""
 
 
 def render(status: JobStatus, console: Console) -> None:
     say(console, status.verdict, "bold green" if status.is_well else "bold red")
     say(console, f"Job {status.job}", "bold")
-    if status.findings:
-        render_findings(status.findings, console, with_ids=True)
-    for text in status.warnings[:_MAX_ROWS]:
-        say(console, f"warning: {text}", "yellow")
-    blamed = {rank for finding in status.findings for rank in finding.ranks[:4]}
-    telling = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.state in WELL))
-    rows = [
-        [
-            str(rank.rank),
-            rank.host or "-",
-            rank.state + f", {rank.capture}" * (rank.capture not in (None, "idle")),
-            _figure(rank.step, "d"),
-            _figure(rank.steps_per_second, ".3g"),
-            _figure(rank.age_seconds, ".0f"),
-        ]
-        for rank in sorted(telling[:_MAX_ROWS], key=lambda rank: rank.rank)
-    ]
-    if rows:
-        console.print(new_table(["Rank", "Host", "State", "Step", "Steps/s", "Heard (s ago)"], rows, text_columns=3))
-    for where, ranks in list(_by(status.ranks, "where").items())[:_MAX_PLACES]:
-        say(console, f"{ranks_label(ranks)}: now at {where}.")
-    for state, ranks in _by(telling[_MAX_ROWS:], "state").items():
-        say(console, f"{ranks_label(ranks)}, not shown: {state}.", "dim")
-    for error, ranks in list(_by(status.ranks, "last_error").items())[:_MAX_ROWS]:
-        say(console, f"{ranks_label(ranks)}, last error: {error}", "yellow")
+    render_findings(status.findings, console, with_ids=True)
+    for warning in status.warnings[:_MAX_WARNINGS]:
+        say(console, f"warning: {warning}", "yellow")
+    _render_ranks(status, console)
     if status.mfu:
         say(console, f"Its MFU is {status.mfu:.1%}.")
     if status.wall_clock:
         render_wall_clock(status.wall_clock, console)
 
 
-def _by(ranks: list[RankStatus], key: str) -> dict[str, list[int]]:
+def _render_ranks(status: JobStatus, console: Console) -> None:
+    """Print a table of the ranks. If not all fit, those that are blamed or not well are preferred."""
+    blamed = {rank for finding in status.findings for rank in finding.ranks[:_MAX_BLAMED_RANKS]}
+    ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.state in WELL))
+    shown = sorted(ranks[:_MAX_RANKS], key=lambda rank: rank.rank)
+    hidden = ranks[_MAX_RANKS:]
+    if shown:
+        headers = ["Rank", "Host", "State", "Step", "Steps/s", "Heard (s ago)"]
+        console.print(new_table(headers, map(_rank_row, shown), text_columns=3))
+
+    for where, numbers in _group(status.ranks, lambda rank: rank.where)[:_MAX_PLACES]:
+        say(console, f"{ranks_label(numbers)}: now at {where}.")
+    for state, numbers in _group(hidden, lambda rank: rank.state):
+        say(console, f"{ranks_label(numbers)}, not shown: {state}.", "dim")
+    for error, numbers in _group(status.ranks, lambda rank: rank.last_error)[:_MAX_ERRORS]:
+        say(console, f"{ranks_label(numbers)}, last error: {error}", "yellow")
+
+
+def _rank_row(rank: RankStatus) -> list[str]:
+    state: str = rank.state
+    if rank.capture not in (None, "idle"):
+        state += f", {rank.capture}"
+    return [
+        str(rank.rank),
+        rank.host or "-",
+        state,
+        _number_or_dash(rank.step, "d"),
+        _number_or_dash(rank.steps_per_second, ".3g"),
+        _number_or_dash(rank.age_seconds, ".0f"),
+    ]
+
+
+def _group(ranks: list[RankStatus], text_of: Callable[[RankStatus], str | None]) -> list[tuple[str, list[int]]]:
+    """Return each text with the numbers of the ranks that have it. Ranks without a text are left out."""
     groups = defaultdict(list)
     for rank in ranks:
-        if value := getattr(rank, key):
-            groups[value].append(rank.rank)
-    return groups
+        text = text_of(rank)
+        if text:
+            groups[text].append(rank.rank)
+    return list(groups.items())
 
 
-def _figure(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+def _number_or_dash(value: float | None, format_spec: str) -> str:
+    return "-" if value is None else format(value, format_spec)

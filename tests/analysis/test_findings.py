@@ -3,11 +3,20 @@
 A busy machine adds faults of its own, so which findings come first, and that no others come, is judged on recordings.
 """
 
+import base64
+import gzip
+import json
+import re
+from pathlib import Path
+
 import pytest
 from built_traces import event, launch, step, write
+from fake_job import FakeJob
 from recordings import copy_of, run_live
+from support import cli
 
 from profiler import analyse
+from profiler.common.stacks import Location
 
 FAULTS_OF_ONE_RANK = ("data_loading", "small_ops", "copies", "gc_pause", "recompile", "memory_growth")
 LATE_RANKS = (("data", 1, "data_loading"), ("compute", 1, "forward"), ("sleep", 0, "python"))
@@ -166,3 +175,48 @@ def test_a_rank_that_is_briefly_a_little_slower_at_the_same_work_is_not_blamed(s
     (capture,) = analyse("job").captures
     assert [(finding.id, finding.ranks) for finding in capture.findings] == [("straggler", [1])] * is_named
     assert any("cannot be told" in warning for warning in capture.warnings) != is_named
+
+
+def job_that_stalls_in(file):
+    job = FakeJob()
+    for _ in range(5):
+        job.train(30)
+        job.spend(2, Location(file, 11, "read_shard"))
+    job.train(5)
+    job.report_status()
+    job.stop()
+
+
+def stall_among(findings):
+    (stall,) = [finding for finding in findings if finding["id"] == "stall"]
+    return stall
+
+
+def test_the_brief_json_and_the_status_have_a_findings_full_path():
+    job_that_stalls_in("/home/someone/input/data.py")
+    brief = cli("analyse", "out", "--brief", "--json").stdout
+    status = cli("status", "out", "--json").stdout
+    assert len(brief.encode()) < 4000
+    for answer in (json.loads(brief)["runs"][0], json.loads(status)):
+        stall = stall_among(answer["findings"])
+        assert stall["where"] == "data.py:11 in read_shard"
+        assert stall["location"] == {"file": "/home/someone/input/data.py", "line": 11, "function": "read_shard"}
+
+
+def test_a_very_long_path_does_not_push_its_finding_out_of_the_brief_json():
+    job_that_stalls_in("/folder" * 500 + "/data.py")
+    brief = cli("analyse", "out", "--brief", "--json").stdout
+    assert len(brief.encode()) < 4000
+    stall = stall_among(json.loads(brief)["runs"][0]["findings"])
+    assert stall["where"] == "data.py:11 in read_shard"
+    assert stall["location"] is None
+
+
+@pytest.mark.parametrize("folder", ["input", 'a "quoted" \\ {name}'])
+def test_the_html_report_has_a_findings_line_but_not_its_full_path(folder):
+    job_that_stalls_in(f"/home/someone/{folder}/data.py")
+    cli("report", "out", "-o", "report.html")
+    (blob,) = re.findall(r'id="summary">([^<]+)', Path("report.html").read_text())
+    summary = gzip.decompress(base64.b64decode(blob)).decode()
+    assert stall_among(json.loads(summary)["runs"][0]["findings"])["where"] == "data.py:11 in read_shard"
+    assert "/home/someone" not in summary

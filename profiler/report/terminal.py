@@ -25,6 +25,7 @@ from profiler.analysis.summary import (
 )
 from profiler.common.ranks import format_ranks
 from profiler.common.units import counted, duration, seconds_text, size
+from profiler.records.attempt import JobActivity
 from profiler.report.console import new_table, say
 from profiler.trace import classify
 
@@ -207,7 +208,7 @@ def _latest_run_comes_first(summary: Summary) -> bool:
 # The wall clock
 
 
-def _bar(shares: dict[str, float]) -> Text:
+def _bar(shares: dict[JobActivity, float]) -> Text:
     bar = Text()
     share_so_far = 0.0
     for activity, share in shares.items():

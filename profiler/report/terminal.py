@@ -218,7 +218,7 @@ def _bar(shares: dict[JobActivity, float]) -> Text:
     return bar
 
 
-def _activity_line(clock: WallClock, activity: str, share: float) -> str:
+def _activity_line(clock: WallClock, activity: JobActivity, share: float) -> str:
     mark, _ = _BAR_MARKS[activity]
     line = f"{mark} {share:4.0%} {seconds_text(share * clock.total_seconds):>9}  {ACTIVITY_NAMES[activity]}"
     largest = next(part for part in clock.parts if part.activity == activity)

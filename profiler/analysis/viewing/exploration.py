@@ -1,8 +1,4 @@
-"""
-Ranks against steps: each rank alone, or the worst of each host or group.
-
-A capture's model once more, for what the summary leaves out: some fixes alone, and where the path runs.
-"""
+"""What the page shows of a capture beyond its summary: sets of fixes, where the critical path runs, and a heat map."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -15,15 +11,29 @@ from profiler.analysis.findings.engine import choose_fixes
 from profiler.analysis.findings.gains import step_with
 from profiler.analysis.model.critical_path import walk_path
 from profiler.analysis.model.from_traces import model_of_capture
+from profiler.analysis.model.graph import Floats
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.analysis.verdict import who_holds_back
 from profiler.common.ranks import parse_ranks
 
-# Every set of the selectable fixes is replayed, so a large job has fewer.
-_MAX_SELECTABLE, _MIN_SELECTABLE, _MAX_POINTS_REPLAYED = 7, 2, 1_000_000
+_MAX_SELECTABLE_FIXES = 7
+_MIN_SELECTABLE_FIXES = 2
+_MAX_POINTS_REPLAYED = 1_000_000
+"""Every set of the selectable fixes is replayed, so a job with a large graph has fewer of them."""
+_MAX_CELLS = 32_768
+"""A heat map of many ranks has fewer steps, so that the page stays small."""
+_MAX_STEPS = 64
+_MAX_KINDS_OF_GROUP = 4
+_MAX_LABEL_LENGTH = 20
+_MIN_COLOUR_RANGE = 0.15
+"""The darkest colour is at least this share of a step above the lightest, so that noise stays pale."""
+
 Stretches = list[tuple[float, float]]
+"""The start and the end of each."""
+Columns = dict[str, list[int]]
+"""For each column of the heat map, by its label, the indexes of its ranks."""
 
 
 @dataclass
@@ -41,117 +51,133 @@ class Exploration:
     on_path: dict[int, Stretches] = field(default_factory=dict)
     """For each rank, when the critical path is on it, in its own microseconds."""
     on_ranks: str = ""
-    """A sentence on whether one holds the others back."""
+    """A sentence on whether one rank holds the others back."""
 
     def time_on_path(self, rank: int) -> float:
         return sum(end - start for start, end in self.on_path.get(rank, []))
 
     def to_show(self, capture: CaptureSummary, rank: int) -> ToShow:
-        events = [finding.event[1] for finding in capture.findings if finding.event and finding.event[0] == rank]
-        return ToShow(self.on_path.get(rank, []), events)
+        events = [finding.event for finding in capture.findings if finding.event]
+        own_events = [event for event_rank, event in events if event_rank == rank]
+        return ToShow(self.on_path.get(rank, []), own_events)
 
 
 def explore(capture: CaptureSummary) -> Exploration:
+    """Build a capture's model once more, for what its summary leaves out."""
     if not capture.critical_path:
         return Exploration(on_ranks=who_holds_back(capture, is_matched=False, may_be_chance=False))
     model, _ = model_of_capture(capture.ranks)
     advice = choose_fixes(model)
-    room = (_MAX_POINTS_REPLAYED // len(model.graph.at)).bit_length() - 1
-    fixes = advice.fixes[: min(max(room, _MIN_SELECTABLE), _MAX_SELECTABLE)]
-    steps = [
-        round(step_with(model, [fix for bit, fix in enumerate(fixes) if chosen >> bit & 1]), 3)
-        for chosen in range(1 << len(fixes))
-    ]
+    affordable_replays = _MAX_POINTS_REPLAYED // len(model.graph.at)
+    affordable_fixes = max(affordable_replays.bit_length() - 1, _MIN_SELECTABLE_FIXES)
+    fixes = advice.fixes[: min(affordable_fixes, _MAX_SELECTABLE_FIXES)]
+    steps_us = []
+    for selection in range(1 << len(fixes)):
+        selected = [fix for bit, fix in enumerate(fixes) if selection >> bit & 1]
+        steps_us.append(round(step_with(model, selected), 3))
     is_matched = bool(model.graph.links) and not model.may_be_waiting
-    return Exploration(steps, _on_path(model), who_holds_back(capture, is_matched, bool(advice.doubted)))
+    return Exploration(steps_us, _stretches_on_path(model), who_holds_back(capture, is_matched, bool(advice.doubted)))
 
 
-def _on_path(model: StepModel) -> dict[int, Stretches]:
-    graph, stretches, has_reached_start = model.graph, defaultdict(list), False
-    for point, time, is_wait in walk_path(graph):
-        rank = graph.rank[point]
-        if has_reached_start and point == graph.first[rank + 1] - 1:
-            break  # From here on, the last step stands for the one before the capture.
-        has_reached_start = graph.step[point] == 0 and graph.steps[rank] > 1
-        end = graph.at[point] - graph.shifts[rank] - (0 if is_wait else graph.waited[point])
-        stretches[model.ranks[rank].number].append((float(end - time), float(end)))
+def _stretches_on_path(model: StepModel) -> dict[int, Stretches]:
+    graph = model.graph
+    stretches = defaultdict(list)
+    is_in_first_step = False
+    for point, time_us, is_wait in walk_path(graph):
+        rank_index = graph.rank[point]
+        is_last_point_of_rank = point == graph.first[rank_index + 1] - 1
+        if is_in_first_step and is_last_point_of_rank:
+            break  # The path is walked backwards. From here on, the last step stands for the one before the capture.
+        is_in_first_step = graph.step[point] == 0 and graph.steps[rank_index] > 1
+        end_us = graph.at[point] - graph.shifts[rank_index]
+        if not is_wait:
+            end_us -= graph.waited[point]
+        stretches[model.ranks[rank_index].number].append((float(end_us - time_us), float(end_us)))
     return dict(stretches)
 
 
-_MAX_CELLS, _MAX_STEPS, _MAX_GROUPINGS = 32_768, 64, 4
-# The darkest colour is at least this share of a step above the lightest, so that noise stays pale.
-_MIN_RANGE = 0.15
-
-
 def heat_map(capture: CaptureSummary) -> dict[str, Any] | None:
-    """Its values are by measure, then by arrangement, column and step. One that is not known is None."""
+    """Return ranks against steps, as the page's JSON. A column is a rank, or the worst rank of a host or a group."""
     ranks = capture.ranks
     if len(ranks) < 2:
         return None
-    lengths = list(map(step_lengths, ranks))
-    steps = sorted({step for own in lengths for step in own})[: min(_MAX_CELLS // len(ranks) + 1, _MAX_STEPS)]
-    whole = np.array([[own.get(step, np.nan) for step in steps] for own in lengths])
-    communicating, waiting = np.array([_communication(rank, steps) for rank in ranks]).transpose(2, 0, 1)
-    measures = {"Own work": whole * (1 - communicating), "Waiting": waiting, "Step": whole}
+    lengths_of_ranks = [step_lengths(rank) for rank in ranks]
+    steps = sorted({step for lengths in lengths_of_ranks for step in lengths})
+    steps = steps[: min(_MAX_CELLS // len(ranks) + 1, _MAX_STEPS)]
+    step_us = np.array([[lengths.get(step, np.nan) for step in steps] for lengths in lengths_of_ranks])
+    communication_shares, wait_us = np.array([_communication(rank, steps) for rank in ranks]).transpose(2, 0, 1)
+    measures = {"Own work": step_us * (1 - communication_shares), "Waiting": wait_us, "Step": step_us}
+
     arrangements = _arrangements(ranks)
+    labelled_ranks = {}
+    for name, columns in arrangements.items():
+        labelled_ranks[name] = [
+            [label, [ranks[index].number for index in indexes]] for label, indexes in columns.items()
+        ]
     return {
         "steps": steps,
-        "arrangements": {
-            name: [[label, [ranks[at].number for at in members]] for label, members in columns.items()]
-            for name, columns in arrangements.items()
-        },
+        "arrangements": labelled_ranks,
         "measures": {
-            measure: {
-                "low": (low := float(np.nanmin(values))),
-                "high": max(float(np.nanmax(values)), low + _MIN_RANGE * capture.step_us),
-                "values": {
-                    name: [_listed(np.fmax.reduce(values[members])) for members in columns.values()]
-                    for name, columns in arrangements.items()
-                },
-                "worst": {
-                    name: [
-                        ranks[members[np.nansum(values[members], 1).argmax()]].number for members in columns.values()
-                    ]
-                    for name, columns in arrangements.items()
-                },
-            }
-            for measure, values in measures.items()
-            if not np.isnan(values).all()
+            name: _measure(capture, times_us, arrangements)
+            for name, times_us in measures.items()
+            if not np.isnan(times_us).all()
         },
     }
+
+
+def _measure(capture: CaptureSummary, times_us: Floats, arrangements: dict[str, Columns]) -> dict[str, Any]:
+    """Lay times by rank and step out for each arrangement, by column and step. A time that is not known is None."""
+    values = defaultdict(list)
+    worst_ranks = defaultdict(list)
+    for name, columns in arrangements.items():
+        for indexes in columns.values():
+            longest_us = np.fmax.reduce(times_us[indexes]).tolist()
+            values[name].append([None if np.isnan(time_us) else round(time_us) for time_us in longest_us])
+            worst_index = indexes[np.nansum(times_us[indexes], 1).argmax()]
+            worst_ranks[name].append(capture.ranks[worst_index].number)
+    low_us = float(np.nanmin(times_us))
+    high_us = max(float(np.nanmax(times_us)), low_us + _MIN_COLOUR_RANGE * capture.step_us)
+    return {"low": low_us, "high": high_us, "values": dict(values), "worst": dict(worst_ranks)}
 
 
 def _communication(rank: RankSummary, steps: list[int]) -> list[tuple[float, float]]:
-    """For each step, its share in communication, and the microseconds that it waited."""
-    own = {step.step: (step.breakdown, step.duration_us, step.wait_us) for step in rank.steps}
-    own = own or {0: (rank.breakdown, rank.step_us, rank.wait_us)}
-    found = {
-        step: (breakdown.communication_us / (length or 1), np.nan if wait is None else wait)
-        for step, (breakdown, length, wait) in own.items()
-    }
-    return [found.get(step, (np.nan, np.nan)) for step in steps]
+    """Return each step's share in communication, and the microseconds that it waited. NaN is not known."""
+    parts = {step.step: (step.breakdown, step.duration_us, step.wait_us) for step in rank.steps}
+    if not parts:
+        parts[0] = (rank.breakdown, rank.step_us, rank.wait_us)
+    by_step = {}
+    for step, (breakdown, length_us, wait_us) in parts.items():
+        share = breakdown.communication_us / (length_us or 1)
+        by_step[step] = (share, np.nan if wait_us is None else wait_us)
+    return [by_step.get(step, (np.nan, np.nan)) for step in steps]
 
 
-def _arrangements(ranks: list[RankSummary]) -> dict[str, dict[str, list[int]]]:
-    hosts, by_members = defaultdict(list), defaultdict(list)
-    for at, rank in enumerate(ranks):
-        hosts[rank.host or "unknown"].append(at)
+def _arrangements(ranks: list[RankSummary]) -> dict[str, Columns]:
+    """Return the ways to put the ranks into columns: each alone, by host, and by each kind of process group."""
+    arrangements = {"Rank": {str(rank.number): [index] for index, rank in enumerate(ranks)}}
+    by_host = defaultdict(list)
+    for index, rank in enumerate(ranks):
+        by_host[rank.host or "unknown"].append(index)
+    if len(by_host) > 1:
+        arrangements["Host"] = dict(by_host)
+
+    kinds = [(kind, columns) for kind, columns in sorted(_groups_by_kind(ranks).items()) if len(columns) > 1]
+    for (size, stride), columns in kinds[:_MAX_KINDS_OF_GROUP]:
+        name = f"Group of {size}, {stride} apart" if stride > 1 else f"Group of {size}"
+        arrangements[name] = columns
+    return arrangements
+
+
+def _groups_by_kind(ranks: list[RankSummary]) -> dict[tuple[int, int], Columns]:
+    """Sort the process groups by their size and stride. Equal ones are one kind, such as the tensor-parallel groups."""
+    indexes_by_members = defaultdict(list)
+    for index, rank in enumerate(ranks):
         for members in {*rank.groups, *(call.members for call in rank.collectives if call.members)}:
-            by_members[members].append(at)
-    # Groups of one size and stride are one kind, such as the tensor-parallel ones.
-    kinds: defaultdict[tuple[int, int], dict[str, list[int]]] = defaultdict(dict)
-    for members, indexes in by_members.items():
+            indexes_by_members[members].append(index)
+    kinds: defaultdict[tuple[int, int], Columns] = defaultdict(dict)
+    for members, indexes in indexes_by_members.items():
         numbers = parse_ranks(members)
         if len(numbers) > 1:
-            label = members if len(members) < 20 else f"{numbers[0]},{numbers[1]},…,{numbers[-1]}"
+            label = members if len(members) < _MAX_LABEL_LENGTH else f"{numbers[0]},{numbers[1]},…,{numbers[-1]}"
             kinds[len(numbers), numbers[1] - numbers[0]][label] = indexes
-    several = [(kind, columns) for kind, columns in sorted(kinds.items()) if len(columns) > 1][:_MAX_GROUPINGS]
-    return {
-        "Rank": {str(rank.number): [at] for at, rank in enumerate(ranks)},
-        **({"Host": dict(hosts)} if len(hosts) > 1 else {}),
-        **{f"Group of {size}{f', {stride} apart' * (stride > 1)}": columns for (size, stride), columns in several},
-    }
-
-
-def _listed(values: Any) -> list[int | None]:
-    return [None if np.isnan(value) else round(value) for value in values.tolist()]
+    return kinds

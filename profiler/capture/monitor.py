@@ -1,21 +1,14 @@
 """The monitor's part inside the job. It only gathers facts, and the watcher process judges them.
 
 `MonitorRecorder` writes phases, stack samples and a few slowly changing facts in the journal from start() on, and
-answers the watcher's questions. `time_before_start` accounts for the time of the process until then, which
-`StartupSampler` can break down by line.
+answers the watcher's questions.
 """
 
 import contextlib
-import os
 import random
 import sys
 import threading
-import time
 import traceback
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
-from threading import get_ident
 from time import monotonic_ns
 from typing import Literal
 
@@ -26,10 +19,8 @@ from profiler.capture.collectors.compile import CompileLog
 from profiler.capture.collectors.device_times import DeviceFacts, DeviceTimes
 from profiler.capture.collectors.phases import time_phases
 from profiler.capture.private.distributed import shortest_group_timeout
-from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.threads import (
     all_threads,
-    current_frame,
     current_frames,
     kernel_thread_id,
     stack_of,
@@ -38,9 +29,8 @@ from profiler.capture.private.threads import (
 from profiler.capture.probes.torch_calls import before_each_optimizer_step, stepping_optimizer
 from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.common import host
-from profiler.common.stacks import Stack, is_user_code, name_line, pack, waits_for_requests
+from profiler.common.stacks import pack, waits_for_requests
 from profiler.records import journal_notes as notes
-from profiler.records.attempt import Spent
 from profiler.records.journal import (
     NORMAL_NS,
     SERVES_REQUESTS,
@@ -53,7 +43,6 @@ from profiler.records.journal import (
     JournalWriter,
 )
 from profiler.watcher.accounts import Accounts
-from profiler.watcher.activities import Activity, activity_at_startup
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 
@@ -93,15 +82,6 @@ _SLOW_FACTS_INTERVAL_NS = 2000 * _MS
 _MAX_ENTRIES_FOR_METRICS = 16_384
 # The text of all threads' stacks is cut to this size, so that it fits in the journal.
 _MAX_ALL_STACKS_BYTES = 1 << 19
-
-# Start-up is sampled at this interval, or at its length so far divided by this number if that is longer.
-_STARTUP_SAMPLE_INTERVAL_NS = 25 * _MS
-_MAX_STARTUP_SAMPLES_PER_ELAPSED_TIME = 100
-# This many different activities of start-up are timed, and the longest few of them are reported.
-_MAX_STARTUP_ACTIVITIES_TIMED = 300
-_MAX_STARTUP_ACTIVITIES_REPORTED = 30
-# The index of `starttime` among the fields of /proc/PID/stat that follow the command's name.
-_START_TIME_FIELD = 19
 
 
 class MonitorRecorder:
@@ -366,64 +346,6 @@ class MonitorRecorder:
         self._clock.write = None
 
 
-class StartupSampler:
-    """Samples what a script does under `profiler run`, from the import of torch until start()."""
-
-    def __init__(self, on_sample: Callable[[str | None], None]) -> None:
-        """Begin to sample this thread. `on_sample` is given each sample's line, on the sampler's thread."""
-        self.ns_by_activity = Counter[Activity]()
-        self._thread = get_ident()
-        self._on_sample = on_sample
-        self._began_ns = monotonic_ns()
-        self._last_sample_ns = self._began_ns
-        _startup.torch_imported_ns = self._began_ns
-        self._unsubscribe = sample_stacks(self, self._began_ns + _STARTUP_SAMPLE_INTERVAL_NS)
-        _startup.sampler = self
-
-    def when_due(self, reader: StackReader, late_ns: int) -> int:
-        """Take a sample, and return when the next is due."""
-        sample = reader.read(self._thread, late_ns)
-        activity = activity_at_startup(sample.stack, name_line)
-        if activity in self.ns_by_activity or len(self.ns_by_activity) < _MAX_STARTUP_ACTIVITIES_TIMED:
-            self.ns_by_activity[activity] += sample.at - self._last_sample_ns
-        self._last_sample_ns = sample.at
-        self._on_sample(activity.where)
-        elapsed_ns = sample.at - self._began_ns
-        return sample.at + max(_STARTUP_SAMPLE_INTERVAL_NS, elapsed_ns // _MAX_STARTUP_SAMPLES_PER_ELAPSED_TIME)
-
-    def close(self) -> None:
-        self._unsubscribe()
-
-
-def time_before_start() -> list[Spent]:
-    """End the sampling of start-up, and return how the process has spent its time until now.
-
-    Only a process's first profiler gets any. Nor does one in a notebook, where that time is the user's, not the job's.
-    """
-    has_started_before = _startup.has_started
-    _startup.has_started = True
-    sampler = _startup.sampler
-    _startup.sampler = None
-    if sampler:
-        sampler.close()
-    is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
-    if has_started_before or is_interactive:
-        return []
-
-    seconds_alive = _seconds_alive()
-    seconds_since_import = min((monotonic_ns() - _startup.torch_imported_ns) / 1e9, seconds_alive)
-    imports = Spent("startup", seconds_alive - seconds_since_import, detail="imports")
-    if sampler is None:
-        return [imports, _unsampled_startup(seconds_since_import, stack_of(current_frame()))]
-
-    sampled_parts = [
-        Spent(activity.activity, nanoseconds / 1e9, activity.where, activity.detail, activity.location)
-        for activity, nanoseconds in sampler.ns_by_activity.most_common(_MAX_STARTUP_ACTIVITIES_REPORTED)
-    ]
-    other_seconds = max(seconds_since_import - sum(part.seconds for part in sampled_parts), 0)
-    return [imports, *sampled_parts, Spent("startup", other_seconds)]
-
-
 def _overdue_interval_ns(normal_ns: int, elapsed_ns: int) -> int:
     """Return the time until the next sample of an overdue step."""
     return max(
@@ -452,42 +374,3 @@ def _format_all_stacks() -> str:
         sections.append(f"Thread {thread_names.get(thread_id, thread_id)}:\n{lines}")
     encoded = "\n".join(sections).encode(errors="replace")
     return encoded[:_MAX_ALL_STACKS_BYTES].decode(errors="ignore")
-
-
-def _unsampled_startup(seconds: float, stack: Stack) -> Spent:
-    """Return start-up that nothing has sampled, as the time before the user's line that has called start()."""
-    for location in reversed(stack):
-        if is_user_code(location.file):
-            return Spent("startup", seconds, f"before {name_line(location)}", location=location, is_before_line=True)
-    return Spent("startup", seconds)
-
-
-def _seconds_alive() -> float:
-    """Return the age of this process, or 0 if the kernel does not say."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        _, _, after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")
-        start_ticks = int(after_name.split()[_START_TIME_FIELD])
-        start_seconds = start_ticks / os.sysconf("SC_CLK_TCK")
-        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - start_seconds, 0)
-    return 0.0
-
-
-class _Startup:
-    """What is known of this process's start-up."""
-
-    def __init__(self) -> None:
-        self.torch_imported_ns = monotonic_ns()
-        """A time by which torch had been imported."""
-        self.sampler: StartupSampler | None = None
-        self.has_started = False
-        """Whether a profiler has already been given the time before its start()."""
-
-
-def _forget_in_child() -> None:
-    """Let the child of a fork account for a start-up of its own."""
-    global _startup
-    _startup = _Startup()
-
-
-_startup = _Startup()
-reset_in_forked_child(_forget_in_child)

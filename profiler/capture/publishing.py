@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from profiler.capture.ledger import ANOTHER_PROFILER_STARTED, Capture, Ledger, say_where_traces_are
+from profiler.capture.ledger import Capture, Ledger, say_where_traces_are
 from profiler.capture.output import Output, discard, export_raw, holds_no_operator, holds_no_work
 from profiler.capture.private.exit_and_fork import skip_native_destructors_at_exit
 from profiler.capture.private.threads import Deadline, start_thread
@@ -76,6 +76,8 @@ class StoppedRecording:
     """When the job began to stand still for the end of the window, by `time.perf_counter`."""
     may_be_empty: bool
     """Whether the job ended right after step(), which leaves a step open with nothing in it."""
+    made_way: bool = False
+    """Whether it ended because another profiler started."""
 
 
 class Exporter:
@@ -155,7 +157,7 @@ class Exporter:
         else:
             capture.error = f"{reason} before any work of step {capture.steps[0]}"
             capture.state = "missed"
-            if reason == ANOTHER_PROFILER_STARTED:
+            if stopped.made_way:
                 self._ledger.displaced_capture = capture
 
     def _hand_to_publisher(self, stopped: StoppedRecording) -> None:

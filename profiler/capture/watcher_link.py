@@ -24,12 +24,13 @@ import msgspec
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.capture.ledger import Capture, Ledger
-from profiler.capture.monitor import MonitorRecorder, time_before_start
+from profiler.capture.monitor import MonitorRecorder
 from profiler.capture.output import Output
 from profiler.capture.position import describe_launch
 from profiler.capture.private.exit_and_fork import write_exit_status_to
 from profiler.capture.private.signals import absorb_signal, install_signal_handler
 from profiler.capture.private.threads import Deadline, call_with_timeout, on_main_thread, start_thread
+from profiler.capture.startup import time_before_start
 from profiler.common.helper_process import HelperProcess, arguments_to_call_main
 from profiler.common.logs import log
 from profiler.common.ranks import parse_ranks

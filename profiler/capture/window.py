@@ -24,7 +24,7 @@ from profiler.capture.clock import NEVER
 from profiler.capture.collectors.crowding import CrowdingMeter
 from profiler.capture.devices import wait_for_devices
 from profiler.capture.guard import Guard, Undo
-from profiler.capture.ledger import Capture, Ledger, State
+from profiler.capture.ledger import ANOTHER_PROFILER_STARTED, Capture, Ledger, State
 from profiler.capture.output import Output, describe_capture
 from profiler.capture.pace import TIMED_STEPS, TIMED_STEPS_AFTER, LastingSlowdownCheck, UnrecordedPace
 from profiler.capture.private import sigterm
@@ -488,7 +488,8 @@ class WindowDriver:
         has_barely_begun = capture.steps == [unfinished_step] and recorded_seconds < _EMPTY_STEP_SECONDS
         may_be_empty = has_barely_begun and not job_goes_on and not stop.stuck_device
         files = self._output.files(window)
-        self.exporter.submit(StoppedRecording(result, capture, files, manifest, paused_at, may_be_empty))
+        made_way = reason == ANOTHER_PROFILER_STARTED
+        self.exporter.submit(StoppedRecording(result, capture, files, manifest, paused_at, may_be_empty, made_way))
 
     def _stop_recorder(self, job_goes_on: bool) -> _Stop:
         if self._budget:

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import get_worker_info
 
-from profiler.capture.monitor import StartupSampler
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.imports import importing_our_modules
+from profiler.capture.startup import StartupSampler
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
 from profiler.integrations.run_orders import CAPTURED_STEPS, FIRST_STEP, RunOrders

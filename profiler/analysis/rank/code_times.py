@@ -40,8 +40,9 @@ _PASS_COUNT = 3
 _NO_CALLER = -1
 _INSTANCE_NUMBER = re.compile(r"_\d+$")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# Traces of earlier releases have the folder torch_compat.
 _OUR_WRAPPERS = re.compile(
-    r"/profiler/capture/(private/|torch_compat/|probes/|collectors/|monitor|recorders/|spans\.py)"
+    r"/profiler/capture/(private/(torch_|libtorch|distributed)|torch_compat/|probes/|collectors/|monitor|recorders/|spans\.py)"
 )
 
 

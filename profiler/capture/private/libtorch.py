@@ -18,6 +18,7 @@ import torch
 
 from profiler.capture.private.distributed import host_backend_groups
 from profiler.capture.private.threads import start_thread
+from profiler.capture.private.torch_state import torch_release
 
 # `_Node` has been checked against the header c10/util/ThreadLocalDebugInfo.h of each of these releases.
 _CHECKED_RELEASES = {(2, minor) for minor in range(6, 17)}
@@ -33,11 +34,6 @@ _CONFIG_THREAD_SECONDS = 0.5
 _DEBUG_INFO = "_ZN3c1020ThreadLocalDebugInfo"
 _PROFILER_RESULT = "_ZN5torch8autograd8profiler14ProfilerResult"
 _CONFIG_LOADER = "_ZN9libkineto12ConfigLoader"
-
-
-def torch_release() -> tuple[int, ...]:
-    """Return torch's major and minor version, such as (2, 13)."""
-    return tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 @functools.cache

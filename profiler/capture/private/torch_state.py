@@ -14,8 +14,6 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import _symbolic_trace
 
-from profiler.capture.private.libtorch import torch_release
-
 # Before this release, each call of torch's `get_eval_frame_callback` drops a reference, and the job crashes.
 _FIRST_RELEASE_WITH_SAFE_CALLBACK = (2, 8)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -40,6 +38,11 @@ _FILES_ABOVE_OPERATORS = tuple(
 )
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def torch_release() -> tuple[int, ...]:
+    """Return torch's major and minor version, such as (2, 13)."""
+    return tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 # Keeping our own code out of torch.compile's graphs

@@ -8,6 +8,7 @@ These classes are stored, printed as JSON and pickled by position. So their name
 order of their fields never change, and a new field goes at the end.
 """
 
+import os
 from collections import defaultdict
 from itertools import zip_longest
 from typing import Protocol
@@ -18,7 +19,7 @@ from profiler.analysis.causes import Cause
 from profiler.analysis.ids import FindingCause, FindingId, FixId
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
-from profiler.common.stacks import Location
+from profiler.common.stacks import COMPREHENSIONS, Location, is_user_code
 from profiler.records.attempt import Failure, JobActivity, Spent
 from profiler.records.memory import MemoryHistory
 from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
@@ -86,16 +87,40 @@ class Finding(Struct, kw_only=True):
     event: tuple[int, Event] | None = None
     """A rank, and the event in its trace that shows the problem best."""
 
-    def is_same_as(self, other: "Finding") -> bool:
-        """Return whether this finding of a monitored run is one that the run has taken over from a capture."""
-        # Memory that grows has other figures over a run than in a capture, so both are reported.
-        if self.id == "memory_growth":
+    def is_same_as(self, captured: "Finding") -> bool:
+        """Return whether a capture's finding is about the same thing as this one, which the monitor has made.
+
+        The two need not have one fix. A capture sees more, and may know that the monitor's fix would not help.
+        """
+        if (self.id, self.ranks) != (captured.id, captured.ranks):
             return False
-        return (self.id, self.fix, self.ranks, self.where) == (other.id, other.fix, other.ranks, other.where)
+        if self.id == "recompile":
+            return self.fix == captured.fix and not _are_in_different_functions(self.location, captured.location)
+        if self.id == "graph_break":
+            return True
+        if not self.gain_high_us:
+            # A failure or a leak has other figures over a run than in a capture, so both are told.
+            return False
+        if self.id == "data_loading":
+            # The wait for each epoch's first batch is another problem than a wait in every step.
+            return (self.fix == "persistent_workers") == (captured.fix == "persistent_workers")
+        if self.fix == "remove_extra_work":
+            return not _are_in_different_functions(self.location, captured.location)
+        return True
 
     @property
     def is_ongoing_hang(self) -> bool:
         return self.id == "hang" and self.cause != "ended"
+
+
+def _are_in_different_functions(first: Location | None, second: Location | None) -> bool:
+    """Return whether two places are known to be in different functions of the user's own."""
+    functions = set()
+    for location in (first, second):
+        # A name such as `<listcomp>` does not say which function it lies in, and a trace may lack a file's folder.
+        if location and is_user_code(location.file) and location.function not in COMPREHENSIONS:
+            functions.add((os.path.basename(location.file), location.function))
+    return len(functions) > 1
 
 
 def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from profiler.common.stacks import (
+    COMPREHENSIONS,
     OUR_FOLDER,
     FileNames,
     Location,
@@ -39,7 +40,6 @@ _OUTERMOST_FUNCTIONS = ("<module>", "main")
 _NEARLY_ALL = 0.9
 # A wait for requests is recognised by this many of the innermost frames.
 _WAIT_FRAMES = 2
-_COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 # In these functions a DataLoader starts or ends its workers.
 _EPOCH_FUNCTIONS = {"_get_iterator", "_reset", "_shutdown_workers"}
 _PYTHONS_OR_OUR_FILES = re.compile(
@@ -239,7 +239,7 @@ class StackNames:
         return self._stacks.is_user_file[self._frames[frame].file]
 
     def _is_comprehension(self, frame: int) -> bool:
-        return self._frames[frame].function in _COMPREHENSIONS
+        return self._frames[frame].function in COMPREHENSIONS
 
     def _file(self, frame: int) -> str:
         return self._stacks.files[self._frames[frame].file]

@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from profiler.common.units import printable
 
+COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")

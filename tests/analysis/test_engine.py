@@ -20,6 +20,7 @@ from profiler.records.memory import Growth, MemoryHistory
 from profiler.records.monitor_record import Histogram, MonitorRecord, Stretch
 from profiler.report.terminal import unreported
 
+ENCODE = Location("/job/data.py", 3, "encode")
 DECODE = Location("/job/data.py", 12, "decode")
 
 
@@ -73,13 +74,56 @@ def test_a_capture_has_the_say_on_the_usual_wait_for_data():
     assert run.findings == capture.findings
 
 
-@pytest.mark.parametrize(("captured", "is_same"), [("model.py:3 in encode", True), ("model.py:9 in decode", False)])
-def test_recompiles_are_only_the_same_in_the_same_function(captured, is_same):
-    function = CompiledFunction(0, "model.py:3 in encode", recompiles=5, recompile_us=4e6)
+def test_a_capture_of_an_epochs_start_leaves_the_monitors_steady_wait():
+    capture = capture_with(id="data_loading", fix="persistent_workers")
+    record = record_with(data=Histogram(100, 5e6, 5e4), first_batch=Histogram(5, 3e6, 6e5))
+    findings = judge_run("run", [record], {}, captures=[capture]).findings
+    assert [(finding.fix, finding.message == "Captured.") for finding in findings] == [
+        ("loader_workers", False),
+        ("persistent_workers", True),
+    ]
+
+
+def test_the_terminal_tells_once_what_an_earlier_capture_has_too():
+    earlier = capture_with(id="data_loading", fix="loader_workers", where="data.py:12 in decode", location=DECODE)
+    later = CaptureSummary(name="later", ranks=[])
+    run = judge_run("run", [record_with(data=Histogram(100, 5e6, 5e4))], {}, captures=[earlier, later])
+    assert run.findings[0].where is None
+    assert unreported(run.findings, earlier.findings) == []
+
+
+@pytest.mark.parametrize("has_hit_limit", [False, True])
+@pytest.mark.parametrize(
+    ("fix", "location", "is_same"),
+    [("dynamic_shapes", ENCODE, True), ("dynamic_shapes", DECODE, False), ("warm_up", None, False)],
+)
+def test_recompiles_are_only_the_same_in_the_same_function(fix, location, is_same, has_hit_limit):
+    function = CompiledFunction(0, "data.py:3 in encode", 5, 4e6, has_hit_limit=has_hit_limit, location=ENCODE)
     record = replace(record_with(), compiled=CompileHistory([function]))
-    capture = capture_with(id="recompile", fix="dynamic_shapes", where=captured)
+    capture = capture_with(id="recompile", fix=fix, location=location)
     (finding,) = judge_run("run", [record], {}, captures=[capture]).findings
-    assert (finding.where, finding.message == "Captured.") == ("model.py:3 in encode", is_same)
+    assert (finding.location, finding.message == "Captured.") == (ENCODE, is_same)
+
+
+@pytest.mark.parametrize(
+    ("location", "is_same"),
+    [
+        (Location("data.py", None, "decode"), True),
+        (Location("/job/data.py", 13, "<listcomp>"), True),
+        (Location("/env/site-packages/library/trainer.py", 9, "save"), True),
+        (None, True),
+        (ENCODE, False),
+    ],
+)
+def test_extra_work_is_only_another_problem_in_another_of_the_users_functions(location, is_same):
+    (monitored,) = capture_with(id="straggler", fix="remove_extra_work", location=DECODE).findings
+    (captured,) = capture_with(id="straggler", fix="remove_extra_work", location=location).findings
+    assert monitored.is_same_as(captured) == is_same
+
+
+def test_a_snapshot_does_not_hide_that_the_run_ran_out_of_memory():
+    finding = Finding(id="out_of_memory", fix="hold_less", ranks=[0], share=0, message="", advice="")
+    assert unreported([finding], [finding]) == [finding]
 
 
 def test_a_leak_gets_its_line_from_the_capture_and_keeps_its_own_figures():

@@ -12,7 +12,6 @@ from profiler.analysis.findings.wording import Wording, sentences
 from profiler.analysis.model.graph import Floats
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.rank_summary import Place
-from profiler.analysis.summary import Finding
 from profiler.common.units import counted
 from profiler.records.compile_history import CompiledFunction, CompileHistory, GraphBreak
 
@@ -89,9 +88,6 @@ class Compilation(Cost):
 @dataclass(kw_only=True)
 class _Unmeasured(Problem):
     """Something that is worth knowing even where the steps that were seen do not show what it costs."""
-
-    def is_seen_in(self, finding: Finding) -> bool:
-        return (finding.id, finding.ranks) == (self.id, self.ranks)
 
 
 @dataclass(kw_only=True)

@@ -96,7 +96,7 @@ def find_waste(model: StepModel, kind: type[Waste], name: str) -> Iterator[Candi
     index = int(recorded_us.argmax())
     worst = model.ranks[index]
     symptom = worst.symptom(name)
-    fixes = [FIXES[saving.fix] for saving in symptom.savings]
+    fixes = [FIXES[saving.fix] for saving in symptom.savings if saving.fix in FIXES]
     while fixes:
         fix = fixes.pop(0)
         change = _change(model, name, fix)

@@ -147,8 +147,9 @@ def _problems_of(fixes: list[Candidate]) -> list[Problem]:
 
 def _finding_of(problem: Problem, evidence: Evidence, wording: Wording) -> Finding:
     """Word a problem, unless the run's latest capture has it too. A capture sees more, and a fix has one figure."""
-    latest_findings = evidence.captures[-1].findings if evidence.captures else []
-    for finding in latest_findings:
-        if problem.is_seen_in(finding):
-            return replace(finding, explains=problem.explains.id if problem.explains else None)
-    return problem.to_finding(wording)
+    finding = problem.to_finding(wording)
+    captured_findings = evidence.captures[-1].findings if evidence.captures else []
+    for captured in captured_findings:
+        if finding.is_same_as(captured):
+            return replace(captured, explains=finding.explains)
+    return finding

@@ -121,10 +121,6 @@ class Problem:
         """Return a rank, and the event in its trace that shows the problem best."""
         return None
 
-    def is_seen_in(self, finding: Finding) -> bool:
-        """Whether a capture's finding is about the same thing as this problem, which the monitor has found."""
-        return (finding.id, finding.ranks) == (self.id, self.ranks) and self.gain.high_us > 0
-
     def to_finding(self, wording: Wording) -> Finding:
         message, evidence = self.describe(wording)
         place = self.best_place()

@@ -14,7 +14,6 @@ from profiler.analysis.findings.python_time import FREEZE_GC, RUN_LESS_OFTEN
 from profiler.analysis.findings.wording import Wording, agreeing, at_place, sentences
 from profiler.analysis.ids import Interlude
 from profiler.analysis.rank_summary import Place
-from profiler.analysis.summary import Finding
 from profiler.common.units import counted, duration, utc_time
 from profiler.records.compile_history import CompiledFunction
 from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
@@ -91,10 +90,6 @@ class Interludes(Stalls):
     def advice(self, wording: Wording) -> str:
         return "DataLoader(..., persistent_workers=True)." if self.restarts_workers else super().advice(wording)
 
-    def is_seen_in(self, finding: Finding) -> bool:
-        """A capture's wait for data is another problem, unless it is also the wait for an epoch's first batch."""
-        return finding.fix == self.fix.id and super().is_seen_in(finding)
-
 
 @dataclass(kw_only=True)
 class Recompiles(Stalls):
@@ -107,11 +102,6 @@ class Recompiles(Stalls):
         total = f"That took {duration(self.total_us)} in all, {self.share:.0%} of the run."
         evidence = [f"It made these steps slow: {_listed(self.steps)}."] if self.steps else []
         return Description(sentences(f"{what}.", total, compiling.failed_guard(self.function)), evidence)
-
-    def is_seen_in(self, finding: Finding) -> bool:
-        """A capture may have seen another function being compiled again."""
-        is_other_function = self.function.where is not None and finding.where != self.function.where
-        return not is_other_function and super().is_seen_in(finding)
 
 
 @dataclass(kw_only=True)

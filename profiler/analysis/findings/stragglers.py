@@ -29,7 +29,6 @@ from profiler.analysis.model.step_model import PASSES, RankFacts, StepModel, wit
 from profiler.analysis.rank_summary import Place
 from profiler.analysis.summary import Finding
 from profiler.common.ranks import format_ranks
-from profiler.common.stacks import is_user_code
 from profiler.common.units import duration, ranks_label
 from profiler.trace import classify
 
@@ -141,14 +140,6 @@ class Straggler(Lateness):
             measured_us = rank.phases_us.get("optimizer", 0) * (1 - 1 / (rank.device_slowness or 1))
             gain = replace(gain, low_us=min(gain.low_us, measured_us))
         self.gain = gain
-
-    def is_seen_in(self, finding: Finding) -> bool:
-        """Extra work in one of the user's functions is not what a capture has seen in another."""
-        locations = (self.place.location if self.place else None, finding.location)
-        functions = {(line.file, line.function) for line in locations if line and is_user_code(line.file)}
-        if self.fix is REMOVE_EXTRA_WORK and len(functions) > 1:
-            return False
-        return super().is_seen_in(finding)
 
     def describe(self, wording: Wording) -> Description:
         return Description(sentences(self._who_is_late(wording), *self._why()), self._evidence(wording))

@@ -21,7 +21,7 @@ Result = RankSummary | Unreadable
 
 
 class StoredSummary(msgspec.Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     written_by: str = __version__
     trace_bytes: int
     summary: RankSummary
@@ -39,7 +39,10 @@ def unreadable(trace: str, error: str) -> Unreadable:
 
 
 def save_summary(path: str, summary: RankSummary, trace_bytes: int) -> None:
-    file_systems.write_bytes(path, msgspec.json.encode(StoredSummary(trace_bytes=trace_bytes, summary=summary)))
+    file_systems.write_bytes(
+        path,
+        msgspec.json.encode(StoredSummary(format_version=FORMAT_VERSION, trace_bytes=trace_bytes, summary=summary)),
+    )
 
 
 def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | None:
@@ -54,6 +57,8 @@ def read_stored_summary(path: str, trace: str | None = None) -> RankSummary | No
         summary = stored.summary
         if stored.format_version == 1:
             upgrade_rank_summary(summary)
+        if summary.skeleton is None:
+            return None
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
     if trace is None:

@@ -226,8 +226,8 @@ class _Rank(Process):
         marks = [op for op in self._edges if op.what[0] == STEP_BEGINS and op.begins <= self._now]
         read_at = -1
         if marks:
-            self._journal.words[STEP] = marks[-1].step
-            self._journal.words[STEP_BEGAN] = self._ns(marks[-1].begins)
+            self._journal.slots[STEP] = marks[-1].step
+            self._journal.slots[STEP_BEGAN] = self._ns(marks[-1].begins)
             read_at = marks[-1].begins
         if has_stopped:
             read_at = self._now
@@ -245,7 +245,7 @@ class _Rank(Process):
     def _answer(self, message):
         if message == notes.Question("stacks"):
             sample = self._sample(0)
-            sample.step = self._journal.words[STEP]
+            sample.step = self._journal.slots[STEP]
             self._journal.add_note(notes.AllStacks(sample, ""))
         elif isinstance(message, notes.Question):
             self._journal.add_note(self._collectives(is_standing=message.about == "standing"))
@@ -258,7 +258,7 @@ class _Rank(Process):
         members_texts = {name: format_ranks(members) for name, members in groups.items()}
         calls = [call for call in calls_of(entries, groups, members_texts) if call is not None]
         return notes.Collectives(
-            step=self._journal.words[STEP],
+            step=self._journal.slots[STEP],
             at=self._ns(self._now),
             reading_ns=0,
             native_thread=0,

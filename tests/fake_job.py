@@ -91,10 +91,10 @@ class FakeJob(Process):
                 self._next_look_ns = self.now + self.watcher.look(self.now) * 1e9
 
     def step(self):
-        words = self.journal.words
-        words[STEP_BEGAN] = self.now
-        words[STEP] += 1
-        self.journal.write(STEP_BEGINS, 0, words[STEP], THREAD, self.now, 0)
+        slots = self.journal.slots
+        slots[STEP_BEGAN] = self.now
+        slots[STEP] += 1
+        self.journal.write(STEP_BEGINS, 0, slots[STEP], THREAD, self.now, 0)
 
     def train(self, steps, seconds=0.1):
         for _ in range(steps):
@@ -104,7 +104,7 @@ class FakeJob(Process):
     def report_status(self):
         """Write the rank's status, which a watcher only does on a thread of its own."""
         status_file = StatusFile(self.journal.description())
-        status_file.report(CaptureState("idle", {}, None), self.journal.words[STEP], None)
+        status_file.report(CaptureState("idle", {}, None), self.journal.slots[STEP], None)
 
     def end(self):
         """Stop the job, and return the run as analysis has it."""
@@ -133,7 +133,7 @@ class FakeJob(Process):
         return self.stacks_from_outside
 
     def _sample(self, weight_ns):
-        return StackSample(self.journal.words[STEP], self.now, weight_ns, weight_ns, pack(self.stack), False)
+        return StackSample(self.journal.slots[STEP], self.now, weight_ns, weight_ns, pack(self.stack), False)
 
     def _receive(self, message):
         self.messages.append(message)

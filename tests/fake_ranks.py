@@ -112,7 +112,7 @@ class FakeRank(FakeJob):
     def _receive(self, message):
         if message in (Question("collectives"), Question("standing")) and self.runs_python:
             answer = Collectives(
-                step=self.journal.words[STEP],
+                step=self.journal.slots[STEP],
                 at=self.now,
                 reading_ns=0,
                 native_thread=0,

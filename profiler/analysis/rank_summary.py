@@ -107,6 +107,7 @@ class Operator(Struct, gc=False):
     name: str
     count: int
     self_host_us: float
+    """Its time on the CPU without the operators inside it, which do most of the work of many an operator."""
     total_host_us: float
     device_us: float
     """The time of everything that it, or an operator inside it, launched on the device."""

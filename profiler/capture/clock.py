@@ -16,7 +16,7 @@ _WORDS_WRITTEN_BY_STEP = max(STEP, STEP_BEGAN, THREAD) + 1
 class StepClock:
     """The current step, and the way into the journal. A profiler shares one with its session."""
 
-    __slots__ = ("is_recording", "number_of", "step", "wake", "words", "write")
+    __slots__ = ("is_recording", "number_of", "slots", "step", "wake", "write")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
@@ -32,8 +32,8 @@ class StepClock:
         """With the monitor on, this writes an entry in the journal."""
         self.number_of: Callable[[str], int] = len
         """With the monitor on, this returns the journal's number for a timer's name."""
-        self.words: memoryview | list[int] = [0] * _WORDS_WRITTEN_BY_STEP
-        """With a watcher, these are the journal's words, in which step() tells it the step."""
+        self.slots: memoryview | list[int] = [0] * _WORDS_WRITTEN_BY_STEP
+        """With a watcher, these are the journal's slots, in which step() tells it the step."""
 
     def add_timing(self, timer: str, nanoseconds: int) -> None:
         """Write the duration of something that has just ended in the journal, if the monitor is on."""

@@ -90,12 +90,12 @@ class MonitorRecorder:
     def __init__(self, job: notes.JobDescription, journal: JournalWriter, clock: StepClock) -> None:
         self._job = job
         self._journal = journal
-        self._words = journal.words
+        self._slots = journal.slots
         self._clock = clock
 
         self._device = devices.accelerator()
         self._device_facts = DeviceFacts(self._device, journal.add_note)
-        self._device_times = DeviceTimes(self._device, self._device_facts, journal.write, journal.words)
+        self._device_times = DeviceTimes(self._device, self._device_facts, journal.write, journal.slots)
 
         # These say which slowly changing facts the journal has.
         self._group_timeout: float | None = None
@@ -119,7 +119,7 @@ class MonitorRecorder:
 
         clock.number_of = journal.number_of
         clock.write = journal.write
-        self._peer_waits = PeerWaits(journal.words, job.rank)
+        self._peer_waits = PeerWaits(journal.slots, job.rank)
         self._subscriptions = contextlib.ExitStack()
         self._subscriptions.callback(self._peer_waits.close)
         self._subscriptions.callback(time_phases(clock))
@@ -140,10 +140,10 @@ class MonitorRecorder:
         This runs on the sampler's thread.
         """
         now_ns = monotonic_ns()
-        words = self._words
-        step = words[STEP]
-        step_began_ns = words[STEP_BEGAN]
-        normal_ns = words[NORMAL_NS]  # This is 0 until the watcher knows how long a normal step takes.
+        slots = self._slots
+        step = slots[STEP]
+        step_began_ns = slots[STEP_BEGAN]
+        normal_ns = slots[NORMAL_NS]  # This is 0 until the watcher knows how long a normal step takes.
         elapsed_ns = now_ns - step_began_ns
 
         last_check_ns = self._last_check_ns
@@ -161,7 +161,7 @@ class MonitorRecorder:
         capped_elapsed_ns = min(elapsed_ns, int(self._job.hang_seconds(self._group_timeout) * 1e9))
 
         if is_eager or now_ns >= self._calm_sample_due_ns:
-            sample = reader.read(words[THREAD], late_ns)
+            sample = reader.read(slots[THREAD], late_ns)
             # A sample that was taken because the job is slow does not stand for the time before it was.
             weight_ns = now_ns - (last_check_ns if is_eager else self._last_sample_ns)
             self._last_sample_ns = now_ns
@@ -179,11 +179,11 @@ class MonitorRecorder:
         """Return whether the current step is on its way to being a slow one."""
         if not normal_ns or elapsed_ns <= _SLOWER_THAN_NORMAL * normal_ns:
             return False
-        return elapsed_ns > _OVERDUE_SHARE_OF_SLOW_STEP * self._words[SLOW_NS]
+        return elapsed_ns > _OVERDUE_SHARE_OF_SLOW_STEP * self._slots[SLOW_NS]
 
     def _is_idle_server(self, sample: Sample) -> bool:
         """Return whether the job serves requests, and its step is only long because it waits for the next."""
-        if not self._words[SERVES_REQUESTS]:
+        if not self._slots[SERVES_REQUESTS]:
             return False
         if not sample.stack:
             return True  # The thread of the last request has ended.
@@ -256,7 +256,7 @@ class MonitorRecorder:
         """Write the answer to one of the watcher's questions in the journal."""
         if about == "stacks":
             with contextlib.closing(StackReader()) as reader:
-                sample = reader.read(self._words[THREAD], late_ns=0)
+                sample = reader.read(self._slots[THREAD], late_ns=0)
                 sample_note = self._note_of_sample(sample, weight_ns=0, elapsed_ns=0)
             self._journal.add_note(notes.AllStacks(sample_note, _format_all_stacks()))
         else:
@@ -289,7 +289,7 @@ class MonitorRecorder:
     def _native_id_of_stepping_thread(self) -> int:
         """Return the kernel's id of the thread that stepped last, or 0 if it has ended."""
         for thread in threading.enumerate():
-            if thread.ident == self._words[THREAD]:
+            if thread.ident == self._slots[THREAD]:
                 return kernel_thread_id(thread)
         return 0
 
@@ -315,7 +315,7 @@ class MonitorRecorder:
         device_bytes = self._device_facts.memory().allocated_bytes
         metrics: dict[str, float] = {
             "step": self._clock.step,
-            "slow_steps": max(self._words[SLOW_STEPS], self._accounts.record.slow_step_count),
+            "slow_steps": max(self._slots[SLOW_STEPS], self._accounts.record.slow_step_count),
             **step_figures,
             "memory/host_mb": host_bytes / 1e6,
         }

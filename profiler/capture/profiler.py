@@ -85,7 +85,7 @@ class Profiler:
         """The `steps` of each trigger() that came before the first start()."""
         self._models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         """The attached models by id. The monitor times their forward passes."""
-        self._owners = TrackedModels()
+        self._tracked_models = TrackedModels()
         """The models and optimizers whose memory is counted."""
         self._has_default_window = _is_left_at_default(self.config.static_param)
         self._undo_at_stop = contextlib.ExitStack()
@@ -118,20 +118,20 @@ class Profiler:
         clock.step = step
 
         # Tell the watcher that the step has begun. `write` is None while the monitor is off.
-        words = clock.words
+        slots = clock.slots
         write = clock.write
         try:
             if write is not None:
                 thread = get_ident()
-                words[THREAD] = thread
+                slots[THREAD] = thread
                 now_ns = monotonic_ns()
-                words[STEP_BEGAN] = now_ns
+                slots[STEP_BEGAN] = now_ns
                 write(STEP_BEGINS, 0, step, thread, now_ns, 0)
                 # A job that goes on stepping inside an `except` block has survived that exception.
                 error = exc_info()[1]
                 if error is not None:
                     self._handled_error.note_step(error)
-            words[STEP] = step
+            slots[STEP] = step
         except ValueError:
             return  # stop() has just closed the journal, on another thread.
 
@@ -175,7 +175,7 @@ class Profiler:
         """
         if self._is_monitored:
             require_model(model, optimizer)
-        self._owners.add(model, optimizer)
+        self._tracked_models.add(model, optimizer)
         if isinstance(model, torch.nn.Module) and id(model) not in self._models:
             self._models[id(model)] = model
             if self._is_started and self._is_monitored:
@@ -263,9 +263,9 @@ class Profiler:
     def _begin_session(self, session: Session, step: int) -> None:
         """Hand the session what was set up before start(), and begin its first step."""
         self._events.open()
-        session.tracked_models = self._owners
+        session.tracked_models = self._tracked_models
         if session.driver:
-            session.driver.recorder.owners = self._owners
+            session.driver.recorder.tracked_models = self._tracked_models
             session.driver.recorder.marks_steps = self._marks_steps
             session.driver.has_default_window = self._has_default_window
         while self._early_triggers:

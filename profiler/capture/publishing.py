@@ -277,8 +277,8 @@ class Publisher:
     def hold(self, seconds: float) -> None:
         """Have the next export wait up to this long for `release`, since the job has yet to add to its manifest.
 
-        An export behind another does not wait. SIGTERM is then no longer held back, since the other one's worker is to
-        take this one too.
+        If an earlier export is still being published, the next one does not wait. Should SIGTERM end the job, the
+        earlier export's worker must find the later one on disk, to publish it too.
         """
         self._hold_seconds = 0.0 if self.is_busy else seconds
 

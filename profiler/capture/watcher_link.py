@@ -127,7 +127,7 @@ class WatcherLink:
             journal_name = f"{job.run}-{RANK_NAME.format(rank=job.rank)}-{job.process}{JOURNAL_SUFFIX}"
             journal = JournalWriter(self._output.journal_folder() / journal_name, job)
             self._journal = journal
-            self._clock.words = journal.words
+            self._clock.slots = journal.slots
             self.note_state()
             if job.monitor.enable:
                 self.monitor = MonitorRecorder(job, journal, self._clock)
@@ -310,7 +310,7 @@ class _WatcherProcess:
         """
         with self._lock:
             self._closing.set()
-            if self._journal.words[WATCHER_IS_UP]:
+            if self._journal.slots[WATCHER_IS_UP]:
                 self.wake()
             else:
                 self._kill()  # A watcher that is still starting would take longer than the work does.
@@ -327,7 +327,7 @@ class _WatcherProcess:
 
     def _start(self) -> None:
         """Start a watcher, and send it the journal's descriptor and, where possible, a pidfd of this process."""
-        self._journal.words[WATCHER_IS_UP] = 0
+        self._journal.slots[WATCHER_IS_UP] = 0
         self._has_finished = False
         self._socket, watcher_socket = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(True)  # The job may have set a default timeout.

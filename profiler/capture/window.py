@@ -41,10 +41,10 @@ from profiler.config.schema import ProfilerConfig
 from profiler.records.manifest import Manifest
 from profiler.records.schedule import Schedule, Window
 
-SETTLED_STEPS = "profiler run"
+RUN_SOURCE = "profiler run"
 """The source of the captures that `profiler run` adds by itself."""
 # Nobody has asked for the captures from these sources, so they get the default budget.
-_AUTOMATIC_SOURCES = ("monitor", SETTLED_STEPS)
+_AUTOMATIC_SOURCES = ("monitor", RUN_SOURCE)
 
 _ANOTHER_PROFILER = "another profiler is running in this process, and torch allows one at a time"
 _ENDING_EARLY = "Ending a capture in the middle of a step"
@@ -154,7 +154,7 @@ class WindowDriver:
         # These time the steps around a window, to learn how fast the job is when nothing records it.
         self._first_step: int | None = None
         self._pace = UnrecordedPace(self._world_size)
-        self._pace_after = LastingSlowdownCheck([])
+        self._slowdown_check = LastingSlowdownCheck([])
         self._awaiting_pace: _AwaitingPace | None = None
 
     @property
@@ -169,7 +169,7 @@ class WindowDriver:
     @property
     def wake(self) -> int:
         """The step from which `advance` must be called. Until then, step() takes its fast path."""
-        if self.window or self._is_holding_sigterm or self._awaiting_pace or not self._pace_after.is_over:
+        if self.window or self._is_holding_sigterm or self._awaiting_pace or not self._slowdown_check.is_over:
             return 0
         window = self._next_window()
         return window.warm_up_from - TIMED_STEPS if window else NEVER
@@ -292,18 +292,19 @@ class WindowDriver:
             self.stop_timing_steps()
 
     def _warn_if_job_stays_slower(self) -> None:
-        if self._pace_after.is_over:
+        if self._slowdown_check.is_over:
             return
         is_disturbed = bool(self.window) or self.exporter.is_busy or self._publisher.is_busy
-        if warning := self._pace_after.mark(is_disturbed):
+        if warning := self._slowdown_check.mark(is_disturbed):
             self._ledger.warn(warning, "slower after a capture")
 
     # Opening a window.
 
     def _open_or_give_up(self, window: Window, step: int) -> bool:
         """Open the window, or give up on it. Return False if neither was done, and the next step is to look again."""
-        # A window that the ranks have agreed on is not begun late.
-        if step >= window.end or (window.plan is not None and step > window.start):
+        # A window that the ranks have agreed on, in a plan of the control folder, is not begun late.
+        is_agreed = window.plan is not None
+        if step >= window.end or (is_agreed and step > window.start):
             self._give_up(window, "missed", f"this rank was at step {step} when it could first begin")
             return True
         is_due = step >= window.start
@@ -453,7 +454,7 @@ class WindowDriver:
         recorded_seconds = paused_at - recording.began
         capture = recording.capture
         self.recorder.end_last_step()
-        shortage = recording.crowding_meter.read(self._world_size)
+        core_shortage = recording.crowding_meter.read(self._world_size)
         core_use = self._pace.core_use()
         stop = self._stop_recorder(job_goes_on)
         if recording.other_threads_stepped:
@@ -472,8 +473,8 @@ class WindowDriver:
         manifest.garbage_collections = recording.garbage_collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
         manifest.core_use = core_use
-        manifest.starved_share = shortage.starved_share
-        manifest.crowding = shortage.crowding
+        manifest.starved_share = core_shortage.starved_share
+        manifest.crowding = core_shortage.crowding
         self._note_pace(manifest, step, recorded_seconds, job_goes_on)
         self.recorder.add_notes(manifest)
 
@@ -508,8 +509,8 @@ class WindowDriver:
             self._awaiting_pace = _AwaitingPace(manifest, from_step=step + 1)
             step_seconds = recorded_seconds / len(manifest.steps)
             self._publisher.hold(min(_HELD_STEPS * step_seconds, _MAX_HELD_SECONDS))
-        if self._pace_after.is_over and any(used_accelerators(torch)):
-            self._pace_after = LastingSlowdownCheck([timed.seconds for timed in pace_before.steps])
+        if self._slowdown_check.is_over and any(used_accelerators(torch)):
+            self._slowdown_check = LastingSlowdownCheck([timed.seconds for timed in pace_before.steps])
 
     def _wait_for_devices(self, job_goes_on: bool) -> str | None:
         """Wait for the devices to finish their work. If one does not in time, return what to say of it."""

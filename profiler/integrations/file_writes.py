@@ -44,12 +44,12 @@ _VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt", "unigram.json")
 
 # These events add, remove or move a name. They change a symbolic link itself, and not the file that it leads to.
 _EVENTS_CHANGING_NAMES = {
-    "os.link": [_PathArgument(1, 3)],
-    "os.mkdir": [_PathArgument(0, 2)],
-    "os.remove": [_PathArgument(0, 1)],
-    "os.rename": [_PathArgument(0, 2), _PathArgument(1, 3)],
-    "os.rmdir": [_PathArgument(0, 1)],
-    "os.symlink": [_PathArgument(1, 2)],
+    "os.link": [_PathArgument(path_index=1, dir_fd_index=3)],
+    "os.mkdir": [_PathArgument(path_index=0, dir_fd_index=2)],
+    "os.remove": [_PathArgument(path_index=0, dir_fd_index=1)],
+    "os.rename": [_PathArgument(path_index=0, dir_fd_index=2), _PathArgument(path_index=1, dir_fd_index=3)],
+    "os.rmdir": [_PathArgument(path_index=0, dir_fd_index=1)],
+    "os.symlink": [_PathArgument(path_index=1, dir_fd_index=2)],
 }
 # These events change the file that a symbolic link leads to. The path is their first argument.
 _EVENTS_CHANGING_CONTENTS = {"open", "os.chmod", "os.truncate", "os.utime", "sqlite3.connect"}

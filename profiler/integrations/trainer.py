@@ -14,7 +14,7 @@ from profiler.capture.probes.loader_workers import follow_workers
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing import PublishingOptions
 from profiler.capture.spans import Span
-from profiler.capture.window import SETTLED_STEPS
+from profiler.capture.window import RUN_SOURCE
 from profiler.common.errors import ProfilerError
 from profiler.integrations.child_notes import leave_note
 from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
@@ -46,7 +46,7 @@ class TrainerProfiler(Profiler):
 
     def count_memory_of(self, *owners: object) -> None:
         """Count the tensors of these models and optimizers in the account of memory."""
-        self._owners.add(*owners)
+        self._tracked_models.add(*owners)
 
     def follow_loader_workers(self) -> None:
         """Follow DataLoader workers from now until stop(), since a trainer may start them before its first step."""
@@ -77,7 +77,7 @@ class TrainerProfiler(Profiler):
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
         """Ask for a capture of the settled job, which begins `steps_ahead` steps from now."""
         if self._session and self._is_started:
-            self._session.trigger(steps, steps_ahead, SETTLED_STEPS)
+            self._session.trigger(steps, steps_ahead, RUN_SOURCE)
 
     def start_in_launcher(self) -> None:
         """Start in the process of `profiler run` itself.

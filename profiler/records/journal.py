@@ -2,7 +2,7 @@
 
 It has four sections, in this order:
 
-    words    the latest value of a few numbers, which either side may write
+    slots    the latest value of a few numbers, which either side may write
     lines    JSON, only ever added to: the job's description, and then the names of its timers
     entries  a ring of rows of one size, for what happens in every step
     notes    a ring of MessagePack, for what is rare or long
@@ -32,7 +32,7 @@ from profiler.storage.file_systems import require_known_version
 
 FORMAT_VERSION = 1
 
-# These are indexes into the words. The first word is the format's version.
+# These are indexes into the slots. The first slot is the format's version.
 _VERSION = 0
 # The job writes its current step, when that began, and the thread that began it.
 STEP = 1
@@ -120,7 +120,7 @@ class Journal:
         self.path = path
         self._file = open(descriptor, "rb+", buffering=0)  # noqa: SIM115
         self.memory = mmap.mmap(descriptor, _FILE_BYTES)
-        self.words = memoryview(self.memory)[:_LINES_OFFSET].cast("q")
+        self.slots = memoryview(self.memory)[:_LINES_OFFSET].cast("q")
         # Some file systems have no locks.
         with contextlib.suppress(OSError):
             fcntl.lockf(descriptor, fcntl.LOCK_SH)
@@ -129,11 +129,11 @@ class Journal:
         return self._file.fileno()
 
     def lines(self) -> list[bytes]:
-        return self.memory[_LINES_OFFSET : _LINES_OFFSET + self.words[_LINES_END]].splitlines()
+        return self.memory[_LINES_OFFSET : _LINES_OFFSET + self.slots[_LINES_END]].splitlines()
 
     def description(self) -> JobDescription:
         """Return the job's description. Raises ProfilerError if the journal is damaged or of a newer format."""
-        require_known_version(self.words[_VERSION], FORMAT_VERSION, str(self.path))
+        require_known_version(self.slots[_VERSION], FORMAT_VERSION, str(self.path))
         try:
             return msgspec.convert(json.loads(self.lines()[0]), JobDescription)
         except (ValueError, IndexError) as error:
@@ -145,7 +145,7 @@ class Journal:
     def close(self) -> None:
         """Unmap the file, which gives its disk space back. Another thread that still writes then writes nothing."""
         self._file.close()
-        self.words.release()
+        self.slots.release()
         # A reader may be at work, on a thread that storage has held up.
         with contextlib.suppress(BufferError):
             self.memory.close()
@@ -170,10 +170,10 @@ class JournalWriter(Journal):
         self._unwritten_notes: deque[bytes] = deque()
         self._note_starts: deque[int] = deque()
         self._notes_lock = threading.Lock()
-        self.words[_VERSION] = FORMAT_VERSION
-        self.words[STEP] = job.first_step
-        self.words[STEP_BEGAN] = job.began_ns
-        self.words[THREAD] = job.thread
+        self.slots[_VERSION] = FORMAT_VERSION
+        self.slots[STEP] = job.first_step
+        self.slots[STEP_BEGAN] = job.began_ns
+        self.slots[THREAD] = job.thread
         self._add_line(msgspec.to_builtins(job))
         for name in _FIXED_NAMES:
             self.number_of(name)
@@ -205,35 +205,35 @@ class JournalWriter(Journal):
 
     def _add_line(self, value: object) -> None:
         line = json.dumps(value).encode() + b"\n"
-        offset = _LINES_OFFSET + self.words[_LINES_END]
+        offset = _LINES_OFFSET + self.slots[_LINES_END]
         self.memory[offset : offset + len(line)] = line
-        self.words[_LINES_END] += len(line)
+        self.slots[_LINES_END] += len(line)
 
     def _write_note(self, note: bytes) -> None:
         if len(note) > _MAX_NOTE_BYTES:
             return
         data = _NOTE_LENGTH.pack(len(note)) + note
-        start = self.words[_NOTES_END]
+        start = self.slots[_NOTES_END]
         end = start + len(data)
         # The notes that this one overwrites are given up first, so that a reader can tell that they are gone.
         self._note_starts.append(start)
         while end - self._note_starts[0] > _NOTES_BYTES:
             self._note_starts.popleft()
-        self.words[_NOTES_START] = self._note_starts[0]
+        self.slots[_NOTES_START] = self._note_starts[0]
 
         position = start % _NOTES_BYTES
         head = data[: _NOTES_BYTES - position]
         wrapped = data[_NOTES_BYTES - position :]
         self.memory[_NOTES_OFFSET + position : _NOTES_OFFSET + position + len(head)] = head
         self.memory[_NOTES_OFFSET : _NOTES_OFFSET + len(wrapped)] = wrapped
-        self.words[_NOTES_END] = end
+        self.slots[_NOTES_END] = end
 
 
 class JournalReader:
     """Hands out each entry and each note once. What the job has overwritten meanwhile is passed over."""
 
     def __init__(self, journal: Journal) -> None:
-        self.words = journal.words
+        self.slots = journal.slots
         self._journal = journal
         self._names: list[str] = []
         self._next_entry = 1
@@ -280,8 +280,8 @@ class JournalReader:
 
     def notes(self) -> list[Note]:
         """Return the notes that are new since the last call."""
-        start = max(self._next_note, self.words[_NOTES_START])
-        end = self.words[_NOTES_END]
+        start = max(self._next_note, self.slots[_NOTES_START])
+        end = self.slots[_NOTES_END]
         memory = self._journal.memory
         offset = _NOTES_OFFSET + start % _NOTES_BYTES
         # The first slice stops at the end of the file, and the second has what wrapped around.
@@ -291,7 +291,7 @@ class JournalReader:
 
         notes = []
         # The job may have overwritten the first ones while they were being copied.
-        position = max(self.words[_NOTES_START] - start, 0)
+        position = max(self.slots[_NOTES_START] - start, 0)
         while position < len(data):
             (length,) = _NOTE_LENGTH.unpack_from(data, position)
             position += _NOTE_LENGTH.size

@@ -83,7 +83,7 @@ class EventTable:
     external: Ints
     """Torch's id of the operator that the event belongs to, or 0."""
     index: Ints
-    """Torch numbers each thread's operators and ranges without gaps. Other events have -1."""
+    """Torch's running number of an operator or a range on its thread, which has no gaps. Other events have -1."""
     sequence: Ints
     """Autograd's number, which joins an operator of the backward pass to the one that it differentiates, or -1."""
     dims: Ints

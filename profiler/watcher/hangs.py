@@ -2,6 +2,8 @@
 
 A job that has been quiet for too long is first a suspicion, while it is asked for its stacks and its collectives. It is
 noted as a hang once it has answered, or has failed to. Analysis sets the ranks' notes side by side.
+
+A rank's "standing" is its last and its first pending collective in each group. `Hang.state` lists what it can be doing.
 """
 
 import logging
@@ -63,7 +65,7 @@ class HangWatch:
         self,
         job: JobDescription,
         accounts: Accounts,
-        words: memoryview,
+        slots: memoryview,
         process: Process,
         suspensions: Suspensions,
         files: RecordFiles,
@@ -79,7 +81,7 @@ class HangWatch:
         self._accounts = accounts
         self._record = accounts.record
         self._parser = accounts.parser
-        self._words = words
+        self._slots = slots
         self._process = process
         self._suspensions = suspensions
         self._files = files
@@ -109,7 +111,7 @@ class HangWatch:
         `calls` is where the rank stands among its collectives, if it has just said so.
         """
         self._is_stopping |= any(isinstance(note, LastStep) for note in notes)
-        step = self._words[STEP]
+        step = self._slots[STEP]
         progress_ns = self._update_progress(now, calls)
         is_new_hang = False
         if self._suspicion:
@@ -135,7 +137,7 @@ class HangWatch:
     def _update_progress(self, now: int, calls: list[Call] | None) -> int:
         """Take the signs of life that are not in the journal's entries, and return the time of the latest of all."""
         progress = self._accounts.progress
-        step_began_ns = self._words[STEP_BEGAN]
+        step_began_ns = self._slots[STEP_BEGAN]
         limit_ns = self._limit_ns
         progress.note(step_began_ns)
         for call in calls or ():
@@ -166,7 +168,8 @@ class HangWatch:
             self._open_since_ns = progress_ns
             return True
         if self.a_peer_is_at_work and self._may_wait_for_peers(last_sample):
-            # The rank stays quiet, so that it goes on looking at its peers.
+            # Waiting for a peer that works is no hang. Count it as progress, but only as of half the limit ago: the
+            # rank then still counts as quiet, and only a quiet rank keeps reading its peers' statuses.
             self._accounts.progress.note(now - int(_QUIET_SHARE * limit_ns))
         elif self._suspensions.running_ns(progress_ns, now) > limit_ns:
             self._suspicion = _Suspicion(step, progress_ns, now, last_sample)
@@ -239,7 +242,7 @@ class HangWatch:
             return self._make_hang(step, began_ns, now, suspicion.stacks.sample), suspicion.stacks.text
 
         stacks = self._process.stacks() if is_still_stuck else {}
-        thread = self._words[THREAD]
+        thread = self._slots[THREAD]
         if stacks.get(thread):
             hang = self._make_hang(step, began_ns, now, StackSample(step, now, 0, 0, pack(stacks[thread]), False))
             hang.state = "native"
@@ -289,7 +292,7 @@ class HangWatch:
         if not parser.has_run_without_gradients or parser.has_begun_work:
             return False
         # Only the kernel's id of the thread that called start() is known.
-        if self._words[THREAD] != self._job.thread:
+        if self._slots[THREAD] != self._job.thread:
             return True
         # One long sleep, or a wait for a lock, can be ended by no request. A loop that polls can.
         blocked = self._process.blocked_since(self._job.native_thread)

@@ -59,11 +59,11 @@ class Watcher:
         self._calm_from_ns = job.began_ns + _FIRST_SECONDS_NS
         self._calm_seconds = min(_CALM_LOOK_SECONDS, max(job.monitor.hang_seconds / _LOOKS_PER_HANG, LOOK_SECONDS))
         self._planned_seconds = LOOK_SECONDS
-        self._listener = Listener(job, lambda: journal.words[STEP], send)
+        self._listener = Listener(job, lambda: journal.slots[STEP], send)
         self._files: RecordFiles | None = None
         self._monitor: Monitor | None = None
         if job.monitor.enable:
-            self._files = RecordFiles(job, journal.words, send, in_background)
+            self._files = RecordFiles(job, journal.slots, send, in_background)
             self._monitor = Monitor(job, self._reader, process, self._suspensions, self._files, send)
         if in_background:
             self._listener.start()
@@ -134,7 +134,7 @@ def main(journal_path: str) -> None:
 
     process = JobProcess(job.process, pidfds[0] if pidfds else None)
     watcher = Watcher(journal, process, send, in_background=True)
-    journal.words[WATCHER_IS_UP] = 1
+    journal.slots[WATCHER_IS_UP] = 1
     while True:
         seconds = watcher.look(time.monotonic_ns())
         if watcher.ended:
@@ -164,7 +164,7 @@ def recover_journal(journal: Journal) -> str:
     """Finish the journal of a job that died with its watcher, and return the folder that was brought up to date."""
     job = journal.description()
     try:
-        finish_journal(journal, GoneProcess(last_seen_ns=journal.words[STEP_BEGAN]))
+        finish_journal(journal, GoneProcess(last_seen_ns=journal.slots[STEP_BEGAN]))
     except (ValueError, LookupError, OverflowError, struct.error) as error:
         raise ProfilerError(f"The journal is damaged ({describe(error)}). Delete it.") from None
     return job.monitor_folder if job.monitor.enable else job.dynamic_param.config_path

@@ -67,7 +67,7 @@ class Monitor:
         send: Callable[[Message], bool],
     ) -> None:
         self._job = job
-        self._words = reader.words
+        self._slots = reader.slots
         self._files = files
         self._send = send
         accounts = Accounts(job, reader, process, suspensions, send, files.earlier_record())
@@ -76,7 +76,7 @@ class Monitor:
         self._arrivals = ArrivalLog(
             job, accounts.parser, accounts.log, accounts.sample_log, accounts.device_work, process
         )
-        self._hangs = HangWatch(job, accounts, reader.words, process, suspensions, files, send)
+        self._hangs = HangWatch(job, accounts, reader.slots, process, suspensions, files, send)
         self._memory = MemoryWatch(job, self._record, process, send)
         self._gpu: GpuWatch | None = None
         self._latest_sample: StackSample | None = None
@@ -102,9 +102,9 @@ class Monitor:
 
     def health(self, now: int) -> Health:
         """Return what the rank's status should say. It has a line only at start-up and in a step that is overdue."""
-        words = self._words
-        is_starting = words[journal.STEP] == self._job.first_step
-        is_overdue = now - words[journal.STEP_BEGAN] > max(words[journal.SLOW_NS], _MIN_OVERDUE_NS)
+        slots = self._slots
+        is_starting = slots[journal.STEP] == self._job.first_step
+        is_overdue = now - slots[journal.STEP_BEGAN] > max(slots[journal.SLOW_NS], _MIN_OVERDUE_NS)
         sample = self._latest_sample
         where = None
         if (is_starting or is_overdue) and sample and sample.stack:
@@ -164,7 +164,7 @@ class Monitor:
                 case Collectives():
                     answers.append(note)
                     self._note_disturbance(note)
-        self._memory.update(now, self._words[journal.STEP], notes)
+        self._memory.update(now, self._slots[journal.STEP], notes)
         if self._memory.has_news:
             self._accounts.has_news = True
             self._memory.has_news = False
@@ -188,10 +188,10 @@ class Monitor:
         accounts = self._accounts
         self._next_count_ns = now + _COUNT_INTERVAL_NS
         accounts.count()
-        self._words[journal.NORMAL_NS] = int(accounts.pace.normal_ns or 0)
-        self._words[journal.SLOW_NS] = int(accounts.pace.slow_ns or 0)
-        self._words[journal.SLOW_STEPS] = self._record.slow_step_count
-        self._words[journal.SERVES_REQUESTS] = accounts.slow_steps.serves_requests
+        self._slots[journal.NORMAL_NS] = int(accounts.pace.normal_ns or 0)
+        self._slots[journal.SLOW_NS] = int(accounts.pace.slow_ns or 0)
+        self._slots[journal.SLOW_STEPS] = self._record.slow_step_count
+        self._slots[journal.SERVES_REQUESTS] = accounts.slow_steps.serves_requests
 
     def _ask_for_collectives_if_due(self, now: int) -> None:
         if self._job.world_size == 1 or now < self._next_read_ns:
@@ -220,7 +220,7 @@ class Monitor:
         return standing_calls, has_new_arrivals
 
     def _take_capture_requests(self) -> list[Note]:
-        step = self._words[journal.STEP]
+        step = self._slots[journal.STEP]
         requests: list[Note] = []
         if self._accounts.wants_capture:
             requests.append(CaptureWanted("monitor", None, step))
@@ -241,7 +241,7 @@ class Monitor:
         if ended.ending in ("finished", "ended") and not ended.was_killed:
             self._hangs.note_script_end(ended.at)
         if ended.ending != "finished":
-            self._accounts.add_incident(ended.reason, self._words[journal.STEP], calls)
+            self._accounts.add_incident(ended.reason, self._slots[journal.STEP], calls)
 
     def _flush(self, now: int, stopping_ns: int, uploads: bool) -> None:
         accounts = self._accounts
@@ -249,7 +249,7 @@ class Monitor:
         self._flushed_ns = now
         if uploads:
             self._uploaded_ns = now
-        record.step = self._words[journal.STEP]
+        record.step = self._slots[journal.STEP]
         record.written_at = self._job.unix_seconds(now)
         accounts.prepare_writing(now, stopping_ns)
         self._memory.prepare_writing(now)

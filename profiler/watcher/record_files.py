@@ -45,12 +45,12 @@ class RecordFiles:
     """Writes and uploads one rank's files. A failure is sent to the job, and only `finish` raises it."""
 
     def __init__(
-        self, job: JobDescription, words: memoryview, send: Callable[[Message], bool], in_background: bool
+        self, job: JobDescription, slots: memoryview, send: Callable[[Message], bool], in_background: bool
     ) -> None:
         """With `in_background`, one thread writes and another uploads. Without it, nothing is uploaded."""
         self.folder = Path(job.monitor_folder)
         self._job = job
-        self._words = words
+        self._slots = slots
         self._send = send
         self._event_file = _EventFile(self.folder)
         self._writer = ThreadPoolExecutor(1) if in_background else None
@@ -65,7 +65,7 @@ class RecordFiles:
     def earlier_record(self) -> MonitorRecord | None:
         """Return the record that a watcher before this one wrote, if it can be read."""
         with contextlib.suppress(OSError, ProfilerError):
-            if self._words[HAS_RECORD]:
+            if self._slots[HAS_RECORD]:
                 return read_monitor_record(str(_record_path(self.folder)))
         return None
 
@@ -76,7 +76,7 @@ class RecordFiles:
         def write() -> None:
             for folder in {self.folder, shared_folder(self._job) / self.folder.name}:
                 write_atomic(_record_path(folder), record)
-            self._words[HAS_RECORD] = 1
+            self._slots[HAS_RECORD] = 1
             if scalars:
                 self._event_file.append(step, scalars)
             if uploads and self._uploader:

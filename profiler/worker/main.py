@@ -32,7 +32,8 @@ def main(orders_json: str) -> None:
     status = _copy_folders(orders["copies"])
     if exports and not is_running(job_pid):
         finish_all(later_exports_of_same_rank(exports[-1]))
-    # If the job died during Python's slow exit, neither this worker nor a next one would take its later exports.
+    # Exit at once. Were the job to die during Python's slow exit, this worker would have looked for later exports
+    # already, and the job would not yet have started another worker for them.
     os._exit(status)
 
 

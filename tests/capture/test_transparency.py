@@ -87,7 +87,7 @@ def test_a_callback_that_raises_is_turned_off_and_a_wrong_config_still_raises(ca
     state = type("State", (), {"global_step": 0})
     with pytest.raises(ProfilerError, match="cannot be written"):
         callback.on_train_begin(None, state, None)
-    monkeypatch.setattr(callback.profiler, "follow", lambda _: 1 / 0)
+    monkeypatch.setattr(callback.profiler, "step_until", lambda _: 1 / 0)
     with caplog.at_level(logging.WARNING):
         for _ in range(3):
             callback.on_step_end(None, state, None)

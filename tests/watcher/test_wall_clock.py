@@ -20,7 +20,7 @@ SCORE, POLL = Location("/project/train.py", 20, "score"), Location("/project/ser
 
 class Training(FakeJob):
     def write(self, kind, name, value=0):
-        self.journal.write(kind, name, self.journal.words[journal.STEP], THREAD, self.now, value)
+        self.journal.write(kind, name, self.journal.slots[journal.STEP], THREAD, self.now, value)
 
     def phase(self, name, seconds, frame=None):
         self.write(journal.PHASE_BEGINS, name)

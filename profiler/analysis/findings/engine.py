@@ -98,14 +98,14 @@ class Answer:
 def find_answer(evidence: Evidence, wording: Wording) -> Answer:
     model = evidence.model
     advice = choose_fixes(model) if model else Advice()
-    slow = _problems_of(advice.fixes)
+    slow_problems = _problems_of(advice.fixes)
     for detector in OTHER_DETECTORS:
-        slow += detector(evidence)
-    slow = compiling.without_repeats(slow)
-    slow.sort(key=lambda problem: -round(problem.gain.likely_us))
+        slow_problems += detector(evidence)
+    slow_problems = compiling.without_repeats(slow_problems)
+    slow_problems.sort(key=lambda problem: -round(problem.gain.likely_us))
 
     problems = [problem for detector in FAILURE_DETECTORS for problem in detector(evidence)]
-    problems += slow
+    problems += slow_problems
     if evidence.wall_clock:
         whole_job.insert_job_costs(problems, evidence.wall_clock)
     return Answer(

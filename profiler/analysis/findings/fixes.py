@@ -18,7 +18,8 @@ class Kept(NamedTuple):
 SAVES_ALL = Kept(0.0, 0.0, 0.0)
 SAVES_NEARLY_ALL = Kept(0.15, 0.02, 0.0)
 SAVES_MOST = Kept(0.25, 0.05, 0.0)
-SAVES_NOTHING = Kept(1.0, 1.0, 1.0)
+NOT_REPLAYED = Kept(1.0, 1.0, 1.0)
+"""The default, for a fix that makes no step shorter, or whose figures analysis/rank/computation works out."""
 
 Observation = Literal[
     "cause",
@@ -39,8 +40,8 @@ class Fix:
     id: FixId
     advice: str
     """The change to type. `{device}` stands for "GPU", or for another accelerator."""
-    kept: Kept = SAVES_NOTHING
-    """This is only set where the figures do not come from the trace."""
+    kept: Kept = NOT_REPLAYED
+    """The share of the problem's time that the fix leaves, from which its gain is worked out."""
     min_gain: float | None = None
     """A fix that takes much work must save this share of the step to be advised."""
     is_remedy: bool = True
@@ -54,7 +55,7 @@ _FIX_BY_OBSERVATION: dict[tuple[Observation, str | None], Fix] = {}
 def define_fix(
     id: FixId,
     advice: str,
-    kept: Kept = SAVES_NOTHING,
+    kept: Kept = NOT_REPLAYED,
     *,
     treats: Mapping[Observation, Sequence[str]] | None = None,
     min_gain: float | None = None,

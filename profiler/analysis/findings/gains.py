@@ -13,7 +13,7 @@ import numpy as np
 
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMNS, columns
-from profiler.analysis.findings.fixes import Fix, Kept
+from profiler.analysis.findings.fixes import NOT_REPLAYED, Fix, Kept
 from profiler.analysis.findings.problem import Gain, Problem
 from profiler.analysis.model.graph import Floats, Scenario
 from profiler.analysis.model.step_model import StepModel
@@ -46,7 +46,12 @@ class Candidate:
 
 
 def shrink(model: StepModel, causes: tuple[str, ...], kept: Kept, part: Floats | float = 1) -> Change:
-    """Return the change of a fix that addresses `part` of each rank's time in these causes."""
+    """Return the change of a fix that shortens these causes, such as `COMPUTE` of analysis/causes.py.
+
+    `part` is the share of that time which the fix addresses, from 0 to 1, for all ranks or for each.
+    """
+    if kept is NOT_REPLAYED:
+        raise ValueError("This fix would save nothing. Give define_fix() a `kept`, such as SAVES_MOST.")
     cause_columns = columns(*causes)
 
     def change(scenario: Scenario, outcome: Outcome) -> Scenario:

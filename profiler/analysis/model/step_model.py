@@ -133,7 +133,7 @@ class StepModel:
         self.times = self.graph.by_step(self.job.work)
         """The job's work by rank, step and column."""
         self.means = self.graph.for_one_step(self.job.work)
-        """The work of its mean step by rank and column."""
+        """The work of its mean step by rank and column, without what recording added. `graph.means` has it with."""
         # Workers that keep a rank waiting deliver no faster when the rest of its step gets shorter.
         has_busy_workers = np.array([rank.loader in ("few_workers", "not_followed") for rank in self.ranks])
         waits_for_data = self.means[:, COLUMN["data_loading"]] >= thresholds.MIN_GAIN * self.step_us

@@ -235,11 +235,11 @@ class CollectiveCalls:
 class PeerWaits:
     """Notes for the monitor what the flight recorder leaves out on gloo: sends, receives, and Python's waits."""
 
-    def __init__(self, words: memoryview, rank: int) -> None:
-        """`words` are the journal's, and say which thread calls step(). Only that thread's waits are timed."""
+    def __init__(self, slots: memoryview, rank: int) -> None:
+        """`slots` are the journal's, and say which thread calls step(). Only that thread's waits are timed."""
         self.waits: deque[tuple[int, int]] = deque(maxlen=_MAX_WAITS)
         """The start and end of each wait, in monotonic nanoseconds."""
-        self._words = words
+        self._slots = slots
         self._rank = rank
         self._messages: deque[_NotedCall] = deque(maxlen=_MAX_MESSAGES)
         self._unawaited: dict[int, _NotedCall] = {}
@@ -280,7 +280,7 @@ class PeerWaits:
                 self._messages.append(message)
 
     def _time_wait(self, call: probe.Call) -> Iterator[None]:
-        if get_ident() != self._words[THREAD]:
+        if get_ident() != self._slots[THREAD]:
             return
         began_ns = time.monotonic_ns()
         self._awaited = self._unawaited.pop(id(call.args[0]), None)

@@ -112,14 +112,14 @@ class _Anchor(NamedTuple):
 class DeviceTimes:
     """Delays the journal's entries until the device has reached them, and gives them the device's time."""
 
-    def __init__(self, device: Any, facts: DeviceFacts, write: WriteEntry, words: memoryview) -> None:
-        """`write` and `words` are the journal's."""
+    def __init__(self, device: Any, facts: DeviceFacts, write: WriteEntry, slots: memoryview) -> None:
+        """`write` and `slots` are the journal's."""
         self.is_following = False
         """The monitor sets this once it has put `write` in place of the journal's."""
         self._device = device
         self._facts = facts
         self._write_to_journal = write
-        self._words = words
+        self._slots = slots
         self._events_work = True
         self._last_read_ns = 0
         self._idle_stream: Any = None
@@ -160,7 +160,7 @@ class DeviceTimes:
         if not is_step:
             if in_backward():
                 return
-            if name == LOADER and thread != self._words[THREAD]:
+            if name == LOADER and thread != self._slots[THREAD]:
                 return
 
         def write_entry(device_ns: int, host_ns: int) -> None:

@@ -40,7 +40,7 @@ class Recorder:
 
     marks_steps = True
     """False under `record()`, which marks its one step itself, so that our own start and stop are no part of it."""
-    owners = TrackedModels()
+    tracked_models = TrackedModels()
     """The job's models and optimizers. The Profiler puts its own here."""
 
     # Once for each session.

@@ -219,7 +219,7 @@ class KinetoRecorder(Recorder):
         self._step_starts.append((step, time.time_ns()))
         if is_first:
             for collector in self._collectors:
-                collector.begin_recording(self._options, self.owners)
+                collector.begin_recording(self._options, self.tracked_models)
 
     # At the end of a window.
 
@@ -252,7 +252,7 @@ class KinetoRecorder(Recorder):
         abandon_profile(self._take_profile())
 
     def add_notes(self, manifest: Manifest) -> None:
-        window = EndedWindow(self._options, self.owners, manifest.world_size, self._device_has_finished)
+        window = EndedWindow(self._options, self.tracked_models, manifest.world_size, self._device_has_finished)
         for collector in self._collectors:
             collector.write_notes(manifest, window)
         if self._device_has_finished:
@@ -261,7 +261,9 @@ class KinetoRecorder(Recorder):
             manifest.step_marks = self._step_marks()
         if self._options.stacks:
             with contextlib.suppress(Exception):  # The trace is worth more than its names.
-                manifest.module_names, manifest.call_lines = describe_python_calls(self._profile, self.owners.models)
+                manifest.module_names, manifest.call_lines = describe_python_calls(
+                    self._profile, self.tracked_models.models
+                )
 
     def take_result(self, in_background: bool | None) -> "KinetoResult":
         if in_background is None:
@@ -348,7 +350,9 @@ class KinetoResult:
 
 
 class OtherProfilers:
-    """Learns, from start() to stop(), that another profiler is about to start. Torch 2.6 refuses a second one instead.
+    """Learns, from start() to stop(), that another profiler is about to start.
+
+    Newer releases of torch let a second profiler displace the first. Torch 2.6 refuses to start the second.
 
     The profilers here are instances of `torch.autograd.profiler.profile`. Each `torch.profiler.profile` has one inside.
     """

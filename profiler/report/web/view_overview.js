@@ -29,7 +29,7 @@ const rankRows = (app) =>
   }));
 
 function pathBar(app) {
-  const { critical_path: path, told_step_us: step, ranks } = app.capture;
+  const { critical_path: path, reported_step_us: step, ranks } = app.capture;
   const parts = path.map(({ cause, time_us: recorded, unrecorded_us: unrecorded, where, during, ranks: own }) => {
     const time = unrecorded ?? recorded;
     const [colour, name] = CAUSES[cause] ?? ["other", cause];
@@ -47,7 +47,7 @@ function pathBar(app) {
 
 /** Analysis has replayed every set of the first few fixes. The address holds the chosen set as bits. */
 function findingsCard(app) {
-  const { items, steps_with_fixes: steps, told_step_us: step } = app.capture;
+  const { items, steps_with_fixes: steps, reported_step_us: step } = app.capture;
   const outcome = el("p", { class: "outcome", id: "with-fixes", "aria-live": "polite" });
   let chosen = (address.numbers("fixes")?.[0] ?? 0) & (steps.length - 1);
 

@@ -17,7 +17,7 @@ from profiler.records.journal import HAS_RECORD, WATCHER_IS_UP
 
 def watcher_of(prof):
     """Once it is up, and has written a record."""
-    while not (prof._clock.words[WATCHER_IS_UP] and prof._clock.words[HAS_RECORD]):
+    while not (prof._clock.slots[WATCHER_IS_UP] and prof._clock.slots[HAS_RECORD]):
         time.sleep(0.01)
     (watcher,) = helpers_of(os.getpid(), "watcher")
     return watcher

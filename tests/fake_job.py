@@ -101,10 +101,10 @@ class FakeJob(Process):
             self.spend(seconds)
             self.step()
 
-    def report_status(self):
+    def report_status(self, **options):
         """Write the rank's status, which a watcher only does on a thread of its own."""
         status_file = StatusFile(self.journal.description())
-        status_file.report(CaptureState("idle", {}, None), self.journal.slots[STEP], None)
+        status_file.report(CaptureState("idle", {}, None), self.journal.slots[STEP], None, **options)
 
     def end(self):
         """Stop the job, and return the run as analysis has it."""

@@ -157,12 +157,12 @@ class StackTree:
             caller = number
         return caller
 
-    def stored(self, namesakes: list[str]) -> Stacks:
+    def stored(self, other_files: list[str]) -> Stacks:
         """Return the tree as a manifest stores it, with rows that give their file by its number.
 
-        `namesakes` are the user's files that share a name. They are listed too, so that analysis tells them apart.
+        `other_files` are listed too, so that analysis can tell the user's files that share a name apart.
         """
-        file_numbers = {file: number for number, file in enumerate(namesakes)}
+        file_numbers = {file: number for number, file in enumerate(dict.fromkeys(other_files))}
         rows = []
         for caller, location in list(self._numbers):
             file_number = file_numbers.setdefault(location.file, len(file_numbers))

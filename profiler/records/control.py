@@ -24,6 +24,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from profiler.common.ranks import Rank, parse_ranks
+from profiler.common.stacks import Location
 from profiler.config.schema import AicMetrics, Level
 from profiler.records.attempt import Ending, read_ending
 from profiler.records.migrations import upgrade_status
@@ -140,6 +141,8 @@ class Status(msgspec.Struct, kw_only=True):
     """Its place in the code, while it starts or is in a step that is overdue."""
     is_at_work: bool = False
     """Its step is long, but it makes progress. Ranks that wait for it are not hung."""
+    location: Location | None = None
+    """The first line that `where` names, with its full path."""
 
     def __post_init__(self) -> None:
         # This raises for text that is no list of ranks, so that such a status counts as damaged when it is read.

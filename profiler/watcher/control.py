@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from profiler.common.errors import describe
 from profiler.common.ranks import format_ranks, select_ranks, with_rank_prefix
+from profiler.common.stacks import Location
 from profiler.common.units import printable
 from profiler.records.attempt import Ending
 from profiler.records.control import JobChannel, OptionChanges, Plan, Request, Status
@@ -68,6 +69,7 @@ class Health(NamedTuple):
     is_quiet: bool = False
     is_at_work: bool = False
     where: str | None = None
+    location: Location | None = None
 
 
 _NOTHING_KNOWN = Health()
@@ -136,6 +138,7 @@ class StatusFile:
             ending=ending,
             first_step=job.first_step,
             where=health.where,
+            location=health.location,
             is_at_work=health.is_at_work,
         )
         self.channel.write_status(status)

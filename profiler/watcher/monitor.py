@@ -107,9 +107,12 @@ class Monitor:
         is_overdue = now - slots[journal.STEP_BEGAN] > max(slots[journal.SLOW_NS], _MIN_OVERDUE_NS)
         sample = self._latest_sample
         where = None
+        location = None
         if (is_starting or is_overdue) and sample and sample.stack:
-            where = self._accounts.sample_log.name(sample).where_with_caller
-        return Health(self._hangs.is_hanging, self._hangs.is_quiet, self._hangs.is_at_work, where)
+            stack = self._accounts.sample_log.name(sample)
+            where = stack.where_with_caller
+            location = stack.spot.location
+        return Health(self._hangs.is_hanging, self._hangs.is_quiet, self._hangs.is_at_work, where, location)
 
     def update(
         self, now: int, entries: Entries, notes: list[Note], ended: Ended | None, a_peer_is_at_work: bool

@@ -322,3 +322,21 @@ def test_a_range_has_no_location_unless_it_was_compiled_from_a_function():
     (rank,) = first_capture(write("trace.json", events, stepProfiler={"compiled": {"functions": [function]}})).ranks
     locations = {place.where: place.location for places in rank.places.values() for place in places}
     assert locations == {"the range log": None, "model.py:12 in forward (compiled forward)": Location(**location)}
+
+
+def test_a_level2_capture_has_the_full_path_of_a_file_that_no_sample_fell_in():
+    Path("package").mkdir()
+    Path("package/quick.py").write_text("import torch\n\n\ndef make():\n    return torch.empty(1 << 22)\n")
+    Path("job.py").write_text(
+        "from package.quick import make\n"
+        "from profiler import Profiler\n"
+        "window = {'save_path': 'out', 'level': 'level2', 'start_step': 1, 'end_step': 2, 'analyse_flag': False}\n"
+        "with Profiler({'static_param': window}) as prof:\n"
+        "    for _ in range(3):\n"
+        "        kept = make()\n"
+        "        prof.step()\n"
+    )
+    python("job.py")
+    holders = first_capture("out").ranks[0].memory[0].holders
+    files = {holder.location.file for holder in holders if holder.location and holder.location.function == "make"}
+    assert files == {str(Path("package/quick.py").absolute())}

@@ -13,6 +13,7 @@ from fake_job import FakeJob
 from support import cli, job_file, python, wait_for
 
 from profiler import Profiler, analyse
+from profiler.common.stacks import Location
 from profiler.records.control import StartingFile
 from profiler.watcher import job_process
 
@@ -130,3 +131,14 @@ def test_an_exit_code_of_0_in_proc_is_not_trusted(monkeypatch):
     process = job_process.JobProcess(os.getpid())
     process.has_hung_up = True
     assert process.death(0).ending == "ended"
+
+
+def test_the_status_of_a_rank_in_a_long_step_has_its_location():
+    reading = Location("/project/input/data.py", 11, "read_shard")
+    job = FakeJob()
+    job.train(30)
+    job.spend(8, reading)
+    job.report_status(health=job.watcher._monitor.health(job.now))
+    (rank,) = json.loads(cli("status", "out", "--json").stdout)["ranks"]
+    assert (rank["where"], Location(**rank["location"])) == ("data.py:11 in read_shard", reading)
+    job.stop()

@@ -17,6 +17,7 @@ from profiler.analysis.summary import Finding, MonitoredRun, WallClock
 from profiler.analysis.wall_clock import account_for, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import parse_ranks
+from profiler.common.stacks import Location
 from profiler.common.units import long_time, printable, ranks_label
 from profiler.records.control import JobChannel, SeenStatus, Starting
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
@@ -33,6 +34,7 @@ class RankStatus(Struct, kw_only=True):
     """`idle`, `armed`, `warming up`, `recording` or `publishing`, while the rank runs."""
     where: str | None = None
     """Its line, while it starts or is in a long step."""
+    location: Location | None = None
     age_seconds: float | None = None
     host: str | None = None
     pid: int | None = None
@@ -233,6 +235,7 @@ def _rank_status(rank: int, seen: SeenStatus | None, record: MonitorRecord | Non
         state=state,
         capture=status.state if state in ("starting", "running") else None,
         where=status.where,
+        location=status.location,
         age_seconds=seen.age_seconds,
         host=status.host,
         pid=status.pid,

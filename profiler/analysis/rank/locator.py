@@ -268,7 +268,7 @@ class Locator:
         return index
 
     def _with_full_path(self, location: Location) -> Location:
-        """Restore the entry of `sys.path` that torch cuts off a file's path, if exactly one sampled file fits."""
+        """Restore the entry of `sys.path` that torch cuts off a file's path, if exactly one listed file fits."""
         stacks = self._sampled.samples.stacks
         user_files = itertools.compress(stacks.files, stacks.is_user_file)
         paths = {path for path in user_files if path == location.file or path.endswith(f"/{location.file}")}

@@ -12,7 +12,13 @@ from statistics import median_low
 import msgspec
 
 from profiler.capture.collectors.base import Collector, EndedWindow
-from profiler.capture.private.threads import SwitchInterval, current_frame, stack_of, user_files_with_shared_names
+from profiler.capture.private.threads import (
+    SwitchInterval,
+    current_frame,
+    imported_user_files,
+    stack_of,
+    user_files_with_shared_names,
+)
 from profiler.capture.probes.loader_workers import WorkerWait
 from profiler.capture.sampler import Sample, StackReader, StackTree, sample_stacks
 from profiler.capture.tracked_models import TrackedModels
@@ -53,7 +59,9 @@ class StackSampleCollector(Collector):
 
     def write_notes(self, notes: CaptureNotes, window: EndedWindow) -> None:
         if self._sampler:
-            notes.samples = msgspec.json.encode(self._sampler.result()).decode()
+            # Torch's own stacks lack the start of each path, which analysis restores from the files that are listed.
+            files = imported_user_files() if window.options.stacks else user_files_with_shared_names()
+            notes.samples = msgspec.json.encode(self._sampler.result(files)).decode()
 
     def release(self) -> None:
         sampler = self._sampler
@@ -85,9 +93,9 @@ class StackSampler:
         self._unsubscribe()
         self._switch_interval.restore()
 
-    def result(self) -> Samples:
-        """Return the samples. Call `end` first."""
-        self._samples.stacks = self._tree.stored(user_files_with_shared_names())
+    def result(self, other_files: list[str]) -> Samples:
+        """Return the samples, which list `other_files` beside those that were sampled. Call `end` first."""
+        self._samples.stacks = self._tree.stored(other_files)
         return self._samples
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:

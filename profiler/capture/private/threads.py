@@ -255,6 +255,10 @@ def user_files_with_shared_names() -> list[str]:
 
     All ranks have imported the same files, so they name them alike, whichever of them they sample.
     """
+    return FileNames(imported_user_files()).namesakes
+
+
+def imported_user_files() -> list[str]:
     user_files = []
     for module in list(sys.modules.values()):
         # A module that is loaded lazily would be loaded by any other way of asking for its type or its file.
@@ -263,7 +267,7 @@ def user_files_with_shared_names() -> list[str]:
         file = object.__getattribute__(module, "__dict__").get("__file__")
         if isinstance(file, str) and is_user_code(file):
             user_files.append(printable(file))
-    return FileNames(user_files).namesakes
+    return user_files
 
 
 def _build_stack(read_lines: Callable[[int], list[_CodeAndLine]]) -> Stack:

@@ -140,5 +140,6 @@ def test_the_status_of_a_rank_in_a_long_step_has_its_location():
     job.spend(8, reading)
     job.report_status(health=job.watcher._monitor.health(job.now))
     (rank,) = json.loads(cli("status", "out", "--json").stdout)["ranks"]
-    assert (rank["where"], Location(**rank["location"])) == ("data.py:11 in read_shard", reading)
+    where = "data.py:11 in read_shard, from train.py:30 in main"
+    assert (rank["where"], Location(**rank["location"])) == (where, reading)
     job.stop()

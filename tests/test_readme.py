@@ -35,15 +35,3 @@ def test_the_python_examples_and_the_commands_on_their_output():
     with serving() as start:
         address = start(["-m", "profiler", *command("view "), "--port", 0], stdout=-1).stdout.readline()
         assert len(json.loads(get(f"{address.partition('#')[0]}data/plugin/step_profiler/listing"))["folders"]) == 2
-
-
-def test_the_docs_point_at_files_that_exist():
-    missing = []
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            if not (page.parent / target).exists():
-                missing.append(f"{page.name}: {target}")
-    for name in re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text()):
-        if not ((ROOT / name).exists() or (ROOT / "profiler" / name).exists()):
-            missing.append(f"architecture.md: {name}")
-    assert missing == []

@@ -300,7 +300,8 @@ def test_a_window_that_ends_in_its_warm_up_releases_its_collectors(monkeypatch):
 @pytest.mark.parametrize("method", LIFECYCLE[:-1])
 def test_a_fault_in_a_collector_fails_the_capture_and_not_the_job(monkeypatch, method):
     calls = add_collector(monkeypatch, fails_in=method)
-    (capture,) = run(window(1, 2), 3).captures
+    # On torch 2.6, a fault during warm-up also fails the process's later captures, and so would fail later tests.
+    (capture,) = run(window(1, 2, warmup_steps=0), 3).captures
     assert capture.state == "failed"
     assert "a fault in a collector" in capture.error
     assert calls == [*LIFECYCLE[: LIFECYCLE.index(method) + 1], "release"]

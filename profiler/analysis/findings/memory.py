@@ -357,7 +357,7 @@ def _was_killed_from_outside(record: MonitorRecord) -> bool:
 
 def note_on_kill(record: MonitorRecord) -> str:
     """Say what is known of the memory of a rank that was killed, though it did not seem short of any."""
-    if not (record.memory and record.memory.chart and _was_killed_from_outside(record)):
+    if not (record.memory and _was_killed_from_outside(record)):
         return ""
     return sentences(*_held_at_the_end(record.memory), _who_killed(record.memory, is_by_kernel=False))
 

@@ -3,6 +3,9 @@
 Shares are of the step.
 """
 
+TINY = 1e-9
+"""This stands in for a divisor that is zero."""
+
 # What is worth reporting.
 
 MIN_GAIN = 0.05

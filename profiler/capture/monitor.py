@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 from time import monotonic_ns
-from typing import Literal
 
 from profiler.capture import devices
 from profiler.capture.clock import StepClock
@@ -252,7 +251,7 @@ class MonitorRecorder:
 
     # The watcher's questions
 
-    def answer(self, about: Literal["collectives", "standing", "stacks"]) -> None:
+    def answer(self, about: notes.QuestionTopic) -> None:
         """Write the answer to one of the watcher's questions in the journal."""
         if about == "stacks":
             with contextlib.closing(StackReader()) as reader:

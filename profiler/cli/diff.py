@@ -1,6 +1,6 @@
 """`profiler diff`: compare the latest captures, monitored runs or memory snapshots at two paths."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from profiler.analysis.diff import (
     diff_snapshots,
     latest_snapshot,
 )
-from profiler.analysis.loading.captures import Latest, latest_at
+from profiler.analysis.loading.captures import Latest, ResultKind, latest_at
 from profiler.cli.shared import Gate, Json, analyse_and_warn, exit_with, print_json, print_stderr, require_percent, warn
 from profiler.common.errors import CannotTellError, ProfilerError
 from profiler.common.urls import set_credentials_aside
@@ -68,7 +68,7 @@ def _diff_steps(old: Latest, new: Latest, wants_runs: bool) -> Diff:
     sides = (old, new)
     have_captures = all(side.capture and "capture" not in side.outdated for side in sides)
     have_runs = all(side.run and "run" not in side.outdated for side in sides)
-    kind: Literal["capture", "run"] = "run" if wants_runs or (have_runs and not have_captures) else "capture"
+    kind: ResultKind = "run" if wants_runs or (have_runs and not have_captures) else "capture"
     for side in sides:
         if kind in side.notes:
             print_stderr(side.notes[kind])

@@ -25,7 +25,6 @@ _ENCODED_NAME_PREFIX = "span-utf8:"
 _ENCODED_NAME = re.compile(b'"' + _ENCODED_NAME_PREFIX.encode() + b'((?:[0-9a-f]{2})*)"')
 # Torch leaves printable ASCII alone, except for the double quote and the backslash.
 _NAME_THAT_TORCH_KEEPS = re.compile(r"[ !#-\[\]-~]+")
-# Tools that rewrite a trace may save a whole number as "0" or 0.0.
 _WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0*)?")
 
 CollectiveCall = tuple[int, str, str, int | None]
@@ -228,14 +227,18 @@ def decode_names(text: bytes) -> tuple[bytes, int]:
     return _ENCODED_NAME.subn(restore, text)
 
 
+def as_whole_number(value: object) -> int | None:
+    """Return the whole number that a tool which rewrote a trace has saved as "0" or 0.0, or None if it is none."""
+    match = _WHOLE_NUMBER.fullmatch(str(value).strip()) if isinstance(value, str | float) else None
+    return int(match[1]) if match else None
+
+
 def _convert(value: object, wanted_type: Any) -> object:
     """Convert a value from JSON, and accept a whole number in the forms that other tools give it."""
     try:
         return msgspec.convert(value, wanted_type)
     except msgspec.ValidationError:
-        if not isinstance(value, str | float):
-            raise
-        whole_number = _WHOLE_NUMBER.fullmatch(str(value).strip())
+        whole_number = as_whole_number(value)
         if whole_number is None:
             raise
-        return msgspec.convert(int(whole_number[1]), wanted_type)
+        return msgspec.convert(whole_number, wanted_type)

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from profiler.common.stacks import Location
 
+GuardChange = Literal["shape", "value", "other"]
+
 
 class CompiledFunction(Struct):
     """A function that torch.compile has compiled, and why it had to do so again."""
@@ -18,7 +20,7 @@ class CompiledFunction(Struct):
     recompile_us: float = 0.0
     guard: str | None = None
     """The latest guard that failed, in torch's words, without text or large numbers."""
-    change: Literal["shape", "value", "other"] = "other"
+    change: GuardChange = "other"
     """What that guard saw change."""
     has_hit_limit: bool = False
     """Torch has given up compiling it, and runs it eagerly for new inputs."""

@@ -244,10 +244,13 @@ Note = (
 )
 
 
+QuestionTopic = Literal["collectives", "standing", "stacks"]
+
+
 class Question(_Tagged):
     """The watcher asks for something that only the job can read. The answer comes as a note."""
 
-    about: Literal["collectives", "standing", "stacks"]
+    about: QuestionTopic
 
 
 class NewPlan(_Tagged):

@@ -3,7 +3,6 @@
 Times are whole nanoseconds since the trace's first event. A lane is a thread of a process, or a stream of a GPU.
 """
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from profiler.records.capture_notes import as_whole_number
 from profiler.trace.classify import Kind, NameTest
 
 MAX_TIME_NS = 1 << 48
@@ -19,8 +19,6 @@ MAX_LANES = 1 << 14
 """With this many lanes, that axis still fits into a 64-bit integer."""
 ARGUMENTS_MARK = b"\x01"
 """In `EventTable.texts`, this joins an operator's input sizes, types, values and strides, as far as they are kept."""
-
-_WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0*)?")
 
 T = TypeVar("T")
 Ints = NDArray[Any]
@@ -147,7 +145,5 @@ class EventTable:
             return None
         value = values.get(key)
         if expected_type is int and type(value) in (str, float):
-            # Tools that rewrite a trace may save a whole number as "0" or 0.0.
-            whole_number = _WHOLE_NUMBER.fullmatch(str(value).strip())
-            return int(whole_number[1]) if whole_number else None
+            return as_whole_number(value)
         return value if type(value) is expected_type else None

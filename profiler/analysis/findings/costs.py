@@ -13,7 +13,7 @@ import numpy as np
 from profiler.analysis import thresholds
 from profiler.analysis.causes import SMALL_OPS, Cause, columns, finding_id
 from profiler.analysis.findings.fixes import fix_for
-from profiler.analysis.findings.gains import TINY, Candidate, Change, shrink, standard_error, together
+from profiler.analysis.findings.gains import Candidate, Change, shrink, standard_error, together
 from profiler.analysis.findings.problem import Description, Problem
 from profiler.analysis.findings.wording import MAX_NAME_LENGTH, Wording, at_place
 from profiler.analysis.ids import FindingCause
@@ -187,7 +187,7 @@ def _shares_by_function(model: StepModel, causes: tuple[Cause, ...]) -> dict[str
     recorded_us = model.graph.means[:, columns(*causes)].sum(1)
     for index, rank in enumerate(model.ranks):
         places = rank.places_of(*causes)
-        whole_us = max(recorded_us[index], sum(place.time_us for place in places), TINY)
+        whole_us = max(recorded_us[index], sum(place.time_us for place in places), thresholds.TINY)
         for place in places:
             has_few_samples = 0 < place.samples < _MIN_SAMPLES
             is_long_call = place.time_us * model.graph.steps[index] >= _LONG_CALL_US

@@ -26,8 +26,6 @@ BEST: Outcome = 2
 OUTCOMES = (WORST, LIKELY, BEST)
 Change = Callable[[Scenario, Outcome], Scenario]
 """Returns the step as it would be with a fix made."""
-TINY = 1e-9
-"""This stands in for a divisor that is zero."""
 
 
 @dataclass(eq=False)
@@ -57,7 +55,9 @@ def shrink(model: StepModel, causes: tuple[str, ...], kept: Kept, part: Floats |
     def change(scenario: Scenario, outcome: Outcome) -> Scenario:
         # An earlier fix may have taken some of that time, or some of the rest.
         left_us = model.graph.for_one_step(scenario.work[:, cause_columns])
-        original_over_left = np.where(left_us > 0, model.means[:, cause_columns] / np.maximum(left_us, TINY), 1)
+        original_over_left = np.where(
+            left_us > 0, model.means[:, cause_columns] / np.maximum(left_us, thresholds.TINY), 1
+        )
         addressed = np.minimum(original_over_left * np.reshape(part, (-1, 1)), 1)
         factors = np.ones((len(model.ranks), len(COLUMNS)))
         factors[:, cause_columns] = np.maximum(1 - addressed * (1 - kept[outcome]), 0)

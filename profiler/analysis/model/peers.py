@@ -9,11 +9,10 @@ import numpy as np
 from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, Cause, columns
 from profiler.analysis.model.graph import ARRIVE, BEGIN, END, Flags, Floats, Graph, Indexes, Scenario
 from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.thresholds import TINY
 
 Statistic = Callable[[Floats], Floats]
 """Reduces values over their first axis, which is that of the ranks."""
-_TINY = 1e-9
-"""This stands in for a divisor that is zero."""
 _MIN_LOCATED_SHARE = 0.5
 """If a rank's replicas show where less of its extra work is, that work is taken to be spread over its whole step."""
 
@@ -101,27 +100,27 @@ class Stretches:
         # Without a replica that is on time, nothing says where in the step the excess is.
         is_located = above_us.sum(2, keepdims=True) >= _MIN_LOCATED_SHARE * excess_us[:, :, None]
         above_us = np.where(is_located, above_us, own_us)
-        removed_share = np.minimum(excess_us / np.maximum(above_us.sum(2), _TINY), 1)
+        removed_share = np.minimum(excess_us / np.maximum(above_us.sum(2), TINY), 1)
         return self._factors(own_us - above_us * removed_share[:, :, None])
 
     def shared_among_peers(self) -> Floats:
         """Give each rank an equal part of each step's work, since that work must still be done."""
         total_us = self._own_us.sum(2, keepdims=True)
         profile = among(self.replicas, self._own_us.mean(1, keepdims=True), mean)
-        profile /= np.maximum(profile.sum(2, keepdims=True), _TINY)
+        profile /= np.maximum(profile.sum(2, keepdims=True), TINY)
         return self._factors(profile * among(self._graph.component, total_us, mean))
 
     def shared_among_stages(self) -> Floats:
         """Give each stage of a pipeline an equal part of its work."""
         total_us = self._own_us.sum((1, 2))
-        scale = among(self._graph.pipeline, total_us, mean) / np.maximum(total_us, _TINY)
+        scale = among(self._graph.pipeline, total_us, mean) / np.maximum(total_us, TINY)
         return self._factors(self._own_us * scale[:, None, None])
 
     def _by_cell(self, by_point: Floats) -> Floats:
         return np.bincount(self._cell_of_point, by_point, prod(self._shape)).astype(float).reshape(self._shape)
 
     def _factors(self, wanted_us: Floats) -> Floats:
-        by_cell = 1 + (wanted_us - self._own_us) / np.maximum(self._whole_us, _TINY)
+        by_cell = 1 + (wanted_us - self._own_us) / np.maximum(self._whole_us, TINY)
         return by_cell.ravel()[self._cell_of_point]
 
 

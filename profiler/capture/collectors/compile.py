@@ -12,7 +12,7 @@ import contextlib
 import re
 import sys
 from traceback import FrameSummary
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -20,7 +20,7 @@ from profiler.capture.collectors.base import Collector, EndedWindow
 from profiler.common.stacks import OUR_FOLDER, Location, is_user_code, name_line, path_in_torch
 from profiler.common.units import printable
 from profiler.records.capture_notes import CaptureNotes
-from profiler.records.compile_history import CompiledFunction, CompileHistory, GraphBreak
+from profiler.records.compile_history import CompiledFunction, CompileHistory, GraphBreak, GuardChange
 
 # These bound the size of a history.
 _MAX_FUNCTIONS = 200
@@ -200,7 +200,7 @@ def _location(file: str, line: int | None, function: str) -> Location:
     return Location(printable(file), line, printable(_RESUMED_FUNCTION.sub(r"\1", function)))
 
 
-def _change_seen_by(guard: str) -> Literal["shape", "value", "other"]:
+def _change_seen_by(guard: str) -> GuardChange:
     if _GUARD_ON_SHAPE.search(guard):
         return "shape"
     if _GUARD_ON_VALUE.search(guard):

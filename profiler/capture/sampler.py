@@ -1,8 +1,7 @@
 """Samples the Python stack of the thread that steps.
 
 One thread samples for all subscribers, each at the times that it asks for (`sample_stacks`). A `Sample` also says what
-may be holding that thread up: a DataLoader's workers, or another Python thread that keeps the GIL from it. A capture
-keeps its many stacks in a `StackTree`.
+may be holding that thread up: a DataLoader's workers, or another Python thread that keeps the GIL from it.
 """
 
 import contextlib
@@ -26,11 +25,7 @@ from profiler.capture.private.threads import (
 )
 from profiler.capture.probes.loader_workers import WorkerStacks, WorkerWait, awaited_loader
 from profiler.common.logs import log
-from profiler.common.stacks import Location, Stack, is_user_code
-from profiler.records.capture_notes import NO_STACK, Frame, Stacks
-
-# A stack tree stores at most this many frames.
-_MAX_FRAMES = 20_000
+from profiler.common.stacks import Stack
 
 # Another thread counts as busy if it has run for more than this share of the time since the sample before.
 _MIN_BUSY_SHARE = 0.2
@@ -134,41 +129,6 @@ class StackReader:
         started_by_python = {thread.ident for thread in all_threads() if not thread.name.startswith("Dummy-")}
         autograd_threads = running_threads() - self._threads_outside_backward - started_by_python
         return stack_of_thread(min(autograd_threads)) if autograd_threads else []
-
-
-class StackTree:
-    """Numbers stacks, and stores the frames that they share once. A stack's number is that of its innermost frame."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[tuple[int, Location], int] = {}
-        """The number of each frame, by the number of its caller and its own location."""
-
-    def add(self, stack: Stack) -> int:
-        """Return the stack's number. Once the tree is full, return NO_STACK for a stack that it does not have."""
-        numbers = self._numbers
-        caller = NO_STACK
-        for location in stack:
-            number = numbers.get((caller, location))
-            if number is None:
-                number = len(numbers)
-                if number >= _MAX_FRAMES:
-                    return NO_STACK
-                numbers[caller, location] = number
-            caller = number
-        return caller
-
-    def stored(self, other_files: list[str]) -> Stacks:
-        """Return the tree as a manifest stores it, with rows that give their file by its number.
-
-        `other_files` are listed too, so that analysis can tell the user's files that share a name apart.
-        """
-        file_numbers = {file: number for number, file in enumerate(dict.fromkeys(other_files))}
-        rows = []
-        for caller, location in list(self._numbers):
-            file_number = file_numbers.setdefault(location.file, len(file_numbers))
-            rows.append(Frame(caller, file_number, location.line or 0, location.function))
-        files = list(file_numbers)
-        return Stacks(files, [is_user_code(file) for file in files], rows)
 
 
 class _GilWatch:

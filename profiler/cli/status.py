@@ -26,7 +26,7 @@ from profiler.cli.shared import (
     running_jobs,
 )
 from profiler.common.errors import ProfilerError, describe
-from profiler.records.control import find_starting
+from profiler.records.starting import find_starting
 from profiler.report import status_terminal
 from profiler.report.console import new_console
 from profiler.storage.outputs import OutputKind, open_output

@@ -14,7 +14,8 @@ import msgspec
 from msgspec import Struct, field
 
 from profiler.common.ranks import Rank
-from profiler.common.stacks import Location
+from profiler.common.stacks import Location, Stack
+from profiler.common.waits import ThreadState
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import HeldMemory
 
@@ -144,6 +145,17 @@ class Stacks(Struct):
     is_user_file: list[bool] = []
     frames: list[Frame] = []
 
+    def stack(self, number: int) -> Stack:
+        """Return the stack with this number, which is empty for NO_STACK. Raises IndexError if it is damaged."""
+        stack = []
+        while number != NO_STACK:
+            frame = self.frames[number]
+            if not NO_STACK <= frame.caller < number:
+                raise IndexError("a frame is stored before its caller")
+            stack.append(Location(self.files[frame.file], frame.line, frame.function))
+            number = frame.caller
+        return stack[::-1]
+
 
 class LoaderWait(Struct, array_like=True, gc=False):
     """A sample at which the thread was waiting for a DataLoader's workers."""
@@ -170,6 +182,27 @@ class BusyThread(Struct, array_like=True, gc=False):
     """How long the sampled thread waited for the GIL meanwhile."""
 
 
+class ThreadSample(Struct, array_like=True, gc=False):
+    """What another of the job's threads was doing at a sample. One that waits outside the user's code has none."""
+
+    sample: int
+    thread: int
+    """Python's id of the thread."""
+    name: str
+    stack: int
+    state: ThreadState
+    kernel_share: float
+
+
+class WaitedFor(Struct, array_like=True, gc=False):
+    """The thread or the process of the job that the sampled thread was waiting for at a sample."""
+
+    sample: int
+    name: str
+    """For people, such as `the process rollout`."""
+    stack: int
+
+
 class Samples(Struct):
     """Samples of the Python stack of the thread that calls step(). The first three lists have an item for each."""
 
@@ -185,6 +218,14 @@ class Samples(Struct):
     """The stack from which step() was called."""
     loader_waits: list[LoaderWait] = []
     busy_threads: list[BusyThread] = []
+    state: list[ThreadState] = []
+    """This and the next two lists have an item for each sample too. They are empty in a trace from before 0.8."""
+    kernel_share: list[float] = []
+    """The part of the thread's CPU time since the sample before that it spent in the operating system's kernel."""
+    thread: list[int] = []
+    """Python's id of the sampled thread. The monitor samples whichever thread has stepped last."""
+    other_threads: list[ThreadSample] = []
+    waited_for: list[WaitedFor] = []
 
 
 def notes_as_metadata(notes: CaptureNotes) -> dict[str, Any]:

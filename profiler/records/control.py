@@ -1,13 +1,11 @@
 """The control folder, through which commands reach a running job and see how it is doing.
 
 A request goes into the job's inbox, the ranks turn it into one plan, and each rank reports its status. Every job has
-its own subfolder, so a request can only ever reach the job that it was made for. A process under `profiler run` that
-has yet to start its profiler has no status, and leaves word in `starting` instead.
+its own subfolder, so a request can only ever reach the job that it was made for.
 
     jobs/RUN/inbox/request-ID.json
     jobs/RUN/inbox/plan-NUMBER.json
     jobs/RUN/status/rankNUMBER.json
-    starting/HOST-PID.json
 
 A `Literal` is checked when a file is read, so it keeps every value that a release has written.
 """
@@ -16,7 +14,6 @@ import contextlib
 import functools
 import os
 import re
-import socket
 import time
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -36,22 +33,16 @@ FORMAT_VERSION = 1
 STATUS_FORMAT_VERSION = 2
 
 JOBS_FOLDER = "jobs"
-_STARTING_FOLDER = "starting"
 _PLAN_NAME = re.compile(r"plan-(\d+)\.json")
 _REQUEST_NAME = re.compile(r"request-([\w-]+)\.json")
 _REQUEST_ID_BYTES = 8
 
 MAX_REQUEST_BYTES = 64 * 1024
 _MAX_PLAN_OR_STATUS_BYTES = 1 << 20
-_MAX_STARTING_BYTES = 64 * 1024
 
 # A rank is silent once its status is older than this many of its intervals, and these seconds more.
 _MAX_MISSED_INTERVALS = 3
 _STATUS_SLACK_SECONDS = 4
-_STARTING_WRITE_SECONDS = 2.0
-"""How often a process that is starting leaves word."""
-_STARTING_STALE_SECONDS = 15.0
-"""Word that is this old is taken to be from a process that is gone."""
 
 OutcomeState = Literal["armed", "recording", "exported", "published", "partial", "failed", "skipped", "missed"]
 """How far a planned capture has got on one rank. `armed` is for a plan of which the rank has reported nothing yet."""
@@ -249,68 +240,13 @@ class JobChannel:
 def find_jobs(folder: Path) -> list[JobChannel]:
     """Return the jobs of a control folder, or of the one below a save_path. The most recently heard comes last."""
     jobs = []
-    for status_folder in sorted(_glob_in_control(folder, f"{JOBS_FOLDER}/*/status"), key=os.path.getmtime):
+    for status_folder in sorted(glob_in_control(folder, f"{JOBS_FOLDER}/*/status"), key=os.path.getmtime):
         job_folder = status_folder.parent
         jobs.append(JobChannel(control=job_folder.parent.parent, run=job_folder.name))
     return jobs
 
 
-class Starting(msgspec.Struct):
-    """Word from a process under `profiler run` that has yet to start its profiler."""
-
-    host: str
-    pid: int
-    seconds: float
-    """For how long it has been starting."""
-    where: str | None
-
-
-class StartingFile:
-    """The file in which this process leaves such word. A start-up that is over within a few seconds writes nothing."""
-
-    def __init__(self, control: Path) -> None:
-        self._host = socket.gethostname()
-        self._pid = os.getpid()
-        self._path = control / _STARTING_FOLDER / f"{self._host}-{self._pid}.json"
-        self._began_at = time.monotonic()
-        self._written_at = self._began_at
-        self._made_folders: list[Path] = []
-        """Innermost first."""
-
-    def report(self, where: str | None) -> None:
-        """Write where the process is, unless it has done so a moment ago."""
-        now = time.monotonic()
-        if now - self._written_at < _STARTING_WRITE_SECONDS:
-            return
-        self._written_at = now
-        with contextlib.suppress(OSError):
-            self._made_folders += [folder for folder in self._path.parents if not folder.exists()]
-            starting = Starting(self._host, self._pid, now - self._began_at, where)
-            write_atomic(self._path, msgspec.json.encode(starting))
-
-    def remove(self) -> None:
-        """Remove the file, and the folders that were made for it if they hold nothing else. A fork leaves them."""
-        has_written = self._written_at > self._began_at
-        if not has_written or self._pid != os.getpid():
-            return
-        with contextlib.suppress(OSError):
-            self._path.unlink()
-            for folder in self._made_folders:
-                folder.rmdir()
-
-
-def find_starting(folder: Path) -> list[Starting]:
-    """Return the processes that are starting, in a control folder or in the one below a save_path."""
-    processes = []
-    for path in sorted(_glob_in_control(folder, f"{_STARTING_FOLDER}/*.json")):
-        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            if time.time() - path.stat().st_mtime < _STARTING_STALE_SECONDS:
-                stored = read_bytes(str(path), _MAX_STARTING_BYTES)
-                processes.append(msgspec.json.decode(stored, type=Starting))
-    return processes
-
-
-def _glob_in_control(folder: Path, pattern: str) -> list[Path]:
+def glob_in_control(folder: Path, pattern: str) -> list[Path]:
     """Return the matches in `folder`, which is either a control folder or the save_path above one."""
     return [*folder.glob(pattern), *folder.glob(f"control/{pattern}")]
 

@@ -14,7 +14,7 @@ from support import cli, job_file, python, wait_for
 
 from profiler import Profiler, analyse
 from profiler.common.stacks import Location
-from profiler.records.control import StartingFile
+from profiler.records.starting import StartingFile
 from profiler.watcher import job_process
 
 MONITOR = [f"--set={one}" for one in ("monitor.enable=true", "profile_type=dynamic", "static_param.save_path=out")]
@@ -47,7 +47,7 @@ def test_the_rank_that_failed_first_is_named_with_its_error():
 
 
 def test_a_job_that_has_yet_to_start_its_profiler_is_starting(monkeypatch):
-    monkeypatch.setattr("profiler.records.control._STARTING_WRITE_SECONDS", 0)
+    monkeypatch.setattr("profiler.records.starting._STARTING_WRITE_SECONDS", 0)
     starting = StartingFile(Path("out/control").absolute())
     starting.report("data.py:8 in build_index")
     assert "is at data.py:8 in build_index" in cli("status", "out", "--check").stdout

@@ -19,8 +19,9 @@ from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import parse_ranks
 from profiler.common.stacks import Location
 from profiler.common.units import long_time, printable, ranks_label
-from profiler.records.control import JobChannel, SeenStatus, Starting
+from profiler.records.control import JobChannel, SeenStatus
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
+from profiler.records.starting import Starting
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
 

@@ -20,11 +20,12 @@ from profiler.capture.private.threads import (
     user_files_with_shared_names,
 )
 from profiler.capture.probes.loader_workers import WorkerWait
-from profiler.capture.sampler import Sample, StackReader, StackTree, sample_stacks
+from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.tracked_models import TrackedModels
 from profiler.common.units import printable
 from profiler.config.schema import StaticParam
 from profiler.records.capture_notes import NO_STACK, BusyThread, CaptureNotes, LoaderWait, Samples
+from profiler.records.stack_times import StackTree
 
 _INTERVAL_NS = 5_000_000
 # Each interval is multiplied by a random factor in this range. Uneven intervals keep the samples from falling into step

@@ -1,0 +1,115 @@
+"""Say what a thread is doing at a sample: running Python, running operators, or waiting, and then for what."""
+
+import contextlib
+import functools
+import os
+import re
+from typing import Literal
+
+from profiler.common.stacks import OUR_FOLDER, Stack, is_user_code, path_in_torch
+
+WaitKind = Literal["loader", "peers", "gpu", "queue", "process", "thread", "lock", "socket", "file", "sleep", "other"]
+ThreadState = Literal["python", "operators"] | WaitKind
+"""With `python` the thread runs and holds the GIL. With `operators` it runs native code, such as torch's, without."""
+
+WAIT_NAMES: dict[WaitKind, str] = {
+    "loader": "a DataLoader's workers",
+    "peers": "other ranks",
+    "gpu": "the GPU",
+    "queue": "a queue",
+    "process": "another process",
+    "thread": "another thread",
+    "lock": "a lock or an event",
+    "socket": "a socket",
+    "file": "a file",
+    "sleep": "a sleep to end",
+    "other": "something outside Python",
+}
+"""Each completes "It waits for ..."."""
+
+_STANDARD_LIBRARY = r".*/python3\.\d+t?/"
+# These are matched against `FILE:FUNCTION`. The outermost frame that matches tells, since a queue waits on a lock too.
+_WAIT_OF_FRAME: dict[str, WaitKind] = {
+    r".*/torch/utils/data/dataloader\.py:(_try_get_data|_shutdown_workers)$": "loader",
+    r".*/torch/distributed/(?!checkpoint|elastic|run|launcher)": "peers",
+    r".*/torch/(cuda/(__init__|streams)|accelerator/__init__)\.py:synchronize$": "gpu",
+    r".*/torch/multiprocessing/spawn\.py:join$|.*/ray/_private/worker\.py:(get|wait)$": "process",
+    _STANDARD_LIBRARY + r"(queue|multiprocessing/queues)\.py:": "queue",
+    _STANDARD_LIBRARY + r"(subprocess\.py:|multiprocessing/connection\.py:)": "process",
+    _STANDARD_LIBRARY + r"multiprocessing/(pool|process)\.py:(get|wait|next|join)$": "process",
+    _STANDARD_LIBRARY + r"(threading\.py:join$|concurrent/futures/_base\.py:)": "thread",
+    _STANDARD_LIBRARY + r"(threading\.py:(wait|acquire|__enter__)$|multiprocessing/synchronize\.py:)": "lock",
+    _STANDARD_LIBRARY + r"(socket|ssl|selectors)\.py:|.*-packages/(zmq|uvloop|grpc)/": "socket",
+}
+# These are matched against the kernel's function in which the thread sleeps, as /proc/PID/wchan names it.
+_WAIT_OF_KERNEL_FUNCTION: dict[str, WaitKind] = {
+    "nanosleep": "sleep",
+    "futex": "lock",
+    "do_wait|pipe": "process",
+    "poll|select|sk_wait|wait_woken|unix_|inet_|skb_": "socket",
+}
+_CACHED_FRAMES = 4096
+_MAX_PROC_FILE_BYTES = 512
+
+
+def read_wait(task_folder: str, stack: Stack) -> WaitKind | None:
+    """Return what a thread with this stack waits for, or None if it runs or only waits for a core.
+
+    `task_folder` is the thread's folder in /proc.
+    """
+    _, _, after_name = _read(f"{task_folder}/stat").rpartition(") ")
+    state = after_name[:1]
+    if state == "D":
+        return "file"
+    if state != "S":
+        return None
+    called = _frames_called_by_user(stack)
+    kind = wait_in_frames(stack)
+    if kind:
+        return kind
+    # Inside torch, a thread waits for those that share an operator with it, or that run the backward pass.
+    if called and path_in_torch(called[-1].file):
+        return None
+    kernel_function = _read(f"{task_folder}/wchan")
+    for pattern, kind in _WAIT_OF_KERNEL_FUNCTION.items():
+        if re.search(pattern, kernel_function):
+            return kind
+    return "other"
+
+
+def wait_in_frames(stack: Stack) -> WaitKind | None:
+    """Return what a thread that is blocked with this stack waits for, if its frames say so."""
+    for frame in _frames_called_by_user(stack):
+        if kind := _wait_in_function(frame.file, frame.function):
+            return kind
+    return None
+
+
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def _wait_in_function(file: str, function: str) -> WaitKind | None:
+    for pattern, kind in _WAIT_OF_FRAME.items():
+        if re.match(pattern, f"{file}:{function}"):
+            return kind
+    return None
+
+
+def _frames_called_by_user(stack: Stack) -> Stack:
+    """Return the frames below the user's innermost line, outermost first and without ours."""
+    frames = []
+    for frame in reversed(stack):
+        if is_user_code(frame.file):
+            break
+        if not frame.file.startswith(OUR_FOLDER):
+            frames.append(frame)
+    return frames[::-1]
+
+
+def _read(path: str) -> str:
+    """Return the text of a file in /proc, or "" if its thread has ended."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, _MAX_PROC_FILE_BYTES).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    return ""

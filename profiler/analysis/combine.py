@@ -51,6 +51,9 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
 
     leading_index = int(path_times.sum(1).argmax())
     leading_rank = capture.ranks[leading_index]
+    capture.lines = leading_rank.lines.lines
+    capture.functions = leading_rank.lines.functions
+    capture.samples = leading_rank.lines.samples
     capture.mfu = _mfu(leading_rank, model.step_us)
     kinds = _kinds_of_step(model.graph, leading_rank, leading_index)
     verdict = Verdict(capture, answer.problems, model, leading_rank, kinds, wording)

@@ -9,6 +9,7 @@ from profiler.analysis.findings.hangs import Hung, how_it_ended, warn_of_idle_se
 from profiler.analysis.findings.memory import RanOut, note_on_kill
 from profiler.analysis.findings.problem import Evidence, Problem
 from profiler.analysis.findings.wording import Wording, agreeing, sentences
+from profiler.analysis.lines import lines_of
 from profiler.analysis.model.from_journals import Waits, model_of_latest_steps, model_of_mean_step, work_out_waits
 from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_run
 from profiler.analysis.summary import CaptureSummary, MonitoredRank, MonitoredRun, Timer, WallClock
@@ -81,6 +82,8 @@ def judge_run(
     if run.missing_ranks:
         run.warnings.append(f"{ranks_label(run.missing_ranks)}: no monitor record. A missing rank may be the slow one.")
 
+    _add_lines(run, records)
+
     failed = first_to_fail(records)
     if failed and failed.ended:
         run.headline = _headline_of_failure(failed, problems, wording)
@@ -88,6 +91,21 @@ def judge_run(
         run.headline = _headline_of_state(run, states, wording)
     run.verdict = _verdict(run, _mean_step_us(records[0]), wording)
     return run
+
+
+def _add_lines(run: MonitoredRun, records: list[MonitorRecord]) -> None:
+    """Give the run the lines of the rank that waits least for others, since that one sets the pace."""
+    sampled = [record.stack_times for record in records if record.stack_times and record.stack_times.times]
+    if not sampled:
+        return
+    try:
+        lines = lines_of(min(sampled, key=lambda stack_times: stack_times.share_of("peers")))
+    except IndexError:
+        run.warnings.append("A monitor record's stacks are damaged, so the costliest lines cannot be told.")
+        return
+    run.lines = lines.lines
+    run.functions = lines.functions
+    run.samples = lines.samples
 
 
 def _compare_ranks(records: list[MonitorRecord], warnings: list[str]) -> Waits | None:

@@ -1,6 +1,7 @@
 """What one rank's trace shows, as plain data. It is stored beside the trace, and is part of the JSON.
 
 Start at `RankSummary`, at the end of this file. A field that ends in `_us` is in microseconds, and a share is a number
+from profiler.analysis.lines import Lines
 from 0 to 1. The host is the CPU's side of the job, and the device is its GPU or other accelerator. A self time leaves
 out the calls inside. `where` is a place in the code as a short text for people, and `location` is the same with its
 full path. causes.py lists the causes that a moment of a step can have.
@@ -13,9 +14,10 @@ read, so it keeps every value that a release has written.
 import math
 from typing import Any, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from profiler.analysis.lines import Lines
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
 from profiler.records.capture_notes import CoreUse, Crowding, MaskCount
@@ -678,6 +680,8 @@ class RankSummary(Struct, kw_only=True):
     decoding: Decoding | None = None
     compiled: CompileHistory | None = None
     warnings: list[str] = []
+    lines: Lines = field(default_factory=Lines)
+    """Its costliest lines in the measured steps."""
 
     @property
     def number(self) -> int:

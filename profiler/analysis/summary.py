@@ -17,10 +17,10 @@ from msgspec import Struct
 
 from profiler.analysis.causes import Cause
 from profiler.analysis.ids import FindingCause, FindingId, FixId
+from profiler.analysis.lines import FunctionShare, Line
 from profiler.analysis.rank_summary import Event, RankSummary
 from profiler.analysis.states import State
 from profiler.common.stacks import COMPREHENSIONS, Location, is_user_code
-from profiler.common.waits import WaitKind
 from profiler.records.attempt import Failure, JobActivity, Spent
 from profiler.records.memory import MemoryHistory
 from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
@@ -133,69 +133,6 @@ def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]
         explanation = following if following and following.explains else None
         items.append((finding, explanation))
     return items
-
-
-# Lines
-
-
-class HeldUpBy(Struct):
-    """The thread or the process of the job that a line mostly waits for, and where that one spends the time."""
-
-    name: str
-    where: str | None
-    location: Location | None
-
-
-class LibraryPart(Struct):
-    """What a library does for one of the user's lines, such as `trainer.fit()`."""
-
-    name: str
-    """For people, such as `collect_rollouts of stable_baselines3` or `the backward pass`."""
-    location: Location
-    """The library's function. It has no line."""
-    share: float
-    """Of all the time, and not of the line's."""
-
-
-class Line(Struct, kw_only=True):
-    """The time of one of the user's lines, with what it calls in libraries but without the user's other lines."""
-
-    where: str
-    location: Location | None
-    share: float
-    python: float = 0.0
-    """This and the next three add up to `share`."""
-    operators: float = 0.0
-    """Native code that runs without the GIL, as torch's operators do."""
-    waiting: float = 0.0
-    kernel: float = 0.0
-    """The operating system's work, such as page faults and system calls."""
-    samples: int = 0
-    """The stack samples that show it. It is 0 where the trace has none."""
-    waits_for: WaitKind | None = None
-    held_up_by: HeldUpBy | None = None
-    parts: list[LibraryPart] = []
-
-
-class FunctionShare(Struct):
-    """A function that the job's loop calls, with all that it calls in turn."""
-
-    name: str
-    location: Location
-    """It has no line."""
-    share: float
-    called_by: str | None = None
-    """The `name` of the listed function that calls it, if the loop itself does not."""
-
-
-class Lines(Struct, kw_only=True):
-    """Where the time of some stack samples goes. A capture and a run have these fields too."""
-
-    lines: list[Line] = []
-    """The costliest lines, largest first."""
-    functions: list[FunctionShare] = []
-    samples: int = 0
-    """How many samples the shares rest on."""
 
 
 # Captures

@@ -17,6 +17,7 @@ from profiler.capture.collectors.collectives import CollectiveCalls, PeerWaits
 from profiler.capture.collectors.compile import CompileLog
 from profiler.capture.collectors.device_times import DeviceFacts, DeviceTimes
 from profiler.capture.collectors.phases import time_phases
+from profiler.capture.collectors.stack_samples import LineSampler
 from profiler.capture.private.distributed import shortest_group_timeout
 from profiler.capture.private.threads import (
     all_threads,
@@ -30,6 +31,7 @@ from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.common import host
 from profiler.common.stacks import pack, waits_for_requests
 from profiler.records import journal_notes as notes
+from profiler.records.capture_notes import Samples
 from profiler.records.journal import (
     NORMAL_NS,
     SERVES_REQUESTS,
@@ -130,6 +132,12 @@ class MonitorRecorder:
                 before_each_optimizer_step("Counting the optimizer's weights", self._note_optimizer)
             )
         self._subscriptions.callback(sample_stacks(self, monotonic_ns() + _OVERDUE_SAMPLE_INTERVAL_NS))
+        self._line_sampler = LineSampler(
+            lambda: self._slots[THREAD],
+            self._note_lines,
+            backward_waits_for_peers=job.world_size > 1 and not self._device,
+        )
+        self._subscriptions.callback(self._line_sampler.end)
 
     # Sampling
 
@@ -169,10 +177,13 @@ class MonitorRecorder:
             self._follow_device_once_used()
             self._note_slow_facts(now_ns)
             if is_overdue and not self._is_idle_server(sample):
+                reader.next_call_samples = True
                 return now_ns + _overdue_interval_ns(normal_ns, capped_elapsed_ns)
 
         interval_ns = _usual_interval_ns(normal_ns, capped_elapsed_ns, is_eager)
-        return now_ns + int(interval_ns * (_MIN_JITTER_FACTOR + self._jitter.random()))
+        due_ns = now_ns + int(interval_ns * (_MIN_JITTER_FACTOR + self._jitter.random()))
+        reader.next_call_samples = is_eager or due_ns >= self._calm_sample_due_ns
+        return due_ns
 
     def _is_overdue(self, elapsed_ns: int, normal_ns: int) -> bool:
         """Return whether the current step is on its way to being a slow one."""
@@ -203,6 +214,9 @@ class MonitorRecorder:
         in_step_ns = max(min(weight_ns, elapsed_ns), 0)
         waits_for_loader = sample.loader is not None
         return notes.StackSample(self._clock.step, sample.at, weight_ns, in_step_ns, pack(stack), waits_for_loader)
+
+    def _note_lines(self, began_ns: int, samples: Samples) -> None:
+        self._journal.add_note(notes.LineSamples(began_ns, samples))
 
     # Facts that change slowly
 
@@ -307,7 +321,9 @@ class MonitorRecorder:
             self._final_metrics = self.metrics()
 
     def _work_out_metrics(self) -> dict[str, float]:
-        self._accounts.take(self._reader.entries()[-_MAX_ENTRIES_FOR_METRICS:], self._reader.notes())
+        # The lines are no part of the figures, and adding them up would cost the job time.
+        new_notes: list[notes.Note] = [note for note in self._reader.notes() if not isinstance(note, notes.LineSamples)]
+        self._accounts.take(self._reader.entries()[-_MAX_ENTRIES_FOR_METRICS:], new_notes)
         self._accounts.count()
         step_figures = self._accounts.log.figures()
         host_bytes = host.resident_bytes()
@@ -327,6 +343,7 @@ class MonitorRecorder:
     def close(self) -> None:
         """Stop recording, and write the last state of each fact in the journal."""
         self._unsubscribe()
+        self._line_sampler.hand_on_batch()
         self._device_times.close()
         self._follow_device_once_used()
         self._note_slow_facts(self._slow_facts_due_ns)  # This makes them due.

@@ -2,14 +2,20 @@
 
 One thread samples for all subscribers, each at the times that it asks for (`sample_stacks`). A `Sample` also says what
 may be holding that thread up: a DataLoader's workers, or another Python thread that keeps the GIL from it.
+
+A thread that wakes up gets the GIL when the job next lets go of it, which is mostly in an operator. Samples would then
+miss the Python between operators. So the sampler wakes a little early, and shortens Python's switch interval until the
+sample is due.
 """
 
 import contextlib
 import operator
+import resource
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import NamedTuple, Protocol
@@ -17,15 +23,18 @@ from typing import NamedTuple, Protocol
 from profiler.capture.guard import Undo
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.threads import (
+    SwitchInterval,
     all_threads,
-    kernel_thread_id,
     running_threads,
     stack_of_thread,
     start_thread,
+    wake_this_thread_punctually,
 )
 from profiler.capture.probes.loader_workers import WorkerStacks, WorkerWait, awaited_loader
+from profiler.capture.thread_states import ThreadReading, ThreadStates, cpu_ns_of
 from profiler.common.logs import log
 from profiler.common.stacks import Stack
+from profiler.common.waits import ThreadState
 
 # Another thread counts as busy if it has run for more than this share of the time since the sample before.
 _MIN_BUSY_SHARE = 0.2
@@ -34,9 +43,11 @@ _MIN_WAIT_SHARE_OF_SWITCH_INTERVAL = 0.5
 # A thread that holds the GIL may still pass it on by luck, so this many of the sampler's waits are considered.
 _GIL_WAITS_REMEMBERED = 4
 
-# Linux makes the id of a thread's CPU clock from the thread's id, shifted by this many bits, and these flags.
-_CLOCK_FLAG_BITS = 3
-_THREAD_CPU_CLOCK_FLAGS = 6
+# The switch interval is shortened in two stages, since the shortest makes the job's own threads take turns far more
+# often. Each stage begins early enough for the sampler to get the GIL under the interval before, and this much more.
+_STAGE_MARGIN_NS = 250_000
+_FIRST_STAGE_SECONDS = 0.000503
+_SECOND_STAGE_SECONDS = 0.000013
 
 # How long a change of subscribers waits for the sampler's old thread to end.
 _JOIN_SECONDS = 1.0
@@ -71,6 +82,12 @@ class Sample(NamedTuple):
     """The stack of that busy thread, or an empty one."""
     loader: WorkerWait | None
     """None unless the thread is waiting for a DataLoader's workers."""
+    state: ThreadState = "python"
+    """This and the rest are only read for a subscriber that asks for states."""
+    kernel_share: float = 0.0
+    other_threads: Sequence[ThreadReading] = ()
+    waited_for: tuple[str, Stack] | None = None
+    """The name and the stack of the thread or the process that the sampled thread waits for."""
 
 
 class Subscriber(Protocol):
@@ -98,21 +115,39 @@ class StackReader:
     """Takes samples. It remembers things from one sample to the next, so only one thread may use it."""
 
     def __init__(self) -> None:
+        self.next_call_samples = True
+        """A subscriber clears this if its next call is unlikely to take a sample, and so need not be on time."""
+        self.is_gil_contended = False
+        """At the latest sample, another thread kept the GIL from the sampled one."""
+        self.was_gil_taken = False
+        """Whether one of the job's threads held the GIL when the current call was due."""
+        self.usual_gil_wait_ns = 0
+        """How long the sampler has just waited for the GIL, before it shortened the switch interval."""
+        self.thread_states: ThreadStates | None = None
+        """Once the subscriber has asked for states, this is prepared before each sample."""
         self._gil_watch = _GilWatch()
         self._worker_stacks = WorkerStacks()
         self._threads_outside_backward: set[int] = set()
         """The threads that had frames at the latest sample outside a backward pass. None of them is autograd's."""
 
-    def read(self, thread: int, late_ns: int) -> Sample:
+    def read(self, thread: int, late_ns: int, thread_states: ThreadStates | None = None) -> Sample:
         """Take a sample of the thread with this Python id. `late_ns` is how long the caller has waited for the GIL."""
         now_ns = monotonic_ns()
         stack = stack_of_thread(thread)
-        gil_holder = self._gil_watch.busiest_other_thread(thread, late_ns)
+        gil_holder = self._gil_watch.busiest_other_thread(thread, max(late_ns, self.usual_gil_wait_ns))
+        self.is_gil_contended = bool(gil_holder and gil_holder.held_up_ns)
         loader = awaited_loader(thread, stack)
         stack += self._frames_below_backward(stack)
         holder_stack = stack_of_thread(gil_holder.thread.ident or 0) if gil_holder else []
+        # What follows may let go of the GIL, and so the job go on.
+        self.thread_states = thread_states
+        readings = thread_states.read(thread, stack, self.was_gil_taken) if thread_states else []
         loader_wait = self._worker_stacks.ask(loader) if loader else None
-        return Sample(now_ns, late_ns, stack, gil_holder, holder_stack, loader_wait)
+        sample = Sample(now_ns, late_ns, stack, gil_holder, holder_stack, loader_wait)
+        if readings and readings[0].ident == thread:
+            sampled = readings.pop(0)
+            sample = sample._replace(state=sampled.state, kernel_share=sampled.kernel_share)
+        return sample._replace(other_threads=readings)
 
     def close(self) -> None:
         self._worker_stacks.close()
@@ -176,21 +211,11 @@ class _GilWatch:
         """Return for how long each Python thread has run. No clock is read while there is only one thread."""
         previous = self._cpu_ns
         threads = threading.enumerate()
-        self._cpu_ns = {thread: _total_cpu_ns(thread) for thread in threads} if len(threads) > 1 else {}
+        self._cpu_ns = {thread: cpu_ns_of(thread) for thread in threads} if len(threads) > 1 else {}
         if not previous:
             return dict.fromkeys(self._cpu_ns, 0)
         # A thread that is missing from the previous reading has started since.
         return {thread: total_ns - previous.get(thread, 0) for thread, total_ns in self._cpu_ns.items()}
-
-
-def _total_cpu_ns(thread: threading.Thread) -> int:
-    """Return for how long the thread has run, or 0 if it has ended."""
-    try:
-        # Asking for the clock through the thread's pthread id would crash if it has just ended.
-        clock_id = (~kernel_thread_id(thread) << _CLOCK_FLAG_BITS) | _THREAD_CPU_CLOCK_FLAGS
-        return time.clock_gettime_ns(clock_id)
-    except OSError:
-        return 0
 
 
 @dataclass(eq=False)
@@ -243,11 +268,14 @@ class _Sampler:
 
 def _serve(subscriptions: list[_Subscription], stop_lock: threading.Lock) -> None:
     """Call each subscriber when it is due, until the lock is released. This is the sampler's thread."""
+    wake_this_thread_punctually()
     while subscriptions:
         subscription = min(subscriptions, key=_due_ns_of)
-        wait_seconds = max(subscription.due_ns - monotonic_ns(), 0) / 1e9
-        if stop_lock.acquire(timeout=wait_seconds):
-            return
+        try:
+            if not _wait_until_due(subscription, stop_lock):
+                return
+        finally:
+            _switch_interval.restore()
         try:
             late_ns = monotonic_ns() - subscription.due_ns
             subscription.due_ns = subscription.subscriber.when_due(subscription.reader, late_ns)
@@ -256,11 +284,46 @@ def _serve(subscriptions: list[_Subscription], stop_lock: threading.Lock) -> Non
             subscription.due_ns = monotonic_ns() + _RETRY_NS
 
 
+def _wait_until_due(subscription: _Subscription, stop_lock: threading.Lock) -> bool:
+    """Wait until the subscription is due and this thread has the GIL. Return False if it is told to stop first."""
+    reader = subscription.reader
+    due_ns = subscription.due_ns
+    reader.usual_gil_wait_ns = 0
+    if reader.next_call_samples:
+        first_stage_ns = due_ns - int(_switch_interval.usual_seconds * 1e9) - _STAGE_MARGIN_NS
+        asked_ns = max(first_stage_ns, monotonic_ns())
+        if not _sleep_until(first_stage_ns, stop_lock):
+            return False
+        reader.usual_gil_wait_ns = monotonic_ns() - asked_ns
+        if reader.thread_states:
+            reader.thread_states.prepare()
+    # Where the job's threads compete for the GIL, the interval decides how fast each runs, so it is left alone.
+    if reader.next_call_samples and not reader.is_gil_contended:
+        _switch_interval.shorten(_FIRST_STAGE_SECONDS)
+        if not _sleep_until(due_ns - int(_FIRST_STAGE_SECONDS * 1e9) - _STAGE_MARGIN_NS, stop_lock):
+            return False
+        _switch_interval.shorten(_SECOND_STAGE_SECONDS)
+
+    # The thread goes to sleep once until it is due, and once more if it must then wait for the GIL.
+    is_late = monotonic_ns() >= due_ns
+    sleeps_before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    goes_on = _sleep_until(due_ns, stop_lock)
+    reader.was_gil_taken = is_late or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > sleeps_before + 1
+    return goes_on
+
+
+def _sleep_until(time_ns: int, stop_lock: threading.Lock) -> bool:
+    """Return True at that time, or False once the lock is released. If the time has passed, the GIL is kept."""
+    return not stop_lock.acquire(timeout=max(time_ns - monotonic_ns(), 0) / 1e9)
+
+
 def _forget_in_child() -> None:
     """Give the child of a fork a sampler of its own, since it has neither the parent's thread nor its subscribers."""
     global _sampler
     _sampler = _Sampler()
+    _switch_interval.restore()
 
 
+_switch_interval = SwitchInterval()
 _sampler = _Sampler()
 reset_in_forked_child(_forget_in_child)

@@ -2,18 +2,17 @@
 
 The monitor sees one stack at a time, and names it with `name_stack`. A capture has all of its stacks and the time in
 each, so `StackNames` can do better where a library runs the loop, as a trainer does. The user's innermost line is then
-the same for nearly everything, and a stack is named by the function that the library's loop calls, such as the one that
-saves a checkpoint. Both return a `Spot`.
+the same for nearly everything, and the library's part is named beside it. Both return a `Spot`.
 """
 
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from profiler.common.library_parts import LibraryParts
 from profiler.common.stacks import (
     COMPREHENSIONS,
     OUR_FOLDER,
@@ -42,9 +41,6 @@ _NEARLY_ALL = 0.9
 _WAIT_FRAMES = 2
 # In these functions a DataLoader starts or ends its workers.
 _EPOCH_FUNCTIONS = {"_get_iterator", "_reset", "_shutdown_workers"}
-_PYTHONS_OR_OUR_FILES = re.compile(
-    r".*/(lib(64)?/python3\.\d+t?(?!/\w+-packages)|\w+-packages/profiler|profiler/(capture|integrations|cli))/|<frozen"
-)
 
 NameLine = Callable[[Location], str]
 # The index of a function's file in a capture, and its name.
@@ -109,6 +105,7 @@ class StackNames:
         self.files = FileNames(itertools.compress(stacks.files, stacks.is_user_file))
 
         own_times = {stack: round(weight) for stack, weight in weights.items() if self._exists(stack)}
+        self._own_times = own_times
         self._time_through = Counter[int](own_times)
         for frame in reversed(range(len(self._frames))):
             self._time_through[self._frames[frame].caller] += self._time_through[frame]
@@ -162,14 +159,16 @@ class StackNames:
         if not path:
             return None
         user_depths = [depth for depth, frame in enumerate(path) if self._is_user_frame(frame)]
-        if not user_depths:
-            depth = self._depth_called_by_library(path, 0)
-        elif path[user_depths[-1]] == self._call_of_library_loop:
-            depth = self._depth_called_by_library(path, user_depths[-1] + 1)
+        if not user_depths or path[user_depths[-1]] == self._call_of_library_loop:
+            part = self._library_parts.part_of(self._stacks.stack(stack))
         else:
-            depth = user_depths[-1]
+            part = None
+        if not user_depths:
+            assert part
+            return Spot(part.name, part.name, location=part.location)
 
         # A comprehension keeps its line, and takes the name of the function around it.
+        depth = user_depths[-1]
         line_frame = path[depth]
         while depth and self._is_comprehension(path[depth]):
             depth -= 1
@@ -177,53 +176,18 @@ class StackNames:
         location = Location(
             self._file(line_frame), self._frames[line_frame].line, self._frames[function_frame].function
         )
-        callers = self._callers(path, depth)[-_MAX_CAPTURE_CALLERS:]
+        callers = [frame for frame in path[:depth] if self._is_user_frame(frame) and not self._is_comprehension(frame)]
         is_loop = self._function(function_frame) in self._loop_functions
-        return _make_spot(self.files, location, map(self._location, callers), is_loop)
-
-    def _callers(self, path: list[int], depth: int) -> list[int]:
-        """Return the user's frames above that depth. A library's frame also gets its direct caller."""
-        callers = [frame for frame in path[:depth] if self._is_user_frame(frame)]
-        if depth and not self._is_user_frame(path[depth]) and not self._is_user_frame(path[depth - 1]):
-            callers.append(path[depth - 1])
-        return [frame for frame in callers if not self._is_comprehension(frame)]
-
-    def _depth_called_by_library(self, path: list[int], first_depth: int) -> int:
-        """Return the depth of the function that a library's loop has called. The library begins at `first_depth`."""
-        candidates = [depth for depth in range(first_depth, len(path)) if not _is_plumbing(self._file(path[depth]))]
-        if not candidates:
-            return first_depth - 1 if first_depth else len(path) - 1
-        outside_glue = (depth for depth in candidates if self._function(path[depth]) not in self._glue_functions)
-        depth = next(outside_glue, candidates[-1])
-        # A function that spends nearly all of its time in one call says less than the one that it calls.
-        while depth + 1 < len(path) and self._only_delegates(path[depth], path[depth + 1]):
-            depth += 1
-        return depth
-
-    def _only_delegates(self, frame: int, called_frame: int) -> bool:
-        """Return whether the frame has nearly all of its function's time, and calls a function of the same file."""
-        if self._frames[called_frame].file != self._frames[frame].file:
-            return False
-        function_time = self._time_by_function[self._function(frame)]
-        return function_time > 0 and self._time_through[frame] >= _NEARLY_ALL * function_time
+        spot = _make_spot(self.files, location, map(self._location, callers[-_MAX_CAPTURE_CALLERS:]), is_loop)
+        if part is None:
+            return spot
+        where = f"{spot.where} ({part.name})"
+        return Spot(where, where, spot.callers, location)
 
     @functools.cached_property
-    def _glue_functions(self) -> set[_Function]:
-        """The functions through which a library runs the loop, or calls back into the user's code."""
-        # The extra item is for the caller of the outermost frames, which is NO_STACK.
-        leads_to_user = [False] * (len(self._frames) + 1)
-        for frame in reversed(range(len(self._frames))):
-            if leads_to_user[frame] or (self._is_user_frame(frame) and self._time_through[frame] > 0):
-                leads_to_user[self._frames[frame].caller] = True
-        calling_back = {self._function(frame) for frame in range(len(self._frames)) if leads_to_user[frame]}
-        return self._loop_functions | calling_back
-
-    @functools.cached_property
-    def _time_by_function(self) -> Counter[_Function]:
-        totals = Counter[_Function]()
-        for frame in range(len(self._frames)):
-            totals[self._function(frame)] += self._time_through[frame]
-        return totals
+    def _library_parts(self) -> LibraryParts:
+        timed_stacks = [(self._stacks.stack(stack), time) for stack, time in self._own_times.items()]
+        return LibraryParts(timed_stacks, self._stacks.user_files().__contains__)
 
     def _exists(self, stack: int) -> bool:
         return 0 <= stack < len(self._frames)
@@ -260,11 +224,6 @@ def _make_spot(files: FileNames, location: Location, callers: Iterable[Location]
 
 def _user_frames(stack: Stack) -> Stack:
     return [frame for frame in stack if is_user_code(frame.file)]
-
-
-def _is_plumbing(file: str) -> bool:
-    """Return whether the file is torch's, Python's or ours."""
-    return bool(path_in_torch(file) or file.startswith(OUR_FOLDER) or _PYTHONS_OR_OUR_FILES.match(file))
 
 
 def _require_valid_indexes(stacks: "Stacks") -> None:

@@ -11,6 +11,7 @@ from profiler.common.stacks import OUR_FOLDER, Stack, is_user_code, path_in_torc
 WaitKind = Literal["loader", "peers", "gpu", "queue", "process", "thread", "lock", "socket", "file", "sleep", "other"]
 ThreadState = Literal["python", "operators"] | WaitKind
 """With `python` the thread runs and holds the GIL. With `operators` it runs native code, such as torch's, without."""
+RUNNING_STATES: tuple[ThreadState, ...] = ("python", "operators")
 
 WAIT_NAMES: dict[WaitKind, str] = {
     "loader": "a DataLoader's workers",
@@ -41,6 +42,11 @@ _WAIT_OF_FRAME: dict[str, WaitKind] = {
     _STANDARD_LIBRARY + r"(threading\.py:(wait|acquire|__enter__)$|multiprocessing/synchronize\.py:)": "lock",
     _STANDARD_LIBRARY + r"(socket|ssl|selectors)\.py:|.*-packages/(zmq|uvloop|grpc)/": "socket",
 }
+_SERVER_FILE = re.compile(_STANDARD_LIBRARY + r"(socketserver|asyncio/\w+)\.py$|.*-packages/uvloop/")
+_BLOCKING_FUNCTION = re.compile(
+    _STANDARD_LIBRARY + r"(threading\.py:(wait|_wait_for_tstate_lock|join)|selectors\.py:select|socket\.py:accept"
+    r"|multiprocessing/(connection\.py:_recv|popen_fork\.py:poll)|subprocess\.py:_try_wait)$"
+)
 # These are matched against the kernel's function in which the thread sleeps, as /proc/PID/wchan names it.
 _WAIT_OF_KERNEL_FUNCTION: dict[str, WaitKind] = {
     "nanosleep": "sleep",
@@ -49,10 +55,10 @@ _WAIT_OF_KERNEL_FUNCTION: dict[str, WaitKind] = {
     "poll|select|sk_wait|wait_woken|unix_|inet_|skb_": "socket",
 }
 _CACHED_FRAMES = 4096
-_MAX_PROC_FILE_BYTES = 512
+MAX_PROC_FILE_BYTES = 512
 
 
-def read_wait(task_folder: str, stack: Stack) -> WaitKind | None:
+def read_wait(task_folder: str, stack: Stack, backward_waits_for_peers: bool = False) -> WaitKind | None:
     """Return what a thread with this stack waits for, or None if it runs or only waits for a core.
 
     `task_folder` is the thread's folder in /proc.
@@ -67,14 +73,32 @@ def read_wait(task_folder: str, stack: Stack) -> WaitKind | None:
     kind = wait_in_frames(stack)
     if kind:
         return kind
+    if backward_waits_for_peers and called and called[-1].function == "_engine_run_backward":
+        return "peers"
     # Inside torch, a thread waits for those that share an operator with it, or that run the backward pass.
     if called and path_in_torch(called[-1].file):
         return None
-    kernel_function = _read(f"{task_folder}/wchan")
+    return wait_in_kernel(_read(f"{task_folder}/wchan")) or "other"
+
+
+@functools.lru_cache(maxsize=_CACHED_FRAMES)
+def wait_in_kernel(kernel_function: str) -> WaitKind | None:
+    """Return what a thread waits for, going by the text of its `wchan` in /proc, if that tells."""
     for pattern, kind in _WAIT_OF_KERNEL_FUNCTION.items():
         if re.search(pattern, kernel_function):
             return kind
-    return "other"
+    return None
+
+
+def is_in_blocking_function(stack: Stack) -> bool:
+    """Return whether the innermost frame is one of Python's own functions that do next to nothing but block."""
+    return bool(stack) and _BLOCKING_FUNCTION.match(f"{stack[-1].file}:{stack[-1].function}") is not None
+
+
+def waits_for_clients(stack: Stack) -> bool:
+    """Return whether a thread that is blocked with this stack is an event loop or a server with nothing to do."""
+    called = _frames_called_by_user(stack)
+    return any(_SERVER_FILE.match(frame.file) for frame in called)
 
 
 def wait_in_frames(stack: Stack) -> WaitKind | None:
@@ -109,7 +133,7 @@ def _read(path: str) -> str:
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, _MAX_PROC_FILE_BYTES).decode(errors="replace")
+            return os.read(descriptor, MAX_PROC_FILE_BYTES).decode(errors="replace")
         finally:
             os.close(descriptor)
     return ""

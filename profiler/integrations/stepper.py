@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import get_worker_info
 
+from profiler.capture.collectors.stack_samples import LineSampler
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.imports import importing_our_modules
 from profiler.capture.startup import StartupSampler
@@ -39,6 +40,7 @@ class Stepper:
 
     def __init__(self, orders: RunOrders, config: "ProfilerConfig | None") -> None:
         """Begin to look for steps. `config` is given in the launcher's own process, and is None in its children."""
+        LineSampler.is_under_run = True
         self._orders = orders
         self._config = config
         self._begin_process(is_child=config is None)

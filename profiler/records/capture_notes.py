@@ -6,6 +6,7 @@ a field with a default to it, and fill that field in a collector (see capture/co
 """
 
 import contextlib
+import itertools
 import json
 import re
 from typing import Annotated, Any
@@ -144,6 +145,9 @@ class Stacks(Struct):
     files: list[str] = []
     is_user_file: list[bool] = []
     frames: list[Frame] = []
+
+    def user_files(self) -> set[str]:
+        return set(itertools.compress(self.files, self.is_user_file))
 
     def stack(self, number: int) -> Stack:
         """Return the stack with this number, which is empty for NO_STACK. Raises IndexError if it is damaged."""

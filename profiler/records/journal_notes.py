@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from profiler.common.stacks import Location, Stack
 from profiler.config.schema import DynamicParam, MonitorParam, StaticParam
 from profiler.records.attempt import Ending, Failure, Launch, Spent
+from profiler.records.capture_notes import Samples
 from profiler.records.compile_history import CompileHistory
 from profiler.records.control import Outcome, Plan, StatusState
 from profiler.records.memory import HeldMemory
@@ -95,6 +96,14 @@ class StackSample(_Tagged, dict=True):
     def stack(self) -> Stack:
         """The stack, which is empty if the thread has ended."""
         return [Location(*frame) for frame in self.frames]
+
+
+class LineSamples(_Tagged):
+    """About a second's samples of the job's threads, for its costliest lines."""
+
+    at: int
+    """When the batch began. Its samples' `after_ns` count from here."""
+    samples: Samples
 
 
 class Namesakes(_Tagged):
@@ -226,6 +235,7 @@ class Ended(_Tagged):
 
 Note = (
     StackSample
+    | LineSamples
     | Namesakes
     | DeviceMemory
     | DeviceIdentity

@@ -23,6 +23,7 @@ from profiler.records.attempt import STATUS_UNKNOWN, Ending, Failure, TimeSpent,
 from profiler.records.capture_notes import CoreUse
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import MemoryHistory
+from profiler.records.stack_times import StackTimes
 from profiler.storage.file_systems import read_bytes, require_known_version
 
 FORMAT_VERSION = 2
@@ -324,6 +325,8 @@ class MonitorRecord(Struct, kw_only=True):
     compiled: CompileHistory | None = None
     counted_until_step: _Count = 0
     """The step at which a watcher that is started again goes on counting."""
+    stack_times: StackTimes | None = None
+    """The time in each stack over the whole run, for its costliest lines."""
 
 
 _DECODER = msgspec.json.Decoder(MonitorRecord)

@@ -3,17 +3,25 @@
 analysis/lines.py turns it into the job's costliest lines.
 """
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from profiler.common.stacks import Location, Stack, is_user_code
-from profiler.common.waits import ThreadState
-from profiler.records.capture_notes import NO_STACK, Frame, Stacks
+from profiler.common.library_parts import IsUserFile, telling_frames
+from profiler.common.stacks import OUR_FOLDER, Location, Stack, is_user_code
+from profiler.common.waits import RUNNING_STATES, ThreadState, waits_for_clients
+from profiler.records.capture_notes import NO_STACK, Frame, Samples, Stacks
 
 # A stack tree stores at most this many frames.
 _MAX_FRAMES = 20_000
+# A thread that waits for one of these, and for nobody that we know, has nothing to do.
+_IDLE_STATES: tuple[ThreadState, ...] = ("queue", "socket", "thread")
+_LOADER_WORKER = "a DataLoader's worker"
+# In these files Python imports, and the profiler starts and makes its captures.
+_NOT_THE_JOBS_WORK = ("<frozen importlib", f"{OUR_FOLDER}capture/session.py", f"{OUR_FOLDER}integrations/stepper.py")
 
 
 class StackTime(Struct, array_like=True, gc=False):
@@ -33,6 +41,10 @@ class StackTime(Struct, array_like=True, gc=False):
 class StackTimes(Struct):
     stacks: Stacks = field(default_factory=Stacks)
     times: list[StackTime] = []
+
+    def share_of(self, state: ThreadState) -> float:
+        total_ns = sum(time.time_ns for time in self.times)
+        return sum(time.time_ns for time in self.times if time.state == state) / (total_ns or 1)
 
 
 class StackTree:
@@ -56,7 +68,7 @@ class StackTree:
             caller = number
         return caller
 
-    def stored(self, other_files: list[str]) -> Stacks:
+    def stored(self, other_files: list[str], is_user_file: IsUserFile = is_user_code) -> Stacks:
         """Return the tree as it is stored, with rows that give their file by its number.
 
         `other_files` are listed too, so that analysis can tell the user's files that share a name apart.
@@ -67,7 +79,12 @@ class StackTree:
             file_number = file_numbers.setdefault(location.file, len(file_numbers))
             rows.append(Frame(caller, file_number, location.line or 0, location.function))
         files = list(file_numbers)
-        return Stacks(files, [is_user_code(file) for file in files], rows)
+        return Stacks(files, list(map(is_user_file, files)), rows)
+
+
+_Holder = tuple[str | None, int]
+"""The name and the stack of what a thread waits for."""
+_NO_HOLDER: _Holder = (None, NO_STACK)
 
 
 class _Key(NamedTuple):
@@ -85,10 +102,15 @@ class _Total:
 
 
 class StackTally:
-    """Adds samples up by their stack and their state."""
+    """Adds samples up by their state and by those of their frames that lines are named by."""
 
     def __init__(self) -> None:
-        self._totals: dict[_Key, _Total] = {}
+        self.totals: dict[_Key, _Total] = {}
+        self.is_user_by_file: dict[str, bool] = {}
+        """What stored stacks say of their files. They may come from another host, with other packages."""
+
+    def __len__(self) -> int:
+        return len(self.totals)
 
     def add(
         self,
@@ -100,11 +122,73 @@ class StackTally:
         waited_for: str | None = None,
         waited_for_stack: Stack | None = None,
     ) -> None:
-        key = _Key(tuple(stack), state, waited_for, tuple(waited_for_stack or ()))
-        total = self._totals.setdefault(key, _Total())
-        total.time_ns += time_ns
-        total.kernel_ns += kernel_ns
-        total.samples += samples
+        frames = telling_frames(stack, self._is_user_file)
+        holder_frames = telling_frames(waited_for_stack or [], self._is_user_file)
+        self._add(_Key(tuple(frames), state, waited_for, tuple(holder_frames)), _Total(time_ns, kernel_ns, samples))
+
+    def add_samples(self, samples: Samples, chosen: Iterable[int], has_trained: bool) -> None:
+        """Add the samples with these indexes, without imports and the profiler's own work.
+
+        Of a job that trains, only the threads that step count. Of a server, all threads count while they are not idle.
+        """
+        self._learn_files(samples.stacks)
+        stack_of = functools.cache(samples.stacks.stack)
+        holders = {wait.sample: (wait.name, wait.stack) for wait in samples.waited_for}
+        holders |= {wait.sample: (_LOADER_WORKER, wait.stack) for wait in samples.loader_waits}
+        stepping_threads = set(samples.thread)
+
+        def is_idle(index: int) -> bool:
+            stack = stack_of(samples.stack[index])
+            if samples.state[index] not in _IDLE_STATES or index in holders:
+                return not stack
+            is_in_users_code = any(self._is_user_file(frame.file) for frame in stack)
+            return len(stepping_threads) > 1 or not is_in_users_code or waits_for_clients(stack)
+
+        def add(index: int, stack: int, state: ThreadState, kernel_share: float, holder: _Holder) -> None:
+            if _is_jobs_work(stack_of(stack)):
+                time_ns = samples.weight_ns[index]
+                name, holder_stack = holder
+                self.add(stack_of(stack), state, time_ns, int(kernel_share * time_ns), 1, name, stack_of(holder_stack))
+
+        indexes = set(chosen)
+        idle_indexes = set() if has_trained else set(filter(is_idle, indexes))
+        for index in sorted(indexes - idle_indexes):
+            holder = holders.get(index, _NO_HOLDER)
+            add(index, samples.stack[index], samples.state[index], samples.kernel_share[index], holder)
+
+        is_server = not has_trained and (len(stepping_threads) > 1 or bool(idle_indexes))
+        for other in samples.other_threads:
+            if other.thread in stepping_threads:
+                counts = other.state not in _IDLE_STATES
+            else:
+                counts = is_server and other.state in RUNNING_STATES
+            if counts and other.sample in indexes:
+                add(other.sample, other.stack, other.state, other.kernel_share, _NO_HOLDER)
+
+    def add_stored(self, stored: StackTimes) -> None:
+        self._learn_files(stored.stacks)
+        stack_of = stored.stacks.stack
+        for time in stored.times:
+            stack = stack_of(time.stack)
+            holder_stack = stack_of(time.waited_for_stack)
+            self.add(stack, time.state, time.time_ns, time.kernel_ns, time.samples, time.waited_for, holder_stack)
+
+    def add_tally(self, other: "StackTally", only_at_known_lines: bool = False) -> None:
+        self.is_user_by_file |= other.is_user_by_file
+        known_lines = {self._line_of(key.stack) for key in self.totals}
+        for key, total in other.totals.items():
+            if not only_at_known_lines or self._line_of(key.stack) in known_lines:
+                self._add(key, total)
+
+    def shrink(self, max_stacks: int) -> None:
+        """Keep the costliest stacks whole. Of the next as many lines keep only the line, and of the rest the time."""
+        by_cost = sorted(self.totals.items(), key=lambda item: -item[1].time_ns)
+        self.totals = dict(by_cost[:max_stacks])
+        for key, total in by_cost[max_stacks:]:
+            short_key = _Key(self._line_of(key.stack), key.state, None, ())
+            if short_key not in self.totals and len(self.totals) >= 2 * max_stacks:
+                short_key = _Key((), key.state, None, ())
+            self._add(short_key, total)
 
     def stored(self, other_files: list[str]) -> StackTimes:
         """Return the totals. `other_files` are the user's files that share their name with another."""
@@ -119,6 +203,31 @@ class StackTally:
                 waited_for=key.waited_for,
                 waited_for_stack=tree.add(list(key.waited_for_stack)),
             )
-            for key, total in self._totals.items()
+            for key, total in self.totals.items()
         ]
-        return StackTimes(tree.stored(other_files), times)
+        return StackTimes(tree.stored(other_files, self._is_user_file), times)
+
+    def _add(self, key: _Key, added: _Total) -> None:
+        total = self.totals.setdefault(key, _Total())
+        total.time_ns += added.time_ns
+        total.kernel_ns += added.kernel_ns
+        total.samples += added.samples
+
+    def _learn_files(self, stacks: Stacks) -> None:
+        self.is_user_by_file.update(zip(stacks.files, stacks.is_user_file, strict=False))
+
+    def _is_user_file(self, file: str) -> bool:
+        is_user_file = self.is_user_by_file.get(file)
+        return is_user_code(file) if is_user_file is None else is_user_file
+
+    def _line_of(self, stack: tuple[Location, ...]) -> tuple[Location, ...]:
+        """Return a stack of the user's innermost frame alone, or else of the innermost of all."""
+        for frame in reversed(stack):
+            if self._is_user_file(frame.file):
+                return (frame,)
+        return stack[-1:]
+
+
+def _is_jobs_work(stack: Stack) -> bool:
+    """Return whether there is a stack, and it is neither in an import nor in the profiler's own work."""
+    return bool(stack) and not any(frame.file.startswith(_NOT_THE_JOBS_WORK) for frame in stack)

@@ -6,19 +6,24 @@ import msgspec
 from rich.console import Console
 
 from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, wall_clock_headline
+from profiler.analysis.lines import Line
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRun, Summary, WallClock
+from profiler.common.stacks import Location
 from profiler.common.units import counted
 from profiler.report.console import say
+from profiler.report.lines import render_lines
 from profiler.report.terminal import render_answer, render_run_answer, unreported
 
 _MAX_BYTES = 3900
 _MAX_TEXT_BYTES = 400
 """A longer text is cut, so that it does not take the room of the others."""
 _ELLIPSIS = "..."
+_MAX_LINES = 3
+_MAX_PARTS = 3
 _MAX_RANKS = 16
 """A longer list of ranks is cut."""
 _LISTS_OF_RANKS = ("ranks", "missing_ranks")
-_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock")
+_DETAILS = ("ranks", "critical_path", "notes", "unreadable", "began_at", "heard_at", "wall_clock", "functions")
 """The fields of a capture or a run that the brief answer leaves out."""
 
 JsonObject = dict[str, Any]
@@ -77,6 +82,13 @@ def render(summary: Summary, console: Console) -> None:
         for note in fields["memory_notes"]:
             say(console, note)
 
+    # The monitor has sampled the whole run, but a short run may have more samples in its capture.
+    answers: list[MonitoredRun | CaptureSummary] = [*summary.runs[-1:], *summary.captures[-1:]]
+    with_lines = [answer for answer in answers if answer.lines]
+    if with_lines:
+        console.print()
+        render_lines(max(with_lines, key=lambda answer: answer.samples), console)
+
     if brief["left_out"]:
         say(console, f"Without --brief there is more: {counted(brief['left_out'], 'finding or warning')}.", "dim")
 
@@ -91,6 +103,18 @@ def _capture_fields(capture: CaptureSummary) -> JsonObject:
 def _answer_fields(source: CaptureSummary | MonitoredRun, findings: list[Finding]) -> JsonObject:
     fields = {key: value for key, value in msgspec.structs.asdict(source).items() if key not in _DETAILS}
     fields["findings"] = [_finding_fields(finding) for finding in findings]
+    fields["lines"] = [_line_fields(line) for line in source.lines[:_MAX_LINES]]
+    return fields
+
+
+def _line_fields(line: Line) -> JsonObject:
+    """Return a line's fields without those that are empty, and without the locations of its parts."""
+    fields = {key: value for key, value in msgspec.structs.asdict(line).items() if value not in (None, [])}
+    fields["location"] = _location_if_short(line.location)
+    if line.parts:
+        fields["parts"] = [{"name": part.name, "share": part.share} for part in line.parts[:_MAX_PARTS]]
+    if line.held_up_by:
+        fields["held_up_by"] = {"name": line.held_up_by.name, "where": line.held_up_by.where}
     return fields
 
 
@@ -98,11 +122,15 @@ def _finding_fields(finding: Finding) -> JsonObject:
     fields = msgspec.structs.asdict(finding)
     del fields["evidence"]
     fields["rank_count"] = len(finding.ranks)
-    # A path that was cut would not open, and a very long one would push its own finding out of the answer.
-    location = finding.location
-    if location and (_is_too_long(location.file) or _is_too_long(location.function)):
-        fields["location"] = None
+    fields["location"] = _location_if_short(finding.location)
     return fields
+
+
+def _location_if_short(location: Location | None) -> Location | None:
+    """A path that was cut would not open, and a very long one would push its own finding out of the answer."""
+    if location and (_is_too_long(location.file) or _is_too_long(location.function)):
+        return None
+    return location
 
 
 def _wall_clock_fields(clock: WallClock) -> JsonObject:
@@ -141,6 +169,11 @@ def _drop_until_it_fits(brief: JsonObject) -> None:
     lists += [capture["memory_notes"] for capture in brief["captures"]]
 
     brief["left_out"] = 0
+    # Lines make room first: a capture's, of which the run's say the same, and then all but the costliest.
+    for section in sections:
+        min_lines = 0 if section is not sections[-1] and sections[-1]["lines"] else 1
+        while _json_bytes(brief) > _MAX_BYTES and len(section["lines"]) > min_lines:
+            section["lines"].pop()
     while _json_bytes(brief) > _MAX_BYTES and any(lists):
         # A list loses its first item only when no list has a second.
         largest = max(lists, key=lambda items: (len(items) > 1, _json_bytes(items)))

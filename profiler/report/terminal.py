@@ -27,6 +27,7 @@ from profiler.common.ranks import format_ranks
 from profiler.common.units import counted, duration, seconds_text, size
 from profiler.records.attempt import JobActivity
 from profiler.report.console import new_table, say
+from profiler.report.lines import render_lines
 from profiler.trace import classify
 
 if TYPE_CHECKING:
@@ -242,6 +243,9 @@ def _render_capture(capture: CaptureSummary, console: Console) -> None:
 
     render_answer(capture.verdict, capture.findings, capture.not_checked, console)
     console.print()
+    if capture.lines:
+        render_lines(capture, console)
+        console.print()
     critical_path = critical_path_text(capture)
     if critical_path:
         say(console, f"Critical path: {critical_path}")
@@ -407,6 +411,7 @@ def _render_run(run: MonitoredRun, captures: list[CaptureSummary], console: Cons
             say(console, "What it found is reported for its capture.")
     if run.mfu:
         say(console, f"Its MFU is {run.mfu:.1%}.")
+    render_lines(run, console)
 
     _render_latest_incident(run, names_ranks, console)
     _render_slowest_steps(run, names_ranks, console)

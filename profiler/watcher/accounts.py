@@ -16,6 +16,7 @@ from profiler.records.journal_notes import (
     DeviceMemory,
     IgnoredStep,
     JobDescription,
+    LineSamples,
     Message,
     Namesakes,
     Note,
@@ -26,6 +27,7 @@ from profiler.records.monitor_record import Call, Incident, MonitorRecord
 from profiler.watcher.activities import StackActivity, activity_of
 from profiler.watcher.arrivals import DeviceWork
 from profiler.watcher.job_process import Process
+from profiler.watcher.lines import RunLines
 from profiler.watcher.progress import Progress, Suspensions
 from profiler.watcher.samples import SampleLog
 from profiler.watcher.slow_steps import MIN_HISTORY, IgnoredSteps, NormalPace, SlowSteps
@@ -89,6 +91,9 @@ class Accounts:
         )
         self._uncounted_samples: list[StackSample] = []
         self._is_publishing = False
+        self._lines = RunLines(self.record.stack_times)
+        self._uncounted_lines: list[LineSamples] = []
+        self._first_step_end_ns: int | None = None
 
     @property
     def may_have_news(self) -> bool:
@@ -112,6 +117,9 @@ class Accounts:
                     self.progress.take_sample(note)
                 case Namesakes(files):
                     self.sample_log.set_namesakes(files)
+                    self._lines.namesakes = files
+                case LineSamples():
+                    self._uncounted_lines.append(note)
                 case DeviceMemory(allocated_bytes):
                     self.device_bytes = allocated_bytes
                 case Compiled(history):
@@ -131,6 +139,7 @@ class Accounts:
         self._count_samples()
         for steps in parsed.steps_by_reading:
             self._wall_clock.add_steps(steps, self.pace.slow_ns)
+        self._count_lines(parsed.table)
         if self.parser.has_trained:
             self.slow_steps.serves_requests = False
         if parsed.table is not None:
@@ -151,6 +160,7 @@ class Accounts:
         record.spent = self._wall_clock.spent_until(now, self.pace.slow_ns, is_finished, stopping_ns)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step())
+        record.stack_times = self._lines.stored()
         record.core_use = self._process.core_use(record.world_size) or record.core_use
         record.has_data_loader = record.has_data_loader or self.parser.has_data_loader
 
@@ -180,6 +190,13 @@ class Accounts:
                 self.slow_steps.serves_requests = True
             if stack is not None:
                 self._wall_clock.add_sample(sample.at, sample.in_step_ns, stack)
+
+    def _count_lines(self, table: StepTable | None) -> None:
+        if table is not None and self._first_step_end_ns is None:
+            self._first_step_end_ns = int(table.ends[0])
+        for batch in self._uncounted_lines:
+            self._lines.add(batch, self._first_step_end_ns, self.parser.has_trained)
+        self._uncounted_lines = []
 
     def _count_table(self, table: StepTable) -> None:
         # A watcher that was started again only learns the pace from the steps that are in the record already.

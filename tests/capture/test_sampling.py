@@ -12,7 +12,7 @@ import torch
 
 from profiler.capture.collectors import stack_samples
 from profiler.capture.private import threads
-from profiler.capture.sampler import StackReader
+from profiler.capture.sampler import Sample, StackReader
 from profiler.common.stacks import Location
 
 
@@ -21,7 +21,7 @@ def intervals_ms(monkeypatch, costs_ms):
     monkeypatch.setattr(stack_samples, "sample_stacks", lambda *_: lambda: None)
     samples = stack_samples.StackSampler()
     samples.end()
-    sample = SimpleNamespace(at=time.monotonic_ns(), late_ns=0, stack=[], gil_holder=None, loader=None)
+    sample = Sample(time.monotonic_ns(), late_ns=0, stack=[], gil_holder=None, gil_holder_stack=[], loader=None)
     reader = SimpleNamespace(read=lambda *_: sample)
     used = itertools.accumulate([1, *costs_ms])
     monkeypatch.setattr(stack_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))

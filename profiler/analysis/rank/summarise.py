@@ -13,6 +13,7 @@ from profiler.analysis.rank.evidence import find_loader_trouble, find_places, fi
 from profiler.analysis.rank.generation import causes_by_kind, find_passes
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals
+from profiler.analysis.rank.lines import find_lines
 from profiler.analysis.rank.locator import Locator, StackSamples, read_samples
 from profiler.analysis.rank.memory import MemoryAccount
 from profiler.analysis.rank.operators import OperatorTotals
@@ -107,6 +108,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         groups=groups.labels,
         modules=modules.summarise(),
         sources=sources,
+        lines=find_lines(trace, windows.measured, host, sampled, locator),
         python_calls=python_calls(table, sampled),
         memory=memory.devices,
         memory_budget=memory.budgets[0] if memory.budgets else None,

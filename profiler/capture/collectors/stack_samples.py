@@ -1,4 +1,4 @@
-"""Keep samples of the stack of the thread that steps, for as long as a window records.
+"""Keep samples of the job's stacks: for as long as a window records, and for the monitor's lines.
 
 The thread that takes them is in capture/sampler.py. This file decides when each is due, and stores it.
 """
@@ -7,13 +7,13 @@ import random
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import median_low
 
 import msgspec
 
 from profiler.capture.collectors.base import Collector, EndedWindow
 from profiler.capture.private.threads import (
-    SwitchInterval,
     current_frame,
     imported_user_files,
     stack_of,
@@ -21,10 +21,19 @@ from profiler.capture.private.threads import (
 )
 from profiler.capture.probes.loader_workers import WorkerWait
 from profiler.capture.sampler import Sample, StackReader, sample_stacks
+from profiler.capture.thread_states import ThreadStates
 from profiler.capture.tracked_models import TrackedModels
 from profiler.common.units import printable
 from profiler.config.schema import StaticParam
-from profiler.records.capture_notes import NO_STACK, BusyThread, CaptureNotes, LoaderWait, Samples
+from profiler.records.capture_notes import (
+    NO_STACK,
+    BusyThread,
+    CaptureNotes,
+    LoaderWait,
+    Samples,
+    ThreadSample,
+    WaitedFor,
+)
 from profiler.records.stack_times import StackTree
 
 _INTERVAL_NS = 5_000_000
@@ -37,12 +46,20 @@ _SAMPLES_AT_ONE_RATE = 2000
 _MIN_INTERVAL_OVER_COST = 60
 # The cost is the median of this many samples, since a garbage collection of the job's objects can fall into any one.
 _COSTS_REMEMBERED = 5
-# A sample that waited longer for the GIL has no cost noted: the wait uses the sampler's time, and none of the job's.
-_MAX_GIL_WAIT_NS = 2_000_000
 # The interval while the job is short of the GIL. Each sample hands the GIL on, which would relieve such a job.
 _INTERVAL_WHILE_HELD_UP_NS = 5 * _INTERVAL_NS
-# Python's switch interval is shortened again after more than this many samples without a busy thread.
-_QUIET_SAMPLES = 10
+# While another thread is busy, samples are this far apart, so that the sampler sees how long a wait for the GIL takes.
+_INTERVAL_BESIDE_BUSY_THREAD_NS = 3 * _INTERVAL_NS
+
+# The monitor's interval is the time so far divided by a number, within limits. `profiler run` has an answer to give
+# even for a job of a few seconds, so it takes more samples early on.
+_MONITOR_DIVISOR = 50
+_MONITOR_MIN_INTERVAL_NS = 40_000_000
+_RUN_DIVISOR = 1000
+_RUN_MIN_INTERVAL_NS = 10_000_000
+_MONITOR_MAX_INTERVAL_NS = 1_000_000_000
+# The monitor's samples are handed on in batches that cover about this time.
+_BATCH_NS = 1_000_000_000
 
 
 class StackSampleCollector(Collector):
@@ -72,27 +89,23 @@ class StackSampleCollector(Collector):
 
 
 class StackSampler:
-    """Samples the thread that makes it, from then until `end`."""
+    """Samples the thread that makes it, and what the others do meanwhile, from then until `end`."""
 
-    def __init__(self) -> None:
+    def __init__(self, backward_waits_for_peers: bool = False) -> None:
         self._thread = threading.get_ident()
-        self._tree = StackTree()
-        self._switch_interval = SwitchInterval()
-        self._samples = Samples(began_ns=time.time_ns(), loop_stack=self._tree.add(stack_of(current_frame())))
-        self._began_ns = time.monotonic_ns()
+        self._thread_states = ThreadStates(backward_waits_for_peers)
+        self._begin_batch()
+        self._samples.loop_stack = self._tree.add(stack_of(current_frame()))
         self._covered_until_ns = self._began_ns
         """The samples so far stand for the time up to here."""
         self._random = random.Random(0)  # The job's own generator is left alone.
-        self._interval_ns = _INTERVAL_NS
-        self._sampler_cpu_ns = 0
+        self._interval_ns = self._planned_interval_ns()
         self._costs_ns = deque([0], maxlen=_COSTS_REMEMBERED)
-        self._switch_interval.shorten()
-        self._unsubscribe = sample_stacks(self, self._began_ns + _INTERVAL_NS)
+        self._unsubscribe = sample_stacks(self, self._began_ns + self._interval_ns)
 
     def end(self) -> None:
         """Stop sampling. This may be called more than once."""
         self._unsubscribe()
-        self._switch_interval.restore()
 
     def result(self, other_files: list[str]) -> Samples:
         """Return the samples, which list `other_files` beside those that were sampled. Call `end` first."""
@@ -101,7 +114,9 @@ class StackSampler:
 
     def when_due(self, reader: StackReader, late_ns: int) -> int:
         """Take a sample, on the sampler's thread, and return when the next one is due."""
-        sample = reader.read(self._thread, late_ns)
+        cpu_before_ns = time.thread_time_ns()
+        thread = self._sampled_thread()
+        sample = reader.read(thread, late_ns, self._thread_states)
         covered_before_ns = self._covered_until_ns
         # The times that are due never depend on when the GIL was won, or samples would follow native calls. So a late
         # sample stands for all those that it has missed.
@@ -109,39 +124,52 @@ class StackSampler:
         while due_ns <= sample.at:
             self._covered_until_ns = due_ns
             due_ns += int(self._interval_ns * self._random.uniform(*_JITTER))
-        self._keep(sample, weight_ns=max(self._covered_until_ns - covered_before_ns, 0))
-        self._note_cost(sample)
+        self._keep(thread, sample, weight_ns=max(self._covered_until_ns - covered_before_ns, 0))
+        self._costs_ns.append(time.thread_time_ns() - cpu_before_ns)
         self._interval_ns = self._next_interval_ns(sample)
         return due_ns
 
-    def _note_cost(self, sample: Sample) -> None:
-        cpu_before_ns = self._sampler_cpu_ns
-        self._sampler_cpu_ns = time.thread_time_ns()
-        if sample.late_ns < _MAX_GIL_WAIT_NS and self._sampler_cpu_ns > cpu_before_ns > 0:
-            self._costs_ns.append(self._sampler_cpu_ns - cpu_before_ns)
+    def _begin_batch(self) -> None:
+        self._tree = StackTree()
+        self._samples = Samples(began_ns=time.time_ns())
+        self._began_ns = time.monotonic_ns()
+
+    def _sampled_thread(self) -> int:
+        return self._thread
+
+    def _planned_interval_ns(self) -> int:
+        return _INTERVAL_NS << len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
 
     def _next_interval_ns(self, sample: Sample) -> int:
-        doublings = len(self._samples.stack) // _SAMPLES_AT_ONE_RATE
-        interval_ns = max(_INTERVAL_NS << doublings, _MIN_INTERVAL_OVER_COST * median_low(self._costs_ns))
-        if sample.gil_holder and sample.gil_holder.held_up_ns:
+        interval_ns = max(self._planned_interval_ns(), _MIN_INTERVAL_OVER_COST * median_low(self._costs_ns))
+        if sample.gil_holder is None:
+            return interval_ns
+        if sample.gil_holder.held_up_ns:
             return max(interval_ns, _INTERVAL_WHILE_HELD_UP_NS)
-        return interval_ns
+        return max(interval_ns, _INTERVAL_BESIDE_BUSY_THREAD_NS)
 
-    def _keep(self, sample: Sample, weight_ns: int) -> None:
+    def _keep(self, thread: int, sample: Sample, weight_ns: int) -> None:
         samples = self._samples
         index = len(samples.stack)
         samples.after_ns.append(sample.at - self._began_ns)
         samples.weight_ns.append(weight_ns)
         samples.stack.append(self._tree.add(sample.stack))
+        samples.thread.append(thread)
+        samples.state.append(sample.state)
+        samples.kernel_share.append(sample.kernel_share)
+        for other in sample.other_threads:
+            stack = self._tree.add(other.stack)
+            name = printable(other.name)
+            samples.other_threads.append(ThreadSample(index, other.ident, name, stack, other.state, other.kernel_share))
         if busy := sample.gil_holder:
             stack = self._tree.add(sample.gil_holder_stack)
             name = printable(busy.thread.name)
             samples.busy_threads.append(BusyThread(index, name, stack, busy.stepping_cpu_ns, busy.held_up_ns))
-            self._switch_interval.restore()
-        elif not samples.busy_threads or index - samples.busy_threads[-1].sample > _QUIET_SAMPLES:
-            self._switch_interval.shorten()
         if sample.loader:
             self._keep_loader_wait(index, sample.loader)
+        if sample.waited_for:
+            name, holder_stack = sample.waited_for
+            samples.waited_for.append(WaitedFor(index, printable(name), self._tree.add(holder_stack)))
 
     def _keep_loader_wait(self, index: int, wait: WorkerWait) -> None:
         waits = self._samples.loader_waits
@@ -154,3 +182,48 @@ class StackSampler:
                     break
                 earlier.stack = stack
         waits.append(LoaderWait(index, wait.batch, wait.workers, wait.busy_workers, stack))
+
+
+class LineSampler(StackSampler):
+    """Samples a whole run for the monitor, less and less often, and hands the samples on in batches.
+
+    Their times do not depend on how the job is doing, unlike those of the samples that find slow steps.
+    """
+
+    is_under_run = False
+    """`profiler run` sets this."""
+
+    def __init__(
+        self,
+        stepping_thread: Callable[[], int],
+        hand_on: Callable[[int, Samples], None],
+        backward_waits_for_peers: bool,
+    ) -> None:
+        """`hand_on` is given each batch, with the monotonic time at which it began."""
+        self._stepping_thread = stepping_thread
+        self._hand_on = hand_on
+        self._run_began_ns = time.monotonic_ns()
+        super().__init__(backward_waits_for_peers)
+
+    def hand_on_batch(self) -> None:
+        """Hand on the samples that there are. Only the sampler's thread may call this before `end`."""
+        if self._samples.stack:
+            self._hand_on(self._began_ns, self.result([]))
+            self._begin_batch()
+
+    def when_due(self, reader: StackReader, late_ns: int) -> int:
+        due_ns = super().when_due(reader, late_ns)
+        if due_ns - self._began_ns >= _BATCH_NS:
+            self.hand_on_batch()
+        return due_ns
+
+    def _sampled_thread(self) -> int:
+        return self._stepping_thread()
+
+    def _planned_interval_ns(self) -> int:
+        elapsed_ns = time.monotonic_ns() - self._run_began_ns
+        if self.is_under_run:
+            interval_ns = max(elapsed_ns // _RUN_DIVISOR, _RUN_MIN_INTERVAL_NS)
+        else:
+            interval_ns = max(elapsed_ns // _MONITOR_DIVISOR, _MONITOR_MIN_INTERVAL_NS)
+        return min(interval_ns, _MONITOR_MAX_INTERVAL_NS)

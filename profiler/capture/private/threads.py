@@ -5,6 +5,7 @@ Some functions here chain `map`, `itertools` and `operator` where a loop would b
 chain runs no bytecode, so Python cannot switch to another thread in the middle of it.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -33,8 +34,8 @@ _MAX_DEPTH_FOR_USER_FRAME = 21 * MAX_DEPTH
 # How many calling frames are searched for an object that has a certain attribute.
 _MAX_CALLERS_SEARCHED = 5
 _MAX_CACHED_LOCATIONS = 8192
-# How long a thread may keep the GIL from another while stacks are sampled.
-_SHORT_SWITCH_SECONDS = 0.0005
+# This is from <linux/prctl.h>.
+_PR_SET_TIMERSLACK = 29
 # Python rounds the switch interval down to whole microseconds, so a little is added to one that is put back.
 _SWITCH_ROUNDING_SECONDS = 1e-7
 
@@ -316,32 +317,55 @@ def _without_garbage_collection(read: Callable[[], _Result]) -> _Result:
 
 
 class SwitchInterval:
-    """Shortens the time for which a thread may keep the GIL from another.
+    """Shortens the time for which a thread may keep the GIL from another, for the moment before a sample.
 
-    With Python's 5 ms, a sampler would never get the GIL inside a shorter stretch of Python. Where the job has other
-    busy threads, the interval decides how fast it runs, so the sampler then puts it back.
+    With Python's 5 ms, a sampler would never get the GIL inside a shorter stretch of Python.
     """
 
     def __init__(self) -> None:
-        self._original_seconds: float | None = None
-        self._shortened_seconds = 0.0
+        self.usual_seconds = sys.getswitchinterval()
+        """The job's own interval, as it was last seen."""
+        self._our_values: set[float] = set()
 
-    def shorten(self) -> None:
-        """Shorten the interval, unless it is short already."""
-        if self._original_seconds is not None:
-            return
-        seconds = sys.getswitchinterval()
-        if seconds > _SHORT_SWITCH_SECONDS:
-            self._original_seconds = seconds
-            sys.setswitchinterval(_SHORT_SWITCH_SECONDS)
-            self._shortened_seconds = sys.getswitchinterval()
+    def shorten(self, seconds: float) -> None:
+        """Shorten the interval, unless the job's own is shorter. Choose a value that no job would."""
+        current = sys.getswitchinterval()
+        if current not in self._our_values:
+            self.usual_seconds = current
+        if self.usual_seconds > seconds:
+            sys.setswitchinterval(seconds)
+            self._our_values.add(sys.getswitchinterval())
 
     def restore(self) -> None:
-        """Put the earlier interval back, unless the job has set one of its own since."""
-        original_seconds = self._original_seconds
-        self._original_seconds = None
-        if original_seconds is not None and sys.getswitchinterval() == self._shortened_seconds:
-            sys.setswitchinterval(original_seconds + _SWITCH_ROUNDING_SECONDS)
+        """Put the job's interval back, unless it has set another since.
+
+        A job that has read our value, and sets it again later, thus gets its own back at the next sample.
+        """
+        if sys.getswitchinterval() in self._our_values:
+            sys.setswitchinterval(self.usual_seconds + _SWITCH_ROUNDING_SECONDS)
+
+
+def read_holding_gil(path: str, max_bytes: int) -> str:
+    """Return the start of a file in /proc, or "". Python's own calls would let the job go on, and the file change."""
+    libc = _libc_holding_gil()
+    descriptor = libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if descriptor < 0:
+        return ""
+    buffer = ctypes.create_string_buffer(max_bytes + 1)
+    libc.read(descriptor, buffer, ctypes.c_size_t(max_bytes))
+    libc.close(descriptor)
+    return buffer.value.decode(errors="replace")
+
+
+@functools.cache
+def _libc_holding_gil() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
+
+
+def wake_this_thread_punctually() -> None:
+    """Have Linux end this thread's timed waits on time, and not up to 50 microseconds later."""
+    with contextlib.suppress(AttributeError):  # Other systems have no such call.
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1), 0, 0, 0)
 
 
 class _PendingCall:

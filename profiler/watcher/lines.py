@@ -1,0 +1,49 @@
+"""Add up the samples of a whole run by stack, for its costliest lines."""
+
+import bisect
+
+from profiler.records.journal_notes import LineSamples
+from profiler.records.stack_times import StackTally, StackTimes
+
+# This bounds the record's size. Between two records, the watcher keeps a few times as many.
+_MAX_STACKS = 150
+_MAX_STACKS_IN_MEMORY = 4 * _MAX_STACKS
+# Until the loop has this many samples, they are too few to show which of the earlier work it repeats.
+_MIN_SAMPLES_OF_LOOP = 20
+
+
+class RunLines:
+    """The time in each stack since the first step ended, and before that for the work which the loop repeats.
+
+    So set-up is left out, but not a first rollout. Of a job that has no steps, all the time counts.
+    """
+
+    def __init__(self, earlier: StackTimes | None) -> None:
+        """`earlier` is what a watcher before this one has counted."""
+        self.namesakes: list[str] = []
+        self._before_loop = StackTally()
+        self._loop = StackTally()
+        self._loop_samples = 0
+        if earlier:
+            self._loop.add_stored(earlier)
+            self._loop_samples = sum(time.samples for time in earlier.times)
+
+    def add(self, batch: LineSamples, first_step_end_ns: int | None, has_trained: bool) -> None:
+        samples = batch.samples
+        count = len(samples.stack)
+        early_count = count
+        if first_step_end_ns is not None:
+            early_count = bisect.bisect(samples.after_ns, first_step_end_ns - batch.at)
+        self._loop_samples += count - early_count
+        for tally, indexes in ((self._before_loop, range(early_count)), (self._loop, range(early_count, count))):
+            if indexes:
+                tally.add_samples(samples, indexes, has_trained)
+            if len(tally) > _MAX_STACKS_IN_MEMORY:
+                tally.shrink(_MAX_STACKS)
+
+    def stored(self) -> StackTimes:
+        tally = StackTally()
+        tally.add_tally(self._loop)
+        tally.add_tally(self._before_loop, only_at_known_lines=self._loop_samples >= _MIN_SAMPLES_OF_LOOP)
+        tally.shrink(_MAX_STACKS)
+        return tally.stored(self.namesakes)

@@ -1,13 +1,12 @@
 """Loops that others wrote, with nothing planted: is `profiler run` harmless to them, and is its answer true?"""
 
 import importlib.util
-import itertools
 import random
 import re
-from collections import Counter
 from statistics import geometric_mean, median
 
 from benchmarks.field_launches import Launch, race
+from benchmarks.field_lines import costliest_text, judge_lines, our_places, spied_places
 from benchmarks.field_workloads import ASKS_FOR_NO_CHANGE, WORKLOADS, does_not_apply, edited
 from benchmarks.py_spy import read_stacks, spy_command
 from benchmarks.running.figures import Median, Rate, markdown_table
@@ -23,7 +22,9 @@ FIGURES = [
     Rate("step count", "We count the steps that the library counts", at_least=1),
     Rate("step time", "The step time that we tell is within a quarter of the loop's", at_least=1),
     Rate("top line", "Our costliest line is py-spy's", at_least=0.9),
+    Rate("three lines", "So it is, and our three costliest are within 5 points of py-spy's shares", at_least=0.9),
     Median("lines", "The time that we and py-spy put at the same lines", at_least=80, unit="%"),
+    Rate("true", "No statement is known to be false", at_least=1),
     Rate("has advice", "There is advice"),
     Rate("misapplied", "Some of it does not apply to the job", at_most=0),
     Rate("harmful", "Following it breaks the job, or makes it more than 5% slower", at_most=0),
@@ -31,8 +32,9 @@ FIGURES = [
 ]
 STEP_COUNT_TOLERANCE = 0.02
 STEP_TIME_TOLERANCE = 1.25
-# Two lines whose shares differ by less than this are equally costly, as far as samples can tell.
-EQUAL_SHARES = 0.05
+WALL_CLOCK_TOLERANCE = 0.05
+# No workload has any of these.
+NEVER_TRUE = ("hang", "lost_work", "out_of_memory", "straggler", "worker_killed")
 SLOWER = 1.05
 
 
@@ -63,39 +65,27 @@ def judge_steps(run, capture, plain, profiled):
     return {"step count": True, "step time": is_timed, "told step": capture.reported_step_us / fast}
 
 
-def our_lines(capture):
-    """The share of the recorded step at each file and line, on the first rank."""
-    shares = Counter()
-    places = itertools.chain.from_iterable(capture.ranks[0].places.values()) if capture else []
-    for place in places:
-        for where, time_us in place.lines:
-            if line := re.match(r"(.+):(\d+) in ", where):
-                shares[line[1], int(line[2])] += time_us / capture.step_us
-    # A line can stand under two causes, and saying more than the whole step must not raise the score.
-    whole = max(shares.total(), 1)
-    return Counter({line: share / whole for line, share in shares.items()})
-
-
-def spied_lines(stacks, script, first_line, ours):
-    """A sample goes to its innermost line that is in the script, or that we have named in a library."""
-    samples = Counter()
-    for stack in stacks:
-        own = [frame for frame in stack.frames if frame.file in (script.name, str(script))]
-        if not own or (own[0].function == "<module>" and own[0].line < first_line):
-            continue
-        for frame in reversed(stack.frames):
-            named = [(file, line) for file, line in ours if line == frame.line and frame.file.endswith(f"/{file}")]
-            if named or frame in own:
-                samples[named[0] if named else (script.name, frame.line)] += stack.samples
-                break
-    return Counter({line: count / samples.total() for line, count in samples.items()})
-
-
-def judge_lines(ours, theirs):
-    if not ours:
-        return {"lines": 0.0, "top line": False}
-    ((top_line, _),) = ours.most_common(1)
-    return {"lines": 100 * (ours & theirs).total(), "top line": theirs[top_line] >= max(theirs.values()) - EQUAL_SHARES}
+def false_statements(summary, workload, profiled):
+    """Return what the answer says of the job that is known to be false. Steps and lines have scores of their own."""
+    statements = []
+    if any(run.state != "finished" for run in summary.runs):
+        statements.append("it has not finished")
+    findings = [finding for answer in (*summary.runs, *summary.captures[-1:]) for finding in answer.findings]
+    statements += [f"it has {finding.id}" for finding in findings if finding.id in NEVER_TRUE]
+    if summary.captures and any(finding.gain_us > summary.captures[-1].reported_step_us for finding in findings):
+        statements.append("a gain is larger than the step")
+    texts = [text for finding in findings for text in (finding.message, finding.advice)]
+    if not workload.trains and any(re.search(r"\btraining\b", text) for text in texts):
+        statements.append("it trains")
+    if clock := summary.wall_clock:
+        slack = WALL_CLOCK_TOLERANCE * clock.total_seconds
+        if clock.seconds_in("startup") > profiled.seconds - profiled.outcome["seconds"] + slack:
+            statements.append("its loop is start-up")
+        if does_not_apply(workload, "validate_less_often") and clock.seconds_in("evaluation"):
+            statements.append("it evaluates")
+        if clock.seconds_in("stall") > slack:
+            statements.append("it stalls")
+    return statements
 
 
 def follow_advice(name, seed, folder, findings):
@@ -149,29 +139,42 @@ def trial(name, seed, folder):
     run = summary.runs[-1] if summary.runs else None
     capture = summary.captures[-1] if summary.captures else None
     values |= judge_steps(run, capture, plain, profiled)
-    ours = our_lines(capture)
+    statements = false_statements(summary, workload, profiled)
+    values["true"] = not statements
+    ours = our_places(run.lines if run else [])
+    first_line = spied.outcome["first_line"]
     if workload.runs_the_loop:
         # That all of the time is in `trainer.fit()` is true, and tells nothing.
-        del ours[spied.script.name, spied.outcome["first_line"] + 1]
-    theirs = spied_lines(read_stacks(spied.folder / "spy.txt"), spied.script, spied.outcome["first_line"], ours)
+        del ours[spied.script.name, first_line + 1]
+    stacks = read_stacks(spied.folder / "spy.txt")
+    theirs = spied_places(stacks, spied.script, first_line, ours, workload.is_server)
     values |= judge_lines(ours, theirs)
     values |= follow_advice(
         name, seed, folder, [*(run.findings if run else []), *(capture.findings if capture else [])]
     )
-    wrong = [key for key in ("same", "step count", "step time", "top line") if values.get(key) is False]
+    wrong = [key for key in ("same", "step count", "step time", "three lines") if values.get(key) is False]
     wrong += [key for key in ("misapplied", "harmful") if values.get(key)]
+    wrong += [f"it says that {statement}" for statement in statements]
     if wrong:
-        values["miss"] = f"Wrong: {', '.join(wrong)}. Our lines: {_costliest(ours)}. py-spy's: {_costliest(theirs)}."
+        lines = f"Our lines: {costliest_text(ours)}. py-spy's: {costliest_text(theirs)}."
+        values["miss"] = f"Wrong: {', '.join(wrong)}. {lines}"
     return values
-
-
-def _costliest(shares):
-    return ", ".join(f"{file}:{line} {share:.0%}" for (file, line), share in shares.most_common(3)) or "none"
 
 
 def details(trials):
     """One row for each workload. Figures are medians, and the advice is that of its latest trial."""
-    header = ["Workload", "Same results", "Time added", "Memory added", "Step count", "Step time", "Lines", "Advice"]
+    header = [
+        "Workload",
+        "Same results",
+        "Time added",
+        "Memory added",
+        "Step count",
+        "Step time",
+        "Lines",
+        "Overlap",
+        "True",
+        "Advice",
+    ]
     rows = []
     for name in WORKLOADS:
         own = [trial.values for trial in trials if trial.kind == name and "added seconds" in trial.values]
@@ -181,7 +184,8 @@ def details(trials):
         memory = f"{_median(own, 'added memory'):+.0f} MB"
         steps = [_how_often(own, "step count"), _how_often(own, "step time")]
         lines = f"{_median(own, 'lines'):.0f}%" if any("lines" in values for values in own) else "Cannot tell"
-        rows.append([f"`{name}`", _how_often(own, "same"), seconds, memory, *steps, lines, _advice_in_words(own[-1])])
+        answer = [*steps, _how_often(own, "three lines"), lines, _how_often(own, "true"), _advice_in_words(own[-1])]
+        rows.append([f"`{name}`", _how_often(own, "same"), seconds, memory, *answer])
     return markdown_table(header, rows)
 
 

@@ -21,6 +21,7 @@ class Workload:
     """The whole loop is one call of the library, in the line after `reporting.loop`."""
     ranks: int = 1
     is_server: bool = False
+    trains: bool = True
     edits: dict = field(default_factory=dict)
     """For a fix that this library spells in its own way: the text to replace, and its replacement."""
 
@@ -35,7 +36,7 @@ _SB3 = Workload(
     runs_the_loop=True,
     edits={"fused_optimizer": _FUSED_IN_SB3, "run_less_often": DOES_NOT_APPLY, **_NOTHING_IS_VALIDATED},
 )
-_SERVER = Workload(("fastapi", "uvicorn"), runs_the_loop=True, is_server=True, edits=_INFERENCE)
+_SERVER = Workload(("fastapi", "uvicorn"), runs_the_loop=True, is_server=True, trains=False, edits=_INFERENCE)
 
 WORKLOADS = {
     "lightning_classifier": Workload(
@@ -60,13 +61,13 @@ WORKLOADS = {
     ),
     "sb3_ppo": _SB3,
     "sb3_dqn": _SB3,
-    "sentence_embeddings": Workload(("sentence_transformers",), edits=_INFERENCE),
-    "generate": Workload(("transformers",), edits=_INFERENCE),
+    "sentence_embeddings": Workload(("sentence_transformers",), trains=False, edits=_INFERENCE),
+    "generate": Workload(("transformers",), trains=False, edits=_INFERENCE),
     "graph_classifier": Workload(
         ("torch_geometric",),
         edits={"faster_samples": ("losses = []", "loader = list(loader)\nlosses = []"), **_NOTHING_IS_VALIDATED},
     ),
-    "diffusion_sampling": Workload(("diffusers",), model="pipeline.unet", edits=_INFERENCE),
+    "diffusion_sampling": Workload(("diffusers",), model="pipeline.unet", trains=False, edits=_INFERENCE),
     "skorch_classifier": Workload(
         ("skorch",),
         runs_the_loop=True,

@@ -5,7 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -13,11 +12,13 @@ import pytest
 from msgspec.structs import replace
 from support import ROOT, python, python_path, serving, wait_for
 
-from benchmarks import field, field_workloads, publish
+from benchmarks import field_lines, field_workloads, publish
 from benchmarks.py_spy import Frame, Stack
 from benchmarks.running import command
 from benchmarks.running.figures import Median, Rate
 from benchmarks.running.trials import PUBLISHED, Trial, append_trial, read_trials
+from profiler.analysis.lines import LibraryPart, Line
+from profiler.common.stacks import Location
 
 BENCHMARK = """
 import os, subprocess, sys
@@ -201,7 +202,7 @@ def test_wrong_calls_are_refused(arguments):
     assert ending.value.code == 2
 
 
-def test_py_spys_samples_go_to_the_innermost_line_of_the_script_or_of_our_answer():
+def test_py_spys_samples_go_to_the_innermost_line_of_the_script_or_to_a_part_that_we_name():
     loop = Frame("<module>", "train.py", 20)
     step = Frame("step", "/env/site-packages/library/trainer.py", 7)
     forward = Frame("forward", "/job/train.py", 5)
@@ -212,10 +213,22 @@ def test_py_spys_samples_go_to_the_innermost_line_of_the_script_or_of_our_answer
         Stack([loop, step], 30),
         Stack([loop, step, forward, Frame("linear", "/env/site-packages/torch/nn.py", 7)], 60),
     ]
-    ours = Counter({("trainer.py", 7): 0.7, ("train.py", 5): 0.3})
-    theirs = field.spied_lines(stacks, Path("/job/train.py"), 19, ours)
-    assert theirs == {("train.py", 20): 0.1, ("trainer.py", 7): 0.3, ("train.py", 5): 0.6}
-    assert field.judge_lines(ours, theirs) == {"lines": pytest.approx(60), "top line": False}
+    part = LibraryPart("library: step", Location(step.file, None, "step"), 0.7)
+    ours = field_lines.our_places(
+        [
+            Line(where="", location=Location("/job/train.py", 20, "<module>"), share=0.7, parts=[part]),
+            Line(where="", location=Location("/job/train.py", 5, "forward"), share=0.3),
+        ]
+    )
+    assert ours == {("trainer.py", "step"): 0.7, ("train.py", 5): 0.3}
+    theirs = field_lines.spied_places(stacks, Path("/job/train.py"), 19, ours)
+    assert theirs == {("train.py", 20): 0.1, ("trainer.py", "step"): 0.3, ("train.py", 5): 0.6}
+    assert field_lines.judge_lines(ours, theirs) == {
+        "lines": pytest.approx(60),
+        "top line": False,
+        "three lines": False,
+    }
+    assert field_lines.judge_lines(theirs, theirs)["three lines"]
 
 
 @pytest.mark.parametrize("name", field_workloads.WORKLOADS)

@@ -48,6 +48,9 @@ _GIL_WAITS_REMEMBERED = 4
 _STAGE_MARGIN_NS = 250_000
 _FIRST_STAGE_SECONDS = 0.000503
 _SECOND_STAGE_SECONDS = 0.000013
+# Where the interval is over before a thread can fall asleep, the sampler spins, and may keep the job from its core. A
+# wait that uses this much CPU time shows that, and the second stage's interval is then doubled.
+_SPINNING_NS = 500_000
 
 # How long a change of subscribers waits for the sampler's old thread to end.
 _JOIN_SECONDS = 1.0
@@ -268,14 +271,11 @@ class _Sampler:
 
 def _serve(subscriptions: list[_Subscription], stop_lock: threading.Lock) -> None:
     """Call each subscriber when it is due, until the lock is released. This is the sampler's thread."""
-    wake_this_thread_punctually()
+    timer = _SampleTimer(stop_lock)
     while subscriptions:
         subscription = min(subscriptions, key=_due_ns_of)
-        try:
-            if not _wait_until_due(subscription, stop_lock):
-                return
-        finally:
-            _switch_interval.restore()
+        if not timer.wait_until_due(subscription):
+            return
         try:
             late_ns = monotonic_ns() - subscription.due_ns
             subscription.due_ns = subscription.subscriber.when_due(subscription.reader, late_ns)
@@ -284,37 +284,59 @@ def _serve(subscriptions: list[_Subscription], stop_lock: threading.Lock) -> Non
             subscription.due_ns = monotonic_ns() + _RETRY_NS
 
 
-def _wait_until_due(subscription: _Subscription, stop_lock: threading.Lock) -> bool:
-    """Wait until the subscription is due and this thread has the GIL. Return False if it is told to stop first."""
-    reader = subscription.reader
-    due_ns = subscription.due_ns
-    reader.usual_gil_wait_ns = 0
-    if reader.next_call_samples:
+class _SampleTimer:
+    """Gets the GIL for the thread that makes it, as near as it can to the time at which a sample is due."""
+
+    def __init__(self, stop_lock: threading.Lock) -> None:
+        self._stop_lock = stop_lock
+        self._second_stage_seconds = _SECOND_STAGE_SECONDS
+        self._has_waited_for_gil = False
+        wake_this_thread_punctually()
+
+    def wait_until_due(self, subscription: _Subscription) -> bool:
+        """Return True once the subscription is due, or False once the lock that stops the sampler is released."""
+        reader = subscription.reader
+        reader.usual_gil_wait_ns = 0
+        try:
+            if reader.next_call_samples and not self._approach(reader, subscription.due_ns):
+                return False
+            return self._sleep_until(subscription.due_ns)
+        finally:
+            _switch_interval.restore()
+            reader.was_gil_taken = self._has_waited_for_gil
+
+    def _approach(self, reader: StackReader, due_ns: int) -> bool:
         first_stage_ns = due_ns - int(_switch_interval.usual_seconds * 1e9) - _STAGE_MARGIN_NS
         asked_ns = max(first_stage_ns, monotonic_ns())
-        if not _sleep_until(first_stage_ns, stop_lock):
+        if not self._sleep_until(first_stage_ns):
             return False
         reader.usual_gil_wait_ns = monotonic_ns() - asked_ns
         if reader.thread_states:
             reader.thread_states.prepare()
-    # Where the job's threads compete for the GIL, the interval decides how fast each runs, so it is left alone.
-    if reader.next_call_samples and not reader.is_gil_contended:
+        # Where the job's threads compete for the GIL, the interval decides how fast each runs, so it is left alone.
+        if reader.is_gil_contended:
+            return True
+
         _switch_interval.shorten(_FIRST_STAGE_SECONDS)
-        if not _sleep_until(due_ns - int(_FIRST_STAGE_SECONDS * 1e9) - _STAGE_MARGIN_NS, stop_lock):
+        if not self._sleep_until(due_ns - int(_FIRST_STAGE_SECONDS * 1e9) - _STAGE_MARGIN_NS):
             return False
-        _switch_interval.shorten(_SECOND_STAGE_SECONDS)
+        _switch_interval.shorten(self._second_stage_seconds)
+        cpu_before_ns = time.thread_time_ns()
+        goes_on = self._sleep_until(due_ns)
+        if time.thread_time_ns() - cpu_before_ns > _SPINNING_NS:
+            self._second_stage_seconds = min(2 * self._second_stage_seconds, _FIRST_STAGE_SECONDS)
+        return goes_on
 
-    # The thread goes to sleep once until it is due, and once more if it must then wait for the GIL.
-    is_late = monotonic_ns() >= due_ns
-    sleeps_before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-    goes_on = _sleep_until(due_ns, stop_lock)
-    reader.was_gil_taken = is_late or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > sleeps_before + 1
-    return goes_on
-
-
-def _sleep_until(time_ns: int, stop_lock: threading.Lock) -> bool:
-    """Return True at that time, or False once the lock is released. If the time has passed, the GIL is kept."""
-    return not stop_lock.acquire(timeout=max(time_ns - monotonic_ns(), 0) / 1e9)
+    def _sleep_until(self, time_ns: int) -> bool:
+        """Return True at that time, or False once the lock is released. If the time has passed, the GIL is kept."""
+        seconds = (time_ns - monotonic_ns()) / 1e9
+        if seconds <= 0:
+            return not self._stop_lock.acquire(blocking=False)
+        # The thread goes to sleep once until that time, and once more if it must then wait for the GIL.
+        sleeps_before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        is_stopped = self._stop_lock.acquire(timeout=seconds)
+        self._has_waited_for_gil = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > sleeps_before + 1
+        return not is_stopped
 
 
 def _forget_in_child() -> None:

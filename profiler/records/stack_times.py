@@ -139,10 +139,12 @@ class StackTally:
 
         def is_idle(index: int) -> bool:
             stack = stack_of(samples.stack[index])
-            if samples.state[index] not in _IDLE_STATES or index in holders:
+            state = samples.state[index]
+            if state in RUNNING_STATES or index in holders:
                 return not stack
-            is_in_users_code = any(self._is_user_file(frame.file) for frame in stack)
-            return len(stepping_threads) > 1 or not is_in_users_code or waits_for_clients(stack)
+            if not any(self._is_user_file(frame.file) for frame in stack):
+                return True
+            return state in _IDLE_STATES and (len(stepping_threads) > 1 or waits_for_clients(stack))
 
         def add(index: int, stack: int, state: ThreadState, kernel_share: float, holder: _Holder) -> None:
             if _is_jobs_work(stack_of(stack)):

@@ -91,7 +91,7 @@ class Accounts:
         )
         self._uncounted_samples: list[StackSample] = []
         self._is_publishing = False
-        self._lines = RunLines(self.record.stack_times)
+        self._lines = RunLines(self.record.stack_times, int(self.record.written_at * 1e9) - job.unix_offset_ns)
         self._uncounted_lines: list[LineSamples] = []
         self._first_step_end_ns: int | None = None
 

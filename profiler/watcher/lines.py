@@ -18,8 +18,9 @@ class RunLines:
     So set-up is left out, but not a first rollout. Of a job that has no steps, all the time counts.
     """
 
-    def __init__(self, earlier: StackTimes | None) -> None:
-        """`earlier` is what a watcher before this one has counted."""
+    def __init__(self, earlier: StackTimes | None, counted_until_ns: int) -> None:
+        """`earlier` is what a watcher before this one has counted, until that time."""
+        self._counted_until_ns = counted_until_ns
         self.namesakes: list[str] = []
         self._before_loop = StackTally()
         self._loop = StackTally()
@@ -30,6 +31,8 @@ class RunLines:
 
     def add(self, batch: LineSamples, first_step_end_ns: int | None, has_trained: bool) -> None:
         samples = batch.samples
+        if batch.at + samples.after_ns[-1] <= self._counted_until_ns:
+            return
         count = len(samples.stack)
         early_count = count
         if first_step_end_ns is not None:

@@ -230,7 +230,7 @@ def test_without_stacks_the_enclosing_range_is_the_place():
     assert first_capture(write("trace.json", events)).findings[0].where == "the range log"
 
 
-TRAINER_CAUSES = {"tokenise", "similarity_metric", "on_log", "_save_checkpoint"}
+TRAINER_CAUSES = {"tokenise", "similarity_metric", "on_log", "main (transformers: torch.save)"}
 
 
 def test_the_trainer_example_gets_all_four_causes(tmp_path_factory):

@@ -23,9 +23,10 @@ def intervals_ms(monkeypatch, costs_ms):
     samples.end()
     sample = Sample(time.monotonic_ns(), late_ns=0, stack=[], gil_holder=None, gil_holder_stack=[], loader=None)
     reader = SimpleNamespace(read=lambda *_: sample)
-    used = itertools.accumulate([1, *costs_ms])
+    # The clock is read before and after each sample.
+    used = itertools.accumulate(time_ms for cost_ms in costs_ms for time_ms in (1, cost_ms))
     monkeypatch.setattr(stack_samples, "time", SimpleNamespace(thread_time_ns=lambda: int(next(used) * 1e6)))
-    return [(samples.when_due(reader, 0) - sample.at) / 1e6 for _ in range(len(costs_ms) + 1)]
+    return [(samples.when_due(reader, 0) - sample.at) / 1e6 for _ in costs_ms]
 
 
 def test_a_garbage_collection_inside_one_sample_does_not_end_the_sampling(monkeypatch):

@@ -4,6 +4,9 @@
     while curl -s localhost:8000; do :; done
     profiler trigger profiling --steps 20 --wait
 
+With `monitor.enable: true` in the config, `profiler status profiling` gives the requests' latency, and says what the
+slow ones do.
+
 Torch records one thread, so the model runs on a pool of long-lived threads, and step() is called there. A capture
 holds the requests that one of them served.
 """
@@ -18,6 +21,7 @@ from profiler import Profiler
 
 model = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 1)).eval()
 prof = Profiler(sys.argv[1])
+prof.attach(model)
 workers = ThreadPoolExecutor(2)
 
 

@@ -11,14 +11,15 @@ fields never change, and a `Literal` keeps every value that a release has writte
 import math
 import os
 from collections.abc import Sized
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
+from profiler.common.waits import WaitKind
 from profiler.records.attempt import STATUS_UNKNOWN, Ending, Failure, TimeSpent, read_ending
 from profiler.records.capture_notes import CoreUse
 from profiler.records.compile_history import CompileHistory
@@ -46,6 +47,17 @@ _BYTES_PER_CALL = 4 * len(CALL_COLUMNS)
 HangState = Literal["own", "peers", "native", "suspended", "idle", "listening"]
 QUIET_STATES: tuple[HangState, ...] = ("idle", "listening", "suspended")
 """The states of a `Hang` that are no hang by themselves."""
+
+RequestScope = Literal["event_loop", "http", "connection", "work_item", "handed_on", "queue", "span", "model", "step"]
+"""What a request's latency covers, from the best evidence to the weakest.
+
+It is the handler of an async server, of `http.server` or of a `socketserver`'s connection, a work item of a thread
+pool, a handler that has handed its work on, or the time between two calls of `Queue.get`. Or it lasts until the step:
+from the thread's first span, from its first call of the model, or from its step before.
+"""
+REQUEST_SCOPES: tuple[RequestScope, ...] = get_args(RequestScope)
+HANDLER_SCOPES = REQUEST_SCOPES[: REQUEST_SCOPES.index("span")]
+"""The scopes that have all of a thread's work on a request."""
 
 # No job comes near these limits. A figure beyond them is damage, on which analysis would overflow or run out of memory.
 _Count = Annotated[int, Meta(ge=0, le=1 << 53)]
@@ -93,6 +105,17 @@ class Histogram(Struct):
                 middle_of_bucket: float = BUCKET_RATIO ** (bucket + 0.5)
                 return min(middle_of_bucket, self.largest)
         return 0.0
+
+    def count_up_to(self, microseconds: float) -> int:
+        """Return how many of the durations do not exceed this one, to the precision of a bucket."""
+        return sum(count for bucket, count in self.buckets.items() if BUCKET_RATIO ** (bucket + 0.5) <= microseconds)
+
+    def add(self, other: "Histogram") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.largest = max(self.largest, other.largest)
+        for bucket, count in other.buckets.items():
+            self.buckets[bucket] = self.buckets.get(bucket, 0) + count
 
 
 class Stretch(Struct, array_like=True, gc=False):
@@ -267,6 +290,56 @@ class Arrivals(Struct):
             raise ValueError("its lists of steps differ in length")
 
 
+class RequestGroup(Struct, gc=False):
+    """The slow requests of a server, or its usual ones. Each figure is a sum over them."""
+
+    count: _Count = 0
+    total_us: float = 0.0
+    gc_us: float = 0.0
+    """The time in Python's garbage collector, on any thread."""
+    in_flight: float = 0.0
+    """How many requests ran at once during each, on average and with itself."""
+    samples: _Count = 0
+    measured_inputs: _Count = 0
+    """The requests whose input is in `input_size`."""
+    input_size: float = 0.0
+    """The values in the first tensor that the model was given."""
+
+
+class RequestLine(Struct):
+    """A line at which stack samples have found requests, either at work or in one kind of wait."""
+
+    where: str
+    function: str
+    location: Location | None
+    callers: list[str]
+    waits_for: WaitKind | None
+    is_beside: bool = False
+    """Another thread was at this line while a request was sampled."""
+    slow_samples: _Count = 0
+    usual_samples: _Count = 0
+
+
+class Requests(Struct):
+    """The requests of a server, without the first ones and those of a capture."""
+
+    scope: RequestScope
+    latency: Histogram = field(default_factory=Histogram)
+    steps: _Count = 0
+    """The steps that have ended in them."""
+    elapsed_us: float = 0.0
+    """The time from the start of the first to the end of the last."""
+    busy_us: float = 0.0
+    """The time in which any request was running, whether it counts or not."""
+    usual: RequestGroup = field(default_factory=RequestGroup)
+    slow: RequestGroup = field(default_factory=RequestGroup)
+    """This and `usual` lack the requests of the last seconds, whose samples are still to come."""
+    lines: list[RequestLine] = []
+    slowdown: Slowdown | None = None
+    """A rise in latency that lasts, and that the load does not explain."""
+    counted_until_step: _Count = 0
+
+
 class MonitorRecord(Struct, kw_only=True):
     """All that the monitor has kept of one rank in one run."""
 
@@ -325,6 +398,8 @@ class MonitorRecord(Struct, kw_only=True):
     compiled: CompileHistory | None = None
     counted_until_step: _Count = 0
     """The step at which a watcher that is started again goes on counting."""
+    requests: Requests | None = None
+    """None unless the rank is a server."""
     stack_times: StackTimes | None = None
     """The time in each stack over the whole run, for its costliest lines."""
 

@@ -3,7 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from profiler.analysis.findings.whole_job import ACTIVITY_NAMES
@@ -21,8 +27,12 @@ _COUNTED_FINDINGS: tuple[FindingId, ...] = (
     "memory_growth",
     "data_loading",
     "gc_pause",
+    "slow_requests",
 )
 """These findings have a count and a share in every scrape, which are 0 while the job does not have them."""
+
+_LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0)
+"""The upper bounds of a latency's buckets, in seconds. They reach from a small model to a long generation."""
 
 _Sample = tuple[Sequence[object], float | None]
 """The values of a metric's labels, and its figure. A figure that is None is left out."""
@@ -45,6 +55,7 @@ class _JobCollector(Collector):
         yield from scrape.finding_metrics()
         yield from scrape.rank_metrics()
         yield from scrape.monitor_metrics()
+        yield from scrape.request_metrics()
 
 
 class _Scrape:
@@ -107,6 +118,28 @@ class _Scrape:
             for name, timer in record.timers.items():
                 timers.add_metric([self._status.job, str(record.rank), name], timer.count, timer.total / 1e6)
         yield timers
+
+    def request_metrics(self) -> Iterator[Metric]:
+        """Yield a server's latency: each rank's as a histogram, and the whole run's percentiles."""
+        status = self._status
+        if status.requests is None:
+            return
+        histogram = HistogramMetricFamily(
+            "step_profiler_request_latency_seconds",
+            "The latency of its requests. The scope says what that covers.",
+            labels=["run", "rank", "scope"],
+        )
+        for record in status.records:
+            if record.requests:
+                latency = record.requests.latency
+                buckets = [(str(bound), latency.count_up_to(bound * 1e6)) for bound in _LATENCY_BOUNDS]
+                labels = [status.job, str(record.rank), record.requests.scope]
+                histogram.add_metric(labels, [*buckets, ("+Inf", latency.count)], latency.total / 1e6)
+        yield histogram
+
+        percentiles_us = {50: status.requests.p50_us, 90: status.requests.p90_us, 99: status.requests.p99_us}
+        samples = [([percent], time_us / 1e6) for percent, time_us in percentiles_us.items()]
+        yield self._metric("request_latency_percentile_seconds", "Over the whole run.", ["percentile"], samples)
 
     def _metric(
         self,

@@ -134,6 +134,9 @@ class Monitor:
         # While the job reads its collectives, it is not known yet which steps that holds up.
         if is_count_due and self._answer_deadline_ns is None:
             self._count_steps(now)
+            if self._accounts.requests.judge(now, has_ended=ended is not None):
+                self._accounts.wants_capture = True
+                self._accounts.has_news = True
 
         standing_calls, has_new_arrivals = self._take_collectives(now, answers)
         # New arrivals are written at once, unless the job has so many ranks that they must write less often.
@@ -264,4 +267,5 @@ class Monitor:
         if timers:
             samples_per_step = self._job.monitor.samples_per_step
             scalars = tensorboard_scalars(timers, samples_per_step, accounts.host_bytes, accounts.device_bytes)
+            scalars |= accounts.requests.figures()
         self._files.write_record(msgspec.json.encode(record), record.step, scalars, uploads)

@@ -39,6 +39,7 @@ _MIN_IDLE_STEPS = 4
 _MIN_IDLE_SHARE = 0.05
 # A wait below these files is for the job's own processes, or for a download, and not for a client.
 _NOT_A_CLIENT = ("/multiprocessing/", "/subprocess.py", "/http/client.py")
+# They are looked for in this many of the innermost frames, since a spawned server has some of them further out.
 _WAIT_FRAMES = 4
 # A job that has shown no sign of serving within this many steps is not parsed until it does, which spares the watcher.
 _MAX_STEPS_IN_DOUBT = 2000
@@ -184,5 +185,4 @@ def _awaits_a_client(stack: Stack) -> bool:
         return True
     if activity_of(stack, has_peers=False, has_trained=False) != "idle":
         return False
-    # A server in a spawned process has multiprocessing's frames too, but far out.
     return not any(part in frame.file for frame in stack[-_WAIT_FRAMES:] for part in _NOT_A_CLIENT)

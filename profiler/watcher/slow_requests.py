@@ -157,6 +157,8 @@ class SlowRequests:
             # From step to step, a request holds its wait for the next, so its length says little.
             if requests.scope != "step":
                 has_slowed |= self._compare_at_like_load(requests, batch)
+        if requests.slowdown:
+            self._review_slowdown(requests, requests.slowdown, is_new=has_slowed)
         return has_slowed
 
     def _look_into(self, due: RequestRows, latest: RequestRows, collections: list[Span]) -> list[_Judged]:
@@ -223,8 +225,6 @@ class SlowRequests:
                 step = max(alike[-1].step + 1 - change.steps * len(batch) // len(alike), 0)
                 began_at = self._job.unix_seconds(alike[-1].ended_ns)
                 requests.slowdown = Slowdown(step, began_at, change.before_ns / 1e3, change.after_ns / 1e3)
-        if requests.slowdown:
-            self._review_slowdown(requests, requests.slowdown, is_new=has_slowed)
         return has_slowed
 
     def _review_slowdown(self, requests: Requests, slowdown: Slowdown, is_new: bool) -> None:

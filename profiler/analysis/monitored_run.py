@@ -8,6 +8,7 @@ from profiler.analysis.findings.gpus import warn_of_unwell_gpus
 from profiler.analysis.findings.hangs import Hung, how_it_ended, warn_of_idle_server
 from profiler.analysis.findings.memory import RanOut, note_on_kill
 from profiler.analysis.findings.problem import Evidence, Problem
+from profiler.analysis.findings.requests import summarise_requests
 from profiler.analysis.findings.wording import Wording, agreeing, sentences
 from profiler.analysis.lines import lines_of
 from profiler.analysis.model.from_journals import Waits, model_of_latest_steps, model_of_mean_step, work_out_waits
@@ -57,6 +58,7 @@ def judge_run(
         heard_at=max(record.written_at for record in records),
         missing_ranks=sorted(set(range(world_size)) - {record.rank for record in records}),
         wall_clock=wall_clock,
+        requests=summarise_requests(records),
     )
     waits = _compare_ranks(records, run.warnings)
     wording = Wording(
@@ -187,6 +189,8 @@ def _verdict(run: MonitoredRun, mean_step_us: float | None, wording: Wording) ->
         return sentences(run.headline, run.findings[0].message)
     if run.headline:
         return run.headline
+    if run.requests:
+        return run.requests.message
     if mean_step_us is None:
         return "The monitor's latest record has too few steps. It leaves out the first ten, and those of a capture."
     looked_for = "hang, stall, slowdown, leak or wait for data"

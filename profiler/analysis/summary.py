@@ -11,7 +11,7 @@ order of their fields never change, and a new field goes at the end.
 import os
 from collections import defaultdict
 from itertools import zip_longest
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ from profiler.analysis.states import State
 from profiler.common.stacks import COMPREHENSIONS, Location, is_user_code
 from profiler.records.attempt import Failure, JobActivity, Spent
 from profiler.records.memory import MemoryHistory
-from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, SlowStep, Stretch
+from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, RequestScope, SlowStep, Stretch
 from profiler.trace.classify import ServingStepKind
 
 SCHEMA_VERSION = 1
@@ -288,6 +288,40 @@ class Timer(Struct, gc=False):
     max_us: float
 
 
+SlowRequestCause = Literal["other_work", "other_thread", "gc_pause", "larger_input", "overlap", "same_work", "unknown"]
+
+
+class SlowRequests(Struct, kw_only=True):
+    """What a server's slow requests do that its usual ones do not."""
+
+    message: str
+    cause: SlowRequestCause
+    """`overlap` is more requests at once. With `same_work` no line stands out, and `unknown` has too few samples."""
+    count: int
+    mean_us: float
+    usual_us: float
+    samples: int
+    """The stack samples that fell in slow requests."""
+    where: str | None = None
+    location: Location | None = None
+
+
+class RequestLatency(Struct, kw_only=True):
+    """The latency of a server's requests over a monitored run, on all ranks together."""
+
+    message: str = ""
+    """The percentiles and what they cover, in words."""
+    scope: RequestScope
+    count: int
+    per_second: float
+    mean_us: float
+    p50_us: float
+    p90_us: float
+    p99_us: float
+    max_us: float
+    slow: SlowRequests | None = None
+
+
 class MonitoredRank(Struct):
     """What the monitor has seen of one rank. profiler/records/ defines the classes that are not in this file."""
 
@@ -351,6 +385,8 @@ class MonitoredRun(Struct, kw_only=True):
     """This and the next two are as in `Lines`, for the whole run of the rank that waits least."""
     functions: list[FunctionShare] = []
     samples: int = 0
+    requests: RequestLatency | None = None
+    """None unless the job is a server."""
 
 
 class Summary(Struct, kw_only=True):

@@ -17,6 +17,7 @@ from profiler.capture.collectors.collectives import CollectiveCalls, PeerWaits
 from profiler.capture.collectors.compile import CompileLog
 from profiler.capture.collectors.device_times import DeviceFacts, DeviceTimes
 from profiler.capture.collectors.phases import time_phases
+from profiler.capture.collectors.requests import RequestEdges
 from profiler.capture.collectors.stack_samples import LineSampler
 from profiler.capture.private.distributed import shortest_group_timeout
 from profiler.capture.private.threads import (
@@ -124,6 +125,7 @@ class MonitorRecorder:
         self._subscriptions = contextlib.ExitStack()
         self._subscriptions.callback(self._peer_waits.close)
         self._subscriptions.callback(time_phases(clock))
+        self._subscriptions.callback(RequestEdges(clock, journal.write).close)
         self._collective_calls = CollectiveCalls(job.rank) if job.world_size > 1 else None
         if self._collective_calls:
             self._subscriptions.callback(self._collective_calls.close)
@@ -325,7 +327,7 @@ class MonitorRecorder:
         new_notes: list[notes.Note] = [note for note in self._reader.notes() if not isinstance(note, notes.LineSamples)]
         self._accounts.take(self._reader.entries()[-_MAX_ENTRIES_FOR_METRICS:], new_notes)
         self._accounts.count()
-        step_figures = self._accounts.log.figures()
+        step_figures = self._accounts.log.figures() | self._accounts.requests.figures()
         host_bytes = host.resident_bytes()
         device_bytes = self._device_facts.memory().allocated_bytes
         metrics: dict[str, float] = {

@@ -127,6 +127,8 @@ class Profiler:
                 now_ns = monotonic_ns()
                 slots[STEP_BEGAN] = now_ns
                 write(STEP_BEGINS, 0, step, thread, now_ns, 0)
+                if (on_step := clock.on_step) is not None:
+                    on_step(step - 1, thread)
                 # A job that goes on stepping inside an `except` block has survived that exception.
                 error = exc_info()[1]
                 if error is not None:

@@ -37,7 +37,7 @@ _FIRST_READ_ATTEMPTS = 15
 _ADDRESS = re.compile(r"(?:\[?(?P<host>[^/]*?)\]?:)?(?P<port>\d+)")
 _DEFAULT_HOST = "127.0.0.1"
 _METRICS_FILE = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
-_JSON_FIELDS = ("job", "state", "verdict", "ranks", "findings", "warnings", "mfu", "wall_clock")
+_JSON_FIELDS = ("job", "state", "verdict", "ranks", "findings", "warnings", "mfu", "wall_clock", "requests")
 
 
 def command(

@@ -56,6 +56,11 @@ STEP_BEGINS = 0
 PHASE_BEGINS = 1
 PHASE_ENDS = 2
 TIMER = 3
+# A handler has ended at `at`, after `value`. Its `name` is the number of its steps times the number of REQUEST_SCOPES,
+# plus the index of its scope. `step` is its last step, and `thread` has made that.
+REQUEST_ENDS = 4
+# `value` is the number of values that the model was given in that step.
+REQUEST_INPUT = 5
 ENTRY = np.dtype([(column, "<i8") for column in ("kind", "name", "step", "thread", "at", "value", "number")])
 Entries = NDArray[np.void]
 WriteEntry = Callable[[int, int, int, int, int, int], None]

@@ -65,7 +65,7 @@ def render(summary: Summary, console: Console) -> None:
     for fields in brief["runs"]:
         run = summary.runs[-1]
         findings = msgspec.convert(fields["findings"], list[Finding])
-        if findings or run.headline or not summary.captures:
+        if findings or run.headline or run.requests or not summary.captures:
             say(console, "Over the whole run:", "bold cyan")
             if summary.wall_clock:
                 say(console, wall_clock_headline(summary.wall_clock))

@@ -9,6 +9,7 @@ from profiler.analysis.loading.job_status import JobStatus, RankStatus
 from profiler.analysis.states import WELL
 from profiler.common.units import ranks_label
 from profiler.report.console import new_table, say
+from profiler.report.requests import render_requests
 from profiler.report.terminal import render_findings, render_wall_clock
 
 # These limits keep the status of a large job short.
@@ -24,6 +25,7 @@ def render(status: JobStatus, console: Console) -> None:
     say(console, status.verdict, "bold green" if status.is_well else "bold red")
     say(console, f"Job {status.job}", "bold")
     render_findings(status.findings, console, with_ids=True)
+    render_requests(status.requests, status.verdict, status.findings, console)
     for warning in status.warnings[:_MAX_WARNINGS]:
         say(console, f"warning: {warning}", "yellow")
     _render_ranks(status, console)

@@ -28,6 +28,7 @@ from profiler.common.units import counted, duration, seconds_text, size
 from profiler.records.attempt import JobActivity
 from profiler.report.console import new_table, say
 from profiler.report.lines import render_lines
+from profiler.report.requests import render_requests
 from profiler.trace import classify
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Conso
     if run.headline or not run.findings:
         say(console, run.headline or run.verdict, "bold")
     render_findings(findings, console)
+    render_requests(run.requests, run.verdict, findings, console)
 
 
 def render_findings(findings: list[Finding], console: Console, with_ids: bool = False) -> None:

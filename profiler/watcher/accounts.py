@@ -29,6 +29,7 @@ from profiler.watcher.arrivals import DeviceWork
 from profiler.watcher.job_process import Process
 from profiler.watcher.lines import RunLines
 from profiler.watcher.progress import Progress, Suspensions
+from profiler.watcher.requests import RequestWatch
 from profiler.watcher.samples import SampleLog
 from profiler.watcher.slow_steps import MIN_HISTORY, IgnoredSteps, NormalPace, SlowSteps
 from profiler.watcher.steps import StepLog, StepParser, StepTable
@@ -89,6 +90,7 @@ class Accounts:
         self._wall_clock = WallClock(
             job, self.parser, self._ignored.is_captured, self.progress.hangs, self.record.spent
         )
+        self.requests = RequestWatch(job, self.tally, self.parser, reader.name, self._is_counted, send)
         self._uncounted_samples: list[StackSample] = []
         self._is_publishing = False
         self._lines = RunLines(self.record.stack_times, int(self.record.written_at * 1e9) - job.unix_offset_ns)
@@ -107,6 +109,7 @@ class Accounts:
 
     def take(self, entries: Entries, notes: list[Note]) -> None:
         """Take one reading of the journal."""
+        entries = self.requests.take(entries, notes)
         if len(entries):
             self.parser.add(entries)
             self.progress.take_entries(entries)
@@ -137,6 +140,7 @@ class Accounts:
         # What a sample's thread is doing depends on whether the job has trained, so the entries come first.
         parsed = self.parser.parse()
         self._count_samples()
+        self.requests.count()
         for steps in parsed.steps_by_reading:
             self._wall_clock.add_steps(steps, self.pace.slow_ns)
         self._count_lines(parsed.table)
@@ -158,6 +162,7 @@ class Accounts:
         self.has_news = False
         is_finished = record.ending in ("finished", "ended")
         record.spent = self._wall_clock.spent_until(now, self.pace.slow_ns, is_finished, stopping_ns)
+        self.requests.prepare_writing()
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step())
         record.stack_times = self._lines.stored()
@@ -166,6 +171,11 @@ class Accounts:
 
     def _activity_of(self, stack: Stack) -> StackActivity:
         return activity_of(stack, self._job.world_size > 1, self.parser.has_trained)
+
+    def _is_counted(
+        self, steps: NDArray[np.int64], ends: NDArray[np.int64], durations: NDArray[np.int64]
+    ) -> NDArray[np.bool_]:
+        return self._ignored.is_counted(steps) & ~self._suspensions.is_interrupted(ends, durations)
 
     def _own_extra_ns(self, steps: range) -> float | None:
         if self.parser.on_device and self.record.world_size > 1:
@@ -225,9 +235,11 @@ class Accounts:
         for window in self._ignored.scheduled_between(int(steps[0]), int(steps[-1])):
             self._mark_capture(window.start, window.end, window.source)
 
-        is_counted = self._ignored.is_counted(steps) & ~self._suspensions.is_interrupted(table.ends, durations)
+        is_counted = self._is_counted(steps, table.ends, durations)
         is_counted &= ~np.isin(steps, self._add_interlude_timers(table))
-        is_slow = self.slow_steps.note_slow_steps(table, is_counted)
+        # A server's step holds its wait for a request, so its requests are judged instead.
+        is_judged = np.zeros_like(is_counted) if self.requests.is_server else is_counted
+        is_slow = self.slow_steps.note_slow_steps(table, is_judged)
         self.log.keep(table, is_counted, is_slow)
         self.sample_log.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))
         if is_slow.any():
@@ -237,7 +249,9 @@ class Accounts:
 
         # Our worker competes for the cores while it publishes. That must not ask for more captures.
         looks_for_slowdown = not self._is_publishing or self.pace.normal_ns is None
-        if looks_for_slowdown and self.slow_steps.note_slowdown(table, is_counted):
+        if self.requests.is_server:
+            self.pace.observe(durations[is_counted])
+        elif looks_for_slowdown and self.slow_steps.note_slowdown(table, is_counted):
             self.wants_capture = True
             self.has_news = True
 

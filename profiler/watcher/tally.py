@@ -30,19 +30,9 @@ class Tally:
         if is_new_span and len(self.record.timers) >= MAX_TIMERS:
             timer = OTHER_SPANS_NAME
 
-        buckets = (np.log(np.maximum(microseconds, 1)) / math.log(BUCKET_RATIO)).astype(np.int64)
-        counts = np.bincount(buckets)
-        used_buckets = np.flatnonzero(counts)
-        bucket_counts = list(zip(used_buckets.tolist(), counts[used_buckets].tolist(), strict=True))
-        total = float(microseconds.sum())
-        largest = float(microseconds.max())
+        added = histogram_of(microseconds)
         for timers in (self.record.timers, self._interval_timers):
-            histogram = timers.setdefault(timer, Histogram())
-            histogram.count += len(microseconds)
-            histogram.total += total
-            histogram.largest = max(histogram.largest, largest)
-            for bucket, count in bucket_counts:
-                histogram.buckets[bucket] = histogram.buckets.get(bucket, 0) + count
+            timers.setdefault(timer, Histogram()).add(added)
 
     def add_to_chart(
         self,
@@ -94,6 +84,14 @@ class Tally:
         stretches = self.record.stretches
         stretches[:] = [_join(first, second) for first, second in zip(stretches[::2], stretches[1::2], strict=True)]
         self._steps_per_stretch *= 2
+
+
+def histogram_of(microseconds: NDArray[np.float64]) -> Histogram:
+    """Return the histogram of one or more durations."""
+    counts = np.bincount((np.log(np.maximum(microseconds, 1)) / math.log(BUCKET_RATIO)).astype(np.int64))
+    used_buckets = np.flatnonzero(counts)
+    buckets = dict(zip(used_buckets.tolist(), counts[used_buckets].tolist(), strict=True))
+    return Histogram(len(microseconds), float(microseconds.sum()), float(microseconds.max()), buckets)
 
 
 def _join(first: Stretch, second: Stretch) -> Stretch:

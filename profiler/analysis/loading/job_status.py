@@ -13,7 +13,7 @@ from profiler.analysis.findings.hangs import how_it_ended
 from profiler.analysis.findings.wording import sentences
 from profiler.analysis.monitored_run import judge_run
 from profiler.analysis.states import WELL, State, state_of_rank, state_of_run
-from profiler.analysis.summary import Finding, MonitoredRun, WallClock
+from profiler.analysis.summary import Finding, MonitoredRun, RequestLatency, WallClock
 from profiler.analysis.wall_clock import account_for, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.ranks import parse_ranks
@@ -60,6 +60,7 @@ class JobStatus:
     records: list[MonitorRecord] = field(default_factory=list)
     has_unreadable_record: bool = False
     """That rank may be the slow one, so the job cannot be called well."""
+    requests: RequestLatency | None = None
 
     @property
     def is_well(self) -> bool:
@@ -103,6 +104,7 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     if folder and records:
         run = judge_run(channel.run, records, states)
         status.findings = run.findings
+        status.requests = run.requests
         status.warnings += run.warnings
         if status.state in ("starting", "running") and any(finding.is_ongoing_hang for finding in run.findings):
             status.state = "hung"  # The record was written a moment before the status.

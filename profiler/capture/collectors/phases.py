@@ -52,7 +52,9 @@ def time_phases(clock: StepClock) -> Undo:
 def time_forward(model: torch.nn.Module, clock: StepClock) -> Undo:
     """Time the model's forward passes, and mark those that run without gradients."""
 
-    def time_call(_: Call) -> Iterator[None]:
+    def time_call(call: Call) -> Iterator[None]:
+        if on_model_call := clock.on_model_call:
+            on_model_call(call)
         mark_phase(clock, PHASE_BEGINS, FORWARD)
         if not torch.is_grad_enabled():
             mark_phase(clock, TIMER, NO_GRAD)

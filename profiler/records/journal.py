@@ -61,6 +61,10 @@ TIMER = 3
 REQUEST_ENDS = 4
 # `value` is the number of values that the model was given in that step.
 REQUEST_INPUT = 5
+# This one says how the model is called from then on. `value` is the size of its first tensor, and `name` has flags.
+MODEL_INPUT = 6
+IN_EVAL_MODE = 1
+WITH_GRADIENTS = 2
 ENTRY = np.dtype([(column, "<i8") for column in ("kind", "name", "step", "thread", "at", "value", "number")])
 Entries = NDArray[np.void]
 WriteEntry = Callable[[int, int, int, int, int, int], None]

@@ -3,6 +3,7 @@
 This touches no file, so the job itself can use it too, to work out `metrics()`.
 """
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -88,7 +89,7 @@ class Accounts:
         """The steps have slowed, so a capture should be asked for."""
         self._ignored = IgnoredSteps(job.first_step + job.monitor.ignore_steps, job.schedule)
         self._wall_clock = WallClock(
-            job, self.parser, self._ignored.is_captured, self.progress.hangs, self.record.spent
+            job, self.parser, self._ignored.is_captured, self.progress.hangs, self.record.spent, self.record.cycle
         )
         self.requests = RequestWatch(job, self.tally, self.parser, reader.name, self._is_counted, send)
         self._uncounted_samples: list[StackSample] = []
@@ -163,6 +164,7 @@ class Accounts:
         is_finished = record.ending in ("finished", "ended")
         record.spent = self._wall_clock.spent_until(now, self.pace.slow_ns, is_finished, stopping_ns)
         self.requests.prepare_writing()
+        record.cycle = self._wall_clock.cycle(self.sample_log.name_line)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step())
         record.stack_times = self._lines.stored()
@@ -199,7 +201,7 @@ class Accounts:
             if stack is None or stack.activity == "idle":
                 self.slow_steps.serves_requests = True
             if stack is not None:
-                self._wall_clock.add_sample(sample.at, sample.in_step_ns, stack)
+                self._wall_clock.add_sample(sample.at, sample.in_step_ns, stack, sample.stack)
 
     def _count_lines(self, table: StepTable | None) -> None:
         if table is not None and self._first_step_end_ns is None:
@@ -236,12 +238,18 @@ class Accounts:
             self._mark_capture(window.start, window.end, window.source)
 
         is_counted = self._is_counted(steps, table.ends, durations)
-        is_counted &= ~np.isin(steps, self._add_interlude_timers(table))
-        # A server's step holds its wait for a request, so its requests are judged instead.
-        is_judged = np.zeros_like(is_counted) if self.requests.is_server else is_counted
+        interludes = self._take_interludes(int(steps[-1]))
+        is_counted &= ~np.isin(steps, _add_interlude_timers(table, interludes))
+        # A step that does more of the job's own work is in the mean, but is neither slow nor a measure for the others.
+        # So is a server's step, which holds its wait for a request. Its requests are judged instead.
+        has_more_work = np.isin(steps, [step for step, times in interludes.items() if _has_more_work(times)])
+        is_exempt = is_counted & (has_more_work | self.requests.is_server)
+        is_judged = is_counted & ~is_exempt
         is_slow = self.slow_steps.note_slow_steps(table, is_judged)
+        is_counted = is_judged | is_exempt
+        self._tally_interludes(interludes, steps[is_counted])
         self.log.keep(table, is_counted, is_slow)
-        self.sample_log.mark_unusual(set(steps[is_slow | ~is_counted].tolist()))
+        self.sample_log.mark_unusual(set(steps[is_slow | ~is_judged].tolist()))
         if is_slow.any():
             slowest_step = int(steps[np.where(is_slow, durations, 0).argmax()])
             self.add_incident("a slow step", slowest_step, [])
@@ -251,29 +259,21 @@ class Accounts:
         looks_for_slowdown = not self._is_publishing or self.pace.normal_ns is None
         if self.requests.is_server:
             self.pace.observe(durations[is_counted])
-        elif looks_for_slowdown and self.slow_steps.note_slowdown(table, is_counted):
+        elif looks_for_slowdown and self.slow_steps.note_slowdown(table, is_judged):
             self.wants_capture = True
             self.has_news = True
 
-    def _add_interlude_timers(self, table: StepTable) -> list[int]:
-        """Add the wall clock's interludes to the table's timers, and return the steps that are long by design.
-
-        A step with a checkpoint is not among those. It stays a slow step, which has its line.
-        """
+    def _take_interludes(self, last_step: int) -> dict[int, Counter[str]]:
         interludes = self._wall_clock.interludes
-        finished_steps = [step for step in interludes if step <= table.steps[-1]]
-        long_steps = []
-        for step in finished_steps:
-            time_by_activity = interludes.pop(step)
-            for timer, activity in _INTERLUDE_TIMERS.items():
-                # A trainer's own timer has the hang in it too.
-                if time_by_activity["stall"] and timer in table.timers:
-                    table.timers[timer].pop(step, None)
-                if time_by_activity[activity] >= _MIN_INTERLUDE_NS:
-                    table.timers.setdefault(timer, {}).setdefault(step, time_by_activity[activity])
-                    if timer != "checkpoint":
-                        long_steps.append(step)
-        return long_steps
+        finished_steps = [step for step in interludes if step <= last_step]
+        return {step: interludes.pop(step) for step in finished_steps}
+
+    def _tally_interludes(self, interludes: dict[int, Counter[str]], counted_steps: NDArray[np.int64]) -> None:
+        for step, time_by_activity in interludes.items():
+            own_ns = sum(time_by_activity[activity] for activity in (*_INTERLUDE_TIMERS.values(), "cycle"))
+            self.record.interlude_us += (own_ns + time_by_activity["first_cycle"]) / 1e3
+            if step in counted_steps:
+                self.record.counted_interlude_us += own_ns / 1e3
 
     def _tally_timers(self, table: StepTable, is_counted: NDArray[np.bool_]) -> None:
         self.tally.add_durations("step", table.durations[is_counted] / 1e3)
@@ -287,3 +287,26 @@ class Accounts:
             else:
                 times_ns = [time_ns for step, time_ns in by_step.items() if step in counted_steps]
             self.tally.add_durations(timer, np.array(times_ns) / 1e3)
+
+
+def _has_more_work(time_by_activity: Counter[str]) -> bool:
+    """Return whether a step is long because of the job's own work, and has no hang in it."""
+    return time_by_activity["training"] > 0 and not time_by_activity["stall"]
+
+
+def _add_interlude_timers(table: StepTable, interludes: dict[int, Counter[str]]) -> list[int]:
+    """Add the wall clock's interludes to the table's timers, and return the steps that are long by design.
+
+    A step with a checkpoint is not among those. It stays a slow step, which has its line.
+    """
+    long_steps = []
+    for step, time_by_activity in interludes.items():
+        for timer, activity in _INTERLUDE_TIMERS.items():
+            # A trainer's own timer has the hang in it too.
+            if time_by_activity["stall"] and timer in table.timers:
+                table.timers[timer].pop(step, None)
+            if time_by_activity[activity] >= _MIN_INTERLUDE_NS:
+                table.timers.setdefault(timer, {}).setdefault(step, time_by_activity[activity])
+                if timer != "checkpoint":
+                    long_steps.append(step)
+    return long_steps

@@ -20,7 +20,9 @@ from profiler.records.journal import (
     EPOCH_WITH_NEW_WORKERS,
     FORWARD,
     GC,
+    IN_EVAL_MODE,
     LOADER,
+    MODEL_INPUT,
     NO_GRAD,
     OPTIMIZER,
     PHASE_BEGINS,
@@ -28,10 +30,12 @@ from profiler.records.journal import (
     STEP_BEGINS,
     TIMER,
     WALL_CLOCK_TIMERS,
+    WITH_GRADIENTS,
     Entries,
 )
 from profiler.records.journal_notes import JobDescription
 from profiler.records.monitor_record import RecentStep
+from profiler.watcher.passes import MIN_ROLLOUT_PASSES, ModelInput, Passes, PassRun, Training, longer
 
 KEPT_STEPS = 256
 PERCENTILES = (50, 90, 99)
@@ -39,14 +43,11 @@ PERCENTILES = (50, 90, 99)
 _MAX_THREADS = 1024
 _MAX_EDGES = 16_384
 _MAX_SPANS = 64
+_MAX_COMING_INPUTS = 1024
 # This bounds the record's size.
 _MAX_TIMERS_OF_RECENT_STEP = 16
-# A backward pass belongs to the forward pass, the batch and the start of an epoch just before it, latest first.
-_EVENTS_OF_A_BACKWARD_PASS = (FORWARD, LOADER, EPOCH)
 # The usual time to fetch a batch is a moving average over about this many steps.
 _FETCH_AVERAGE_STEPS = 4
-# The last pass of a run is taken to be at most this many times as long as the others.
-_LAST_PASS_FACTOR = 2
 
 _COLUMNS = ("kind", "name", "step", "thread", "at", "value")
 _Entry = tuple[int, int, int, int, int, int]
@@ -55,15 +56,6 @@ Span = tuple[int, int]
 """A start and an end."""
 SpanKind = Literal["save", "first_batch", "validation", "checkpoint"]
 """The last two are a trainer's own timers."""
-
-
-@dataclass(slots=True)
-class Passes:
-    """A run of batches and forward passes that no backward pass has followed."""
-
-    span: Span
-    count: int
-    without_gradients: int
 
 
 @dataclass(slots=True)
@@ -76,6 +68,7 @@ class Step:
     spans: dict[SpanKind, list[Span]] = field(default_factory=dict)
     passes: Passes | None = None
     """The longest run in the step."""
+    backward_passes: int = 0
 
     def add_span(self, kind: SpanKind, start_ns: int, end_ns: int) -> None:
         """Add a span. Beyond a limit it is joined to the last one, so that their total length stays right."""
@@ -147,6 +140,7 @@ class StepParser:
         self.restarts_workers = False
         """A DataLoader has started new workers for an epoch."""
         self.has_run_without_gradients = False
+        self.training = Training()
         self.is_in_forward = False
         self.unparsed_entries = 0
         self.longest_unparsed_step_ns = 0
@@ -161,7 +155,10 @@ class StepParser:
         self._mark_ns = job.began_ns
         self._thread = job.thread
         self._mark_ns_by_thread = {job.thread: job.began_ns}
-        self._run = _PassRun()
+        self._run = PassRun()
+        self._input = ModelInput()
+        self._coming_inputs: deque[tuple[int, ModelInput]] = deque(maxlen=_MAX_COMING_INPUTS)
+        """Each with the host's time from which it holds. On a GPU, the entries of its passes come later."""
         self._latest_fetch: Span = (0, 0)
         self._usual_fetch_ns = 0
         self._is_new_epoch = False
@@ -220,8 +217,8 @@ class StepParser:
     def open_step_until(self, now: int) -> Step:
         """Return the open step as it would be if it ended now."""
         step = self._open_step
-        passes = _longer(step.passes, self._run.passes(ends_in_backward=False))
-        return Step(step.number, step.began_ns, max(now, step.began_ns), step.spans, passes)
+        passes = longer(step.passes, self._run.passes())
+        return Step(step.number, step.began_ns, max(now, step.began_ns), step.spans, passes, step.backward_passes)
 
     def _parse_entries(self, entries: Iterable[_Entry], table_values: list[int]) -> list[Step]:
         """Return the steps that finish in these entries, and append their rows to `table_values`."""
@@ -235,21 +232,26 @@ class StepParser:
                 finished.append(self._begin_step(step, thread, time_ns, table_values))
             elif kind == TIMER:
                 self._take_timer(name, step, thread, time_ns, value)
+            elif kind == MODEL_INPUT:
+                model_input = ModelInput(value, bool(name & IN_EVAL_MODE), bool(name & WITH_GRADIENTS))
+                self._coming_inputs.append((time_ns, model_input))
             else:
                 add_edge(kind, name, step, thread, time_ns, value)
                 if name == FORWARD:
                     self.is_in_forward = kind == PHASE_BEGINS
                     self._run.add_event(FORWARD, time_ns, kind == PHASE_BEGINS)
+                    if kind == PHASE_BEGINS:
+                        self._take_input(value or time_ns)
                 elif name == LOADER and thread == self._thread:
                     self._take_fetch(time_ns, kind == PHASE_BEGINS)
-                elif name == BACKWARD and kind == PHASE_BEGINS and self._run.events:
-                    self._end_run(ends_in_backward=True)
+                elif name == BACKWARD and kind == PHASE_BEGINS:
+                    self._begin_backward(time_ns)
         return finished
 
     def _begin_step(self, number: int, thread: int, time_ns: int, table_values: list[int]) -> Step:
         """Finish the open step and return it. If its duration is known, append its row to `table_values`."""
         if self._run.events:
-            self._end_run(ends_in_backward=False)
+            self._end_run()
         finished = self._open_step
         finished.end_ns = time_ns if time_ns > finished.began_ns else finished.began_ns
 
@@ -313,8 +315,28 @@ class StepParser:
         elif self._run.counts[LOADER] == 1:
             self._usual_fetch_ns += (time_ns - start_ns - self._usual_fetch_ns) // _FETCH_AVERAGE_STEPS
 
-    def _end_run(self, ends_in_backward: bool) -> None:
-        self._open_step.passes = _longer(self._open_step.passes, self._run.passes(ends_in_backward))
+    def _take_input(self, host_ns: int) -> None:
+        """Note the input of the forward pass that the host began at that time."""
+        while self._coming_inputs and self._coming_inputs[0][0] <= host_ns:
+            _, self._input = self._coming_inputs.popleft()
+        self._run.add_input(self._input)
+
+    def _begin_backward(self, time_ns: int) -> None:
+        step = self._open_step
+        step.backward_passes += 1
+        if not self._run.events:
+            return
+        training = self.training
+        if self._input.has_gradients:
+            training.latest_input = self._input
+        if self.has_trained:
+            training.takes_batches = self._run.counts[LOADER] > 0
+        self._end_run(time_ns)
+        if not self.has_trained and step.passes and step.passes.without_gradients >= MIN_ROLLOUT_PASSES:
+            training.began_with_passes = True
+
+    def _end_run(self, backward_ns: int | None = None) -> None:
+        self._open_step.passes = longer(self._open_step.passes, self._run.passes(backward_ns))
         self._run.clear()
 
     def _take_finished_timers(self) -> dict[str, dict[int, int]]:
@@ -473,59 +495,3 @@ def throughput_figures(steps_per_second: float, samples_per_step: float | None) 
     if samples_per_step:
         figures["throughput/samples_per_second"] = steps_per_second * samples_per_step
     return figures
-
-
-class _PassRun:
-    """The batches, forward passes and starts of epochs since the last backward pass or step."""
-
-    def __init__(self) -> None:
-        self.events: deque[tuple[int, int]] = deque(maxlen=len(_EVENTS_OF_A_BACKWARD_PASS) + 1)
-        """The name and the start of the latest: those that a backward pass may claim, and the one before."""
-        self.counts: defaultdict[int, int] = defaultdict(int)
-        self._first_ns = 0
-        self._last_ns = 0
-
-    def add_event(self, name: int, time_ns: int, begins: bool) -> None:
-        if begins:
-            self._first_ns = self._first_ns or time_ns
-            self.events.append((name, time_ns))
-            self.counts[name] += 1
-        self._last_ns = time_ns
-
-    def clear(self) -> None:
-        self.events.clear()
-        self.counts.clear()
-        self._first_ns = 0
-
-    def passes(self, ends_in_backward: bool) -> Passes | None:
-        """Return the run so far. If a backward pass ends it, the last batch and forward pass are left out."""
-        events = list(self.events)
-        end_ns = self._last_ns
-        fetches = self.counts[LOADER]
-        forwards = self.counts[FORWARD]
-        if ends_in_backward:
-            for name in _EVENTS_OF_A_BACKWARD_PASS:
-                if events and events[-1][0] == name:
-                    end_ns = events.pop()[1]
-                    if name == LOADER:
-                        fetches -= 1
-                    elif name == FORWARD:
-                        forwards -= 1
-        count = max(fetches, forwards)
-        if count <= 0:
-            return None
-        if count > 1 and events:
-            # The last pass takes about as long as the others. What comes after that is something else.
-            last_start_ns = events[-1][1]
-            pass_ns = (last_start_ns - self._first_ns) // (count - 1)
-            if ends_in_backward:
-                end_ns = min(end_ns, last_start_ns + _LAST_PASS_FACTOR * pass_ns)
-            else:
-                end_ns += pass_ns
-        return Passes((self._first_ns, end_ns), count, self.counts[NO_GRAD])
-
-
-def _longer(earlier: Passes | None, later: Passes | None) -> Passes | None:
-    if earlier is None or (later is not None and later.count > earlier.count):
-        return later
-    return earlier

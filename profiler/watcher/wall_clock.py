@@ -1,20 +1,26 @@
 """Give every second since the process's start one activity.
 
 What the probes have timed comes first. Of the rest of a step, its usual length is training. Only what it takes beyond
-that is evaluation, or is told from the stack samples.
+that is evaluation, or is told from the stack samples. A step that is long because it does more of the job's own work,
+as one with a rollout does, is training too.
 """
 
+import dataclasses
 from collections import Counter, deque
 from collections.abc import Callable
 from itertools import zip_longest
-from statistics import median
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from profiler.common.stack_names import NameLine
+from profiler.common.stacks import Stack
 from profiler.records.attempt import ActivityDetail, JobActivity, Spent, TimeSpent
 from profiler.records.journal_notes import JobDescription
+from profiler.records.monitor_record import Cycle
 from profiler.watcher.activities import Activity
+from profiler.watcher.cycle import CycleLog, Path, path_of
+from profiler.watcher.passes import MIN_ROLLOUT_PASSES, is_evaluation
 from profiler.watcher.samples import NamedStack
 from profiler.watcher.steps import Span, SpanKind, Step, StepParser
 
@@ -23,21 +29,29 @@ _MAX_PARTS = 60
 _MAX_SLICES = 120
 # This bounds the watcher's memory.
 _MAX_SAMPLES = 4096
-# The usual step is the median of this many. The first steps wait until the smaller number have finished.
+# The usual step is told from this many. The first steps wait until the smaller number have finished.
 _USUAL_STEPS = 33
 _MIN_USUAL_STEPS = 5
+# It lies a little below their median, so that it stays the short one where long and short steps alternate.
+_USUAL_QUANTILE = 0.45
 # A step that is less than this beyond the usual length is all training.
 _MIN_EXTRA_NS = 20_000_000
 # Until the monitor knows which steps are slow, those of this many times the usual length are.
 _DEFAULT_SLOW_FACTOR = 2
 # If compiling, saving and idling explain this share of a slow step's extra time, the rest is no stall either.
 _EXPLAINED_SHARE = 0.5
-# A step with this many more passes than usual holds an evaluation.
+# A step with this many more passes than usual may hold an evaluation.
 _MIN_EXTRA_PASSES = 2
+# Work between bursts has this many times the usual step's passes. Episodes that each step has vary by less.
+_MIN_PASSES_FACTOR = 6
 # Before the first step, this many batches that the model never sees are being skipped.
 _MIN_SKIPPED_BATCHES = 16
 
 _TRAINING = Activity("training")
+# On the wall clock these two are training too. They are the work between two bursts of steps, and what a step takes
+# beyond the usual because it has more passes, as one that also updates a generator does.
+_BETWEEN_BURSTS = Activity("training", "between bursts")
+_MORE_PASSES = Activity("training", "more passes")
 _TimedKind = SpanKind | Literal["hang", "passes"]
 # A span that comes earlier here takes its time from the later ones.
 _ACTIVITY_OF_SPAN: dict[_TimedKind, JobActivity] = {
@@ -57,12 +71,21 @@ class _StepShape(NamedTuple):
     """Its length without its spans."""
     passes: float = 0
     passes_without_gradients: float = 0
+    backward_passes: float = 0
 
 
 class _Sample(NamedTuple):
     time_ns: int
     weight_ns: int
     stack: NamedStack
+    path: Path
+
+
+class _FirstPasses(NamedTuple):
+    """The passes before the first backward pass. They are `other` work until such passes come again."""
+
+    parts: Counter[Activity]
+    passes: int
 
 
 class WallClock:
@@ -75,14 +98,22 @@ class WallClock:
         is_captured: Callable[[int], bool],
         hangs: list[Span],
         earlier: TimeSpent | None,
+        earlier_cycle: Cycle | None,
     ) -> None:
-        """The caller keeps `hangs` up to date. `earlier` is what a watcher before this one has counted."""
+        """The caller keeps `hangs` up to date. The last two are what a watcher before this one has counted."""
         self.interludes: dict[int, Counter[str]] = {}
-        """For the steps that have any, the nanoseconds in evaluation, checkpoints, first batches and stalls."""
+        """For the steps that have any, the nanoseconds in evaluation, checkpoints, first batches and stalls.
+
+        Under `training` is what a step takes beyond the usual because it does more of the job's own work, and under
+        `cycle` the part of that which lies between two bursts. The first step with that has the work before the first
+        burst under `first_cycle`.
+        """
         self._first_step = job.first_step
         self._parser = parser
         self._is_captured = is_captured
         self._hangs = hangs
+        self._cycle_log = CycleLog(earlier_cycle)
+        self._first_passes: _FirstPasses | None = None
 
         process_began_ns = job.began_ns - int(sum(part.seconds for part in job.before_start) * 1e9)
         if earlier:
@@ -95,11 +126,18 @@ class WallClock:
         self._counted_until_ns = process_began_ns + int(self._totals.seconds * 1e9)
         """The time before this was in the totals when this watcher began."""
         self._pending_steps: list[Step] = []
-        self._latest_shapes: deque[tuple[int, int, int]] = deque(maxlen=_USUAL_STEPS)
+        self._latest_shapes: deque[tuple[int, int, int, int]] = deque(maxlen=_USUAL_STEPS)
         self._samples: deque[_Sample] = deque(maxlen=_MAX_SAMPLES)
 
-    def add_sample(self, time_ns: int, weight_ns: int, stack: NamedStack) -> None:
-        self._samples.append(_Sample(time_ns, weight_ns, stack))
+    def add_sample(self, time_ns: int, weight_ns: int, named: NamedStack, stack: Stack) -> None:
+        self._samples.append(_Sample(time_ns, weight_ns, named, path_of(stack)))
+
+    def cycle(self, name_line: NameLine) -> Cycle | None:
+        """Return the work between bursts of steps so far, if there has been any."""
+        if not self._cycle_log.cycle.count:
+            return None
+        self._cycle_log.name_work(name_line)
+        return self._cycle_log.cycle
 
     def add_steps(self, steps: list[Step], slow_ns: float | None) -> None:
         """Count finished steps, whose samples have been added. `slow_ns` is the length from which a step is slow."""
@@ -125,9 +163,14 @@ class WallClock:
         open_step = self._parser.open_step_until(now)
         for part, nanoseconds in self._split(open_step, usual, slow_ns, is_open=True).items():
             # What a job that has finished did after its last step is neither training nor a stall.
-            if is_finished and part.activity in ("training", "stall"):
-                part = Activity("other", part.where, part.detail, part.location)
+            if part.activity == "training":
+                part = Activity("other") if is_finished else _TRAINING
+            elif part.activity == "stall" and is_finished:
+                part = dataclasses.replace(part, activity="other")
             totals.add(part, nanoseconds / 1e9)
+        if open_step.number == self._first_step:
+            # Only a first step shows that the time before it was a start-up. It may be all that the job does.
+            totals.count_startup_as_other()
         if "save" in open_step.spans:
             totals.add_checkpoint()
         totals.add(Activity("profiling"), stopping_ns / 1e9)
@@ -136,7 +179,8 @@ class WallClock:
         return totals.spent
 
     def _usual_shape(self) -> _StepShape:
-        return _StepShape(*map(median, zip(*self._latest_shapes, strict=True)))
+        index = int(_USUAL_QUANTILE * len(self._latest_shapes))
+        return _StepShape(*(sorted(values)[index] for values in zip(*self._latest_shapes, strict=True)))
 
     def _count_pending_steps(self, slow_ns: float | None) -> None:
         usual = self._usual_shape()
@@ -146,6 +190,7 @@ class WallClock:
         plain_limit_ns = usual.untimed_ns + _MIN_EXTRA_NS
         plain_ns = 0
         plain_steps = 0
+        other_spans = []
         for step in steps:
             length_ns = step.end_ns - step.began_ns
             if not step.spans and length_ns < plain_limit_ns and step.began_ns >= self._counted_until_ns:
@@ -158,16 +203,49 @@ class WallClock:
             parts = self._split(step, usual, slow_ns)
             self._count_step(self._totals, step, parts)
             self._note_interludes(step, parts)
+            self._note_cycle(step, parts, usual)
+            other_spans.append((step.began_ns, step.end_ns))
         self._totals.add_training(plain_ns, plain_steps)
         while self._samples and self._samples[0].time_ns < steps[-1].end_ns:
-            self._samples.popleft()
+            sample = self._samples.popleft()
+            if sample.time_ns > steps[0].began_ns and not _is_in_any(sample, other_spans):
+                self._cycle_log.add_usual_sample(sample.path)
 
     def _note_interludes(self, step: Step, parts: Counter[Activity]) -> None:
         if step.number == self._first_step:
             return
         for part, nanoseconds in parts.items():
-            if part.activity in _ACTIVITY_OF_SPAN.values():
+            if part.activity in _ACTIVITY_OF_SPAN.values() or part in (_BETWEEN_BURSTS, _MORE_PASSES):
                 self.interludes.setdefault(step.number, Counter())[part.activity] += nanoseconds
+
+    def _note_cycle(self, step: Step, parts: Counter[Activity], usual: _StepShape) -> None:
+        """Add the step's work between bursts. The passes of the first step are such work too, once it has recurred."""
+        passes = step.passes
+        if passes is None:
+            return
+        if step.number == self._first_step:
+            own_parts = Counter({part: time_ns for part, time_ns in parts.items() if part.activity == "other"})
+            if own_parts.total():
+                self._first_passes = _FirstPasses(own_parts, passes.count)
+            if usual.passes >= MIN_ROLLOUT_PASSES:
+                self._count_first_passes_as_training()
+        elif work_ns := parts[_BETWEEN_BURSTS]:
+            if first := self._first_passes:
+                self._cycle_log.add_work(self._first_step, first.parts.total(), first.passes, [])
+                self.interludes[step.number]["first_cycle"] = first.parts.total()
+                self._count_first_passes_as_training()
+            samples = _samples_in(self._samples, (step.began_ns, step.end_ns))
+            paths = [(sample.path, sample.weight_ns) for sample in samples]
+            self._cycle_log.add_work(step.number, work_ns, passes.count, paths)
+            self.interludes[step.number]["cycle"] = work_ns
+            if self._is_captured(step.number):
+                self._cycle_log.note_captured(step.number)
+
+    def _count_first_passes_as_training(self) -> None:
+        if self._first_passes:
+            for part, nanoseconds in self._first_passes.parts.items():
+                self._totals.move(part, _TRAINING, nanoseconds / 1e9)
+            self._first_passes = None
 
     def _count_step(self, totals: "_Totals", step: Step, parts: Counter[Activity]) -> None:
         """Add a step's parts in an order that says whether a checkpoint in it has saved its training."""
@@ -176,16 +254,17 @@ class WallClock:
         saves_first = bool(saves) and saves[0][0] - step.began_ns < step.end_ns - saves[-1][1]
         activities = {part.activity for part in parts}
         trains_last = saves_first or "startup" in activities
+        training_ns = parts[_TRAINING] + parts[_BETWEEN_BURSTS] + parts[_MORE_PASSES]
 
         if not trains_last:
-            totals.add_training(parts[_TRAINING], 1)
+            totals.add_training(training_ns, 1)
         for part, nanoseconds in parts.items():
-            if part != _TRAINING:
+            if part.activity != "training":
                 totals.add(part, nanoseconds / 1e9)
         if step.end_ns > self._counted_until_ns and (saves or "checkpoint" in activities):
             totals.add_checkpoint()
         if trains_last:
-            totals.add_training(parts[_TRAINING], 1)
+            totals.add_training(training_ns, 1)
 
     def _split(self, step: Step, usual: _StepShape, slow_ns: float | None, is_open: bool = False) -> Counter[Activity]:
         """Return the nanoseconds of each activity in the part of a step that has not been counted."""
@@ -216,8 +295,10 @@ class WallClock:
         extra_ns = left_ns - usual_ns
         if extra_ns >= _MIN_EXTRA_NS or (is_first and extra_ns > 0):
             other_samples = [sample for sample in samples if not _is_in_any(sample, taken)]
-            is_slow = left_ns > (slow_ns or _DEFAULT_SLOW_FACTOR * usual_ns)
-            parts += self._split_by_samples(step, other_samples, left_ns, extra_ns, is_slow)
+            slow_ns = slow_ns or _DEFAULT_SLOW_FACTOR * usual_ns
+            is_slow = left_ns > slow_ns
+            own_work = self._own_work_of(step, usual, left_ns, slow_ns)
+            parts += self._split_by_samples(step, other_samples, left_ns, extra_ns, is_slow, own_work)
         parts[_TRAINING] += step.end_ns - began_ns - parts.total()
         return parts
 
@@ -229,33 +310,64 @@ class WallClock:
         passes = step.passes
         if passes is None:
             return []
-        # Passes that every step has are training, as a rollout's or a discriminator's are.
+        if self._is_skipping_batches(step):
+            return [passes.span]
+        # Passes that every step has are training, as a target network's or a discriminator's are.
         is_unusual = (
             passes.count >= usual.passes + _MIN_EXTRA_PASSES
             or passes.without_gradients > usual.passes_without_gradients
         )
         is_setting_up = step.number == self._first_step and not passes.without_gradients
-        is_evaluation = is_unusual and self._parser.has_trained and not is_setting_up
-        if is_evaluation or self._is_skipping_batches(step):
-            return [passes.span]
-        return []
+        may_be_evaluation = is_unusual and self._parser.has_trained and not is_setting_up
+        return [passes.span] if may_be_evaluation and is_evaluation(passes, self._parser.training) else []
+
+    def _own_work_of(self, step: Step, usual: _StepShape, untimed_ns: int, slow_ns: float) -> Activity | None:
+        """Return what a long step's extra time counts as, if its passes explain it."""
+        if not self._parser.has_trained or step.number == self._first_step:
+            return None
+        if "validation" in step.spans or self._spans(step, "passes", usual):
+            return None
+        count = step.passes.count if step.passes else 0
+        if count >= max(usual.passes + MIN_ROLLOUT_PASSES, _MIN_PASSES_FACTOR * usual.passes):
+            return _BETWEEN_BURSTS
+        # The fetch that ends an epoch is no work.
+        forwards = step.passes.forwards if step.passes else 0
+        times_the_work = (forwards + step.backward_passes) / max(usual.passes + usual.backward_passes, 1)
+        return _MORE_PASSES if slow_ns < untimed_ns <= times_the_work * slow_ns else None
+
+    def _first_passes_of(self, step: Step) -> list[Span]:
+        """Return when the model ran again and again before it was first trained. That may be the first rollout."""
+        passes = step.passes
+        if passes is None or passes.forwards < MIN_ROLLOUT_PASSES or not self._parser.has_trained:
+            return []
+        return [(passes.span[0], passes.until_ns)]
 
     def _is_skipping_batches(self, step: Step) -> bool:
         if step.number != self._first_step or step.passes is None:
             return False
-        return not step.passes.without_gradients and step.passes.count >= _MIN_SKIPPED_BATCHES
+        skipped = step.passes.fetches - step.passes.forwards
+        return not step.passes.without_gradients and skipped >= _MIN_SKIPPED_BATCHES
 
     def _split_by_samples(
-        self, step: Step, samples: list[_Sample], sampled_ns: int, extra_ns: int, is_slow: bool
+        self,
+        step: Step,
+        samples: list[_Sample],
+        sampled_ns: int,
+        extra_ns: int,
+        is_slow: bool,
+        own_work: Activity | None,
     ) -> Counter[Activity]:
         """Share out the extra time of a step. The samples stand for `sampled_ns`, which has its usual work too."""
         is_first = step.number == self._first_step
+        first_passes = self._first_passes_of(step) if is_first else []
         weights = Counter[Activity]()
         for sample in samples:
             stack = sample.stack
             if stack.activity in ("compile", "checkpoint", "idle"):
                 part = Activity(stack.activity, stack.where_with_caller, None, stack.spot.location)
                 weights[part] += sample.weight_ns
+            elif _is_in_any(sample, first_passes) and stack.at_startup.detail is None:
+                weights[dataclasses.replace(stack.at_startup, activity="other")] += sample.weight_ns
             elif is_first:
                 weights[stack.at_startup] += sample.weight_ns
 
@@ -267,8 +379,12 @@ class WallClock:
         rest_ns = extra_ns - parts.total()
         if is_first:
             parts[Activity("startup")] += rest_ns
+        elif own_work == _BETWEEN_BURSTS:
+            parts[own_work] += rest_ns
         elif self._is_captured(step.number):
             parts[Activity("profiling")] += rest_ns
+        elif own_work and not parts:
+            parts[own_work] += rest_ns
         elif is_slow and parts.total() < _EXPLAINED_SHARE * extra_ns:
             parts[_at_most_sampled_line("stall", samples)] += rest_ns
         elif is_slow:
@@ -293,17 +409,32 @@ class _Totals:
         """Add the next stretch. Once there are too many parts, a new one goes without its place and its detail."""
         if seconds <= 0:
             return
-        part = self._parts.get(key)
-        if part is None and len(self._parts) >= _MAX_PARTS:
-            key = Activity(key.activity)
-            part = self._parts.get(key)
-        if part is None:
-            part = Spent(key.activity, 0, key.where, key.detail, key.location, key.is_before_line)
-            self._parts[key] = part
-            self.spent.parts.append(part)
-        part.seconds += seconds
+        self._part(key).seconds += seconds
         self._add_to_chart(key.activity, self.seconds, self.seconds + seconds)
         self.seconds += seconds
+
+    def move(self, old: Activity, new: Activity, seconds: float) -> None:
+        """Count time under another activity. On the chart, it is taken to be the earliest of its old one."""
+        part = self._parts.get(old)
+        if part is None:
+            return
+        seconds = min(seconds, part.seconds)
+        part.seconds -= seconds
+        if not part.seconds:
+            del self._parts[old]
+            self.spent.parts.remove(part)
+        self._part(new).seconds += seconds
+        for time_slice in self.spent.slices:
+            if moved := min(time_slice.get(old.activity, 0), seconds):
+                time_slice[old.activity] -= moved
+                time_slice[new.activity] = time_slice.get(new.activity, 0) + moved
+                seconds -= moved
+
+    def count_startup_as_other(self) -> None:
+        """Keep as start-up only what its stack shows to be that, such as imports."""
+        for key, part in list(self._parts.items()):
+            if key.activity == "startup" and key.detail is None:
+                self.move(key, dataclasses.replace(key, activity="other"), part.seconds)
 
     def add_training(self, nanoseconds: int, steps: int) -> None:
         if nanoseconds:
@@ -315,6 +446,15 @@ class _Totals:
         self.spent.checkpoints += 1
         self.spent.unsaved_seconds = 0
         self.spent.unsaved_steps = 0
+
+    def _part(self, key: Activity) -> Spent:
+        if key not in self._parts and len(self._parts) >= _MAX_PARTS:
+            key = Activity(key.activity)
+        if key not in self._parts:
+            part = Spent(key.activity, 0, key.where, key.detail, key.location, key.is_before_line)
+            self._parts[key] = part
+            self.spent.parts.append(part)
+        return self._parts[key]
 
     def _add_to_chart(self, activity: str, start: float, end: float) -> None:
         while end >= _MAX_SLICES * self.spent.slice_seconds:
@@ -341,7 +481,7 @@ def _activity_of_part(part: Spent) -> Activity:
     return Activity(part.activity, part.where, part.detail, part.location, part.is_before_line)
 
 
-def _shape_of(step: Step) -> tuple[int, int, int]:
+def _shape_of(step: Step) -> tuple[int, int, int, int]:
     """Return the fields of a step's `_StepShape`. This runs for every step, and a plain tuple is quicker to make."""
     untimed_ns = step.end_ns - step.began_ns
     if step.spans:
@@ -349,8 +489,8 @@ def _shape_of(step: Step) -> tuple[int, int, int]:
             untimed_ns -= sum(end_ns - start_ns for start_ns, end_ns in spans)
         untimed_ns = max(untimed_ns, 0)
     if step.passes is None:
-        return untimed_ns, 0, 0
-    return untimed_ns, step.passes.count, step.passes.without_gradients
+        return untimed_ns, 0, 0, step.backward_passes
+    return untimed_ns, step.passes.count, step.passes.without_gradients, step.backward_passes
 
 
 def _length_outside(span: Span, others: list[Span]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from profiler.analysis.causes import COLUMNS, on_path
-from profiler.analysis.findings.engine import find_answer
+from profiler.analysis.findings.engine import Answer, find_answer
 from profiler.analysis.findings.problem import Evidence
 from profiler.analysis.findings.wording import Wording
 from profiler.analysis.memory_notes import memory_notes
@@ -16,8 +16,9 @@ from profiler.analysis.model.from_traces import model_of_capture
 from profiler.analysis.model.graph import Graph
 from profiler.analysis.model.matching import Matching, has_unnamed_groups
 from profiler.analysis.model.step_model import StepModel
+from profiler.analysis.pace import RunPace, Weight, weigh
 from profiler.analysis.rank_summary import RankSummary
-from profiler.analysis.summary import CaptureSummary, Unreadable
+from profiler.analysis.summary import CaptureSummary, PathPart, Unreadable
 from profiler.analysis.verdict import StepKind, Verdict
 from profiler.common.ranks import parse_ranks
 from profiler.common.units import counted, ranks_label
@@ -38,30 +39,62 @@ def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unre
 
     model, matching = model_of_capture(ranks)
     capture.ranks = [rank.trace for rank in model.ranks if rank.trace]
+    answer = _give_answer(capture, model, weight=None)
+    capture.warnings += [straggler.may_be_chance() for straggler in answer.doubted]
+    capture.warnings += _warnings_on_model(ranks, model, matching)
+    capture.memory_notes = memory_notes(capture.ranks)
+    return capture
+
+
+def weigh_by_run(capture: CaptureSummary, pace: RunPace | None) -> None:
+    """Give the capture its answer anew, for the mean step of the monitored run in which it was taken."""
+    if pace is None or not capture.critical_path or Wording.of_capture(capture.ranks).unit in ("block", "trace"):
+        return
+    model, _ = model_of_capture(capture.ranks)
+    if model.step_us:
+        recorded_us = {step.step: step.duration_us for step in capture.ranks[0].steps}
+        _give_answer(capture, model, weigh(pace, model.step_us, recorded_us))
+
+
+def _give_answer(capture: CaptureSummary, model: StepModel, weight: Weight | None) -> Answer:
+    """Fill in the capture's times, findings and verdict."""
     wording = Wording.of_capture(capture.ranks)
-    answer = find_answer(Evidence(model=model, traces=capture.ranks), wording)
+    evidence = Evidence(model=model, traces=capture.ranks)
     path_times = time_on_path(model.graph)
     capture.step_us = round(model.graph.step_us, 3)
     capture.unrecorded_step_us = round(model.step_us, 3) if model.is_unrecorded else None
-    capture.best_step_us = round(answer.best_step_us, 3)
     capture.critical_path = path_parts(model, path_times)
+    if weight:
+        evidence.step_us = weight.step_us
+        evidence.weight = weight.factor
+        capture.unrecorded_step_us = round(weight.step_us, 3)
+        _weigh_path(capture.critical_path, weight)
+    answer = find_answer(evidence, wording)
+    capture.best_step_us = round(answer.best_step_us, 3)
     capture.findings = answer.findings
-    capture.warnings += [straggler.may_be_chance() for straggler in answer.doubted]
-    capture.warnings += _warnings_on_model(ranks, model, matching)
 
     leading_index = int(path_times.sum(1).argmax())
     leading_rank = capture.ranks[leading_index]
     capture.lines = leading_rank.lines.lines
     capture.functions = leading_rank.lines.functions
     capture.samples = leading_rank.lines.samples
-    capture.mfu = _mfu(leading_rank, model.step_us)
+    step_us = weight.step_us if weight else model.step_us
+    capture.mfu = _mfu(leading_rank, step_us)
     kinds = _kinds_of_step(model.graph, leading_rank, leading_index)
-    verdict = Verdict(capture, answer.problems, model, leading_rank, kinds, wording)
+    verdict = Verdict(capture, answer.problems, model, leading_rank, kinds, wording, weight)
     capture.verdict = verdict.text()
     capture.not_checked = verdict.not_checked()
     capture.notes = verdict.notes()
-    capture.memory_notes = memory_notes(capture.ranks)
-    return capture
+    return answer
+
+
+def _weigh_path(parts: list[PathPart], weight: Weight) -> None:
+    """Make the parts' unrecorded times add up to the run's mean step."""
+    for part in parts:
+        time_us = part.time_us if part.unrecorded_us is None else part.unrecorded_us
+        part.unrecorded_us = round(time_us * weight.factor, 3)
+    if uncaptured_us := round(weight.uncaptured_us, 3):
+        parts.append(PathPart("uncaptured", time_us=0.0, ranks=[], unrecorded_us=uncaptured_us))
 
 
 def set_memory_limit(capture: CaptureSummary, limit: int) -> None:

@@ -21,12 +21,15 @@ from profiler.analysis.findings.wording import (
 )
 from profiler.analysis.memory_notes import memory_not_checked
 from profiler.analysis.model.step_model import StepModel, loader_kind
+from profiler.analysis.pace import Weight
 from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.common.units import counted, duration, flop_rate, ranks_label
 
 _NOTICEABLE_OVERHEAD = 0.05
 """From this share on, a difference between the recorded and the unrecorded step is worth a remark."""
+_UNLIKE_STEPS = 1.5
+"""Captured steps that differ from the run's by this factor may have done other work."""
 _MOST = 0.5
 """A cause with a larger share is "most" of the step."""
 _MIN_LISTED_SHARE = 0.1
@@ -71,11 +74,13 @@ class Verdict:
     """The one that has most of the critical path."""
     kinds: list[StepKind]
     wording: Wording
+    weight: Weight | None
+    """None unless the step time is that of a monitored run."""
 
     def text(self) -> str:
         """Return the answer's first lines."""
         if self.capture.critical_path:
-            text = sentences(self._step_time(), self._best_step(), *self._what_bounds_it())
+            text = sentences(self._step_time(), self._best_step(), self._uncaptured_work(), *self._what_bounds_it())
         else:
             text = f"The {self.wording.unit} has no length, so nothing can be told."
         # Prefill and decoding differ too much for one mean, so each is told by itself.
@@ -111,8 +116,13 @@ class Verdict:
         """Return what this capture cannot show. Each line completes "Not checked: ..."."""
         capture = self.capture
         first = capture.ranks[0]
-        shares = dict(capture.shares_by_cause)
+        shares = dict(self._captured_shares)
         lines = []
+        if self.weight and self.weight.factor * _UNLIKE_STEPS <= 1:
+            lines.append(
+                f"whether the run's other steps do the same work. The captured ones took {1 / self.weight.factor:.1f} "
+                "times as long, so the findings' times and gains are scaled down."
+            )
         if shares.get("compute", 0) > _MOST:
             lines += self._computation_not_checked()
         if self._may_outrun_workers():
@@ -123,11 +133,22 @@ class Verdict:
             lines.append("the rest of the step, which was not recorded.")
         if self.wording.unit == "step" and first.measured_steps == 1:
             lines.append("whether other steps are like this one. Capture five or more.")
-        if capture.unrecorded_step_us is None and shares.get("small_ops", 0) >= thresholds.MIN_COMMON_SHARE:
+        if not (self.model.is_unrecorded or self.weight) and shares.get("small_ops", 0) >= thresholds.MIN_COMMON_SHARE:
             lines.append(
                 "how much recording slowed the CPU. Times and gains are for the recorded job, and may be too high."
             )
         return lines
+
+    @property
+    def _uncaptured_share(self) -> float:
+        return self.weight.uncaptured_us / self.weight.step_us if self.weight else 0.0
+
+    @property
+    def _captured_shares(self) -> list[tuple[str, float]]:
+        """Each cause's share of the captured steps, largest first."""
+        shares = [(cause, share) for cause, share in self.capture.shares_by_cause if cause != "uncaptured"]
+        total = max(1 - self._uncaptured_share, thresholds.TINY)
+        return [(cause, share / total) for cause, share in shares]
 
     @property
     def _fixes(self) -> list[Problem]:
@@ -141,15 +162,22 @@ class Verdict:
     @property
     def _looks_inside_computation(self) -> bool:
         """Whether the first lines describe the computation, as they do where it is largest and nothing was found."""
-        shares = self.capture.shares_by_cause
+        shares = self._captured_shares
         return bool(shares) and shares[0][0] == "compute" and not self._has_time_problems
 
     def _step_time(self) -> str:
         subject = "A step" if self.wording.unit == "step" else f"The {self.wording.unit}"
         step_us = self.capture.reported_step_us
+        if self.weight:
+            return f"A step takes {duration(step_us)}, on average over the run."
         if self.capture.step_us - step_us > _NOTICEABLE_OVERHEAD * step_us:
             return f"{subject} takes {duration(step_us)} ({duration(self.capture.step_us)} while recording)."
         return f"{subject} takes {duration(step_us)}."
+
+    def _uncaptured_work(self) -> str:
+        if self._uncaptured_share < _MIN_LISTED_SHARE:
+            return ""
+        return f"The captured steps stand for only {1 - self._uncaptured_share:.0%} of it."
 
     def _best_step(self) -> str:
         if not self._fixes:
@@ -170,21 +198,27 @@ class Verdict:
         if isinstance(first_fix, Imbalance):
             return ["The ranks wait for each other in turn."]
 
-        cause, share = self.capture.shares_by_cause[0]
+        cause, share = self._captured_shares[0]
+        whole = "it"
+        largest_part = "Its largest part"
+        if self._uncaptured_share >= _MIN_LISTED_SHARE:
+            whole = "their time"
+            largest_part = "Their largest part"
         if cause == "unknown":
-            return [f"What {share:.0%} of it goes to cannot be told."]
+            return [f"What {share:.0%} of {whole} goes to cannot be told."]
         if cause == "python" and all(rank.waits_for_requests for rank in self.capture.ranks):
             return [f"{share:.0%} of that is waiting for a request or other input. Capture a server under load."]
         if cause == "communication" and self.model.may_be_waiting:
-            return [f"{share:.0%} of it is communication, and whether that is transfer or waiting cannot be told."]
+            doubt = "whether that is transfer or waiting cannot be told"
+            return [f"{share:.0%} of {whole} is communication, and {doubt}."]
         if first_fix:
             return []
 
-        subject = "Most of it" if share > _MOST else "Its largest part"
+        subject = f"Most of {whole}" if share > _MOST else largest_part
         largest = f"{subject} is {CAUSE_NAMES[cause]} ({share:.0%})."
         if self._has_time_problems:
             return [largest, "What the fixes below would take off a step is not known."]
-        min_gain_us = self.model.least_us(thresholds.MIN_GAIN, spread_us=0)
+        min_gain_us = self.model.least_us(thresholds.MIN_GAIN, spread_us=0) * (self.weight.factor if self.weight else 1)
         lines = [largest, f"No fix was found for it that would save {roughly(min_gain_us)} or more."]
         if self._looks_inside_computation:
             lines += [self._nearness_to_limit(), self._largest_kernels()]

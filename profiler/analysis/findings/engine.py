@@ -13,6 +13,7 @@ from profiler.analysis.findings import (
     compiling,
     computation,
     copies_and_syncs,
+    cycle,
     data_loading,
     hangs,
     imbalance,
@@ -70,6 +71,7 @@ FAILURE_DETECTORS: tuple[Callable[[Evidence], Iterable[Problem]], ...] = (
 OTHER_DETECTORS: tuple[Callable[[Evidence], Iterable[Problem]], ...] = (
     stalls.find_slowdowns,
     stalls.find_stalls,
+    cycle.find_work_between_steps,
     stalls.find_recompiles,
     requests.find_slower_requests,
     requests.find_slow_requests,
@@ -105,7 +107,11 @@ def find_answer(evidence: Evidence, wording: Wording) -> Answer:
     for detector in OTHER_DETECTORS:
         slow_problems += detector(evidence)
     slow_problems = compiling.without_repeats(slow_problems)
-    slow_problems.sort(key=lambda problem: -round(problem.gain.likely_us))
+    slow_problems.sort(key=lambda problem: -round(problem.urgency_us))
+    step_us = evidence.step_us or (model.step_us if model else 0.0)
+    if step_us:
+        _weigh(slow_problems, evidence, step_us)
+    saved_us = evidence.weight * (model.step_us - step_with(model, advice.fixes)) if model else 0.0
 
     problems = [problem for detector in FAILURE_DETECTORS for problem in detector(evidence)]
     problems += slow_problems
@@ -114,7 +120,7 @@ def find_answer(evidence: Evidence, wording: Wording) -> Answer:
     return Answer(
         problems=problems,
         findings=[_finding_of(problem, evidence, wording) for problem in problems],
-        best_step_us=step_with(model, advice.fixes) if model else 0.0,
+        best_step_us=max(step_us - saved_us, 0.0),
         doubted=advice.doubted,
     )
 
@@ -133,6 +139,15 @@ def choose_fixes(model: StepModel) -> Advice:
         # Stages that are late in turn also wait for each other, which would pass for a bubble.
         candidates += imbalance.find_bubble(model)
     return Advice(keep_worthwhile(model, candidates), doubted)
+
+
+def _weigh(problems: list[Problem], evidence: Evidence, step_us: float) -> None:
+    """Make the problems' figures refer to the answer's step, which no gain may exceed. A run's shares do already."""
+    # A late rank is listed before each problem that explains it.
+    for problem in {id(problem): problem for problem in problems}.values():
+        problem.weigh(evidence.weight, step_us)
+        if evidence.model and evidence.traces:
+            problem.share *= min(evidence.weight * evidence.model.step_us / step_us, 1)
 
 
 def _problems_of(fixes: list[Candidate]) -> list[Problem]:

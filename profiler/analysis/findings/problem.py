@@ -36,6 +36,10 @@ class Evidence:
     wall_clock: WallClock | None = None
     captures: list[CaptureSummary] = field(default_factory=list)
     """Those that were taken during the monitored run, oldest first."""
+    step_us: float | None = None
+    """The step time of the answer, where that is the monitor's and not the model's."""
+    weight: float = 1.0
+    """This turns a time in a capture's steps into one in the answer's step."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,16 @@ class Gain:
     """What the fix saves once all others are made. It is more where another problem hides this one."""
     is_additional: bool = False
     """An earlier fix saves some of the same time, which is left out here."""
+
+    def weighed(self, factor: float, step_us: float) -> "Gain":
+        """Return the gain times that factor, but no more than the step."""
+        return Gain(
+            likely_us=min(self.likely_us * factor, step_us),
+            low_us=min(self.low_us * factor, step_us),
+            high_us=min(self.high_us * factor, step_us),
+            with_others_us=min(self.with_others_us * factor, step_us),
+            is_additional=self.is_additional,
+        )
 
 
 class Description(NamedTuple):
@@ -78,6 +92,19 @@ class Problem:
     """`prefill` or `decode`, if nearly all of it lies there."""
 
     can_cost_more_than_its_time: ClassVar[bool] = False
+
+    @property
+    def urgency_us(self) -> float:
+        """The answer lists the problems by this, largest first."""
+        return self.gain.likely_us
+
+    def weigh(self, factor: float, step_us: float) -> None:
+        """Turn the problem's time and gains into those for the answer's step."""
+        self.time_us = min(self.time_us * factor, step_us)
+        self.gain = self.gain.weighed(factor, step_us)
+        if self.alternative:
+            fix, gain = self.alternative
+            self.alternative = (fix, gain.weighed(factor, step_us))
 
     def describe(self, wording: Wording) -> Description:
         """Say what is slow and where, and give the evidence."""

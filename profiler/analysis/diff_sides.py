@@ -58,7 +58,8 @@ class Side:
 def side_of_capture(capture: CaptureSummary) -> Side:
     causes: defaultdict[str, float] = defaultdict(float)
     for part in capture.critical_path:
-        causes[part.cause] += part.time_us
+        if part.cause != "uncaptured":
+            causes[part.cause] += part.time_us
     steps = _mean_steps(capture)
     starved_shares = [rank.starved_share or 0 for rank in capture.ranks if rank.run]
     unreadable_ranks = [trace.rank for trace in capture.unreadable if trace.rank is not None]

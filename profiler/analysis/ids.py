@@ -6,6 +6,7 @@ from profiler.records.memory import Holder
 
 FindingId = Literal[
     "allocator",
+    "between_steps",
     "bubble",
     "communication",
     "contention",
@@ -110,6 +111,7 @@ FixId = Literal[
     "run_less_often",
     "save_in_background",
     "shorten_lock",
+    "speed_up_between_steps",
     "speed_up_python",
     "start_together",
     "sync_less_often",

@@ -12,6 +12,7 @@ from profiler.analysis.findings.requests import summarise_requests
 from profiler.analysis.findings.wording import Wording, agreeing, sentences
 from profiler.analysis.lines import lines_of
 from profiler.analysis.model.from_journals import Waits, model_of_latest_steps, model_of_mean_step, work_out_waits
+from profiler.analysis.pace import pace_of_run
 from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_run
 from profiler.analysis.summary import CaptureSummary, MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.common.units import duration, ranks_label, utc_time
@@ -35,9 +36,8 @@ def summarise_run(
     blamed_steps = {slow.step for record in records for slow in record.slow_steps if _is_own_work(slow)}
     records = sorted(records, key=lambda record: record.rank)
     run.ranks = [_summarise_rank(record, states[record.rank], blamed_steps) for record in records]
-    mean_step_us = _mean_step_us(records[0])
-    if captures and captures[-1].mfu and mean_step_us:
-        run.mfu = round(captures[-1].mfu * captures[-1].reported_step_us / mean_step_us, 4)
+    if captures and captures[-1].mfu and run.step_us:
+        run.mfu = round(captures[-1].mfu * captures[-1].reported_step_us / run.step_us, 4)
     return run
 
 
@@ -59,6 +59,7 @@ def judge_run(
         missing_ranks=sorted(set(range(world_size)) - {record.rank for record in records}),
         wall_clock=wall_clock,
         requests=summarise_requests(records),
+        step_us=_step_us(records, captures),
     )
     waits = _compare_ranks(records, run.warnings)
     wording = Wording(
@@ -71,6 +72,7 @@ def judge_run(
         alive_ranks={rank for rank, state in states.items() if state in ALIVE},
         wall_clock=wall_clock,
         captures=list(captures),
+        step_us=run.step_us,
     )
     answer = find_answer(evidence, wording)
     problems = answer.problems
@@ -91,7 +93,7 @@ def judge_run(
         run.headline = _headline_of_failure(failed, problems, wording)
     else:
         run.headline = _headline_of_state(run, states, wording)
-    run.verdict = _verdict(run, _mean_step_us(records[0]), wording)
+    run.verdict = _verdict(run, run.step_us, wording)
     return run
 
 
@@ -204,8 +206,13 @@ def _verdict(run: MonitoredRun, mean_step_us: float | None, wording: Wording) ->
     )
 
 
-def _mean_step_us(record: MonitorRecord) -> float | None:
-    steps = record.timers.get("step")
+def _step_us(records: list[MonitorRecord], captures: Sequence[CaptureSummary]) -> float | None:
+    """Return the answer's one step time. A capture has it where the monitor has timed too few steps."""
+    if pace := pace_of_run(records):
+        return round(pace.step_us, 3)
+    if captures and captures[-1].critical_path and Wording.of_capture(captures[-1].ranks).unit == "step":
+        return captures[-1].reported_step_us
+    steps = records[0].timers.get("step")
     return steps.total / steps.count if steps and steps.count else None
 
 

@@ -141,9 +141,10 @@ def with_causes(findings: list[Finding]) -> list[tuple[Finding, Finding | None]]
 class PathPart(Struct):
     """The time that one cause has on the critical path, which is the chain of work that sets the step's length."""
 
-    cause: Cause
+    cause: Cause | Literal["uncaptured"]
     """One of `compute`, `small_ops`, `python`, `startup`, `allocator`, `data_loading`, `copies`, `host_sync`,
-    `gc_pause`, `recompile`, `communication` and `unknown`. The finer causes in causes.py do not occur here."""
+    `gc_pause`, `recompile`, `communication` and `unknown`. The finer causes in causes.py do not occur here.
+    `uncaptured` is the part of a monitored run's mean step that the captured steps do not have, such as rollouts."""
     time_us: float
     """Its part of the capture's `step_us`."""
     ranks: list[int]
@@ -179,7 +180,8 @@ class CaptureSummary(Struct, kw_only=True):
     step_us: float = 0.0
     """The mean step of the slowest rank as it was recorded, until its work on the GPU ends."""
     unrecorded_step_us: float | None = None
-    """The same without what recording added. Where it is known, shares, gains and `best_step_us` refer to it."""
+    """The step without recording. Beside the monitor's record, it is the run's `step_us`. Where it is known, shares,
+    gains and `best_step_us` refer to it."""
     best_step_us: float | None = None
     """The step with all of the advised fixes."""
     mfu: float | None = None
@@ -256,6 +258,8 @@ class WallClock(Struct, kw_only=True):
     began_at: float = 0.0
     slices: list[dict[str, float]] = []
     """The job's time cut into slices of equal length, each with its seconds by activity."""
+    has_trained: bool = False
+    """An attempt has run a backward pass. Otherwise `training` is the time in steps that train nothing."""
 
     def seconds_in(self, *activities: JobActivity) -> float:
         return sum(part.seconds for part in self.parts if part.activity in activities)
@@ -387,6 +391,8 @@ class MonitoredRun(Struct, kw_only=True):
     samples: int = 0
     requests: RequestLatency | None = None
     """None unless the job is a server."""
+    step_us: float | None = None
+    """The mean step, with its share of rollouts, validation and checkpoints. No gain is larger."""
 
 
 class Summary(Struct, kw_only=True):

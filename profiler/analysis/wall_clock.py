@@ -114,6 +114,7 @@ def _add_attempt(clock: WallClock, attempt: AttemptTimes, following: AttemptTime
         clock.parts.append(replace(part, seconds=kept_seconds * scale))
     clock.parts.append(Spent("lost", lost_seconds * scale))
     clock.checkpoints += spent.checkpoints
+    clock.has_trained |= spent.has_trained
     clock.attempts.append(
         Attempt(
             run=attempt.run,

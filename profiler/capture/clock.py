@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from threading import get_ident
 from time import monotonic_ns
-from typing import Any
 
 from profiler.records.journal import STEP, STEP_BEGAN, THREAD, TIMER, WriteEntry
 
@@ -17,7 +16,7 @@ _WORDS_WRITTEN_BY_STEP = max(STEP, STEP_BEGAN, THREAD) + 1
 class StepClock:
     """The current step, and the way into the journal. A profiler shares one with its session."""
 
-    __slots__ = ("is_recording", "number_of", "on_model_call", "on_step", "slots", "step", "wake", "write")
+    __slots__ = ("is_recording", "number_of", "on_model_input", "on_step", "slots", "step", "wake", "write")
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
@@ -35,8 +34,8 @@ class StepClock:
         """With the monitor on, this returns the journal's number for a timer's name."""
         self.on_step: Callable[[int, int], None] | None = None
         """While the job may be a server, the monitor has this told of each step that ends, and of its thread."""
-        self.on_model_call: Callable[[Any], None] | None = None
-        """The same for each observed call of the model."""
+        self.on_model_input: Callable[[int], None] | None = None
+        """The same for each observed call of the model, which gives it the size of its first tensor."""
         self.slots: memoryview | list[int] = [0] * _WORDS_WRITTEN_BY_STEP
         """With a watcher, these are the journal's slots, in which step() tells it the step."""
 

@@ -161,6 +161,28 @@ class Stall(Struct):
     location: Location | None = None
 
 
+class Cycle(Struct, kw_only=True):
+    """The work between bursts of steps that runs the model and is not known to be evaluation, such as rollouts."""
+
+    count: _Count = 0
+    """The steps that have such work."""
+    total_us: float = 0.0
+    passes: _Count = 0
+    """The forward passes or batches in all of it."""
+    steps: list[int] = []
+    """The numbers of the latest ones."""
+    captured_steps: list[int] = []
+    """Those that a capture may hold."""
+    function: str | None = None
+    """The function that the loop calls for it, such as `ppo.py in collect`. None if the loop itself does the work."""
+    where: str | None = None
+    """Its costliest line."""
+    location: Location | None = None
+    line_share: float | None = None
+    """That line's share of the work. None where the line only calls the library that runs the loop."""
+    samples: _Count = 0
+
+
 class Slowdown(Struct):
     """A lasting rise in the length of steps."""
 
@@ -402,6 +424,11 @@ class MonitorRecord(Struct, kw_only=True):
     """None unless the rank is a server."""
     stack_times: StackTimes | None = None
     """The time in each stack over the whole run, for its costliest lines."""
+    cycle: Cycle | None = None
+    interlude_us: float = 0.0
+    """The time of all steps in validation, checkpoints, the first batches of epochs and the work of `cycle`."""
+    counted_interlude_us: float = 0.0
+    """The part of that which is in the timer `step`."""
 
 
 _DECODER = msgspec.json.Decoder(MonitorRecord)

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from profiler.analysis.diff import diff_captures
 from profiler.analysis.diff_sides import step_spans
-from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, part_text, wall_clock_headline
+from profiler.analysis.findings.whole_job import activity_names, part_text, wall_clock_headline
 from profiler.analysis.findings.wording import between, roughly
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
@@ -165,7 +165,7 @@ def _wall_clock_overview(clock: WallClock) -> JsonObject:
     for part in clock.parts:
         text = part_text(part) if part.where or part.detail else None
         parts.append(asdict(part) | {"text": text})
-    return asdict(clock) | {"parts": parts, "headline": wall_clock_headline(clock), "names": ACTIVITY_NAMES}
+    return asdict(clock) | {"parts": parts, "headline": wall_clock_headline(clock), "names": activity_names(clock)}
 
 
 def _finding_items(findings: list[Finding]) -> list[JsonObject]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, part_text, wall_clock_headline
+from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, activity_names, part_text, wall_clock_headline
 from profiler.analysis.findings.wording import CAUSE_NAMES, shortened
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
 from profiler.analysis.summary import (
@@ -223,7 +223,7 @@ def _bar(shares: dict[JobActivity, float]) -> Text:
 
 def _activity_line(clock: WallClock, activity: JobActivity, share: float) -> str:
     mark, _ = _BAR_MARKS[activity]
-    line = f"{mark} {share:4.0%} {seconds_text(share * clock.total_seconds):>9}  {ACTIVITY_NAMES[activity]}"
+    line = f"{mark} {share:4.0%} {seconds_text(share * clock.total_seconds):>9}  {activity_names(clock)[activity]}"
     largest = next(part for part in clock.parts if part.activity == activity)
     if activity == "compile" and largest.where:
         return f"{line}, most of all at {largest.where}"

@@ -66,6 +66,9 @@ class SampleLog:
         self._files = FileNames(namesakes)
         self._named_stacks.clear()
 
+    def name_line(self, location: Location) -> str:
+        return self._files.name_line(location)
+
     def add(self, sample: StackSample) -> NamedStack | None:
         """Keep a sample and return its stack, or None if the thread has ended.
 

@@ -19,7 +19,7 @@ from profiler.records.compile_history import CompiledFunction
 from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, MonitorRecord, Slowdown, Stall
 from profiler.storage.layout import CAPTURE_NAME
 
-_MIN_STALL_US = 200_000
+MIN_STALL_US = 200_000
 """Over the whole run. Less is lost to the scheduler in any run."""
 _MAX_STALL_OVER_INTERLUDE = 1.25
 """Slow steps that take up to this many times as long as the checkpoints in them are those checkpoints."""
@@ -160,13 +160,13 @@ def _slow_steps_by_place(records: list[MonitorRecord]) -> Iterator[Stalls]:
             worst.extra_us,
             FREEZE_GC if is_gc else RUN_LESS_OFTEN,
             id="stall",
-            ranks=_affected({other.rank: stall.extra_us for other, stall in of_ranks}),
+            ranks=affected_ranks({other.rank: stall.extra_us for other, stall in of_ranks}),
             place=Place.of_line(worst.where, worst.location, worst.stack),
             cause="gc_pause" if is_gc else None,
             count=max(worst.count, 1),
             steps=worst.steps,
         )
-        if stalls.share >= thresholds.MIN_GAIN and stalls.total_us >= _MIN_STALL_US:
+        if stalls.share >= thresholds.MIN_GAIN and stalls.total_us >= MIN_STALL_US:
             yield stalls
 
 
@@ -183,14 +183,14 @@ def _interludes(records: list[MonitorRecord]) -> Iterator[Interludes]:
             worst.timers[name].total,
             fix_for("interlude", name),
             id="data_loading" if is_first_batch else "stall",
-            ranks=_affected({record.rank: record.timers[name].total for record in timed}),
+            ranks=affected_ranks({record.rank: record.timers[name].total for record in timed}),
             place=_place_of_interlude(worst, name),
             cause=name,
             count=worst.timers[name].count,
             steps=worst.interlude_steps.get(name, []),
             restarts_workers=bool(is_first_batch and worst.spent and worst.spent.restarts_workers),
         )
-        if interludes.share >= thresholds.MIN_COMMON_SHARE and interludes.total_us >= _MIN_STALL_US:
+        if interludes.share >= thresholds.MIN_COMMON_SHARE and interludes.total_us >= MIN_STALL_US:
             yield interludes
 
 
@@ -226,7 +226,7 @@ def find_recompiles(evidence: Evidence) -> Iterator[Problem]:
         times_us[worst.rank],
         compiling.fix_for_recompiles(worst.compiled),
         id="recompile",
-        ranks=_affected(times_us),
+        ranks=affected_ranks(times_us),
         place=place,
         cause="recompile",
         count=function.recompiles,
@@ -294,7 +294,7 @@ def _gain(time_us: float, fix: Fix) -> Gain:
     return Gain(likely_us=likely_us, low_us=low_us, high_us=high_us, with_others_us=likely_us)
 
 
-def _affected(times_us: dict[int, float]) -> list[int]:
+def affected_ranks(times_us: dict[int, float]) -> list[int]:
     """Return the ranks that have nearly as much of the time as the worst."""
     min_us = thresholds.AFFECTED_SHARE * max(times_us.values())
     return [rank for rank, time_us in times_us.items() if time_us >= min_us]

@@ -200,10 +200,15 @@ def _find_lost_work(clock: WallClock) -> LostWork | None:
     return problem
 
 
+def activity_names(clock: WallClock) -> dict[JobActivity, str]:
+    """Return the names for this job. One that trains nothing has no steps to keep or to lose."""
+    return ACTIVITY_NAMES if clock.has_trained else ACTIVITY_NAMES | {"training": "steps"}
+
+
 def wall_clock_headline(clock: WallClock) -> str:
     kept = clock.seconds_in("training") / (clock.total_seconds or 1)
     total = f"{seconds_text(clock.total_seconds)}{_over_attempts(len(clock.attempts))}"
-    return f"Of the job's {total}, {kept:.0%} went to steps that were kept."
+    return f"Of the job's {total}, {kept:.0%} went to {activity_names(clock)['training']}."
 
 
 def part_text(part: Spent) -> str:

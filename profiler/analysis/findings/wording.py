@@ -20,6 +20,7 @@ CAUSE_NAMES = {
     "startup": "one-off start-up",
     "allocator": "the memory allocator",
     "unknown": "unknown",
+    "uncaptured": "work outside the captured steps",
     "unfused": "operators that are not fused",
     "slow_matmul": "slow matmuls",
     "host_compute": "computation on the CPU",

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from profiler.analysis.combine import weigh_by_run
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
 from profiler.analysis.monitored_run import summarise_run
+from profiler.analysis.pace import pace_of_run
 from profiler.analysis.states import ALIVE, State, state_of_rank, state_of_run
 from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
 from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, times_of_attempt
@@ -185,6 +187,8 @@ def monitored_runs(
     runs = {}
     for name, records in records_by_run.items():
         own_captures = [capture for capture in captures if capture.ranks and capture.ranks[0].run == name]
+        for capture in own_captures:
+            weigh_by_run(capture, pace_of_run(records))
         runs[name] = summarise_run(name, records, states_by_run[name], wall_clocks.get(name), own_captures)
     for earlier, later in pairwise(jobs):
         if may_be_resumed(earlier[-1], later[0]):

@@ -71,10 +71,13 @@ def explore(capture: CaptureSummary) -> Exploration:
     affordable_replays = _MAX_POINTS_REPLAYED // len(model.graph.at)
     affordable_fixes = max(affordable_replays.bit_length() - 1, _MIN_SELECTABLE_FIXES)
     fixes = advice.fixes[: min(affordable_fixes, _MAX_SELECTABLE_FIXES)]
+    # Beside a monitor's record, the answer's step is the run's, and the captured steps stand for a part of it.
+    uncaptured_us = sum(part.unrecorded_us or 0 for part in capture.critical_path if part.cause == "uncaptured")
+    factor = (capture.reported_step_us - uncaptured_us) / (model.step_us or 1)
     steps_us = []
     for selection in range(1 << len(fixes)):
         selected = [fix for bit, fix in enumerate(fixes) if selection >> bit & 1]
-        steps_us.append(round(step_with(model, selected), 3))
+        steps_us.append(round(uncaptured_us + factor * step_with(model, selected), 3))
     is_matched = bool(model.graph.links) and not model.may_be_waiting
     return Exploration(steps_us, _stretches_on_path(model), who_holds_back(capture, is_matched, bool(advice.doubted)))
 

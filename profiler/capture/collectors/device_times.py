@@ -26,7 +26,7 @@ from profiler.capture.private.torch_state import (
     plain_tensors,
 )
 from profiler.common.logs import log
-from profiler.records.journal import LOADER, STEP_BEGINS, THREAD, TIMER, WriteEntry
+from profiler.records.journal import LOADER, MODEL_INPUT, STEP_BEGINS, THREAD, TIMER, WriteEntry
 from profiler.records.journal_notes import DeviceIdentity, DeviceMemory, Note, OptimizerSize
 
 # How often the device's memory is noted.
@@ -153,7 +153,7 @@ class DeviceTimes:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _write_when_reached(self, kind: int, name: int, step: int, thread: int, now_ns: int, value: int) -> None:
-        if kind == TIMER:
+        if kind in (TIMER, MODEL_INPUT):
             self._write_to_journal(kind, name, step, thread, now_ns, value)
             return
         is_step = kind == STEP_BEGINS

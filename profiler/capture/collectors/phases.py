@@ -5,6 +5,7 @@ This serves the monitor. The observers run in every step of the job, so they do 
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from threading import get_ident
 from time import monotonic_ns
 
@@ -34,6 +35,10 @@ def mark_phase(clock: StepClock, kind: int, phase: int) -> None:
         write(kind, phase, clock.step, get_ident(), monotonic_ns(), 0)
 
 
+# Of a dictionary that a model is given, this many values are searched for a tensor.
+_MAX_INPUTS_SEARCHED = 8
+
+
 def time_phases(clock: StepClock) -> Undo:
     """Time every phase but the forward pass, which needs the model. Also time epochs' starts, saves and collections."""
     undo = contextlib.ExitStack()
@@ -50,11 +55,18 @@ def time_phases(clock: StepClock) -> Undo:
 
 
 def time_forward(model: torch.nn.Module, clock: StepClock) -> Undo:
-    """Time the model's forward passes, and mark those that run without gradients."""
+    """Time the model's forward passes, mark those that run without gradients, and note when their input changes."""
+    latest_input = None
 
     def time_call(call: Call) -> Iterator[None]:
-        if on_model_call := clock.on_model_call:
-            on_model_call(call)
+        nonlocal latest_input
+        model_input = _describe_input(call)
+        flags, elements = model_input
+        if on_model_input := clock.on_model_input:
+            on_model_input(elements)
+        if model_input != latest_input and (write := clock.write):
+            latest_input = model_input
+            write(journal.MODEL_INPUT, flags, clock.step, get_ident(), monotonic_ns(), elements)
         mark_phase(clock, PHASE_BEGINS, FORWARD)
         if not torch.is_grad_enabled():
             mark_phase(clock, TIMER, NO_GRAD)
@@ -76,6 +88,21 @@ def require_model(model: object, optimizer: object) -> None:
         raise ProfilerError(
             "attach(model, optimizer) takes a torch.nn.Module and, if you have one, a torch.optim.Optimizer."
         )
+
+
+def _describe_input(call: Call) -> tuple[int, int]:
+    """Return the flags and the size for a MODEL_INPUT entry. They tell a validation from a rollout."""
+    flags = journal.WITH_GRADIENTS if torch.is_grad_enabled() else 0
+    if vars(call.args[0]).get("training") is False:
+        flags |= journal.IN_EVAL_MODE
+    arguments = [*call.args[1:], *call.kwargs.values()]
+    if arguments and type(arguments[0]) is dict:
+        arguments = list(islice(arguments[0].values(), _MAX_INPUTS_SEARCHED))
+    for argument in arguments:
+        # A subclass, or a mode of torch's, would see that we ask.
+        if type(argument) is torch.Tensor and not torch.overrides.has_torch_function_unary(argument):
+            return flags, argument.numel()
+    return flags, 0
 
 
 def _phase_observer(clock: StepClock, phase: int) -> Observer:

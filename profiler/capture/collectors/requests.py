@@ -8,14 +8,11 @@ entries.
 import contextlib
 import contextvars
 import functools
-import itertools
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic_ns
-
-import torch
 
 from profiler.capture.clock import StepClock
 from profiler.capture.guard import Guard
@@ -27,8 +24,6 @@ from profiler.records.journal import REQUEST_ENDS, REQUEST_INPUT, WriteEntry
 from profiler.records.monitor_record import REQUEST_SCOPES, RequestScope
 
 _ACTIVITY = "Timing requests"
-# Only this many of the model's arguments are looked at for the size of its input.
-_MAX_ARGUMENTS = 8
 
 
 @dataclass(slots=True)
@@ -80,12 +75,12 @@ class RequestEdges:
         self._subscriptions = contextlib.ExitStack()
         self._subscriptions.callback(BACKWARD_PASS.observe(_ACTIVITY, lambda _: self.close()))
         clock.on_step = functools.partial(Guard(_ACTIVITY).run, self._note_step)
-        clock.on_model_call = functools.partial(Guard("Measuring the model's input").run, self._note_input)
+        clock.on_model_input = self._note_input
 
     def close(self) -> None:
         self._is_closed = True
         self._clock.on_step = None
-        self._clock.on_model_call = None
+        self._clock.on_model_input = None
         self._subscriptions.close()
 
     def _note_step(self, step: int, thread: int) -> None:
@@ -106,16 +101,8 @@ class RequestEdges:
             handler.last_step = step
             handler.thread = thread
 
-    def _note_input(self, call: Call) -> None:
-        arguments = [*call.args[1:], *call.kwargs.values()]
-        if arguments and type(arguments[0]) is dict:
-            first: Mapping[object, object] = arguments[0]
-            arguments = list(itertools.islice(first.values(), _MAX_ARGUMENTS))
-        for argument in arguments[:_MAX_ARGUMENTS]:
-            # A subclass would run the job's own code.
-            if type(argument) is torch.Tensor:
-                self._state.input_size += argument.numel()
-                return
+    def _note_input(self, size: int) -> None:
+        self._state.input_size += size
 
     def _install_probes(self) -> None:
         """Observe the libraries that the job has imported by now. No thread waits for another that does so."""

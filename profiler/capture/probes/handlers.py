@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from profiler.capture.probes.probe import Call, Probe, Site, _finish_observers
+from profiler.capture.probes.probe import Call, Probe, Site, finish_observers
 
 
 class LibraryProbe(Probe):
@@ -44,7 +44,7 @@ class CoroutineProbe(LibraryProbe):
                     error.__traceback__ = error.__traceback__.tb_next
                 raise
             finally:
-                _finish_observers(suspended)
+                finish_observers(suspended)
 
         return wrapper
 

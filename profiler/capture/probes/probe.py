@@ -166,14 +166,14 @@ def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
         finally:
             if suspended:
                 if dynamo_callback() is None:
-                    _finish_observers(suspended)
+                    finish_observers(suspended)
                 else:
-                    call_outside_graph(_finish_observers, suspended)
+                    call_outside_graph(finish_observers, suspended)
 
     return wrapper
 
 
-def _finish_observers(suspended: _SuspendedObservers) -> None:
+def finish_observers(suspended: _SuspendedObservers) -> None:
     for generator, guard in reversed(suspended):
         try:
             next(generator, None)

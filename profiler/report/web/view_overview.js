@@ -13,6 +13,7 @@ const CAUSES = {
   startup: ["sand", "Start-up"],
   allocator: ["teal", "Allocator"],
   unknown: ["other", "Not shown by the trace"],
+  uncaptured: ["other", "Work outside the captured steps"],
 };
 
 const LARGEST_KERNELS = 5;

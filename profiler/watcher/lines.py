@@ -31,7 +31,7 @@ class RunLines:
 
     def add(self, batch: LineSamples, first_step_end_ns: int | None, has_trained: bool) -> None:
         samples = batch.samples
-        if batch.at + samples.after_ns[-1] <= self._counted_until_ns:
+        if batch.at + max(samples.after_ns, default=0) <= self._counted_until_ns:
             return
         count = len(samples.stack)
         early_count = count

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from profiler.common.packages import WELL_KNOWN, installed_package, package_of_console_script, was_installed_by_user
 from profiler.common.units import printable
 
 COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
@@ -22,9 +23,12 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
 _INSTALLED_OR_GENERATED = re.compile(
-    r"<frozen|.*/bin/profiler$|<eval_with_key|"
-    r".*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture|torchinductor_[^/]*)/"
+    r".*/bin/(profiler|torchrun)$|.*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture|torchinductor_[^/]*)/"
 )
+# Code without a file is generated, unless it was typed at a prompt or into a notebook's cell.
+_TYPED_CODE = re.compile(r"<(stdin|console|input|i?python-input|cell|command-|timed )")
+# Python gives this name to the program of `python -c`, and also to the methods that it generates for a dataclass.
+_STRING = "<string>"
 # A trace may come from another host, where torch was installed or built elsewhere. Its own tracer cuts the folder off.
 _TORCH_FOLDER = re.compile(r"(.*/((site|dist)-packages|pytorch)/)?torch/")
 _KNOWN_LIBRARIES = {"torch", "profiler", "numpy", "transformers", "accelerate", "lightning", *sys.stdlib_module_names}
@@ -56,6 +60,9 @@ class Location(Struct, frozen=True, gc=False):
 Stack = list[Location]
 """Outermost frame first."""
 
+_claimed: set[str] = set()
+"""The installed packages that are known to be the user's, and `<string>` if the program is one."""
+
 
 @functools.lru_cache(maxsize=_CACHED_PATHS)
 def is_user_code(path: str) -> bool:
@@ -65,12 +72,52 @@ def is_user_code(path: str) -> bool:
     """
     if path == _DEMO_JOB:
         return True
-    if _INSTALLED_OR_GENERATED.match(path) or path.startswith((OUR_FOLDER, _local_torch_folder())):
+    if path.startswith("<"):
+        return path in _claimed or _TYPED_CODE.match(path) is not None
+    if path.startswith((OUR_FOLDER, _local_torch_folder())):
+        return False
+    if package := installed_package(path):
+        folder, name = package
+        return name in _claimed or was_installed_by_user(folder, name)
+    if _INSTALLED_OR_GENERATED.match(path):
         return False
     if os.path.isabs(path):
         return True
     top_level_module = path.partition("/")[0].removesuffix(".py")
     return top_level_module not in _KNOWN_LIBRARIES
+
+
+def claim_package(name: str) -> None:
+    """Count an installed package as the user's from now on, unless it is a well-known library."""
+    if name not in _claimed and name not in WELL_KNOWN:
+        _claimed.add(name)
+        is_user_code.cache_clear()
+
+
+def claim_file(path: str) -> None:
+    """Count a file as the user's, with the rest of its package, if it is one that would otherwise be in doubt."""
+    if path == _STRING:
+        claim_package(_STRING)
+    elif package := installed_package(path):
+        claim_package(package[1])
+
+
+def claim_program(program: str) -> None:
+    """Count what a process runs as the user's. `program` is as in `sys.argv[0]`: a file, a console script or `-c`."""
+    if program == "-c":
+        claim_file(_STRING)
+    elif name := package_of_console_script(program):
+        claim_package(name)
+    else:
+        claim_file(program)
+
+
+def claim_caller() -> None:
+    """Count this process's program as the user's, and the code that has called the function that calls this."""
+    with contextlib.suppress(AttributeError, IndexError, TypeError):  # A program can do anything to `sys.argv`.
+        claim_program(sys.argv[0])
+    with contextlib.suppress(ValueError):  # Native code has called it.
+        claim_file(sys._getframe(2).f_code.co_filename)  # noqa: SLF001
 
 
 @functools.lru_cache(maxsize=_CACHED_PATHS)

@@ -25,6 +25,7 @@ COMMANDS = (
     "status",
     "recover",
     "run",
+    "attach",
     "bench",
     "compare",
 )

@@ -16,12 +16,14 @@ from html import escape
 import jinja2
 import msgspec
 
+from profiler.analysis.lines import FEW_SAMPLES
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.summary import CaptureSummary, Finding, Summary, with_causes
 from profiler.analysis.viewing.exploration import Exploration, explore
 from profiler.analysis.viewing.timeline import build_timeline
 from profiler.common.errors import ProfilerError
-from profiler.common.units import duration
+from profiler.common.units import counted, duration
+from profiler.common.waits import WAIT_NAMES
 from profiler.report.page_data import (
     JsonObject,
     capture_overview,
@@ -60,6 +62,7 @@ _LOCATION_IN_JSON = re.compile(rb'\{"file":%s,"line":(?:-?\d+|null),"function":%
 """An encoded `Location`. It cannot match inside a string, where quotes are escaped."""
 
 _MAX_NOTEBOOK_ROWS = 15
+_MAX_NOTEBOOK_LINES = 5
 _MAX_NOTEBOOK_CELL_LENGTH = 120
 _NOTEBOOK_TEXT_COLUMNS = 2
 """The first columns of a notebook's table hold text, and are aligned left. The rest hold numbers."""
@@ -107,8 +110,8 @@ def render_for_notebook(capture: CaptureSummary) -> str:
     notes.append(f"Critical path: {critical_path_text(capture)}")
     notes += capture.notes
     return (
-        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol><p>{_escaped_lines(notes)}</p>"
-        f"{_operator_table(rank)}{_kernel_table(rank)}</div>"
+        f"<div>{warnings}<p><b>{escape(capture.verdict)}</b></p><ol>{findings}</ol>{_line_table(capture)}"
+        f"<p>{_escaped_lines(notes)}</p>{_operator_table(rank)}{_kernel_table(rank)}</div>"
     )
 
 
@@ -192,6 +195,18 @@ def _finding_item(finding: Finding, cause: Finding | None) -> str:
 
 def _escaped_lines(lines: list[str]) -> str:
     return "<br>".join(map(escape, lines))
+
+
+def _line_table(capture: CaptureSummary) -> str:
+    rows = []
+    for line in capture.lines[:_MAX_NOTEBOOK_LINES]:
+        waits_for = WAIT_NAMES[line.waits_for] if line.waits_for else ""
+        shares = (line.share, line.python, line.operators, line.waiting, line.kernel)
+        rows.append([line.where, waits_for, *(f"{share:.0%}" for share in shares)])
+    table = _table(["Line", "Waits for", "Share", "Python", "Operators", "Waiting", "OS kernel"], rows)
+    if rows and 0 < capture.samples < FEW_SAMPLES:
+        return f"{table}<p>These shares rest on only {counted(capture.samples, 'sample')}.</p>"
+    return table
 
 
 def _operator_table(rank: RankSummary) -> str:

@@ -12,11 +12,13 @@ from profiler.analysis.diff import diff_captures
 from profiler.analysis.diff_sides import step_spans
 from profiler.analysis.findings.whole_job import activity_names, part_text, wall_clock_headline
 from profiler.analysis.findings.wording import between, roughly
+from profiler.analysis.lines import FEW_SAMPLES, margin_of_error
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, Finding, MonitoredRank, MonitoredRun, WallClock, with_causes
 from profiler.analysis.viewing.exploration import Exploration, heat_map
 from profiler.common.errors import ProfilerError
+from profiler.common.waits import WAIT_NAMES
 from profiler.report.merged_trace import aligned_starts_us
 
 _SCRIPTS = (
@@ -30,6 +32,7 @@ _SCRIPTS = (
     "heat_map",
     "flame_graph",
     "findings",
+    "lines",
     "roofline",
     "wall_clock",
     "job_state",
@@ -64,7 +67,7 @@ _DETAIL_FIELDS = (
     "python_calls",
 )
 """The long tables of a rank, which the page fetches for one rank at a time."""
-_UNSENT_FIELDS = ("skeleton", "places")
+_UNSENT_FIELDS = ("skeleton", "places", "lines")
 """The fields of a rank that only analysis needs."""
 
 _MAX_SUGGESTED_RANKS = 4
@@ -111,6 +114,7 @@ def capture_overview(capture: CaptureSummary, exploration: Exploration) -> JsonO
         "began_ns": min((rank.origin_ns for rank in capture.ranks), default=0),
         "ranks": list(map(_rank_overview, capture.ranks, aligned_starts_us(capture))),
         "items": _finding_items(capture.findings),
+        **_lines_overview(capture),
         "telling": [rank.number for rank in suggested_ranks],
         "reported_step_us": capture.reported_step_us,
         "steps_with_fixes": list(map(roughly, exploration.steps_us)),
@@ -143,6 +147,7 @@ def run_overview(run: MonitoredRun) -> JsonObject:
     return asdict(run) | {
         "ranks": [rank if rank.rank in charted else _without_charts(rank) for rank in run.ranks],
         "items": _finding_items(run.findings),
+        **_lines_overview(run),
         "is_alive": bool(run.ranks) and run.state in ALIVE,
         "wall_clock": _wall_clock_overview(run.wall_clock) if run.wall_clock else None,
     }
@@ -153,6 +158,14 @@ def _rank_overview(rank: RankSummary, aligned_start_us: float) -> JsonObject:
     for field in (*_DETAIL_FIELDS, *_UNSENT_FIELDS):
         del fields[field]
     return fields | {"rank": rank.number, "aligned_start_us": aligned_start_us, "step_spans": step_spans(rank)}
+
+
+def _lines_overview(answer: CaptureSummary | MonitoredRun) -> JsonObject:
+    """Return an answer's lines with their waits in words, and how far off their shares can be if samples are few."""
+    lines = [asdict(line) | {"waits_for": line.waits_for and WAIT_NAMES[line.waits_for]} for line in answer.lines]
+    has_few_samples = 0 < answer.samples < FEW_SAMPLES
+    margin = min(margin_of_error(share=0.5, samples=answer.samples), 1)
+    return {"lines": lines, "lines_margin": margin if has_few_samples else None}
 
 
 def _without_charts(rank: MonitoredRank) -> MonitoredRank:

@@ -64,16 +64,17 @@ async function monitorView(app) {
   const wanted = address.get("run");
   const run = wanted ? runs.find((one) => one.name === wanted) : currentRun(runs);
   if (!run) return goneNotice(`The run ${wanted}`, () => app.go({ run: null }));
+  const findings = el(
+    "section",
+    { class: "card" },
+    controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null, seconds: null }))),
+    run.ranks.length > 0 && el("p", { id: "run-state" }, stateText(app.source, run), run.mfu > 0 && ` Its MFU is ${percent(run.mfu)}.`),
+    (run.headline || !run.findings.length) && el("h3", {}, run.headline || run.verdict),
+    run.items.map((item) => findingItem(item)),
+  );
   const lead = [
     warningsOf(run.warnings),
-    el(
-      "section",
-      { class: "card" },
-      controls(el("h2", { class: "grow" }, run.ranks.length ? "Findings over the whole run" : "Flight recorder"), picker("Run", runs.map((one) => [one.name, one.name]), run.name, (name) => app.go({ run: name, steps: null, seconds: null }))),
-      run.ranks.length > 0 && el("p", { id: "run-state" }, stateText(app.source, run), run.mfu > 0 && ` Its MFU is ${percent(run.mfu)}.`),
-      (run.headline || !run.findings.length) && el("h3", {}, run.headline || run.verdict),
-      run.items.map((item) => findingItem(item)),
-    ),
+    besideLines(findings, linesCard("The costliest lines of the whole run", run)),
     run.wall_clock?.total_seconds > 0 && wallClockCard(run.wall_clock),
   ];
   if (!run.ranks.length) return lead;

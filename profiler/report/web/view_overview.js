@@ -106,7 +106,7 @@ async function overviewView(app) {
   return [
     warningsOf(capture.warnings),
     el("section", { class: "card" }, el("h2", { class: "verdict" }, capture.verdict), hasPath && pathBar(app), el("ul", { class: "facts" }, capture.notes.map((text) => el("li", {}, text)))),
-    capture.items.length > 0 && findingsCard(app),
+    besideLines(capture.items.length > 0 && findingsCard(app), linesCard("The costliest lines", capture)),
     await accountCards(app),
     capture.not_checked.length > 0 && card("Not checked", capture.not_checked.map((text) => note(text[0].toUpperCase() + text.slice(1)))),
     rank.event_count > 0 && [

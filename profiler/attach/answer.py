@@ -63,7 +63,7 @@ class Attached(Group, kw_only=True):
     pid: int
     seconds: float
     looks: int
-    """How many samples the split of those lines into Python, operators, waiting and the kernel's work rests on."""
+    """How many samples the split of those lines between operators, waiting and the kernel's work rests on."""
     differing_rank: DifferingRank | None
     others: list[Group]
     """The other threads and processes that work, or that hold up a wait."""

@@ -1,7 +1,8 @@
 """Sample a process and its descendants for a while.
 
 py-spy can record stacks cheaply and often, but then does not say what a thread was doing. A dump does, and costs 10 ms
-or more. So each process gets a recording, for the shares of its lines, and fewer looks, for how each line splits.
+or more. So each process gets a recording, for the shares of its lines, and another of the thread that holds the GIL,
+for their time in Python. Fewer looks tell how the rest of each line splits.
 """
 
 import contextlib
@@ -34,6 +35,7 @@ _MIN_SAMPLES_PER_SECOND = 50
 _MAX_SAMPLES_PER_SECOND = 250
 # Each recording is a process. Those furthest from the job's first process do without, and only get looks.
 _MAX_RECORDINGS = 32
+_MAX_RECORDINGS_WITH_GIL = 12
 # A recording that we have not stopped ends this long after it was due.
 _SPARE_SECONDS = 2
 # Looks may use this share of our cores, up to a limit.
@@ -78,6 +80,7 @@ class SampledProcess:
     error: PySpyError | None = None
     """Why the latest look has failed."""
     recorded: list[RecordedStack] = field(default_factory=list)
+    recorded_with_gil: list[RecordedStack] = field(default_factory=list)
     look_count: int = 0
     seen: Counter[Seen] = field(default_factory=Counter)
     ticks_before: dict[Seen, Ticks] = field(default_factory=dict)
@@ -102,6 +105,7 @@ class _Follower:
         self.process = process
         self.sampled = SampledProcess(process.pid, process.ppid(), [process.name()], process.create_time())
         self.recording: Recording | None = None
+        self.recording_with_gil: Recording | None = None
         self._began = time.monotonic()
         self._first_cpu_seconds = self._cpu_seconds()
         self._last_look: Look | None = None
@@ -212,21 +216,28 @@ class JobSampler:
 
         rate = round(min(max(_WANTED_SAMPLES / self._seconds, _MIN_SAMPLES_PER_SECOND), _MAX_SAMPLES_PER_SECOND))
         max_seconds = math.ceil(max(self._seconds_left(), 0)) + _SPARE_SECONDS
-        for follower in self._readable()[:_MAX_RECORDINGS]:
+        for index, follower in enumerate(self._readable()[:_MAX_RECORDINGS]):
             if follower.recording is None:
                 with contextlib.suppress(PySpyError, OSError):  # The looks say what is wrong.
                     follower.recording = Recording(follower.sampled.pid, rate, max_seconds)
+                    if index < _MAX_RECORDINGS_WITH_GIL:
+                        follower.recording_with_gil = Recording(
+                            follower.sampled.pid, rate, max_seconds, only_with_gil=True
+                        )
 
     def _finish(self, followers: list[_Follower]) -> None:
         for follower in followers:
-            if follower.recording:
-                follower.recording.ask_to_stop()
+            for recording in filter(None, (follower.recording, follower.recording_with_gil)):
+                recording.ask_to_stop()
         for follower in followers:
             follower.refresh()
         for follower in followers:
             if follower.recording:
                 follower.sampled.recorded = follower.recording.finish()
                 follower.recording = None
+            if follower.recording_with_gil:
+                follower.sampled.recorded_with_gil = follower.recording_with_gil.finish()
+                follower.recording_with_gil = None
 
 
 def _family(root: psutil.Process) -> list[psutil.Process]:

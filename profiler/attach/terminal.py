@@ -28,7 +28,8 @@ def render_attached(answer: Attached, console: Console) -> None:
 
     _render_group(answer, console, _MAX_LINES)
     if answer.looks < _FEW_LOOKS:
-        say(console, f"The split of each line rests on only {counted(answer.looks, 'sample')}. Add --seconds for more.")
+        looks = counted(answer.looks, "sample")
+        say(console, f"The split between operators and waiting rests on only {looks}. Add --seconds for more.")
     for group in answer.others:
         _render_group(group, console, _MAX_LINES_OF_OTHERS)
     if len(answer.processes) > 1:

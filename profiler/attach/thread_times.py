@@ -1,5 +1,6 @@
 """Join a process's recording with the looks at it: the time of its threads in each stack, and what they did there."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,13 +16,15 @@ from profiler.common.waits import RUNNING_STATES, ThreadState, wait_in_frames
 
 # The looks that tell what a recorded stack does are those that agree with it in the first of these that any does.
 _LIKENESSES: tuple[Callable[[Sequence[Location]], Hashable], ...] = (
-    lambda stack: (innermost_user_frame(list(stack)), stack[-1]),
+    lambda stack: _place(stack),
     lambda stack: (line_of(list(stack)), wait_in_frames(list(stack))),
 )
 # The kernel counts CPU time in ticks. One or two of them say little, so they are never taken as the whole.
 _MIN_TICKS = 3
 # Code that holds the GIL seldom enters the kernel. Less than this share is likelier to be that of lines close by.
 _MIN_KERNEL_SHARE_OF_PYTHON = 0.5
+# Two counts of the same thing differ by less than this many standard errors, 19 times in 20.
+_STANDARD_ERRORS = 2
 # The threads of a pool differ only in their numbers.
 _NUMBER_IN_NAME = re.compile(r"[-_ ]?\d+")
 _FUNCTION_IN_NAME = re.compile(r"Thread-\d+ \((.+)\)")
@@ -110,14 +113,14 @@ def threads_of(process: SampledProcess) -> list[Threads]:
         return []
     seconds_per_sample = process.seconds / max(samples_by_thread.values())
 
-    looks = _Looks(process)
+    states = _States(process)
     times_by_name = defaultdict(list)
     ids_by_name = defaultdict(set)
     for entry in _with_whole_stacks(recorded):
         name = _shared_name(process.thread_names.get(entry.thread) or entry.thread_name or "")
         ids_by_name[name].add(entry.thread)
         stack = without_parents_frames(entry.stack)
-        for state, share, kernel_share in looks.split(entry):
+        for state, share, kernel_share in states.split(entry.stack):
             if name == MAIN_THREAD or state in RUNNING_STATES or has_user_code(stack):
                 seconds = entry.samples * share * seconds_per_sample
                 times_by_name[name].append(Time(stack, state, seconds, seconds * kernel_share, entry.samples * share))
@@ -133,8 +136,8 @@ def without_parents_frames(stack: Stack) -> Stack:
     return stack
 
 
-class _Looks:
-    """The looks at one process, by what they show."""
+class _States:
+    """Says what the stacks of one process do, from the looks at it and from the recording of who holds the GIL."""
 
     def __init__(self, process: SampledProcess) -> None:
         self._process = process
@@ -142,33 +145,74 @@ class _Looks:
         for seen in process.seen:
             for likeness in _LIKENESSES:
                 self._alike[likeness(seen.stack)].append(seen)
+        self._samples = _samples_by_place(process.recorded)
+        self._samples_with_gil = _samples_by_place(process.recorded_with_gil)
 
-    def split(self, entry: RecordedStack) -> list[tuple[ThreadState, float, float]]:
+    def split(self, stack: Stack) -> list[tuple[ThreadState, float, float]]:
         """Return the states of a stack, each with its share, and with the share of that in the kernel."""
-        for likeness in _LIKENESSES:
-            if alike := self._alike.get(likeness(entry.stack)):
-                return self._split_as(alike)
-        # No look has met it, so it is rare, and its frames must tell.
-        is_in_torch = bool(path_in_torch(entry.stack[-1].file))
-        return [(wait_in_frames(entry.stack) or ("operators" if is_in_torch else "python"), 1.0, 0.0)]
+        alike = next(filter(None, (self._alike.get(likeness(stack)) for likeness in _LIKENESSES)), [])
+        counts = self._counts(alike)
+        in_python = counts.pop("python", 0)
+        python_share = self._python_share(stack, in_python, counts.total())
+        if not counts:
+            counts[wait_in_frames(stack) or "operators"] = 1
+        shares = {state: (1 - python_share) * count / counts.total() for state, count in counts.items()}
+        shares["python"] = python_share
 
-    def _split_as(self, alike: list[Seen]) -> list[tuple[ThreadState, float, float]]:
-        process = self._process
+        kernel_share = self._kernel_share(alike)
+        kernel_shares: dict[ThreadState, float] = {"operators": kernel_share}
+        if kernel_share >= _MIN_KERNEL_SHARE_OF_PYTHON:
+            kernel_shares["python"] = kernel_share
+        return [(state, share, kernel_shares.get(state, 0.0)) for state, share in shares.items() if share]
+
+    def _counts(self, alike: list[Seen]) -> Counter[ThreadState]:
         counts = Counter[ThreadState]()
         for seen in alike:
-            counts[seen.state] += process.seen[seen]
+            counts[seen.state] += self._process.seen[seen]
         # A short wait is often over before /proc is read, and is then taken for the same as the longer ones.
         known_waits = [state for state, _ in counts.most_common() if state not in (*RUNNING_STATES, "other")]
         if known_waits:
             counts[known_waits[0]] += counts.pop("other", 0)
+        # One such look alone is likelier to be of a thread that was on its way from another line's wait.
+        elif counts["other"] == 1 < counts.total():
+            del counts["other"]
+        # A thread whose sleep has ended, and that has yet to get a core, is listed as running.
+        if counts["sleep"] > counts["operators"] / 2:
+            counts["sleep"] += counts.pop("operators", 0)
+        return counts
+
+    def _python_share(self, stack: Stack, looks_in_python: int, other_looks: int) -> float:
+        if self._samples and self._samples_with_gil:
+            samples = self._samples[_place(stack)]
+            with_gil = self._samples_with_gil[_place(stack)]
+            # The two recordings sample at different moments, so their counts differ even where all is Python.
+            if with_gil and samples - with_gil <= _STANDARD_ERRORS * math.sqrt(samples + with_gil):
+                is_contradicted = other_looks > looks_in_python
+                return min(with_gil / samples, 1) if is_contradicted else 1.0
+            return with_gil / samples
+        if looks_in_python or other_looks:
+            return looks_in_python / (looks_in_python + other_looks)
+        # No look has met it, so it is rare, and its frames must tell.
+        return 0.0 if wait_in_frames(stack) or path_in_torch(stack[-1].file) else 1.0
+
+    def _kernel_share(self, alike: list[Seen]) -> float:
+        """The time before a look, or after it, may have been another line's. What both show is this one's."""
         running = [seen for seen in alike if seen.state in RUNNING_STATES]
-        # The time before a look, or after it, may have been another line's. What both show is this one's.
-        around = [sum_ticks([ticks[seen] for seen in running]) for ticks in (process.ticks_before, process.ticks_after)]
-        kernel_share = min(ticks.kernel / max(ticks.total, _MIN_TICKS) for ticks in around)
-        kernel_shares: dict[ThreadState, float] = {"operators": kernel_share}
-        if kernel_share >= _MIN_KERNEL_SHARE_OF_PYTHON:
-            kernel_shares["python"] = kernel_share
-        return [(state, count / counts.total(), kernel_shares.get(state, 0.0)) for state, count in counts.items()]
+        before = sum_ticks([self._process.ticks_before[seen] for seen in running])
+        after = sum_ticks([self._process.ticks_after[seen] for seen in running])
+        return min(ticks.kernel / max(ticks.total, _MIN_TICKS) for ticks in (before, after))
+
+
+def _place(stack: Sequence[Location]) -> Hashable:
+    """Return the user's innermost line, with the innermost frame of all."""
+    return innermost_user_frame(list(stack)), stack[-1]
+
+
+def _samples_by_place(recorded: list[RecordedStack]) -> Counter[Hashable]:
+    samples = Counter[Hashable]()
+    for entry in _with_whole_stacks(recorded):
+        samples[_place(entry.stack)] += entry.samples
+    return samples
 
 
 def _with_whole_stacks(recorded: list[RecordedStack]) -> list[RecordedStack]:

@@ -94,14 +94,14 @@ def dump_threads(pid: int) -> list[DumpedThread]:
 
 
 class Recording:
-    """A py-spy that counts the stacks of all threads of a process. A sample costs it a fiftieth of what a dump does."""
+    """A py-spy that counts the stacks of a process's threads. A sample costs it far less than a dump does."""
 
-    def __init__(self, pid: int, samples_per_second: int, max_seconds: int) -> None:
+    def __init__(self, pid: int, samples_per_second: int, max_seconds: int, only_with_gil: bool = False) -> None:
         """After `max_seconds` it ends by itself, even if we have been killed. Raises PySpyError or OSError."""
         self._output = os.memfd_create("py-spy")
         options = [
             "--format=raw",
-            "--idle",
+            "--gil" if only_with_gil else "--idle",
             "--threads",
             f"--rate={samples_per_second}",
             f"--duration={max_seconds}",

@@ -81,6 +81,15 @@ def test_lines_are_split_and_idle_threads_are_left_out():
     assert "secret" not in printed(answer)
 
 
+def test_the_time_in_python_comes_from_the_recording_of_the_gil():
+    # The looks are wrong about a part of each line, as they are when a thread moves on while it is read.
+    times = [(1, "python", 400), (1, "operators", 100), (2, "python", 250), (2, "operators", 250)]
+    job = process(2, 1, *((MAIN, [line(number)], state, samples) for number, state, samples in times))
+    job.recorded_with_gil = [RecordedStack(200, MAIN, [line(1)], 480), RecordedStack(200, MAIN, [line(2)], 100)]
+    split = {entry.location.line: (entry.python, entry.operators) for entry in answer_for([job]).lines}
+    assert split == {1: (0.5, 0), 2: (0.1, 0.4)}
+
+
 def test_a_wait_is_followed_into_the_child_that_works():
     learner = process(2, 1, (MAIN, [line(1), QUEUE_OF_PROCESSES], "queue", 900), (MAIN, [line(2)], "operators", 100))
     tracker = process(3, 2, (MAIN, [library("multiprocessing/resource_tracker.py", "main")], "process", 1000))

@@ -43,6 +43,7 @@ from profiler.capture.tracked_models import TrackedModels
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
 from profiler.common.ranks import is_selected
+from profiler.common.stacks import claim_caller
 from profiler.config.loading import load_config
 from profiler.config.schema import StaticParam
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
@@ -71,6 +72,7 @@ class Profiler:
     _marks_steps = True
 
     def __init__(self, config: object = None) -> None:
+        claim_caller()
         self.config = load_config(config)
 
         # Each start() replaces these three.
@@ -100,6 +102,7 @@ class Profiler:
 
     def start(self, step: int = 0) -> "Profiler":
         """Begin at global step `step`. Raises ConfigError if the config cannot work on this machine."""
+        claim_caller()
         step = _require_whole_number(step, "start(step=)", minimum=0)
         with self._lock_of_this_process():
             if not self._is_started:

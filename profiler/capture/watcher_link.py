@@ -33,6 +33,7 @@ from profiler.capture.private.threads import Deadline, call_with_timeout, on_mai
 from profiler.capture.startup import time_before_start
 from profiler.common.helper_process import HelperProcess, arguments_to_call_main
 from profiler.common.logs import log
+from profiler.common.py_spy import find_py_spy
 from profiler.common.ranks import parse_ranks
 from profiler.common.units import printable
 from profiler.config.schema import ProfilerConfig
@@ -46,7 +47,7 @@ from profiler.storage.file_systems import make_shared_folder, require_writable
 from profiler.storage.layout import JOURNAL_SUFFIX, MONITOR_FOLDER, RANK_NAME, monitor_folder, note_destination
 from profiler.watcher.arrivals import unix_offset_ns
 from profiler.watcher.control import StatusFile, listening_ranks, reads_request_file
-from profiler.watcher.job_process import JobProcess, find_py_spy
+from profiler.watcher.job_process import JobProcess
 from profiler.watcher.main import finish_journal
 from profiler.watcher.planning import RequestFile
 

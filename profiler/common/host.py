@@ -109,6 +109,11 @@ class CoreMeter:
         return min(rank_cores, job_cores / ranks_on_host(self._world_size))
 
 
+def usable_cores() -> float:
+    """Return how many cores this process may use, which in a container can be far fewer than it sees."""
+    return min([len(os.sched_getaffinity(0)), *_cpu_quotas()])
+
+
 def resident_bytes(process: int | str = "self") -> int:
     """Return a process's resident memory. This makes as few system calls as it can, since each lets go of the GIL."""
     file = os.open(f"/proc/{process}/statm", os.O_RDONLY)

@@ -24,6 +24,7 @@ from profiler.capture.private.imports import after_import, first_import_folder, 
 from profiler.common.errors import ProfilerError
 from profiler.common.helper_process import arguments_to_call_main
 from profiler.common.logs import log, log_closing_message
+from profiler.common.stacks import claim_package, claim_program
 from profiler.common.urls import is_url
 from profiler.config.schema import ProfilerConfig
 from profiler.integrations.child_notes import ChildNote, count_captures, finish_exports, read_notes
@@ -96,6 +97,10 @@ class Launcher:
             has_default_window=self._has_default_window(),
         )
         pass_on_to_children(orders)
+        if self._is_module:
+            claim_package(self._program[0].partition(".")[0])
+        else:
+            claim_program(self._program[0])
         os.environ[SCRIPT_FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
         # We must not import torch first: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it does.
         after_import("torch", lambda: self._install_stepper(orders))

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct, field
 
 from profiler.common.ranks import Rank
-from profiler.common.stacks import Location, Stack
+from profiler.common.stacks import Location, Stack, claim_file
 from profiler.common.waits import ThreadState
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import HeldMemory
@@ -145,6 +145,11 @@ class Stacks(Struct):
     files: list[str] = []
     is_user_file: list[bool] = []
     frames: list[Frame] = []
+
+    def __post_init__(self) -> None:
+        """Only the job knows which installed packages are the user's. A process that reads this learns it here."""
+        for file in self.user_files():
+            claim_file(file)
 
     def user_files(self) -> set[str]:
         return set(itertools.compress(self.files, self.is_user_file))

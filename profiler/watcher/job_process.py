@@ -1,7 +1,7 @@
 """What can be learnt of the job's process from outside. None of it needs the job to run.
 
 The kernel says whether and how the process has ended, and how much memory it and its children hold. Its stacks come
-from py-spy, where that is installed and allowed.
+from py-spy, where that is allowed.
 """
 
 import contextlib
@@ -12,20 +12,18 @@ import re
 import shutil
 import signal
 import struct
-import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from profiler.common import host
 from profiler.common.helper_process import is_running
 from profiler.common.host import CoreMeter
-from profiler.common.stacks import Location, Stack
+from profiler.common.py_spy import PySpyError, dump_threads
+from profiler.common.stacks import Stack
 from profiler.records.attempt import STATUS_UNKNOWN, Ending
 from profiler.records.capture_notes import CoreUse
 from profiler.records.journal_notes import GOT_SIGTERM, Ended
@@ -65,8 +63,6 @@ _READINGS_PER_SEARCH = 10
 _MIN_UNREAD_BYTES = 10_000_000
 # No more files than this are looked at in /dev/shm, which bounds the cost.
 _MAX_DEV_SHM_FILES = 20_000
-
-_PY_SPY_TIMEOUT_SECONDS = 5
 
 
 class Process:
@@ -220,7 +216,9 @@ class JobProcess(Process):
         return None
 
     def stacks(self) -> dict[int, Stack]:
-        return _read_stacks(self._pid)
+        with contextlib.suppress(PySpyError):
+            return {thread.thread_id: thread.stack() for thread in dump_threads(self._pid)}
+        return {}
 
     def _read_thread_file(self, native_thread: int, name: str) -> bytes:
         return Path(f"/proc/{self._pid}/task/{native_thread}/{name}").read_bytes()
@@ -347,47 +345,6 @@ class ProcessTree:
                 self._parent_threads[pid].append(thread)
                 children.extend(map(int, thread_children))
         return children
-
-
-def find_py_spy() -> str | None:
-    """Return the path of py-spy, if it is installed.
-
-    A job is often started by the path of its environment's Python, whose folder is then not on PATH.
-    """
-    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
-    return shutil.which("py-spy", path=os.pathsep.join(folders))
-
-
-class _PySpyFrame(msgspec.Struct):
-    filename: str
-    line: int
-    name: str
-
-
-class _PySpyThread(msgspec.Struct):
-    thread_id: int
-    frames: list[_PySpyFrame]
-    """The innermost comes first."""
-
-
-def _read_stacks(pid: int) -> dict[int, Stack]:
-    """Return each thread's stack.
-
-    There are none without py-spy, where the kernel refuses it, and on a release of Python that it does not know.
-    """
-    program = find_py_spy()
-    if program is None:
-        return {}
-    command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
-    try:
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_TIMEOUT_SECONDS)
-        threads = msgspec.json.decode(result.stdout, type=list[_PySpyThread])
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return {}
-    stacks = {}
-    for thread in threads:
-        stacks[thread.thread_id] = [Location(frame.filename, frame.line, frame.name) for frame in thread.frames[::-1]]
-    return stacks
 
 
 def _describe_exit(status: int | None) -> tuple[Ending, str]:

@@ -41,7 +41,7 @@ def test_the_import_says_so_too():
     assert "needs Linux, and this is darwin" in last_line
 
 
-@pytest.mark.parametrize("name", ["compare", "doctor", "run", "trigger", "analyse"])
+@pytest.mark.parametrize("name", ["attach", "compare", "doctor", "run", "trigger", "analyse"])
 def test_a_command_imports_nothing_slow_before_it_runs(name):
     code = f"import sys, profiler.cli.{name}; print(sorted({{'numpy', 'psutil', 'rich', 'torch'}} & set(sys.modules)))"
     assert python("-c", code).stdout == "[]\n"

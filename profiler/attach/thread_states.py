@@ -119,16 +119,7 @@ def _state_of(
         return "operators"
     task_folder = f"/proc/{pid}/task/{task_id}"
     wait = read_wait(task_folder, stack)
-    if wait == "socket" and _selects_nothing(task_folder):
-        wait = "sleep"
     return state_of_sleeping_thread(stack, wait, surroundings)
-
-
-def _selects_nothing(task_folder: str) -> bool:
-    """Python 3.10 sleeps by calling `select` with no files, which shows as a first argument of 0."""
-    with contextlib.suppress(OSError):
-        return Path(task_folder, "syscall").read_text().split()[1:2] == ["0x0"]
-    return False
 
 
 def state_of_sleeping_thread(stack: Stack, wait: ThreadState | None, surroundings: Surroundings) -> ThreadState:

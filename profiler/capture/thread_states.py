@@ -167,7 +167,7 @@ def _plain_wait(thread: threading.Thread, stack: Stack) -> WaitKind | None:
     """Return what a thread waits for, where that cannot be the GIL. The kernel shows the GIL as any other lock."""
     if is_in_blocking_function(stack):
         return wait_in_frames(stack)
-    kind = wait_in_kernel(read_holding_gil(f"{_task_folder(thread)}/wchan", MAX_PROC_FILE_BYTES))
+    kind = wait_in_kernel(_task_folder(thread), lambda path: read_holding_gil(path, MAX_PROC_FILE_BYTES))
     if kind is None or kind == "lock":
         return None
     return wait_in_frames(stack) or kind

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Literal
 
 from profiler.common.stacks import OUR_FOLDER, Stack, is_user_code, path_in_torch
@@ -78,14 +79,22 @@ def read_wait(task_folder: str, stack: Stack, backward_waits_for_peers: bool = F
     # Inside torch, a thread waits for those that share an operator with it, or that run the backward pass.
     if called and path_in_torch(called[-1].file):
         return None
-    return wait_in_kernel(_read(f"{task_folder}/wchan")) or "other"
+    return wait_in_kernel(task_folder, _read) or "other"
+
+
+def wait_in_kernel(task_folder: str, read: Callable[[str], str]) -> WaitKind | None:
+    """Return what a thread waits for, going by the kernel's function in which it sleeps. `read` reads a file."""
+    kind = _wait_in_kernel_function(read(f"{task_folder}/wchan"))
+    # Python 3.10 sleeps by calling `select` with no files, which shows as a first argument of 0.
+    if kind == "socket" and read(f"{task_folder}/syscall").split()[1:2] == ["0x0"]:
+        return "sleep"
+    return kind
 
 
 @functools.lru_cache(maxsize=_CACHED_FRAMES)
-def wait_in_kernel(kernel_function: str) -> WaitKind | None:
-    """Return what a thread waits for, going by the text of its `wchan` in /proc, if that tells."""
+def _wait_in_kernel_function(function: str) -> WaitKind | None:
     for pattern, kind in _WAIT_OF_KERNEL_FUNCTION.items():
-        if re.search(pattern, kernel_function):
+        if re.search(pattern, function):
             return kind
     return None
 

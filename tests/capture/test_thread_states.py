@@ -86,7 +86,7 @@ def wait_for_time():
 def test_waiting_is_not_python_and_says_what_for(wait, kind):
     line = sampled_lines(wait)[wait.__name__]
     assert line.waiting > line.python + line.operators
-    has_kernel_names = os.path.exists("/proc/self/wchan") and sys.version_info >= (3, 11)
+    has_kernel_names = os.path.exists("/proc/self/wchan")
     assert line.waits_for == kind or not has_kernel_names
 
 

@@ -112,8 +112,8 @@ class SampleLog:
             if sample.step in steps:
                 sample.is_usual = False
 
-    def blame(self, slow_steps: Container[int], normal_ns: float) -> dict[int, NamedStack]:
-        """Return, for each slow step with samples, the stack that took most beyond what it takes in a normal step."""
+    def blame(self, slow_steps: Container[int], normal_ns: float) -> dict[int, dict[NamedStack, float]]:
+        """Return, for each slow step with samples, what each stack took beyond what it takes in a normal step."""
         usual_shares = time_shares(sample for sample in self.samples if sample.step not in slow_steps)
         times_by_step: dict[int, Counter[NamedStack]] = {}
         for sample in self.samples:
@@ -121,8 +121,7 @@ class SampleLog:
                 times_by_step.setdefault(sample.step, Counter())[sample.stack] += sample.in_step_ns
         blamed = {}
         for step, times in times_by_step.items():
-            extra_ns = {stack: time_ns - usual_shares.get(stack, 0) * normal_ns for stack, time_ns in times.items()}
-            blamed[step] = max(extra_ns, key=extra_ns.__getitem__)
+            blamed[step] = {stack: time_ns - usual_shares.get(stack, 0) * normal_ns for stack, time_ns in times.items()}
         return blamed
 
     def places_of_own_work(self, steps: Container[int], step_us: float) -> list[SampledPlace]:

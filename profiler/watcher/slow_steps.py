@@ -17,7 +17,7 @@ from profiler.common.ranks import with_rank_prefix
 from profiler.common.stack_names import Spot
 from profiler.config.schema import MonitorParam, StaticParam
 from profiler.records.journal_notes import JobDescription, LogLine, Message, News
-from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, Slowdown, SlowStep, Stall
+from profiler.records.monitor_record import COMPILE_STALL, GC_STALL, Slowdown, SlowStep, Stall, StallLine
 from profiler.records.schedule import Window, scheduled_window
 from profiler.watcher.samples import NamedStack, SampleLog, time_shares
 from profiler.watcher.steps import KeptStep, StepTable
@@ -48,6 +48,8 @@ _SPREAD_FACTOR = 6
 _SLOWDOWN_QUANTILE = 0.15
 # A slowdown is over once the median of this many steps is nearer to the old pace than to the new one.
 _RECOVERY_STEPS = 16
+# A slowdown's first step is looked for among this many, of which a capture and its publishing may have left many out.
+_DATED_STEPS = 4 * _BASELINE_STEPS
 
 # Garbage collection, or the rank's own work, is the cause of an extra time of which it has this share.
 _CAUSE_SHARE = 0.5
@@ -56,10 +58,13 @@ _MAX_DISTURBANCE_NS = 150_000_000
 # These bound the record's size, and the lines in the job's log.
 _MAX_STALLS = 32
 _MAX_STEPS_OF_A_STALL = 16
-_MAX_SLOWDOWNS = 8
+_MAX_LINES_OF_A_STALL = 6
+_MAX_SLOWDOWNS = 32
 _MAX_LOGGED_PLACES = 100
 # When the table of stalls is full, one of this many that were seen longest ago makes room.
 _OLDEST_STALLS = _MAX_STALLS // 2
+# This many of the latest slow steps can be taken out of their stalls, if they turn out to have begun a slowdown.
+_REVOCABLE_SLOW_STEPS = 256
 _END_OF_STEPS = 1 << 62
 _NOT_SAMPLED = "not sampled: the step was too short, or native code held the GIL"
 
@@ -118,7 +123,11 @@ class PaceChange(NamedTuple):
     before_ns: float
     after_ns: float
     steps: int
-    """For how many steps it has lasted."""
+    """For how many of the observed steps it has lasted."""
+
+    @property
+    def middle_ns(self) -> float:
+        return (self.before_ns + self.after_ns) / 2
 
 
 class NormalPace:
@@ -166,10 +175,48 @@ class NormalPace:
         low_ns, after_ns = _quantiles(self._history[-slowdown_steps:], _SLOWDOWN_QUANTILE, _MEDIAN)
         if low_ns <= max(before_ns * self._options.slowdown_factor, before_ns + _MIN_SLOWDOWN_NS):
             return None
-        # It began where the steps so far are furthest below the middle between the two paces.
-        votes = np.where(self._history > (before_ns + after_ns) / 2, 1, -1)
-        first_slower = int(np.append(0, np.cumsum(votes)).argmin())
-        return PaceChange(before_ns, after_ns, len(votes) - first_slower)
+        first_slower = _index_of_change(self._history > (before_ns + after_ns) / 2)
+        return PaceChange(before_ns, after_ns, len(self._history) - first_slower)
+
+
+class _StepDates:
+    """The latest steps with their times. The pace observes only some of them, and knows none by its number."""
+
+    def __init__(self) -> None:
+        self._steps: NDArray[np.int64] = np.empty(0, np.int64)
+        self._ends: NDArray[np.int64] = np.empty(0, np.int64)
+        self._durations: NDArray[np.int64] = np.empty(0, np.int64)
+        self._observed_steps: NDArray[np.int64] = np.empty(0, np.int64)
+
+    def add(self, table: StepTable) -> None:
+        self._steps = _with_latest(self._steps, table.steps)
+        self._ends = _with_latest(self._ends, table.ends)
+        self._durations = _with_latest(self._durations, table.durations)
+
+    def note_observed(self, steps: NDArray[np.int64]) -> None:
+        self._observed_steps = _with_latest(self._observed_steps, steps)
+
+    def beginning_of(self, change: PaceChange) -> tuple[int, int]:
+        """Return the first step of a slowdown, and the time at which that began.
+
+        It lies after the last observed step at the old pace, and no later than the first at the new one.
+        """
+        index = max(len(self._observed_steps) - change.steps, 0)
+        first_slower_step = self._observed_steps[min(index, len(self._observed_steps) - 1)]
+        last_faster_step = self._observed_steps[index - 1] if index else first_slower_step - 1
+        between = np.flatnonzero((self._steps > last_faster_step) & (self._steps <= first_slower_step))
+        first = 0
+        if len(between):
+            first = int(between[_index_of_change(self._durations[between[:-1]] > change.middle_ns)])
+        return int(self._steps[first]), int(self._ends[first] - self._durations[first])
+
+
+class _StalledStep(NamedTuple):
+    """A slow step that has been added to the stall with this key."""
+
+    key: str
+    step: int
+    extra_ns: float
 
 
 class SlowSteps:
@@ -201,12 +248,15 @@ class SlowSteps:
         self._send = send
         self._logged_places: set[str] = set()
         self._shares_before_slowdown: dict[NamedStack, float] = {}
+        self._dates = _StepDates()
+        self._stalled_steps: deque[_StalledStep] = deque(maxlen=_REVOCABLE_SLOW_STEPS)
 
     def note_slow_steps(self, table: StepTable, is_counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Note the slow steps in the record, and return for each step whether it is slow.
 
         Steps that were long only for want of a request, or through the monitor, are taken out of `is_counted`.
         """
+        self._dates.add(table)
         normal_ns = self._pace.normal_ns
         slow_ns = self._pace.slow_ns
         if normal_ns is None or slow_ns is None:
@@ -219,23 +269,24 @@ class SlowSteps:
         extra_ns_by_step = {int(table.steps[index]): float(table.durations[index] - normal_ns) for index in indexes}
         blamed = self._sample_log.blame(extra_ns_by_step, normal_ns)
         for index, (step, extra_ns) in zip(indexes, extra_ns_by_step.items(), strict=False):
-            stack = blamed.get(step)
+            extra_by_stack = blamed.get(step, {})
+            stack = max(extra_by_stack, key=extra_by_stack.__getitem__, default=None)
             gc_ns = table.timers.get("gc", {}).get(step, 0)
             if self._is_excused(step, extra_ns, stack, gc_ns):
                 is_slow[index] = False
                 is_counted[index] = False
             else:
-                self._note_slow_step(step, extra_ns, normal_ns, stack, gc_ns)
+                self._note_slow_step(step, extra_ns, normal_ns, stack, extra_by_stack, gc_ns)
         return is_slow
 
     def note_slowdown(self, table: StepTable, is_counted: NDArray[np.bool_]) -> bool:
         """Let the pace learn from the steps that count. If they show a slowdown, note it and return True."""
+        self._dates.note_observed(table.steps[is_counted])
         change = self._pace.observe(table.durations[is_counted])
         if change is None:
             return False
-        step = max(int(table.steps[is_counted][-1]) + 1 - change.steps, 0)
-        began_at = self._job.unix_seconds(int(table.ends[-1]) - change.steps * change.after_ns)
-        slowdown = Slowdown(step, began_at, change.before_ns / 1e3, change.after_ns / 1e3)
+        step, began_ns = self._dates.beginning_of(change)
+        slowdown = Slowdown(step, self._job.unix_seconds(began_ns), change.before_ns / 1e3, change.after_ns / 1e3)
         self._shares_before_slowdown = time_shares(sample for sample in self._sample_log.samples if sample.step < step)
         stack = self._locate_slowdown(slowdown, is_new=True)
         is_idle = stack.activity == "idle" if stack else self.serves_requests
@@ -243,6 +294,7 @@ class SlowSteps:
             return False
 
         self._record.slowdowns = [*self._record.slowdowns, slowdown][-_MAX_SLOWDOWNS:]
+        self._take_out_of_stalls(step, change)
         if not slowdown.only_waited:
             paces = f"from {change.before_ns / 1e6:.1f} ms to {change.after_ns / 1e6:.1f} ms"
             predicate = f"have slowed {paces}, as of step {step}."
@@ -302,7 +354,13 @@ class SlowSteps:
         return own_extra_ns < _CAUSE_SHARE * extra_ns and activity not in ("compile", "checkpoint")
 
     def _note_slow_step(
-        self, step: int, extra_ns: float, normal_ns: float, stack: NamedStack | None, gc_ns: int
+        self,
+        step: int,
+        extra_ns: float,
+        normal_ns: float,
+        stack: NamedStack | None,
+        extra_by_stack: dict[NamedStack, float],
+        gc_ns: int,
     ) -> None:
         spot = stack.spot if stack else None
         line = spot.where if spot else None
@@ -331,14 +389,16 @@ class SlowSteps:
         if only_waited or (stall_key is None and self._record.world_size > 1):
             return
         if stall_key:
-            self._add_to_stall(stall_key, slow_step, extra_ns, spot)
+            stall = self._add_to_stall(stall_key, slow_step, extra_ns, spot)
+            if cause is None:
+                _add_to_lines(stall, extra_by_stack, extra_ns)
         times = f"took {(normal_ns + extra_ns) / 1e6:.0f} ms, where {normal_ns / 1e6:.1f} ms is normal"
         self._send(News("slow_step", step, f"Step {step} {times}: {slow_step.where}", line))
         if slow_step.where not in self._logged_places and len(self._logged_places) < _MAX_LOGGED_PLACES:
             self._logged_places.add(slow_step.where)
             self._warn(f"step {step} {times}: {slow_step.where}")
 
-    def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, spot: Spot | None) -> None:
+    def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, spot: Spot | None) -> Stall:
         """Add a slow step to the stall of its function or its cause. A stall keeps the place of its first step."""
         stalls = self._record.stalls
         if key not in stalls:
@@ -351,9 +411,48 @@ class SlowSteps:
         stall.count += 1
         stall.extra_us += extra_ns / 1e3
         stall.steps = [*stall.steps, slow_step.step][-_MAX_STEPS_OF_A_STALL:]
+        self._stalled_steps.append(_StalledStep(key, slow_step.step, extra_ns))
+        return stall
+
+    def _take_out_of_stalls(self, first_step: int, change: PaceChange) -> None:
+        """Take the first steps of a slowdown out of their stalls. They were slow only until they became the normal."""
+        max_extra_ns = self._job.monitor.slow_factor * change.after_ns - change.before_ns
+        stalls = self._record.stalls
+        for key, step, extra_ns in self._stalled_steps:
+            stall = stalls.get(key)
+            if stall is None or step < first_step or extra_ns > max_extra_ns:
+                continue
+            stall.count -= 1
+            stall.extra_us -= extra_ns / 1e3
+            stall.steps = [other for other in stall.steps if other != step]
+            if stall.count <= 0:
+                del stalls[key]
+        self._stalled_steps.clear()
 
     def _warn(self, text: str) -> None:
         self._send(LogLine(logging.WARNING, with_rank_prefix(self._job.rank, self._job.world_size, text)))
+
+
+def _add_to_lines(stall: Stall, extra_by_stack: dict[NamedStack, float], extra_ns: float) -> None:
+    """Share a slow step's extra time out among the lines of its stall, as its samples have it."""
+    grown = {stack: time_ns for stack, time_ns in extra_by_stack.items() if time_ns > 0}
+    sampled_ns = sum(grown.values())
+    lines = {line.where: line for line in stall.lines}
+    for stack, time_ns in grown.items():
+        spot = stack.spot
+        line = lines.setdefault(spot.where, StallLine(spot.where, spot.function, 0))
+        line.extra_us += round(time_ns / sampled_ns * extra_ns / 1e3)
+    stall.lines = sorted(lines.values(), key=lambda line: -line.extra_us)[:_MAX_LINES_OF_A_STALL]
+
+
+def _index_of_change(is_slower: NDArray[np.bool_]) -> int:
+    """Return the index that best divides the steps into faster ones before it, and slower ones from it on."""
+    votes = np.where(is_slower, 1, -1)
+    return int(np.append(0, np.cumsum(votes)).argmin())
+
+
+def _with_latest(earlier: NDArray[np.int64], latest: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate([earlier, latest[-_DATED_STEPS:]])[-_DATED_STEPS:]
 
 
 def _cause_and_line(cause: str | None, line: str | None) -> str:

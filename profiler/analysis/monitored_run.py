@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 from profiler.analysis.findings.engine import find_answer
 from profiler.analysis.findings.gpus import warn_of_unwell_gpus
-from profiler.analysis.findings.hangs import Hung, how_it_ended, warn_of_idle_server
+from profiler.analysis.findings.hangs import (
+    Hung,
+    describe_standstill,
+    how_it_ended,
+    note_on_last_standstill,
+    warn_of_idle_server,
+)
 from profiler.analysis.findings.memory import RanOut, note_on_kill
 from profiler.analysis.findings.problem import Evidence, Problem
 from profiler.analysis.findings.requests import summarise_requests
@@ -89,8 +95,12 @@ def judge_run(
     _add_lines(run, records)
 
     failed = first_to_fail(records)
+    standstill = describe_standstill(records, wording) if run.state in ALIVE else ""
     if failed and failed.ended:
         run.headline = _headline_of_failure(failed, problems, wording)
+    elif standstill:
+        run.headline = standstill
+        run.stands_still = True
     else:
         run.headline = _headline_of_state(run, states, wording)
     run.verdict = _verdict(run, run.step_us, wording)
@@ -169,6 +179,8 @@ def _headline_of_failure(failed: MonitorRecord, problems: list[Problem], wording
         headline = f"{wording.subject([failed.rank])} {how}{where}, in step {failed.step}."
         if wording.has_ranks and not failed.has_lost_a_peer:
             headline += " It was the first to fail."
+        if not hang:
+            headline = sentences(headline, note_on_last_standstill(failed))
     if any(isinstance(problem, RanOut) for problem in problems):
         return headline
     return sentences(headline, note_on_kill(failed))

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from profiler.common.logs import log
 from profiler.common.ranks import with_rank_prefix
 from profiler.common.stacks import Stack, pack, path_in_torch
-from profiler.records.journal import STEP, STEP_BEGAN, THREAD
+from profiler.common.waits import wait_in_frames
+from profiler.records.journal import STEP, STEP_BEGAN, THREAD, WELL_UNTIL
 from profiler.records.journal_notes import (
     AllStacks,
     JobDescription,
@@ -27,23 +28,28 @@ from profiler.records.journal_notes import (
 )
 from profiler.records.monitor_record import QUIET_STATES, Call, Hang
 from profiler.watcher.accounts import Accounts
-from profiler.watcher.activities import StackActivity
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 from profiler.watcher.record_files import RecordFiles
+from profiler.watcher.signs_of_work import WorkWatch
+from profiler.watcher.standstill import StandstillWatch
 
 # This bounds the record's size.
 _MAX_HANGS = 8
 # A job that does not give its stacks in this time cannot run Python. Its collectives take longer to read.
 _STACKS_TIMEOUT_NS = 1_000_000_000
 _COLLECTIVES_TIMEOUT_NS = 3_000_000_000
-# After these shares of the limit without progress, the job's writes are checked, and then it counts as quiet.
-_CHECK_WRITES_SHARE = 1 / 8
+# A job pauses once it has made no progress for this time, or this share of the limit. Other signs are looked for then.
+_PAUSE_NS = 1_000_000_000
+_PAUSE_SHARE = 1 / 8
+# After this share of the limit it counts as quiet.
 _QUIET_SHARE = 1 / 2
 # A thread with torch in this many of its innermost frames is not waiting for a request.
 _INNER_FRAMES = 8
 # A server's other ranks wait in these for the next request to be passed on to them.
 _LISTENING_OPERATIONS = {"broadcast", "recv"}
+# These wait for a child to end, though they do it as a server waits for a request.
+_JOINING_FUNCTIONS = {"join", "communicate"}
 
 
 @dataclass
@@ -86,6 +92,9 @@ class HangWatch:
         self._suspensions = suspensions
         self._files = files
         self._send = send
+        self._work = WorkWatch(job, slots, accounts.parser, accounts.progress, process)
+        self._standstill = StandstillWatch(job, accounts, slots, process, self._awaits_a_request)
+        self._latest_sample: StackSample | None = None
         self._is_stopping = False
         self._suspicion: _Suspicion | None = None
         self._open_hang: Hang | None = None
@@ -110,9 +119,10 @@ class HangWatch:
 
         `calls` is where the rank stands among its collectives, if it has just said so.
         """
-        self._is_stopping |= any(isinstance(note, LastStep) for note in notes)
+        self._take_notes(notes)
         step = self._slots[STEP]
-        progress_ns = self._update_progress(now, calls)
+        progress_ns = self._update_progress(now, calls, has_ended)
+        self._update_standstill(progress_ns, now, has_ended)
         is_new_hang = False
         if self._suspicion:
             _take_answers(self._suspicion, notes, calls)
@@ -125,6 +135,7 @@ class HangWatch:
 
     def note_script_end(self, time_ns: int) -> None:
         """End an open hang. A script that comes to its own end has worked on after its last step, or has waited."""
+        self._standstill.end_pause()
         if self._open_hang:
             self._open_hang.ended_at = self._job.unix_seconds(time_ns)
             self._open_hang = None
@@ -134,7 +145,28 @@ class HangWatch:
         """How long the job may go without progress."""
         return max(self._job.hang_seconds(self.group_timeout) * 1e9, self._accounts.pace.slow_ns or 0)
 
-    def _update_progress(self, now: int, calls: list[Call] | None) -> int:
+    def _take_notes(self, notes: list[Note]) -> None:
+        for note in notes:
+            if isinstance(note, LastStep):
+                self._is_stopping = True
+            elif isinstance(note, StackSample):
+                self._latest_sample = note
+                self._work.take_sample(note)
+                self._standstill.take_sample(note)
+
+    def _is_pausing(self, progress_ns: int, now: int) -> bool:
+        return now - progress_ns > min(_PAUSE_NS, _PAUSE_SHARE * self._limit_ns)
+
+    def _update_standstill(self, progress_ns: int, now: int, has_ended: bool) -> None:
+        """Look for a standstill. A job that has ended in one keeps it in its record."""
+        self._slots[WELL_UNTIL] = progress_ns + self._standstill.long_step_ns
+        if not self._is_pausing(progress_ns, now) or self._suspensions.is_lasting:
+            self._standstill.end_pause()
+        elif not (has_ended or self._is_stopping):
+            quiet_ns = self._suspensions.running_ns(progress_ns, now)
+            self._standstill.note_pause(progress_ns, now, quiet_ns, self._work.is_busy)
+
+    def _update_progress(self, now: int, calls: list[Call] | None, has_ended: bool) -> int:
         """Take the signs of life that are not in the journal's entries, and return the time of the latest of all."""
         progress = self._accounts.progress
         step_began_ns = self._slots[STEP_BEGAN]
@@ -142,8 +174,9 @@ class HangWatch:
         progress.note(step_began_ns)
         for call in calls or ():
             progress.note(min(int(call.at * 1e9) - self._job.unix_offset_ns, now))
-        if now - progress.latest_ns > _CHECK_WRITES_SHARE * limit_ns:
+        if self._is_pausing(progress.latest_ns, now) and not has_ended:
             progress.check_written_bytes(now)
+            self._work.check(now, self._latest_sample, self.is_hanging)
 
         progress_ns = progress.latest_ns
         self.is_quiet = now - progress_ns > _QUIET_SHARE * limit_ns
@@ -171,7 +204,7 @@ class HangWatch:
             # Waiting for a peer that works is no hang. Count it as progress, but only as of half the limit ago: the
             # rank then still counts as quiet, and only a quiet rank keeps reading its peers' statuses.
             self._accounts.progress.note(now - int(_QUIET_SHARE * limit_ns))
-        elif self._suspensions.running_ns(progress_ns, now) > limit_ns:
+        elif self._suspensions.running_ns(progress_ns, now) > limit_ns and not self._work.may_be_at_work:
             self._suspicion = _Suspicion(step, progress_ns, now, last_sample)
             self._send(Question("stacks"))
             if self._job.world_size > 1:
@@ -222,7 +255,8 @@ class HangWatch:
     def _note_hang(self, suspicion: _Suspicion, now: int, is_still_stuck: bool) -> None:
         hang, stacks_text = self._locate_hang(suspicion, now, is_still_stuck)
         hang.calls = suspicion.calls or []
-        if self._parser.on_device and self._job.world_size > 1 and hang.state in ("own", "peers", "native"):
+        has_peers_on_gpus = self._parser.on_device and self._job.world_size > 1
+        if has_peers_on_gpus and hang.state in ("own", "peers", "native") and not hang.is_at_rendezvous:
             _set_state_on_gpu(hang, suspicion.stacks.sample.stack if suspicion.stacks else [])
         if hang.state == "peers" and not self._parser.has_trained:
             pending_operations = {call.operation for call in hang.calls if call.is_pending}
@@ -272,22 +306,26 @@ class HangWatch:
             hang.where = named.spot.where
             hang.location = named.spot.location
             hang.stack = named.frames
-            if named.activity == "peers":
+            hang.is_at_rendezvous = named.at_startup.detail == "process_group"
+            if named.activity == "peers" or hang.is_at_rendezvous:
                 hang.state = "peers"
-            elif self._awaits_a_request(named.activity, sample.stack):
+            elif self._awaits_a_request(sample, self._blocked_when_quiet):
                 hang.state = "idle"
         return hang
 
-    def _awaits_a_request(self, activity: StackActivity, stack: Stack) -> bool:
+    def _awaits_a_request(self, sample: StackSample, blocked_when_quiet: int | None) -> bool:
         """Return whether a server is idle.
 
         A queue, a socket or an event loop says so itself. Any other wait counts only between two requests.
         """
         parser = self._parser
+        stack = sample.stack
         is_in_torch = any(path_in_torch(frame.file) for frame in stack[-_INNER_FRAMES:])
         if parser.has_trained or parser.is_in_forward or is_in_torch:
             return False
-        if activity == "idle":
+        if wait_in_frames(stack) == "process" and any(frame.function in _JOINING_FUNCTIONS for frame in stack):
+            return False
+        if self._accounts.sample_log.name(sample).activity == "idle":
             return True
         if not parser.has_run_without_gradients or parser.has_begun_work:
             return False
@@ -296,16 +334,13 @@ class HangWatch:
             return True
         # One long sleep, or a wait for a lock, can be ended by no request. A loop that polls can.
         blocked = self._process.blocked_since(self._job.native_thread)
-        return blocked is None or blocked != self._blocked_when_quiet or stack[-1].file.endswith("/threading.py")
+        return blocked is None or blocked != blocked_when_quiet or stack[-1].file.endswith("/threading.py")
 
     def _keep(self, hang: Hang) -> None:
         """Add a hang to the record. Among several ranks an idle one stays there too, since others may wait for it."""
         hangs = [
             earlier for earlier in self._record.hangs if earlier.state not in QUIET_STATES or self._job.world_size > 1
         ]
-        # One sign of life does not make two hangs of one. A child that ends, for one, adds its writes to the job's.
-        if hangs and (hangs[-1].step, hangs[-1].where, hangs[-1].ended_at) == (hang.step, hang.where, hang.began_at):
-            hang.began_at = hangs.pop().began_at
         hangs.append(hang)
         self._record.hangs = hangs[-_MAX_HANGS:]
         self._open_hang = hang
@@ -319,7 +354,10 @@ class HangWatch:
             place = f"and was last seen {hang.stack_age_seconds:.0f} s ago, {place}"
             heading = f"The last sample, {hang.stack_age_seconds:g} s old. Install py-spy to see all threads."
             stacks_text = f"{heading}\n{stacks_text}"
-        if hang.state == "peers":
+        if hang.is_at_rendezvous:
+            message = f"This rank has waited at the rendezvous for {seconds:.0f} s, {place}."
+            hint = "To see for which ranks, run profiler status."
+        elif hang.state == "peers":
             message = f"Step {hang.step} has waited for other ranks for {seconds:.0f} s, {place}."
             hint = "To see for which, run profiler status."
         else:

@@ -1,7 +1,7 @@
 """What can be learnt of the job's process from outside. None of it needs the job to run.
 
-The kernel says whether and how the process has ended, and how much memory it and its children hold. Its stacks come
-from py-spy, where that is allowed.
+The kernel says whether and how the process has ended, how much memory it and its children hold, and how much
+they work. Its stacks come from py-spy, where that is allowed.
 """
 
 import contextlib
@@ -14,8 +14,9 @@ import signal
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,10 +25,13 @@ from profiler.common.helper_process import is_running
 from profiler.common.host import CoreMeter
 from profiler.common.py_spy import PySpyError, dump_threads
 from profiler.common.stacks import Stack
+from profiler.common.waits import WaitKind, read_wait
 from profiler.records.attempt import STATUS_UNKNOWN, Ending
 from profiler.records.capture_notes import CoreUse
+from profiler.records.journal import SERVES_REQUESTS, WELL_UNTIL, read_slots
 from profiler.records.journal_notes import GOT_SIGTERM, Ended
 from profiler.records.memory import Level
+from profiler.storage.layout import JOURNAL_SUFFIX
 
 _DIED_WITHOUT_A_WORD = "the job died without a word"
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -37,21 +41,26 @@ _PIDFD_INFO_EXIT = 8
 _PIDFD_INFO = struct.Struct("=Q52xi")
 # These are fields of /proc/PID/stat, counted from the one after the name.
 _STAT_STATE = 0
+_STAT_USER_TICKS = 11
+_STAT_KERNEL_TICKS = 12
 _STAT_EXIT_STATUS = 49
 _MAX_STAT_BYTES = 4096
 # In these states a signal or a debugger has stopped the process.
 _STOPPED_STATES = (b"T", b"t")
+_ENDED_STATES = (b"Z", b"X")
 # This stands for an exit status of 0 in /proc. Under gVisor that field is 0 however the job has ended, and so it is for
 # a process that we may not trace.
 _ZERO_IN_DOUBT = -1
 # The job's parent gets this long to wait for it, after which a newer kernel gives its exit status.
 _REAPING_SECONDS = 1.0
 _REAPING_POLL_SECONDS = 0.01
-# These are fields of a thread's schedstat: its nanoseconds in the run queue, and how often it has been given a core.
+# These are fields of a thread's schedstat: its nanoseconds on a core and in the run queue, and its turns on a core.
+_SCHEDSTAT_RAN_NS = 0
 _SCHEDSTAT_WAITED_NS = 1
 _SCHEDSTAT_TIME_SLICES = 2
 
 _MEMORY_FIGURE = re.compile(rb"^(VmHWM|VmRSS|VmSwap|Rss\w+|Private_\w+):\s+(\d+) kB", re.MULTILINE)
+_WRITTEN_BYTES = re.compile(rb"^wchar: (\d+)", re.MULTILINE)
 _SHARED_TENSOR = re.compile(rb"^(\w+)-(\w+) .* /dev/shm/torch_", re.MULTILINE)
 _LOADER_WORKER_NAME = b"Name:\tpt_data_worker"
 # Telling a child's own pages from shared ones walks its page tables, and a process's maps can be long. Each of the two
@@ -63,6 +72,26 @@ _READINGS_PER_SEARCH = 10
 _MIN_UNREAD_BYTES = 10_000_000
 # No more files than this are looked at in /dev/shm, which bounds the cost.
 _MAX_DEV_SHM_FILES = 20_000
+
+# The work of no more descendants than this is read, which bounds the cost.
+_MAX_WORKING_CHILDREN = 256
+# A process that uses an accelerator has one of these open: NVIDIA's, also under WSL, AMD's, Intel's or Ascend's.
+_ACCELERATOR_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/davinci")
+
+
+class Effort(NamedTuple):
+    """What a thread or a process has done so far, without its children."""
+
+    cpu_ns: int
+    written_bytes: int = 0
+    """This is only read for a process."""
+
+
+class MonitoredChild(NamedTuple):
+    """What the watcher of a child has found."""
+
+    well_until_ns: int
+    serves_requests: bool
 
 
 class Process:
@@ -110,7 +139,27 @@ class Process:
         return 0.0
 
     def written_bytes(self) -> int | None:
+        """Return a count that grows by what its own threads write."""
         return None
+
+    def thread_efforts(self) -> dict[int, Effort]:
+        """Return the effort of each of its threads, by the kernel's id."""
+        return {}
+
+    def child_efforts(self) -> dict[int, Effort]:
+        """Return the effort of each living process that it has started, or that those have, by its pid."""
+        return {}
+
+    def monitored_children(self, pids: Container[int]) -> list[MonitoredChild]:
+        """Return what is known of those of these processes that have a journal beside the job's."""
+        return []
+
+    def wait_of(self, native_thread: int, stack: Stack) -> WaitKind | None:
+        """Return what that thread, which has this stack, waits for. Return None if it runs."""
+        return None
+
+    def has_opened_a_gpu(self) -> bool:
+        return False
 
     def blocked_since(self, native_thread: int) -> int | None:
         """Return a number that stays the same for as long as that thread is in one sleep or one wait for a lock.
@@ -137,13 +186,16 @@ class GoneProcess(Process):
 class JobProcess(Process):
     """The job, which may be this process itself."""
 
-    def __init__(self, pid: int, pidfd: int | None = None) -> None:
+    def __init__(self, pid: int, pidfd: int | None = None, journal_folder: Path | None = None) -> None:
         self.has_hung_up = False
         """Its end of the socket is closed, which is the first sign of its death."""
         self._pid = pid
         self._pidfd = pidfd
         self._core_meter: CoreMeter | None = None
         self._tree = ProcessTree(pid)
+        self._journal_folder = journal_folder
+        self._writes = _OwnWrites(pid)
+        self._writes_of_children: dict[int, _OwnWrites] = {}
 
     def death(self, now: int) -> Ended | None:
         if not self.has_hung_up and is_running(self._pid):
@@ -204,9 +256,51 @@ class JobProcess(Process):
         return 0.0
 
     def written_bytes(self) -> int | None:
-        with contextlib.suppress(psutil.Error, OSError, ValueError, AttributeError):
-            return int(psutil.Process(self._pid).io_counters().write_chars)
-        return None
+        return self._writes.read()
+
+    def thread_efforts(self) -> dict[int, Effort]:
+        efforts = {}
+        for thread in _threads_of(self._pid):
+            folder = f"/proc/{self._pid}/task/{thread}"
+            # Not every kernel has schedstat, which is finer.
+            schedstat = _read(f"{folder}/schedstat").split()
+            cpu_ns = int(schedstat[_SCHEDSTAT_RAN_NS]) if schedstat else 0
+            efforts[thread] = Effort(cpu_ns or _cpu_ns(_stat_fields(folder)))
+        return efforts
+
+    def child_efforts(self) -> dict[int, Effort]:
+        efforts = {}
+        writes = {}
+        for child in itertools.islice(_all_descendants(self._pid), _MAX_WORKING_CHILDREN):
+            stat = _stat_fields(f"/proc/{child}")
+            if stat and stat[_STAT_STATE] not in _ENDED_STATES:
+                writes[child] = self._writes_of_children.get(child) or _OwnWrites(child)
+                efforts[child] = Effort(_cpu_ns(stat), writes[child].read())
+        self._writes_of_children = writes
+        return efforts
+
+    def monitored_children(self, pids: Container[int]) -> list[MonitoredChild]:
+        if self._journal_folder is None or not pids:
+            return []
+        children = []
+        for path in self._journal_folder.glob(f"*{JOURNAL_SUFFIX}"):
+            with contextlib.suppress(OSError, ValueError):
+                # A journal's name ends with the pid of its job.
+                if int(path.stem.rpartition("-")[2]) in pids:
+                    slots = read_slots(path)
+                    children.append(MonitoredChild(slots[WELL_UNTIL], bool(slots[SERVES_REQUESTS])))
+        return children
+
+    def wait_of(self, native_thread: int, stack: Stack) -> WaitKind | None:
+        return read_wait(f"/proc/{self._pid}/task/{native_thread}", stack)
+
+    def has_opened_a_gpu(self) -> bool:
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{self._pid}/fd") as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    if os.readlink(entry.path).startswith(_ACCELERATOR_FILES):
+                        return True
+        return False
 
     def blocked_since(self, native_thread: int) -> int | None:
         with contextlib.suppress(OSError, ValueError, IndexError):
@@ -224,10 +318,7 @@ class JobProcess(Process):
         return Path(f"/proc/{self._pid}/task/{native_thread}/{name}").read_bytes()
 
     def _stat(self) -> list[bytes]:
-        """Return the fields of /proc/PID/stat after the name, or none once the process is gone."""
-        with contextlib.suppress(OSError), open(f"/proc/{self._pid}/stat", "rb", buffering=0) as file:
-            return file.read(_MAX_STAT_BYTES).rpartition(b")")[2].split()
-        return []
+        return _stat_fields(f"/proc/{self._pid}")
 
     def _exit_status(self) -> int | None:
         """Return the status as wait() gives it, _ZERO_IN_DOUBT, or None if it is lost.
@@ -249,6 +340,30 @@ class JobProcess(Process):
         return _ZERO_IN_DOUBT if stat else None
 
 
+class _OwnWrites:
+    """Counts the bytes that a process's own threads write.
+
+    The kernel's count for the process will not do: when a child ends, all that it has ever written is added to that.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._total = 0
+        self._with_children: int | None = None
+        self._by_thread: dict[int, int] = {}
+
+    def read(self) -> int:
+        with_children = _written_bytes(f"/proc/{self._pid}")
+        if with_children == self._with_children:
+            return self._total
+        self._with_children = with_children
+        earlier = self._by_thread
+        threads = _threads_of(self._pid)
+        self._by_thread = {thread: _written_bytes(f"/proc/{self._pid}/task/{thread}") for thread in threads}
+        self._total += sum(max(count - earlier.get(thread, 0), 0) for thread, count in self._by_thread.items())
+        return self._total
+
+
 class ProcessTree:
     """Reads the memory of a job, and of all the processes that it has started, from /proc."""
 
@@ -257,7 +372,7 @@ class ProcessTree:
         """The largest resident size of the job's own process, as the kernel has it."""
         self._pid = pid
         self._readings = 0
-        self._parent_threads: dict[int, list[str]] = {}
+        self._parent_threads: dict[int, list[int]] = {}
         """For each process, its threads that have children."""
         self._inherited_bytes: dict[int, int] = {}
         """For each child, the resident bytes that it shares with others. The one that was walked last comes last."""
@@ -333,17 +448,16 @@ class ProcessTree:
 
     def _children(self, pid: int) -> list[int]:
         # A process has many threads, of which few ever start another process. So most readings look only at those.
-        threads = {str(pid), *self._parent_threads.get(pid, ())}
+        threads = {pid, *self._parent_threads.get(pid, ())}
         if self._readings % _READINGS_PER_SEARCH == 0:
-            with contextlib.suppress(OSError):
-                threads.update(os.listdir(f"/proc/{pid}/task"))
+            threads.update(_threads_of(pid))
         children: list[int] = []
         self._parent_threads[pid] = []
         for thread in threads:
-            thread_children = _read(f"/proc/{pid}/task/{thread}/children").split()
+            thread_children = _children_of_thread(pid, thread)
             if thread_children:
                 self._parent_threads[pid].append(thread)
-                children.extend(map(int, thread_children))
+                children.extend(thread_children)
         return children
 
 
@@ -384,6 +498,50 @@ def _read(path: str) -> bytes:
     with contextlib.suppress(OSError):
         return Path(path).read_bytes()
     return b""
+
+
+def _threads_of(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def _children_of_thread(pid: int, thread: int) -> list[int]:
+    return [int(child) for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def _all_descendants(pid: int) -> Iterator[int]:
+    """Yield the descendants of a process, nearest first, whichever process group they are in."""
+    parents = [pid]
+    # gVisor lists a process's threads among its children.
+    seen: set[int] = set()
+    for parent in parents:
+        threads = _threads_of(parent)
+        seen.update(threads)
+        for thread in threads:
+            children = [child for child in _children_of_thread(parent, thread) if child not in seen]
+            seen.update(children)
+            parents.extend(children)
+            yield from children
+
+
+def _stat_fields(folder: str) -> list[bytes]:
+    """Return the fields of a process's or a thread's stat after the name, or none once it is gone."""
+    with contextlib.suppress(OSError), open(f"{folder}/stat", "rb", buffering=0) as file:
+        return file.read(_MAX_STAT_BYTES).rpartition(b")")[2].split()
+    return []
+
+
+def _cpu_ns(stat: list[bytes]) -> int:
+    if not stat:
+        return 0
+    ticks = int(stat[_STAT_USER_TICKS]) + int(stat[_STAT_KERNEL_TICKS])
+    return ticks * 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+
+
+def _written_bytes(folder: str) -> int:
+    match = _WRITTEN_BYTES.search(_read(f"{folder}/io"))
+    return int(match[1]) if match else 0
 
 
 def _memory_figures(text: bytes) -> Counter[bytes]:

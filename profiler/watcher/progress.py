@@ -1,7 +1,7 @@
 """Know when the job last made progress, and when it was suspended and could make none.
 
-Progress is a step, a batch, a pass, a collective, bytes written, compiling or importing. The time of a suspension is no
-hang, and a step that holds one is not slow.
+Progress is a step, a batch, a pass, a collective, bytes written, compiling or importing. signs_of_work.py adds the work
+that the job waits for. The time of a suspension is no hang, and a step that holds one is not slow.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from profiler.watcher.job_process import Process
 from profiler.watcher.steps import Span
 
 # A log that says "still waiting" writes less than this in a hang.
-_MIN_PROGRESS_BYTES = 256 * 1024
+MIN_PROGRESS_BYTES = 256 * 1024
 # A scheduler suspends the watcher along with the job. It then finds itself at least this much overdue.
 _OVERDUE_NS = 500_000_000
 # These bound the watcher's memory.
@@ -97,7 +97,7 @@ class Progress:
         if self._written is None or self._written.progress_ns != self.latest_ns:
             self._written = _WrittenBytes(total, self.latest_ns)
             return
-        min_bytes = 1 if self._is_saving else _MIN_PROGRESS_BYTES
+        min_bytes = 1 if self._is_saving else MIN_PROGRESS_BYTES
         if total - self._written.total >= min_bytes:
             self.note(now)
             self._written = _WrittenBytes(total, self.latest_ns)

@@ -1,4 +1,4 @@
-"""A job that hangs, or that has lost a rank. analysis/model/deadlock.py works out who is to blame."""
+"""A job that stands still, hangs, or has lost a rank. analysis/model/deadlock.py works out who is to blame."""
 
 import math
 from collections import defaultdict
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from profiler.analysis.findings.fixes import define_fix, fix_for
 from profiler.analysis.findings.problem import Description, Evidence, Problem
-from profiler.analysis.findings.wording import Wording, agreeing
+from profiler.analysis.findings.wording import Wording, agreeing, sentences
 from profiler.analysis.model.deadlock import Condition, Deadlock, Standing, find_deadlock
 from profiler.analysis.rank_summary import Place
 from profiler.common.stacks import innermost_lines_with_user_line
 from profiler.common.units import counted, long_time, ranks_label
-from profiler.records.monitor_record import QUIET_STATES, Hang, MonitorRecord
+from profiler.records.monitor_record import QUIET_STATES, Hang, MonitorRecord, Standstill
 
 _MAX_HANGS = 3
 _MAX_LISTED_GROUPS = 4
@@ -40,6 +40,12 @@ CHECK_NETWORK = define_fix(
     "Check the network, and each host's log for a GPU error. If it is not set yet, TORCH_NCCL_ENABLE_TIMING=1 lets a "
     "stuck GPU be named.",
     treats={"deadlock": ["nobody_missing"]},
+)
+LAUNCH_ALL_RANKS = define_fix(
+    "launch_all_ranks",
+    "Check that every rank is launched, as by torchrun or srun, with the same world size, MASTER_ADDR and MASTER_PORT. "
+    "A rank on a host that does not share save_path leaves no record here, so look in its log.",
+    treats={"deadlock": ["rendezvous"]},
 )
 FIND_CAUSE_OF_DEATH = define_fix(
     "find_cause_of_death",
@@ -98,6 +104,8 @@ class Hung(Problem):
             return [f"Ranks wait for {ranks_label(deadlock.unheard).lower()}, of which nothing more is known."]
         if deadlock.calls_differ:
             return [*_who_is_in_which_call(deadlock.waiting), "Their calls do not match."]
+        if not deadlock.culprits and not wording.has_ranks and deadlock.reason == "rendezvous":
+            return [f"The job waits for other ranks {_in_call(deadlock.waiting[0])}. Which are missing is not known."]
         if not deadlock.culprits:
             nobody = "No rank is seen to be missing, so which is at fault cannot be told."
             return [*_who_is_in_which_call(deadlock.waiting), nobody]
@@ -180,6 +188,10 @@ def _judge(notes: dict[int, Hang], evidence: Evidence) -> Hung:
             excused.append(record.rank)
         else:
             standings.append(Standing(rank=record.rank, step=record.step, condition="silent"))
+    if any(note.is_at_rendezvous for note in notes.values()):
+        world_size = max(record.world_size for record in evidence.records)
+        missing = set(range(world_size)) - {record.rank for record in evidence.records}
+        standings += [Standing(rank=rank, condition="no_record") for rank in sorted(missing)]
     if not any(standing.waits or standing.calls for standing in standings):
         # Nobody waits for another rank, so those without a note have no part in it.
         standings = [standing for standing in standings if standing.rank in notes]
@@ -208,6 +220,7 @@ def _standing(rank: int, note: Hang) -> Standing:
         step=note.step,
         waits=note.state in ("peers", "listening"),
         stack_age_seconds=note.stack_age_seconds,
+        is_at_rendezvous=note.is_at_rendezvous,
     )
     if note.state == "suspended":
         standing.condition = "suspended"
@@ -253,6 +266,50 @@ def warn_of_idle_server(records: list[MonitorRecord], wording: Wording) -> list[
         f"{wording.subject(list(idle))} {agreeing(len(idle), 'has', 'have')} been waiting for a request since step "
         f"{note.step}, at {note.where}. That is taken for an idle server, and no hang."
     ]
+
+
+def describe_standstill(records: list[MonitorRecord], wording: Wording) -> str:
+    """Say which ranks of a living job stand still, for how long and where. Return "" if none does.
+
+    Ranks that only wait for one that works, or for an idle server, do not stand still.
+    """
+    still = [(record, record.standstill) for record in records if record.standstill and not record.ended]
+    is_whole_job = len(still) >= max(len(records), *(record.world_size for record in records))
+    by_themselves = [(record, standstill) for record, standstill in still if not standstill.may_wait_for_peers]
+    if not (is_whole_job or by_themselves):
+        return ""
+    record, standstill = min(by_themselves or still, key=lambda pair: (pair[1].is_busy, pair[1].began_at))
+    ranks = [other.rank for other, same in by_themselves or still if same.where == standstill.where]
+    if is_whole_job and len(ranks) == len(records):
+        subject = "The job has"
+    else:
+        subject = f"{ranks_label(ranks)} {agreeing(len(ranks), 'has', 'have')}"
+    length = long_time(record.written_at - standstill.began_at)
+    place = _place_of_standstill(standstill)
+    if standstill.is_busy:
+        text = f"{subject} been busy for {length} {place}, in step {record.step}."
+        text += " That is a long computation, or an endless one."
+    else:
+        text = f"{subject} stood still for {length}, {place}, in step {record.step}."
+    if wording.has_ranks and not by_themselves:
+        return sentences(text, "Every rank may be waiting for another.")
+    waiting = [other.rank for other, same in still if same.may_wait_for_peers]
+    if waiting:
+        return sentences(text, f"{ranks_label(waiting)} {agreeing(len(waiting), 'waits', 'wait')} meanwhile.")
+    return text
+
+
+def note_on_last_standstill(record: MonitorRecord) -> str:
+    """Say where a rank had been standing still when it was killed or failed, or return ""."""
+    standstill = record.standstill
+    if standstill is None or standstill.is_busy:
+        return ""
+    length = long_time(record.written_at - standstill.began_at)
+    return f"It had stood still for {length}, {_place_of_standstill(standstill)}."
+
+
+def _place_of_standstill(standstill: Standstill) -> str:
+    return f"at {standstill.where}" if standstill.where else "in native code that holds the GIL"
 
 
 def how_it_ended(ended: str) -> str:
@@ -310,6 +367,8 @@ def _condition_clause(standing: Standing, rank_count: int = 1) -> str:
 
 def _in_call(standing: Standing) -> str:
     call = standing.stuck_in
+    if standing.is_at_rendezvous:
+        return f"at the rendezvous, at {standing.where}" if standing.where else "at the rendezvous"
     if call is None:
         return f"at {standing.where}" if standing.where else "in a collective"
     if call.number:

@@ -15,7 +15,7 @@ _CPU_BACKENDS = ("gloo:", "mpi:")
 _OPERATIONS_WITH_EQUAL_SIZES = ("all_reduce", "allreduce", "broadcast", "reduce")
 
 Condition = Literal["no_record", "died", "stopped", "silent", "suspended", "native", "last_call", "device"]
-Reason = Literal["blocked", "calls_do_not_match", "stuck_gpu", "nobody_missing"]
+Reason = Literal["blocked", "calls_do_not_match", "stuck_gpu", "nobody_missing", "rendezvous"]
 
 
 @dataclass(kw_only=True)
@@ -36,6 +36,8 @@ class Standing:
     """Why it has stopped, in words."""
     stack_age_seconds: float | None = None
     stuck_in: Call | None = None
+    is_at_rendezvous: bool = False
+    """It waits for the other ranks to make a process group with it."""
 
     @property
     def is_stuck(self) -> bool:
@@ -95,6 +97,8 @@ def find_deadlock(standings: list[Standing], excused: Iterable[int] = ()) -> Dea
             if standing.rank in guilty:
                 standing.condition = "device"
         return _blame(guilty, standings, stuck)
+    if stuck and all(standing.is_at_rendezvous for standing in stuck):
+        return Deadlock(reason="rendezvous", waiting=stuck)
     if together := _stuck_together(stuck):
         # Their CPUs have run ahead, each to a step of its own.
         return _compare_calls([replace(standing, step=None) for standing in together], is_cycle=False)
@@ -127,6 +131,8 @@ def _blame(guilty: list[int], standings: list[Standing], stuck: list[Standing]) 
 def _reason(culprit: Standing, others: list[Standing]) -> Reason:
     if culprit.condition == "device":
         return "stuck_gpu"
+    if culprit.condition == "no_record" and any(standing.is_at_rendezvous for standing in others):
+        return "rendezvous"
     steps = [standing.step for standing in others if standing.step is not None]
     is_ahead = bool(steps) and (culprit.step or 0) > max(steps) and not culprit.where
     if is_ahead or culprit.condition == "stopped":

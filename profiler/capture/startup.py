@@ -1,24 +1,31 @@
 """Account for what a process did before start(), which the monitor puts at the beginning of its wall clock.
 
-Under `profiler run`, a `StartupSampler` breaks that time down by line. Every process that imports torch there loads
-this file, so it must not import the rest of the monitor.
+Under `profiler run`, a `StartupSampler` breaks that time down by line, and `watch_rendezvous` leaves word of a wait for
+the other ranks. Every process that imports torch there loads this file, so it must not import the rest of the monitor.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from threading import get_ident
+from threading import Event, get_ident
 from time import monotonic_ns
 
+from profiler.capture.position import Position, find_position
+from profiler.capture.private.distributed import RendezvousFunction, rendezvous_functions
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
-from profiler.capture.private.threads import current_frame, stack_of
+from profiler.capture.private.threads import current_frame, stack_of, start_thread
+from profiler.capture.probes.probe import Call, Probe
 from profiler.capture.sampler import StackReader, sample_stacks
+from profiler.common.logs import log
 from profiler.common.stacks import Stack, is_user_code, name_line
+from profiler.config.schema import ProfilerConfig
 from profiler.records.attempt import Spent
+from profiler.records.starting import Rendezvous, StartingFile
 from profiler.watcher.activities import Activity, activity_at_startup
 
 # Start-up is sampled at this interval, or at its length so far divided by this number if that is longer.
@@ -29,6 +36,10 @@ _MAX_STARTUP_ACTIVITIES_TIMED = 300
 _MAX_STARTUP_ACTIVITIES_REPORTED = 30
 # The index of `starttime` among the fields of /proc/PID/stat that follow the command's name.
 _START_TIME_FIELD = 19
+# A rank at the rendezvous looks this often whether its word is due. When it goes on, it waits this long for the word to
+# be removed, and no longer, since storage may stall.
+_RENDEZVOUS_POLL_SECONDS = 0.25
+_REMOVAL_SECONDS = 1.0
 
 
 class StartupSampler:
@@ -58,6 +69,56 @@ class StartupSampler:
 
     def close(self) -> None:
         self._unsubscribe()
+
+
+def open_starting_file(control: Path) -> StartingFile:
+    """Return the file for the word of this process, with the rank that its launcher has given it."""
+    position = find_position()
+    return StartingFile(control, position.rank, position.world_size)
+
+
+def watch_rendezvous(load_config: Callable[[], ProfilerConfig]) -> None:
+    """From now on, leave word in the control folder while this process waits for the other ranks to come."""
+
+    def observe(function: RendezvousFunction, call: Call) -> Iterator[None]:
+        rank, world_size = function.read_position(call.args) or (0, 1)
+        if world_size <= 1 or not 0 <= rank < world_size:
+            return
+        config = load_config()
+        if not config.enable:
+            return
+        activity = activity_at_startup(stack_of(current_frame()), name_line)
+        is_over = Event()
+        thread = start_thread("rendezvous", _report_wait, config, Position(rank, world_size), activity, is_over)
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join(_REMOVAL_SECONDS)
+
+    for function in rendezvous_functions():
+        probe = Probe(functools.partial(getattr, function, "module"), function.name)
+        probe.observe("Watching the rendezvous", functools.partial(observe, function))
+
+
+def _report_wait(config: ProfilerConfig, position: Position, activity: Activity, is_over: Event) -> None:
+    """Keep the word of a rank at the rendezvous up to date until its wait is over. Warn once if that takes too long."""
+    hang_seconds = config.monitor.hang_seconds
+    control = Path(config.dynamic_param.config_path)
+    file = StartingFile(control, position.rank, position.world_size, Rendezvous(hang_seconds, activity.location))
+    began_at = time.monotonic()
+    has_warned = False
+    while not is_over.wait(_RENDEZVOUS_POLL_SECONDS):
+        file.report(activity.where)
+        if not has_warned and time.monotonic() - began_at > hang_seconds:
+            has_warned = True
+            log.warning(
+                "Rank %d of %d has waited at the rendezvous for %.0f s. To see for which ranks, run profiler status.",
+                position.rank,
+                position.world_size,
+                hang_seconds,
+            )
+    file.remove()
 
 
 def time_before_start() -> list[Spent]:

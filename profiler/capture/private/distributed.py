@@ -7,7 +7,10 @@ CUDA events, which ruins the capture of a CUDA graph on any thread.
 
 import contextlib
 import pickle
-from typing import Any
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -76,6 +79,50 @@ def _process_groups() -> list[dist.ProcessGroup]:
     if dist.is_available() and dist.is_initialized():
         return list(dist.distributed_c10d._world.pg_map)
     return []
+
+
+# The rendezvous
+
+
+class RendezvousFunction(NamedTuple):
+    """A function of torch in which a rank waits for the others to come. torch calls it with arguments by position."""
+
+    module: ModuleType
+    name: str
+    read_position: Callable[[tuple[Any, ...]], tuple[int, int] | None]
+    """It takes a call's arguments, and returns the rank and the world size, or None if that is no rendezvous."""
+
+
+def rendezvous_functions() -> list[RendezvousFunction]:
+    """Return those that this release has.
+
+    init_process_group calls them once it has worked out the rank and the world size. It cannot be observed itself,
+    since DeviceMesh and others hold it by name.
+    """
+    functions = []
+    for module_name, name, read_position in (
+        ("torch.distributed.rendezvous", "_create_c10d_store", _position_for_store),
+        ("torch.distributed.distributed_c10d", "_new_process_group_helper", _position_in_default_group),
+    ):
+        module = sys.modules.get(module_name)
+        if module and hasattr(module, name):
+            functions.append(RendezvousFunction(module, name, read_position))
+    return functions
+
+
+def _position_for_store(arguments: tuple[Any, ...]) -> tuple[int, int] | None:
+    match arguments:
+        case (_, _, int(rank), int(world_size), *_):
+            return rank, world_size
+    return None
+
+
+def _position_in_default_group(arguments: tuple[Any, ...]) -> tuple[int, int] | None:
+    """Only the default group is made without a list of its members."""
+    match arguments:
+        case (int(world_size), int(rank), [], *_):
+            return rank, world_size
+    return None
 
 
 # Flight recorders

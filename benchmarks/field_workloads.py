@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 DOES_NOT_APPLY = None
-ASKS_FOR_NO_CHANGE = ("warm_up",)
+ASKS_FOR_NO_CHANGE = ("warm_up", "look_into_stall", "find_what_grows")
 
 
 @dataclass(frozen=True)

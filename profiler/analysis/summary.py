@@ -371,7 +371,7 @@ class MonitoredRun(Struct, kw_only=True):
     verdict: str = ""
     """The answer in a few sentences."""
     headline: str = ""
-    """The first part of the verdict, where the job has failed, was killed, is silent or is still starting."""
+    """The first part of the verdict, where the job has failed, was killed, is silent, stands still or is starting."""
     warnings: list[str] = []
     findings: list[Finding] = []
     heard_at: float = 0.0
@@ -393,6 +393,8 @@ class MonitoredRun(Struct, kw_only=True):
     """None unless the job is a server."""
     step_us: float | None = None
     """The mean step, with its share of rollouts, validation and checkpoints. No gain is larger."""
+    stands_still: bool = False
+    """A rank has stayed at one place without progress for far longer than usual. `headline` says where."""
 
 
 class Summary(Struct, kw_only=True):

@@ -13,7 +13,8 @@ from typing import Annotated
 
 import typer
 
-from profiler.analysis.loading.job_status import JobStatus, read_job_status, status_before_start
+from profiler.analysis.loading.job_status import JobStatus, read_job_status
+from profiler.analysis.loading.starting_status import status_before_start, takes_precedence
 from profiler.cli.shared import (
     ControlFolder,
     Gate,
@@ -109,7 +110,7 @@ class _StatusReader:
         running = []
         if starting or self._follows_restarts:
             running = running_jobs(self._folder, self._name)
-        if starting and not running:
+        if takes_precedence(starting, running):
             return status_before_start(starting)
         if running and self._follows_restarts:
             followed = next((job for job in running if job.run == self._followed_run), running[-1])

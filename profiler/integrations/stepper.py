@@ -16,13 +16,12 @@ from torch.utils.data import get_worker_info
 from profiler.capture.collectors.stack_samples import LineSampler
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.imports import importing_our_modules
-from profiler.capture.startup import StartupSampler
+from profiler.capture.startup import StartupSampler, open_starting_file, watch_rendezvous
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.settling import STEPS_AHEAD, Settling
 from profiler.integrations.step_finder import StepFinder
-from profiler.records.starting import StartingFile
 
 if TYPE_CHECKING:
     from profiler.capture.ledger import Capture
@@ -54,9 +53,11 @@ class Stepper:
             on_model=self._attach if needs_model else None,
             on_optimizer=self._note_optimizer,
         )
+        if orders.is_monitored:
+            watch_rendezvous(lambda: pickle.loads(orders.pickled_config))
         self._startup_sampling = contextlib.ExitStack()
         if config and config.enable and orders.is_monitored:
-            starting_file = StartingFile(Path(config.dynamic_param.config_path).absolute())
+            starting_file = open_starting_file(Path(config.dynamic_param.config_path).absolute())
             self._startup_sampling.callback(starting_file.remove)
             sampler = StartupSampler(starting_file.report)
             self._startup_sampling.callback(sampler.close)

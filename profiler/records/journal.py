@@ -49,6 +49,8 @@ SERVES_REQUESTS = 9
 _LINES_END = 10
 _NOTES_START = 11
 _NOTES_END = 12
+# The watcher writes until when the job is known to make progress. The watcher of a parent that waits for it reads that.
+WELL_UNTIL = 15
 
 # These are the kinds of entry. For a timer, `at` is its end and `value` is its duration. For the others `value` is 0.
 # On a GPU it is instead the time at which the host came there, while `at` is the time at which the GPU did.
@@ -158,6 +160,12 @@ class Journal:
         # A reader may be at work, on a thread that storage has held up.
         with contextlib.suppress(BufferError):
             self.memory.close()
+
+
+def read_slots(path: Path) -> memoryview:
+    """Return a copy of the slots of another job's journal. Raises OSError if it is gone."""
+    with path.open("rb", buffering=0) as file:
+        return memoryview(file.read(_LINES_OFFSET).ljust(_LINES_OFFSET, b"\0")).cast("q")
 
 
 class JournalWriter(Journal):

@@ -147,6 +147,15 @@ class SlowStep(Struct):
     location: Location | None = None
 
 
+class StallLine(Struct, array_like=True, gc=False):
+    """A line that has a part of a stall's time."""
+
+    where: str
+    function: str
+    """The key that a stall of this line has in `MonitorRecord.stalls`."""
+    extra_us: float
+
+
 class Stall(Struct):
     """All slow steps that were blamed on one function."""
 
@@ -159,6 +168,8 @@ class Stall(Struct):
     steps: list[int] = []
     """The numbers of the latest ones."""
     location: Location | None = None
+    lines: list[StallLine] = []
+    """The lines with most of `extra_us`, largest first."""
 
 
 class Cycle(Struct, kw_only=True):
@@ -242,6 +253,20 @@ class Hang(Struct):
     stack_age_seconds: float | None = None
     """If no stack could be read in the hang, `stack` is the last sample, which was this old when it was noticed."""
     location: Location | None = None
+    is_at_rendezvous: bool = False
+    """The rank is making a process group, and waits for the other ranks to come."""
+
+
+class Standstill(Struct, kw_only=True):
+    """A rank that has stayed at one place without progress, for far longer than it usually does."""
+
+    began_at: float
+    where: str | None = None
+    """None if native code holds the GIL, so that no stack could be read."""
+    location: Location | None = None
+    is_busy: bool = False
+    """Its thread runs. That may be a long computation or an endless one."""
+    may_wait_for_peers: bool = False
 
 
 class RecentStep(Struct, array_like=True, gc=False):
@@ -429,6 +454,8 @@ class MonitorRecord(Struct, kw_only=True):
     """The time of all steps in validation, checkpoints, the first batches of epochs and the work of `cycle`."""
     counted_interlude_us: float = 0.0
     """The part of that which is in the timer `step`."""
+    standstill: Standstill | None = None
+    """Set while the rank stands still, and if it was killed or failed while it did."""
 
 
 _DECODER = msgspec.json.Decoder(MonitorRecord)

@@ -12,7 +12,7 @@ from profiler.common.stacks import Location
 from profiler.common.units import counted
 from profiler.report.console import say
 from profiler.report.lines import render_lines
-from profiler.report.terminal import render_answer, render_run_answer, unreported
+from profiler.report.terminal import render_answer, render_run_answer, render_standstill, unreported
 
 _MAX_BYTES = 3900
 _MAX_TEXT_BYTES = 400
@@ -57,6 +57,7 @@ def as_json(summary: Summary) -> JsonObject:
 def render(summary: Summary, console: Console) -> None:
     """Print as text what the brief JSON has room for."""
     brief = as_json(summary)
+    render_standstill(summary, console)
     for section in (brief, *brief["captures"], *brief["runs"]):
         for warning in section["warnings"]:
             say(console, f"warning: {warning}", "yellow")

@@ -79,6 +79,7 @@ def render(summary: Summary, console: Console) -> None:
     """Print the wall clock, and then the latest captures and monitored runs."""
     captures = summary.captures[-_MAX_CAPTURES:]
     runs = summary.runs[-_MAX_RUNS:]
+    render_standstill(summary, console)
     if summary.wall_clock:
         render_wall_clock(summary.wall_clock, console)
         console.print()
@@ -91,6 +92,12 @@ def render(summary: Summary, console: Console) -> None:
     hidden_count = len(summary.captures) - len(captures)
     if hidden_count:
         say(console, f"--json and the report also have {counted(hidden_count, 'earlier capture')}.", "dim")
+
+
+def render_standstill(summary: Summary, console: Console) -> None:
+    """Say that the latest run stands still, if it does. That comes before all else."""
+    if summary.runs and summary.runs[-1].stands_still:
+        say(console, summary.runs[-1].headline, "bold red")
 
 
 def render_answer(verdict: str, findings: list[Finding], not_checked: list[str], console: Console) -> None:
@@ -107,7 +114,7 @@ def render_answer(verdict: str, findings: list[Finding], not_checked: list[str],
 
 def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Console) -> None:
     """Print a run's headline and these findings. The rest of its verdict would only repeat its first finding."""
-    if run.headline or not run.findings:
+    if (run.headline or not run.findings) and not run.stands_still:  # `render_standstill` has printed that one.
         say(console, run.headline or run.verdict, "bold")
     render_findings(findings, console)
     render_requests(run.requests, run.verdict, findings, console)

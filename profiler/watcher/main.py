@@ -132,7 +132,7 @@ def main(journal_path: str) -> None:
             return bool(link.send(msgspec.msgpack.encode(message), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
         return False
 
-    process = JobProcess(job.process, pidfds[0] if pidfds else None)
+    process = JobProcess(job.process, pidfds[0] if pidfds else None, journal.path.parent)
     watcher = Watcher(journal, process, send, in_background=True)
     journal.slots[WATCHER_IS_UP] = 1
     while True:

@@ -62,7 +62,7 @@ def test_a_run_keeps_its_ending_its_stalls_and_its_wall_clock(release, ending):
     assert run.state == ending
     assert {finding.fix: finding.where for finding in run.findings if finding.id == "stall"} == {
         "freeze_gc": "write_runs.py:35 in collect",
-        "run_less_often": "write_runs.py:30 in save",
+        "look_into_stall": "write_runs.py:30 in save",
     }
     assert run.wall_clock.seconds_in("training", "lost") > 150 * 0.02 * 0.9
 
@@ -131,8 +131,8 @@ def test_pickled_objects_load(release):
     if release not in ("0.1.0", "0.4.0"):
         summary = pickle.loads(pickled["summary"])
         again = analyse(copy_of(release, "finished"))
-        assert [finding.fix for finding in summary.runs[0].findings] == [
-            finding.fix for finding in again.runs[0].findings
+        assert [(finding.id, finding.where) for finding in summary.runs[0].findings] == [
+            (finding.id, finding.where) for finding in again.runs[0].findings
         ]
         assert msgspec.json.decode(msgspec.json.encode(summary))["captures"][0]["ranks"][0]["steps"][0]["step"] == 2
         assert pickle.loads(pickled["recording"]).summary.captures[0].ranks[0].operators

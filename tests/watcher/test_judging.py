@@ -21,7 +21,7 @@ def test_a_stall_has_its_place_period_and_total():
     (finding,) = job.end().findings
     assert (finding.id, finding.where) == ("stall", "data.py:11 in read_shard")
     assert "every 20 steps" in finding.message
-    assert (finding.fix, finding.gain_high_us) == ("run_less_often", pytest.approx(50_000))
+    assert (finding.fix, finding.gain_high_us) == ("look_into_stall", pytest.approx(50_000))
     assert job.events() == [("slow_step", step) for step in range(19, 100, 20)]
 
 

@@ -21,7 +21,6 @@ from profiler.common.stacks import Location
 from profiler.common.units import long_time, printable, ranks_label
 from profiler.records.control import JobChannel, SeenStatus
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
-from profiler.records.starting import Starting
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
 
@@ -116,12 +115,6 @@ def read_job_status(channel: JobChannel) -> JobStatus:
     return status
 
 
-def status_before_start(processes: list[Starting]) -> JobStatus:
-    """Return the status of a job under `profiler run` that has yet to start its profiler, and so has no ranks."""
-    longest = max(processes, key=lambda process: process.seconds)
-    return JobStatus("not named yet", "starting", _still_starting(longest.where, longest.seconds))
-
-
 def _verdict(status: JobStatus, run: MonitoredRun | None, is_monitored: bool) -> str:
     findings = status.findings
     hang = next((finding.message for finding in findings if finding.is_ongoing_hang), "")
@@ -132,8 +125,10 @@ def _verdict(status: JobStatus, run: MonitoredRun | None, is_monitored: bool) ->
     cause = in_state[0].cause if in_state else None
     where = in_state[0].where if in_state else None
     match status.state:
+        case "starting" | "running" if run and run.stands_still:
+            return run.headline
         case "starting":
-            return _still_starting(where, None)
+            return still_starting(where, None)
         case "failed" | "killed" if run and run.headline:
             return sentences(run.headline, finding)
         case "failed" | "killed":
@@ -161,7 +156,7 @@ def _verdict(status: JobStatus, run: MonitoredRun | None, is_monitored: bool) ->
     return "The job is running again, after a hang." if findings else run.verdict
 
 
-def _still_starting(where: str | None, seconds: float | None) -> str:
+def still_starting(where: str | None, seconds: float | None) -> str:
     text = f"The job has been starting for {long_time(seconds)}" if seconds else "The job is starting"
     if where:
         text += f", and is at {where}"

@@ -161,7 +161,7 @@ def _line_of_thread(thread: int) -> tuple[tuple[str, ...], bool]:
 def _read_line(code: CodeType, line: int) -> tuple[tuple[str, ...], bool]:
     """Return the names that a line loads before any `with` takes effect, and whether it has a `with`."""
     offsets = {offset for start, end, number in code.co_lines() if number == line for offset in range(start, end)}
-    names = []
+    names: list[str] = []
     for instruction in dis.get_instructions(code):
         if instruction.offset not in offsets:
             continue

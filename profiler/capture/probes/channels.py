@@ -14,7 +14,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Iterable, Mapping
-from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MethodType
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 from profiler.capture.private.threads import current_frames, frames_from
@@ -24,6 +24,8 @@ CALLS_THAT_SEND = frozenset({"put", "put_nowait", "send", "send_bytes", "sendall
 CALLS_THAT_RECEIVE = frozenset({"get", "get_nowait", "recv", "recv_bytes"})
 CALLS_THAT_WAKE = frozenset({"set", "notify", "notify_all", "release", "task_done"})
 _CALLS_ON_CHANNELS = CALLS_THAT_SEND | CALLS_THAT_RECEIVE | CALLS_THAT_WAKE
+ERRORS_OF_READING = (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
+"""The job goes on while its objects are read, and may change or close them."""
 
 _CLASSES_WITHIN_PROCESS = {"queue.Queue", "threading.Event", "threading.Condition", "threading.Semaphore"}
 _QUEUES_OVER_PIPES = {"multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"}
@@ -126,7 +128,9 @@ def attributes_of(value: object) -> Mapping[str, Any]:
     for base in type(value).__mro__:
         descriptor = vars(base).get("__dict__")
         if descriptor is not None:
-            is_plain = type(descriptor) is GetSetDescriptorType and base.__module__ != "builtins"
+            is_plain = (
+                type(descriptor) in (GetSetDescriptorType, MemberDescriptorType) and base.__module__ != "builtins"
+            )
             return descriptor.__get__(value) if is_plain else {}
     return {}
 
@@ -134,7 +138,7 @@ def attributes_of(value: object) -> Mapping[str, Any]:
 def _search(roots: list[Any], names: set[str]) -> set[Channel]:
     """Return the channels that lie nearest to the roots. The names in each function on the way are added to `names`."""
     channels = set()
-    seen = set()
+    seen: set[int] = set()
     pending = deque(roots)
     while pending and len(seen) < _MAX_OBJECTS:
         value = pending.popleft()

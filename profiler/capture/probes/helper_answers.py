@@ -25,7 +25,13 @@ import msgspec
 
 from profiler.capture.guard import Guard, Undo, patch
 from profiler.capture.private.threads import stack_of_thread, start_thread
-from profiler.capture.probes.channels import Usage, attributes_of, is_start_of_process, usage_of_thread
+from profiler.capture.probes.channels import (
+    ERRORS_OF_READING,
+    Usage,
+    attributes_of,
+    is_start_of_process,
+    usage_of_thread,
+)
 from profiler.common.stacks import OUR_FOLDER, Stack, path_in_torch
 from profiler.common.units import printable
 
@@ -213,22 +219,26 @@ class _Answerer:
 
     def _serve(self) -> None:
         password = password_of(os.getpid())
-        while self._has_socket():
-            with contextlib.suppress(OSError):
+        with contextlib.closing(self), contextlib.suppress(OSError):
+            while self._has_socket():
                 question, asker = self._socket.recvfrom(_MAX_QUESTION_BYTES)
                 if asker and question.startswith(password):
-                    answer = self._answer(question.removeprefix(password).decode())
-                    if self._has_socket():
-                        self._socket.sendto(msgspec.json.encode(answer), socket.MSG_DONTWAIT, asker)
-        self.close()
+                    self._send(self._answer(question.removeprefix(password).decode()), asker)
+
+    def _send(self, answer: Answer, asker: bytes) -> None:
+        message = msgspec.json.encode(answer)
+        if self._has_socket():
+            with contextlib.suppress(OSError):  # The asker has gone, or has yet to read earlier answers.
+                self._socket.sendto(message, socket.MSG_DONTWAIT, asker)
 
     def _answer(self, topic: str) -> Answer:
         stack = stack_of_thread(self._thread)
         starts = [depth for depth, frame in enumerate(stack) if is_start_of_process(frame.file, frame.function)]
         process = multiprocessing.current_process()
         if time.monotonic() >= self._usage_due_at:
-            self._usage = usage_of_thread(self._thread, process)
             self._usage_due_at = time.monotonic() + _USAGE_SECONDS
+            with contextlib.suppress(*ERRORS_OF_READING):
+                self._usage = usage_of_thread(self._thread, process)
         name = name_of_helper(process) if multiprocessing.parent_process() else ""
         return Answer(topic, name, stack[max(starts, default=0) :], self._usage)
 

@@ -30,6 +30,7 @@ from profiler.capture.probes.channels import (
     CALLS_THAT_RECEIVE,
     CALLS_THAT_SEND,
     CALLS_THAT_WAKE,
+    ERRORS_OF_READING,
     Channel,
     attributes_of,
     channel_of,
@@ -55,6 +56,9 @@ _MAX_TRIED = 3
 _MAX_CHAIN = 3
 # A helper that sleeps or runs operators answers in this time. The answer of one that runs Python is read later.
 _ANSWER_SECONDS = 0.001
+# A process that answers from a wait has mostly just finished its work, or has yet to get a core. After this many such
+# answers in a row, that wait is where the time goes.
+_MIN_IDLE_ANSWERS = 4
 _TOPIC = "wait"
 # What a search has found of a queue or a pipe is used for this long.
 _CHANNEL_SECONDS = 1.0
@@ -65,8 +69,11 @@ _MAX_SURVEY_SECONDS = 10.0
 _SEARCH_SHARE = 0.01
 _MAX_SEARCH_CREDIT_SECONDS = 0.03
 _MAX_REMEMBERED = 512
+# Names such as `get` and `set` are too common to be evidence by themselves.
+_CALLS_ONLY_OF_QUEUES = {"put", "put_nowait"}
 _POOL_CLASSES = {"multiprocessing.pool.Pool", "multiprocessing.pool.ApplyResult", "multiprocessing.pool.IMapIterator"}
 _RAY_WORKER_FILE = "/ray/_private/worker.py"
+_FRAMES_OF_RAYS_WAIT = 3
 
 
 class _Process(NamedTuple):
@@ -75,7 +82,14 @@ class _Process(NamedTuple):
     """The name for people, where the wait says more of it than its own answer would."""
 
 
-_Holder = threading.Thread | _Process
+class _Thread(NamedTuple):
+    """Stands for a Thread, which is not kept, since it may hold the job's tensors."""
+
+    ident: int
+    name: str
+
+
+_Holder = _Thread | _Process
 
 
 class WaitFollower:
@@ -85,6 +99,8 @@ class WaitFollower:
         self._helpers = HelperStacks()
         self._searches = _Searches()
         self._turn = 0
+        self._idle_answers: dict[int, int] = {}
+        """For each process, how often in a row it has answered from a wait of its own."""
         self._listening: list[int] = []
         self._survey_due_at = 0.0
         self._survey_seconds = _FIRST_SURVEY_SECONDS
@@ -92,15 +108,14 @@ class WaitFollower:
     def follow(self, thread: int, stack: Stack, kind: WaitKind) -> tuple[str, Stack] | None:
         """Return a name for whoever holds up the thread with this `ident`, and their stack, or None if none is known.
 
-        The stack is empty if a process does not answer.
+        The stack is empty if a process does not answer, or if all of several helpers are idle.
         """
         if kind not in _FOLLOWED_KINDS or not stack:
             return None
         self._turn += 1
         try:
             return self._follow(thread, stack, kind, [thread])
-        except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError):
-            # The job goes on meanwhile, and changes or closes what is being read.
+        except ERRORS_OF_READING:
             log.debug("A wait could not be followed.", exc_info=True)
             return None
 
@@ -116,7 +131,7 @@ class WaitFollower:
         for offset in range(min(len(holders), _MAX_TRIED)):
             holder = holders[(self._turn * _MAX_TRIED + offset) % len(holders)]
             found = self._look_at(holder)
-            if found and found[1] and wait_in_frames(found[1]) not in _IDLE_KINDS:
+            if found and not _is_idle(found[1]):
                 return found
         if found is None:
             return None
@@ -124,21 +139,25 @@ class WaitFollower:
         if len(holders) > 1:
             return name, []
         holder_kind = wait_in_frames(holder_stack)
-        if isinstance(holder, threading.Thread) and holder.ident and holder_kind and len(chain) < _MAX_CHAIN:
+        if isinstance(holder, _Thread) and holder_kind and len(chain) < _MAX_CHAIN:
             return self._follow(holder.ident, holder_stack, holder_kind, [*chain, holder.ident]) or found
         return found
 
     def _look_at(self, holder: _Holder) -> tuple[str, Stack] | None:
         """Return a holder's name and stack, or None if it has ended."""
-        if isinstance(holder, threading.Thread):
-            stack = stack_of_thread(holder.ident or 0)
-            return (_name_of_thread(holder), stack) if stack else None
-        self._helpers.take_late_answers()
+        if isinstance(holder, _Thread):
+            stack = stack_of_thread(holder.ident)
+            return (holder.name, stack) if stack else None
+        late = self._helpers.take_late_answers().get(holder.pid)
         fresh = self._helpers.ask([holder.pid], _TOPIC, _ANSWER_SECONDS).get(holder.pid)
-        answer = fresh or self._helpers.latest.get(holder.pid)
-        stack = answer.stack if answer else []
-        if not fresh and wait_in_frames(stack) in _IDLE_KINDS:
-            stack = []  # It has answered once its work was done.
+        answer = self._helpers.latest.get(holder.pid)
+        stack = next((reply.stack for reply in (fresh, late, answer) if reply and not _is_idle(reply.stack)), [])
+        idle_answers = 0 if stack else self._idle_answers.get(holder.pid, 0) + bool(fresh)
+        if len(self._idle_answers) >= _MAX_REMEMBERED:
+            self._idle_answers.clear()
+        self._idle_answers[holder.pid] = idle_answers
+        if fresh and idle_answers >= _MIN_IDLE_ANSWERS:
+            stack = fresh.stack
         if holder.name:
             return holder.name, stack
         name = answer.name if answer and answer.name else _name_from_outside(holder.pid)
@@ -147,7 +166,7 @@ class WaitFollower:
     def _holders(self, thread: int, stack: Stack, kind: WaitKind) -> list[_Holder]:
         """Return the threads and the processes of which any could end the wait."""
         line = next((frame for frame in reversed(stack) if is_user_code(frame.file)), stack[-1])
-        if kind == "process" and any(frame.file.endswith(_RAY_WORKER_FILE) for frame in stack[-_MAX_CHAIN:]):
+        if kind == "process" and any(frame.file.endswith(_RAY_WORKER_FILE) for frame in stack[-_FRAMES_OF_RAYS_WAIT:]):
             return self._busy_ray_workers()
         call = blocking_call(thread)
         if call is None:
@@ -155,7 +174,7 @@ class WaitFollower:
                 return self._searches.run(line, lambda: _threads_behind_native_lock(thread))
             kernel_threads = [kernel_thread_id(known) for known in threading.enumerate() if known.ident == thread]
             ends = ends_in_system_call(kernel_threads[0]) if kernel_threads else []
-            return self._at_other_end(thread, ends, is_queue=False)
+            return self._at_other_end(thread, ends, is_queue=False, is_join=False)
         if known := _joined_or_in_pool(call.owner):
             return known
         if kind == "thread":
@@ -163,7 +182,9 @@ class WaitFollower:
         if ends := ends_awaited_by(call):
             is_manager = any(frame.file.endswith("/multiprocessing/managers.py") for frame in stack)
             # A manager only passes on what another process does.
-            return [] if is_manager else self._at_other_end(thread, ends, is_queue=kind == "queue", call=call)
+            if is_manager:
+                return []
+            return self._at_other_end(thread, ends, is_queue=kind == "queue", is_join=call.method == "join")
         channel = channel_of(call.owner)
         if channel is None:
             return []
@@ -176,15 +197,13 @@ class WaitFollower:
             return threads
         return self._processes_using([channel], calls)
 
-    def _at_other_end(
-        self, thread: int, ends: list[End], is_queue: bool, call: BlockingCall | None = None
-    ) -> list[_Holder]:
+    def _at_other_end(self, thread: int, ends: list[End], is_queue: bool, is_join: bool) -> list[_Holder]:
         """Return whoever uses the other end of these pipes or sockets."""
         if not ends:
             return []
         channels = [Channel("inode", end.inode) for end in ends]
         calls = CALLS_THAT_SEND if ends[0].must_write else CALLS_THAT_RECEIVE
-        if call and call.method == "join":
+        if is_join:
             calls = CALLS_THAT_WAKE
         threads = self._searches.run(
             ("threads", *ends), lambda: _threads_using(thread, channels, calls, may_guess=False), _CHANNEL_SECONDS
@@ -261,13 +280,17 @@ class _Searches:
         return holders
 
 
+def _is_idle(stack: Stack) -> bool:
+    return not stack or wait_in_frames(stack) in _IDLE_KINDS
+
+
 # Threads, processes, pools and futures that are waited for by name
 
 
 def _joined_or_in_pool(owner: Any) -> list[_Holder]:
     names = class_names(owner)
     if "threading.Thread" in names:
-        return [owner]
+        return [_as_holder(owner)]
     if "multiprocessing.process.BaseProcess" in names or "subprocess.Popen" in names:
         return [_Process(owner.pid)] if owner.pid else []
     if not _POOL_CLASSES.isdisjoint(names):
@@ -278,7 +301,7 @@ def _joined_or_in_pool(owner: Any) -> list[_Holder]:
 
 def _workers_of_pool(workers: Iterable[Any]) -> list[_Holder]:
     return [
-        worker if isinstance(worker, threading.Thread) else _Process(worker.pid, "a process of the pool")
+        _as_holder(worker) if isinstance(worker, threading.Thread) else _Process(worker.pid, "a process of the pool")
         for worker in _first(workers)
     ]
 
@@ -297,7 +320,7 @@ def _running_future(owner: object) -> list[_Holder]:
             if any(map(is_awaited, _first(attributes["pending_work_items"].values()))):
                 holders += _workers_of_pool(attributes["processes"].values())
         elif (task := _task_of_thread(thread)) and is_awaited(task):
-            holders.append(thread)
+            holders.append(_as_holder(thread))
     return holders
 
 
@@ -330,12 +353,11 @@ def _threads_using(waiting: int, channels: list[Channel], calls: frozenset[str],
     process can end the wait, so if just one makes such a call at all, it is that one.
     """
     usages = {thread: usage_of_thread(thread.ident or 0, thread) for thread in _other_threads(waiting)}
-    users: list[_Holder] = [thread for thread, usage in usages.items() if usage.can_end_wait(channels, calls)]
-    if users or not may_guess:
-        return users
-    # The name `set` and the name `get` are too common to be evidence by themselves.
-    callers: list[_Holder] = [thread for thread, usage in usages.items() if usage.calls & calls & {"put", "put_nowait"}]
-    return callers if len(callers) == 1 else []
+    users = [thread for thread, usage in usages.items() if usage.can_end_wait(channels, calls)]
+    if may_guess and not users:
+        callers = [thread for thread, usage in usages.items() if usage.calls & calls & _CALLS_ONLY_OF_QUEUES]
+        users = callers if len(callers) == 1 else []
+    return [_as_holder(thread) for thread in users]
 
 
 def _threads_behind_native_lock(waiting: int) -> list[_Holder]:
@@ -348,7 +370,7 @@ def _threads_behind_native_lock(waiting: int) -> list[_Holder]:
         codes = [code for code, _ in functions_of_thread(thread.ident or 0)]
         names_lock = any(lock in (*code.co_names, *code.co_varnames, *code.co_freevars) for code in codes)
         if names_lock and lock_on_line(thread.ident or 0) != lock:
-            holders.append(thread)
+            holders.append(_as_holder(thread))
     return holders if len(holders) == 1 else []
 
 
@@ -377,6 +399,10 @@ def _first(values: Iterable[Any]) -> list[Any]:
 
 
 # Names
+
+
+def _as_holder(thread: threading.Thread) -> _Thread:
+    return _Thread(thread.ident or 0, _name_of_thread(thread))
 
 
 def _name_of_thread(thread: threading.Thread) -> str:

@@ -1,14 +1,14 @@
 """Time in Python itself: the user's code, garbage collection, waits for the GIL, and more threads than cores."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from profiler.analysis import thresholds
-from profiler.analysis.causes import COMPUTE, SMALL_OPS
+from profiler.analysis.causes import COMPUTE, IDLE, SMALL_OPS
 from profiler.analysis.findings.costs import Cost
-from profiler.analysis.findings.fixes import SAVES_MOST, SAVES_NEARLY_ALL, Kept, define_fix, fix_for
+from profiler.analysis.findings.fixes import SAVES_MOST, SAVES_NEARLY_ALL, Fix, Kept, define_fix, fix_for
 from profiler.analysis.findings.gains import Candidate, Change, shrink
 from profiler.analysis.findings.problem import Description, Problem
 from profiler.analysis.findings.wording import Wording
@@ -24,13 +24,15 @@ _CAUSES_ON_CPU = (*SMALL_OPS, "python", "host_compute", "gc_pause")
 
 SPEED_UP_PYTHON = define_fix(
     "speed_up_python",
-    "Replace that Python with tensor operators, or compute its result once and keep it.",
+    "Make that line faster, as tensor or NumPy operations do for a loop over numbers. If its result is the same each "
+    "time, compute it once and keep it.",
     SAVES_MOST,
     treats={"cause": ["python"]},
 )
 PREPARE_ONCE = define_fix(
     "prepare_once",
-    "Make these tensors once, before the loop, and index into them in each step.",
+    "If that line gives the same data in every epoch, as tokenising does, prepare it before the loop and index into "
+    "it. Otherwise make the line itself faster.",
     SAVES_NEARLY_ALL,
     treats={"python_role": ["prepares"]},
 )
@@ -41,6 +43,7 @@ RUN_LESS_OFTEN = define_fix(
     SAVES_NEARLY_ALL,
     treats={"python_role": ["beside"]},
 )
+_ADVICE_WITHOUT_TRAINING = "Make that line faster. If its result can wait, run it less often or in the background."
 FREEZE_GC = define_fix(
     "freeze_gc",
     "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
@@ -61,6 +64,11 @@ FEWER_THREADS = define_fix(
 )
 
 
+def fix_of_pause(is_training: bool) -> Fix:
+    """Return the fix for a line that makes some steps slow. It only speaks of training where there is some."""
+    return RUN_LESS_OFTEN if is_training else replace(RUN_LESS_OFTEN, advice=_ADVICE_WITHOUT_TRAINING)
+
+
 @dataclass(kw_only=True)
 class Python(Cost):
     causes = ("python",)
@@ -69,8 +77,9 @@ class Python(Cost):
 
     @classmethod
     def applies_to(cls, model: StepModel) -> bool:
-        """An idle server waits for requests in Python, and nothing there is slow."""
-        return not all(rank.trace and rank.trace.waits_for_requests for rank in model.ranks)
+        """A summary from before 0.8 counts an idle server's wait for requests as Python, and nothing there is slow."""
+        is_idle = all(rank.trace and rank.trace.waits_for_requests for rank in model.ranks)
+        return not is_idle or bool(model.mean(IDLE).any())
 
     def plan_fix(self, model: StepModel, part: Floats) -> Change | None:
         if self.place:

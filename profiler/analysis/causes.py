@@ -11,6 +11,7 @@ Cause = Literal[
     "compute",
     "small_ops",
     "python",
+    "waiting",
     "startup",
     "allocator",
     "data_loading",
@@ -34,6 +35,7 @@ Cause = Literal[
     "contention",
     "before",
     "own_code",
+    "idle",
 ]
 COLUMNS: tuple[Cause, ...] = get_args(Cause)
 COLUMN: dict[str, int] = {cause: index for index, cause in enumerate(COLUMNS)}
@@ -42,6 +44,8 @@ BEFORE: Cause = "before"
 """A rank whose step began later than its peers', and still ended with theirs, was late with something before it."""
 OWN_CODE: Cause = "own_code"
 """In a monitored run, this is the time in a function that the samples of no other rank show."""
+IDLE: Cause = "idle"
+"""A process that does not train waits for its next request, which no fix would shorten."""
 BETTER_KERNELS: tuple[Cause, ...] = ("slow_matmul", "misaligned", "attention", "layout", "moved")
 """Computation for which there are better kernels."""
 COMPUTE: tuple[Cause, ...] = ("compute", "unfused", "optimizer_compute", *BETTER_KERNELS)
@@ -57,6 +61,7 @@ PART_OF: dict[str, Cause] = {
     "optimizer_ops": "small_ops",
     "looped_ops": "small_ops",
     "contention": "python",
+    IDLE: "waiting",
     BEFORE: "unknown",
     OWN_CODE: "unknown",
 }
@@ -70,7 +75,7 @@ _FINDING_ID: dict[str, FindingId | None] = {
     "misaligned": "slow_matmul",
     "layout": "copies",
     "moved": "copies",
-    **dict.fromkeys(("compute", "communication", "unknown", BEFORE, OWN_CODE), None),
+    **dict.fromkeys(("compute", "communication", "unknown", BEFORE, OWN_CODE, IDLE), None),
 }
 """Every other cause has the same name as its finding."""
 

@@ -11,6 +11,7 @@ CAUSE_NAMES = {
     "compute": "computation",
     "small_ops": "small operators",
     "python": "Python",
+    "waiting": "waiting",
     "data_loading": "data loading",
     "communication": "communication",
     "copies": "memory copies",

@@ -1,6 +1,6 @@
 """Find the critical path: the chain of work, across all ranks, that sets the length of a step.
 
-A wait is never a cause. Where a rank waited for a collective, the path goes on at the rank that came to it last.
+A wait for another rank is never a cause. The path goes on at the rank that came to the collective last.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from profiler.trace.classify import ServingStepKind
 _MIN_SHARE_OF_RANK = 0.02
 """A rank is only listed for a cause if it has this share of the time that the leading rank has in it."""
 _MIN_SHARE_OF_STEP = 0.02
-"""A Python function with this share of the step is a part of the path by itself."""
+"""A function with this share of the step in Python or in a wait is a part of the path by itself."""
 _MIN_SHARE_OF_CAUSE = 0.25
 """A part names its largest place only if that has this share of the part's time."""
 _MIN_PART_US = 0.001
@@ -97,13 +97,13 @@ def time_on_path(graph: Graph) -> Floats:
 def path_parts(model: StepModel, times: Floats) -> list[PathPart]:
     """Return the parts of the path, longest first. `times` is the result of `time_on_path`.
 
-    Each cause is one part, which names its largest place. Python at different places has different fixes, so it is
-    split by function.
+    Each cause is one part, which names its largest place. Python and waits at different places have different fixes,
+    so they are split by function.
     """
     parts = []
     for cause, cause_time in _times_by_cause(model, times).items():
-        if cause == "python":
-            parts += _python_parts(model, cause_time)
+        if cause in ("python", "waiting"):
+            parts += _parts_by_function(model, cause, cause_time)
         elif cause_time.by_rank.sum() >= _MIN_PART_US:
             parts.append(_make_part(model, cause, cause_time.by_rank, cause_time.main_place()))
     if model.is_unrecorded:
@@ -172,18 +172,18 @@ def _times_by_cause(model: StepModel, times_us: Floats) -> dict[Cause, _CauseTim
     return by_cause
 
 
-def _python_parts(model: StepModel, python_time: _CauseTime) -> list[PathPart]:
+def _parts_by_function(model: StepModel, cause: Cause, cause_time: _CauseTime) -> list[PathPart]:
     """Return a part for each large function, and one without a place for the rest."""
     parts = []
-    remaining_us = python_time.by_rank
-    for function in python_time.largest_functions():
+    remaining_us = cause_time.by_rank
+    for function in cause_time.largest_functions():
         if function.by_rank.total() >= _MIN_SHARE_OF_STEP * model.graph.step_us:
             function_us = np.zeros(len(remaining_us))
             function_us[list(function.by_rank)] = list(function.by_rank.values())
-            parts.append(_make_part(model, "python", function_us, function.place))
+            parts.append(_make_part(model, cause, function_us, function.place))
             remaining_us = np.maximum(remaining_us - function_us, 0)
     if remaining_us.sum() >= _MIN_PART_US:
-        parts.append(_make_part(model, "python", remaining_us, None))
+        parts.append(_make_part(model, cause, remaining_us, None))
     return parts
 
 

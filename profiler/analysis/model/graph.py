@@ -38,6 +38,7 @@ _ORDER_MARGIN_US = 1e-4
 _REPLAY_PASSES = 2
 """The first pass begins where the recorded steps did. The second shows the pace that the job settles into."""
 _DATA_LOADING = COLUMN["data_loading"]
+_WAITING = COLUMN["waiting"]
 _OVERLAPS_WITH_ISSUING = columns("compute", *BETTER_KERNELS, "copies", "communication", "host_sync")
 """The host goes on issuing work during these causes, so less of them does not let it issue faster.
 
@@ -247,6 +248,8 @@ class Scenario:
     """By rank and column: the host's other time in a step, which the GPU's work may hide."""
     loader_us: Floats
     """By rank: how long DataLoader workers that are always busy take for a step's data. No step can be shorter."""
+    helper_us: Floats
+    """By rank: the same for a thread that is always busy, and for which the rank waits."""
     bubble: float = 1.0
     """The share that is left of the time that pipeline stages wait for each other."""
 
@@ -270,6 +273,7 @@ class Scenario:
             issuing_us=issuing_us * shrink,
             hidden_us=hidden_us * shrink[:, None],
             loader_us=np.zeros(graph.rank_count),
+            helper_us=np.zeros(graph.rank_count),
         )
 
     def scaled(self, factors: Floats) -> "Scenario":
@@ -278,6 +282,7 @@ class Scenario:
             self.with_work(self.work * factors[self.graph.rank]),
             hidden_us=self.hidden_us * factors,
             loader_us=self.loader_us * factors[:, _DATA_LOADING],
+            helper_us=self.helper_us * factors[:, _WAITING],
         )
 
     def with_work(self, work: Floats) -> "Scenario":
@@ -317,7 +322,7 @@ class Replay:
     def step_us(self, scenario: Scenario) -> float:
         """Return how long a step takes in the scenario."""
         step_us = self._uncorrected_step_us(scenario) * self._correction
-        return max(step_us, float(scenario.loader_us.max()))
+        return max(step_us, float(scenario.loader_us.max()), float(scenario.helper_us.max()))
 
     def _uncorrected_step_us(self, scenario: Scenario) -> float:
         step_us = self._longest_step_us(scenario, self._graph.link)

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from profiler.analysis.causes import IDLE
 from profiler.analysis.rank.host_time import HostTime
 from profiler.analysis.rank.intervals import Intervals, has_any_between, last_at_or_before
 from profiler.analysis.rank.locator import StackSamples
 from profiler.analysis.rank.rank_trace import LONG_STRETCH_NS, RankTrace, sorted_by_start
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank.waits import SampledWaits
 from profiler.trace import classify
 from profiler.trace.classify import Kind
 from profiler.trace.table import MAX_TIME_NS
@@ -42,6 +44,8 @@ _MIN_GIL_WAIT_TO_STARVED = 2
 _IDLE_CPU_SHARE = 0.5
 # Waits for a model on another thread count as unknown, with a warning, from this share of the steps.
 _UNRECORDED_MODEL_SHARE = 0.1
+# A process is waiting for requests if that is more than this share of its Python and its waits.
+_WAITING_FOR_REQUESTS_SHARE = 0.8
 
 
 @dataclass
@@ -55,6 +59,16 @@ class Causes:
     hidden_ns: dict[str, int] = field(default_factory=dict)
     """On a GPU: the host's other time by cause, whether the GPU was busy meanwhile or not."""
     warnings: list[str] = field(default_factory=list)
+    gaps: Intervals = field(default_factory=Intervals.none)
+    """The host's time between operators that the trace does not explain."""
+    hidden_python: Intervals = field(default_factory=Intervals.none)
+    """On a GPU: the time that `hidden_ns` first counts as Python."""
+
+    def waits_for_requests(self, measured: Intervals) -> bool:
+        """Return whether nearly all of the Python and the waits in that time are a wait for a request."""
+        idle_ns = (self.of(IDLE) & measured).total
+        other_ns = ((self.of("python") | self.of("waiting")) & measured).total
+        return idle_ns > _WAITING_FOR_REQUESTS_SHARE * (idle_ns + other_ns)
 
     def of(self, cause: str) -> Intervals:
         return self.times.get(cause, Intervals.none())
@@ -92,6 +106,7 @@ def find_causes(trace: RankTrace, windows: StepWindows, host: HostTime, works_al
     for time in specific_causes.values():
         explained |= time
     python = host.long_gaps(explained) | host.python_inside_operators
+    causes.gaps = (host.between_operators - explained) & causes.unclaimed
 
     if trace.has_device:
         _claim_device_time(causes, trace, host, python)
@@ -113,13 +128,16 @@ def find_causes(trace: RankTrace, windows: StepWindows, host: HostTime, works_al
     return causes
 
 
-def explain_gaps(causes: Causes, sampled: StackSamples, measured: Intervals, starved_share: float) -> None:
-    """Use the samples to explain the trace's gaps: another thread was at work, or a DataLoader was starting.
+def explain_gaps(
+    causes: Causes, sampled: StackSamples, waits: SampledWaits, measured: Intervals, starved_share: float
+) -> None:
+    """Use the samples to explain the trace's gaps: the thread was blocked, another was at work, or a loader started.
 
     `starved_share` is the part of the capture in which the thread was ready to run but had no core.
     """
+    _move_waits(causes, waits)
     _move_gil_waits(causes, sampled, measured, starved_share)
-    _mark_unrecorded_model_unknown(causes, sampled, measured)
+    _mark_unrecorded_model_unknown(causes, sampled, measured, waits.is_training)
     # Torch marks each fetch, but not the start of an epoch, in which it makes the workers.
     _move_sampled_python(causes, sampled, sampled.names.starts_or_ends_workers, "data_loading")
     # The profiler's own time is nothing that the user could fix.
@@ -137,8 +155,9 @@ def _claim_device_time(causes: Causes, trace: RankTrace, host: HostTime, python:
     issuing = steps - python - trace.host_time(held_up_calls) - host.in_communication
     causes.issuing_ns = (issuing - trace.data_wait - trace.garbage_collection - host.one_off).total
     # What a fix may take away is counted apart from the time for issuing.
+    causes.hidden_python = _without_device_waits(trace, python & steps)
     removable = {
-        "python": _without_device_waits(trace, python & steps),
+        "python": causes.hidden_python,
         "data_loading": trace.data_wait,
         "gc_pause": trace.garbage_collection,
     }
@@ -312,6 +331,17 @@ def _time_of_lost_kernels(trace: RankTrace) -> Intervals:
 # What the samples add.
 
 
+def _move_waits(causes: Causes, waits: SampledWaits) -> None:
+    """Take the time in which the thread was blocked from Python and from the dispatch of operators."""
+    for cause, time in waits.time_by_cause(causes.gaps).items():
+        causes.move(time, "python", cause)
+        causes.move(time, "small_ops", cause)
+        hidden_ns = (time & causes.hidden_python).total
+        if hidden_ns and cause in ("waiting", IDLE):
+            causes.hidden_ns["python"] -= hidden_ns
+            causes.hidden_ns[cause] = hidden_ns
+
+
 def _move_gil_waits(causes: Causes, sampled: StackSamples, measured: Intervals, starved_share: float) -> None:
     """Count the time in which another thread held the GIL as `contention`."""
     holders = [thread for thread in sampled.samples.busy_threads if thread.held_up_ns > 0]
@@ -326,11 +356,14 @@ def _move_gil_waits(causes: Causes, sampled: StackSamples, measured: Intervals, 
     causes.move(waits, "small_ops", "contention")
 
 
-def _mark_unrecorded_model_unknown(causes: Causes, sampled: StackSamples, measured: Intervals) -> None:
+def _mark_unrecorded_model_unknown(
+    causes: Causes, sampled: StackSamples, measured: Intervals, is_training: bool
+) -> None:
     """Count the waits for a model that runs on another thread as unknown.
 
     On any line where the recorded thread once stood idle while a model ran elsewhere, it is taken to be waiting for
-    that. So may it be in any gap that no sample fell into.
+    that. So may it be in any gap that no sample fell into. Where the recorded thread trains a model itself, the other
+    thread is a helper, such as an actor, and a wait for it stays one.
     """
     sample_lengths = (sampled.at - sampled.since).tolist()
     model_threads = []
@@ -342,13 +375,16 @@ def _mark_unrecorded_model_unknown(causes: Causes, sampled: StackSamples, measur
         return
     waiting_stacks = sampled.stack[[thread.sample for thread in model_threads]]
     waiting_times = sampled.at[np.isin(sampled.stack, waiting_stacks)]
-    gaps = causes.of("python") | causes.of("contention") | causes.of("unknown")
+    doubtful_causes = ["python", "contention"] if is_training else ["python", "contention", "waiting", IDLE]
+    gaps = causes.of("unknown")
+    for cause in doubtful_causes:
+        gaps |= causes.of(cause)
     waits = gaps.where(has_any_between(waiting_times, gaps.start, gaps.end))
     if (waits & measured).total < _UNRECORDED_MODEL_SHARE * measured.total:
         return
     waits |= gaps.where(~has_any_between(sampled.at, gaps.start, gaps.end))
-    causes.move(waits, "python", "unknown")
-    causes.move(waits, "contention", "unknown")
+    for cause in doubtful_causes:
+        causes.move(waits, cause, "unknown")
 
     name, stack = Counter((thread.name, thread.stack) for thread in model_threads).most_common(1)[0][0]
     spot = sampled.names.spot(stack)

@@ -4,6 +4,7 @@ That is its symptom (how long it went on, hidden or not, how often, and the name
 code that have its time, and for `data_loading` the reason why the rank waits for its DataLoader.
 """
 
+import re
 from collections import Counter, defaultdict
 from statistics import fmean
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from profiler.analysis.rank.nesting import on_axis
 from profiler.analysis.rank.phases import Loops, optimizer_time, python_roles
 from profiler.analysis.rank.rank_trace import SMALL_WORK_NS, RankTrace, costliest_event
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank.waits import SampledWaits
 from profiler.analysis.rank_summary import Event, LoaderTrouble, Place, PythonRole, Symptom
 from profiler.records.capture_notes import NO_STACK
 from profiler.trace import classify
@@ -34,6 +36,11 @@ _MAX_LINES = 3
 _MIN_SHARE_OF_STEP = 0.005
 # A sample stands for at most this many times its own interval, so that one cannot speak for a whole cause.
 _MAX_SAMPLE_SCALE = 2.0
+# These names only ever make advice more careful, so a wrong match does no harm.
+_ENVIRONMENT_LIBRARY = re.compile(r"-packages/(gym|gymnasium|pettingzoo|dm_env|dm_control|stable_baselines3|torchrl)/")
+_ROLLOUT_FUNCTION = re.compile(
+    r"^_?(step|reset)$|(^|_)(envs?|rollouts?|episodes?|simulat[a-z]*|collect|rewards?|(self|re)?play|explore)(_|$)"
+)
 
 # One batch is to blame for the wait for a DataLoader if it has this share of the wait.
 _ONE_BATCH_SHARE = 0.7
@@ -81,6 +88,7 @@ def find_symptoms(
         "small_ops": _small_ops_symptom(trace, loops, measured, causes.of("small_ops") & measured),
         "host_compute": symptom(host_rows[host.computing_operators], causes.of("host_compute")),
         "python": _python_symptom(trace, causes.of("python") & measured),
+        "waiting": _wait_symptom(causes.of("waiting") & measured),
         "contention": _contention_symptom(sampled, causes.of("contention") & measured),
     }
     return {cause: symptoms[cause] for cause in symptoms if symptoms[cause].time_us}
@@ -156,6 +164,10 @@ def _python_symptom(trace: RankTrace, python: Intervals) -> Symptom:
     return Symptom(time_us, count)
 
 
+def _wait_symptom(time: Intervals) -> Symptom:
+    return Symptom(time.total / 1e3, len(time.start))
+
+
 def _contention_symptom(sampled: StackSamples, time: Intervals) -> Symptom:
     """Name the thread that held the GIL for longest."""
     held_ns = Counter[str]()
@@ -182,6 +194,7 @@ def find_places(
     host: HostTime,
     times: dict[str, Intervals],
     sampled: StackSamples,
+    waits: SampledWaits,
     locator: Locator,
 ) -> dict[str, list[Place]]:
     """Return for each cause in `times` the places in the code that have its time, largest first."""
@@ -200,11 +213,46 @@ def find_places(
                 moments, weights = _spread_over(in_culprit)
                 probes = _Probes(moments, locator.of_moments(moments), weights)
         scale = min(time.total / max(probes.weights.sum(), 1), _MAX_SAMPLE_SCALE)
-        roles = python_roles(trace, time) if cause == "python" else {}
+        # Advice by role is about batches and about what training needs.
+        roles = python_roles(trace, time) if cause == "python" and trace.has_backward else {}
         largest = _largest_places(locator, windows, probes._replace(weights=probes.weights * scale), roles)
+        for place in largest:
+            if cause == "waiting":
+                place.wait = waits.describe(_samples_at(place, sampled, time))
+            elif place.role and _is_rollout(place, sampled, time):
+                place.role = None
         if largest:
             places[cause] = largest
     return places
+
+
+def _samples_at(place: Place, sampled: StackSamples, time: Intervals) -> Ints:
+    """Return the samples in that time that are at a place's costliest line."""
+
+    def is_at_line(stack: int) -> bool:
+        spot = sampled.names.spot(stack)
+        return spot is not None and spot.where == place.where
+
+    return np.flatnonzero(sampled.with_stack(is_at_line) & time.holds(sampled.at))
+
+
+def _is_rollout(place: Place, sampled: StackSamples, time: Intervals) -> bool:
+    """Return whether the names around a place say that it steps an environment, whose results differ each time."""
+    stacks = sampled.samples.stacks
+    user_files = stacks.user_files()
+    loop_stack = sampled.samples.loop_stack
+    loop = stacks.stack(loop_stack) if 0 <= loop_stack < len(stacks.frames) else []
+    loop_functions = {(frame.file, frame.function) for frame in loop}
+    frames = [place.location] if place.location else []
+    for stack in set(sampled.stack[_samples_at(place, sampled, time)].tolist()):
+        frames += stacks.stack(stack)
+    if any(_ENVIRONMENT_LIBRARY.search(frame.file) for frame in frames):
+        return True
+    return any(
+        _ROLLOUT_FUNCTION.search(frame.function)
+        for frame in frames
+        if (frame.file in user_files or frame is place.location) and (frame.file, frame.function) not in loop_functions
+    )
 
 
 def _time_in_code_to_change(trace: RankTrace, host: HostTime, cause: str, time: Intervals) -> Intervals:

@@ -16,7 +16,6 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.nesting import NO_NODE, CallTree, on_axis
 from profiler.analysis.rank.rank_trace import RankTrace, sorted_by_start
 from profiler.common.stack_names import Spot, StackNames
@@ -31,8 +30,6 @@ NOWHERE = -1
 
 # Fewer samples than this may have missed another thread's work.
 _MIN_SAMPLES_TO_WORK_ALONE = 5
-# A process is waiting for requests if more than this share of the samples stand in such a wait.
-_WAITING_FOR_REQUESTS_SHARE = 0.8
 # A spot from torch's stacks keeps this many of its innermost callers.
 _MAX_CALLERS = 6
 # Torch names a call of a Python function like `train.py(12): main`.
@@ -70,12 +67,6 @@ class StackSamples:
         """Return for each sample whether its stack passes the test."""
         stacks = [stack for stack in set(self.samples.stack) if test(stack)]
         return np.isin(self.stack, stacks)
-
-    def waits_for_requests(self, time: Intervals) -> bool:
-        """Return whether nearly all samples in that time stand in a wait for a socket or a queue."""
-        weight = self.weight * time.holds(self.at)
-        waiting_ns = weight[self.with_stack(self.names.waits_for_requests)].sum()
-        return bool(waiting_ns > _WAITING_FOR_REQUESTS_SHARE * weight.sum())
 
 
 def read_samples(table: EventTable) -> StackSamples:

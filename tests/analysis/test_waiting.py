@@ -9,7 +9,7 @@ from profiler.analysis.monitored_run import judge_run
 from profiler.common.stacks import Location
 from profiler.records.attempt import Launch, TimeSpent
 from profiler.records.capture_notes import BusyThread, Samples, ThreadSample, WaitedFor
-from profiler.records.monitor_record import Histogram, MonitorRecord, Stall, Stretch
+from profiler.records.monitor_record import Hang, Histogram, MonitorRecord, Stall, Stretch
 from profiler.records.stack_times import StackTally, StackTree
 
 STEP_US = 100_000
@@ -242,6 +242,11 @@ def test_a_run_without_a_capture_has_its_wait():
 def test_a_capture_and_its_run_give_one_finding():
     capture = capture_of(training, waiting(IN_QUEUE, "queue", ROLLOUT))
     assert run_findings(record_of(IN_QUEUE, "queue", ROLLOUT), [capture]) == capture.findings
+
+
+def test_the_wait_of_a_hang_is_no_wait_in_every_step():
+    hang = Hang(30, "train.py:7 in next_batch", "", began_at=1, noticed_at=2, ended_at=9, location=WAIT)
+    assert "waiting" not in [finding.id for finding in run_findings(record_of([LOOP, WAIT], "sleep", hangs=[hang]))]
 
 
 def test_a_monitored_server_that_waits_for_requests_has_no_finding():

@@ -26,6 +26,8 @@ from profiler.records.stack_times import StackTimes
 
 _MIN_SAMPLES_OF_RUN = 10
 """A run's samples can be far apart, and fewer may all be of one wait."""
+_MIN_WAIT_OVER_TIMED = 2
+"""A run's samples do not show which wait lies inside timed(). One that is this many times as long cannot be that."""
 _KINDS_WITH_OWN_FINDING: tuple[WaitKind, ...] = ("loader", "peers", "gpu")
 _KINDS_LIKE_WAIT_FOR_GPU: tuple[WaitKind, ...] = ("lock", "socket", "other")
 """Without a trace, a thread that is blocked inside a GPU's driver looks like these."""
@@ -210,15 +212,14 @@ def _waits_of(record: MonitorRecord, on_device: bool) -> dict[str, Line]:
     except IndexError:
         return {}  # The stacks are damaged.
     has_trained = bool(record.spent and record.spent.has_trained)
-    lines = [line for line in lines if _is_own_finding(line, has_trained, on_device)]
-    # The samples do not show which wait lies inside timed(), which has a finding of its own.
     timed = record.timers.get("data") if record.has_data_loader is False else None
     timed_share = timed.total / steps.total if timed else 0.0
-    unexplained_share = sum(line.waiting for line in lines) - timed_share
+    min_share = max(thresholds.MIN_COMMON_SHARE, _MIN_WAIT_OVER_TIMED * timed_share)
+    hangs = {hang.location for hang in record.hangs}
     return {
         line.where: line
         for line in lines
-        if line.waiting >= thresholds.MIN_COMMON_SHARE and unexplained_share >= line.waiting / 2
+        if line.waiting >= min_share and line.location not in hangs and _is_own_finding(line, has_trained, on_device)
     }
 
 

@@ -215,12 +215,12 @@ def history_saved_in_every_step(size, steps, advice):
     with_chore(save, steps, advice)
 
 
-@needs("run_less_often")
+@needs("shorten_sleep")
 def metrics_sent_in_every_step(size, steps, advice):
     with_chore(lambda _: time.sleep(0.012 * size), steps, advice)
 
 
-@needs("run_less_often")
+@needs("shorten_sleep")
 def first_rank_logs_in_every_step(size, steps, advice):
     training = Training(model=nn.parallel.DistributedDataParallel(mlp(512, 3)))
     with_chore(lambda _: time.sleep(0.02 * size * (dist.get_rank() == 0)), steps, advice, training)

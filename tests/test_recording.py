@@ -29,7 +29,7 @@ def test_a_block_is_summarised_and_leaves_no_file():
         time.sleep(0.05)
     assert (count(recording, "aten::mm"), os.listdir(), os.listdir(tempfile.gettempdir())) == (1, [], [])
     assert recording.summary.captures[0].step_us >= 50_000
-    assert "Python runs outside any operator" in str(recording)
+    assert "The job sleeps" in str(recording)
     assert "aten::mm" in str(recording)
 
 
@@ -97,7 +97,7 @@ def test_generation_has_its_first_token_and_its_rate(beams):
     assert found.tokens_per_second == pytest.approx(
         8e6 / (found.time_to_first_token_us + 3 * found.time_per_token_us), 1e-3
     )
-    assert next(iter(found.prefill_causes)) == "python"
+    assert next(iter(found.prefill_causes)) == "waiting"
 
 
 @pytest.mark.slow

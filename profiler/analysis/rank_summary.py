@@ -17,9 +17,10 @@ from typing import Any, Literal, get_args
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from profiler.analysis.lines import Lines
+from profiler.analysis.lines import HeldUpBy, Lines
 from profiler.common.ranks import Rank
 from profiler.common.stacks import Location
+from profiler.common.waits import WaitKind
 from profiler.records.capture_notes import CoreUse, Crowding, MaskCount
 from profiler.records.compile_history import CompileHistory
 from profiler.trace.classify import ServingStepKind
@@ -264,6 +265,15 @@ class PythonCall(Struct, gc=False, array_like=True):
     time_us: float
 
 
+class Wait(Struct):
+    """What a line is blocked on."""
+
+    kind: WaitKind
+    held_up_by: HeldUpBy | None = None
+    is_holder_always_busy: bool = False
+    """The holder is a thread that also works while the job does. So a step cannot be shorter than that thread's."""
+
+
 class Place(Struct):
     """A function, a line of the training loop or a named range, with its time in one cause. Times are for one step."""
 
@@ -282,6 +292,8 @@ class Place(Struct):
     role: PythonRole | None = None
     """For Python: `prepares` if it makes the batch, and `beside` if it runs between one step's work and the next's."""
     location: Location | None = None
+    wait: Wait | None = None
+    """For `waiting`: what its costliest line waits for."""
 
     @classmethod
     def of_line(
@@ -669,7 +681,7 @@ class RankSummary(Struct, kw_only=True):
     source: str | None = None
     """What asked for one of our own captures, such as `schedule`, `monitor` or `record`."""
     waits_for_requests: bool = False
-    """It does not train, and nearly all of its `python` time is a wait on a socket or a queue."""
+    """It does not train, and nearly all of its time outside operators is a wait for a request or other input."""
     generation: Generation | None = None
     causes_by_kind: dict[ServingStepKind, dict[str, float]] = {}
     """For `prefill`, `decode` and `mixed` passes, their microseconds in each cause, as a mean over all steps."""

@@ -99,6 +99,8 @@ class Finding(Struct, kw_only=True):
             return self.fix == captured.fix and not _are_in_different_functions(self.location, captured.location)
         if self.id == "graph_break":
             return True
+        if self.id == "waiting":
+            return not _are_in_different_functions(self.location, captured.location)
         if not self.gain_high_us:
             # A failure or a leak has other figures over a run than in a capture, so both are told.
             return False
@@ -142,8 +144,8 @@ class PathPart(Struct):
     """The time that one cause has on the critical path, which is the chain of work that sets the step's length."""
 
     cause: Cause | Literal["uncaptured"]
-    """One of `compute`, `small_ops`, `python`, `startup`, `allocator`, `data_loading`, `copies`, `host_sync`,
-    `gc_pause`, `recompile`, `communication` and `unknown`. The finer causes in causes.py do not occur here.
+    """One of `compute`, `small_ops`, `python`, `waiting`, `startup`, `allocator`, `data_loading`, `copies`,
+    `host_sync`, `gc_pause`, `recompile`, `communication` and `unknown`. The finer causes in causes.py do not occur.
     `uncaptured` is the part of a monitored run's mean step that the captured steps do not have, such as rollouts."""
     time_us: float
     """Its part of the capture's `step_us`."""

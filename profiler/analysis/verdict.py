@@ -206,7 +206,7 @@ class Verdict:
             largest_part = "Their largest part"
         if cause == "unknown":
             return [f"What {share:.0%} of {whole} goes to cannot be told."]
-        if cause == "python" and all(rank.waits_for_requests for rank in self.capture.ranks):
+        if cause in ("python", "waiting") and all(rank.waits_for_requests for rank in self.capture.ranks):
             return [f"{share:.0%} of that is waiting for a request or other input. Capture a server under load."]
         if cause == "communication" and self.model.may_be_waiting:
             doubt = "whether that is transfer or waiting cannot be told"

@@ -34,7 +34,7 @@ from profiler.capture.private.exit_and_fork import HandledError, is_failure
 from profiler.capture.private.signals import absorb_signal
 from profiler.capture.private.threads import NEEDS_GIL_MESSAGE, has_gil
 from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
-from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.probes.helper_answers import follow_children
 from profiler.capture.publishing import PublishingOptions
 from profiler.capture.recorders.allocator import MemoryProfiling
 from profiler.capture.session import Session
@@ -245,7 +245,7 @@ class Profiler:
         self._is_started = True
 
         if profiles_this_rank:
-            self._undo_at_stop.callback(follow_workers())
+            self._undo_at_stop.callback(follow_children())
         elif config.enable:
             # The signal that asks for a capture may be sent to all ranks, and must not kill this one.
             self._undo_at_stop.callback(absorb_signal(config.dynamic_param.signal))

@@ -31,6 +31,7 @@ from profiler.capture.private.threads import (
     wake_this_thread_punctually,
 )
 from profiler.capture.probes.loader_workers import WorkerStacks, WorkerWait, awaited_loader
+from profiler.capture.probes.waited_for import WaitFollower
 from profiler.capture.thread_states import ThreadReading, ThreadStates, cpu_ns_of
 from profiler.common.logs import log
 from profiler.common.stacks import Stack
@@ -130,6 +131,7 @@ class StackReader:
         """Once the subscriber has asked for states, this is prepared before each sample."""
         self._gil_watch = _GilWatch()
         self._worker_stacks = WorkerStacks()
+        self._wait_follower = WaitFollower()
         self._threads_outside_backward: set[int] = set()
         """The threads that had frames at the latest sample outside a backward pass. None of them is autograd's."""
 
@@ -150,10 +152,13 @@ class StackReader:
         if readings and readings[0].ident == thread:
             sampled = readings.pop(0)
             sample = sample._replace(state=sampled.state, kernel_share=sampled.kernel_share)
+            if sampled.state not in ("python", "operators") and not loader:
+                sample = sample._replace(waited_for=self._wait_follower.follow(thread, stack, sampled.state))
         return sample._replace(other_threads=readings)
 
     def close(self) -> None:
         self._worker_stacks.close()
+        self._wait_follower.close()
 
     def _frames_below_backward(self, stack: Stack) -> Stack:
         """Return the frames that autograd's thread is running, if `stack` is waiting for a backward pass.

@@ -23,7 +23,6 @@ from profiler.common.stacks import (
     innermost_user_frame,
     is_user_code,
     path_in_torch,
-    waits_for_requests,
 )
 
 if TYPE_CHECKING:
@@ -37,8 +36,6 @@ _MAX_SHOWN_FRAMES = 40
 _OUTERMOST_FUNCTIONS = ("<module>", "main")
 # A line with this share of the time stands for all of it, and so tells nothing apart.
 _NEARLY_ALL = 0.9
-# A wait for requests is recognised by this many of the innermost frames.
-_WAIT_FRAMES = 2
 # In these functions a DataLoader starts or ends its workers.
 _EPOCH_FUNCTIONS = {"_get_iterator", "_reset", "_shutdown_workers"}
 
@@ -122,16 +119,6 @@ class StackNames:
     def runs_torch(self, stack: int) -> bool:
         """Return whether the stack is inside a module or autograd."""
         return any(path_in_torch(self._file(frame)).startswith(("nn/", "autograd/")) for frame in self._path(stack))
-
-    def waits_for_requests(self, stack: int) -> bool:
-        """Return whether the user's innermost line waits on a queue, a socket or an event loop, outside torch."""
-        called_files = []
-        for frame in reversed(self._path(stack)):
-            if self._is_user_frame(frame):
-                break
-            called_files.append(self._file(frame))
-        is_waiting = any(map(waits_for_requests, called_files[:_WAIT_FRAMES]))
-        return is_waiting and not any(map(path_in_torch, called_files))
 
     def is_in_our_step(self, stack: int) -> bool:
         """Return whether the stack is inside `Profiler.step`."""

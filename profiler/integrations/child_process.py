@@ -9,6 +9,9 @@ import sys
 from profiler.capture.private.imports import after_import, first_import_folder, make_way_for_script
 from profiler.integrations import run_orders
 
+# A process that imports one of these has threads already, and takes far longer over that than over importing ours.
+_LIBRARIES_OF_HELPERS = ("numpy", "torch", "ray")
+
 
 def follow_orders(imported_by_python: list[str]) -> None:
     """Set this process up as its environment variables ask.
@@ -25,6 +28,7 @@ def follow_orders(imported_by_python: list[str]) -> None:
     else:
         orders = run_orders.inherited_orders()
         after_import("torch", lambda: _profile(orders))
+        _answer_if_helper()
 
     if _is_started_by_multiprocessing():
         # It is about to be given its parent's import path.
@@ -38,6 +42,21 @@ def follow_orders(imported_by_python: list[str]) -> None:
 
 def _is_started_by_multiprocessing() -> bool:
     return sys.argv[0] == "-c" and "multiprocessing" in sys.orig_argv[-1] + sys.orig_argv[-2]
+
+
+def _answer_if_helper() -> None:
+    """Have this process tell the job where it is, if it takes part in the work. A tool that the job runs does not."""
+    if "--multiprocessing-fork" in sys.argv:
+        _join_job()
+    elif sys.argv[0] != "-c":  # Our own helpers and the servers of multiprocessing are started like that.
+        for library in _LIBRARIES_OF_HELPERS:
+            after_import(library, _join_job)
+
+
+def _join_job() -> None:
+    from profiler.capture.probes.helper_answers import join_job
+
+    join_job()
 
 
 def _take_turns(orders_json: str) -> None:

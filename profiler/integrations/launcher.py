@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING
 from profiler.capture.guard import Guard
 from profiler.capture.private.exit_and_fork import forget_script_exit, note_script_exit
 from profiler.capture.private.imports import after_import, first_import_folder, importing_our_modules, run_as_main
+from profiler.capture.probes.helper_answers import follow_whole_job
 from profiler.common.errors import ProfilerError
 from profiler.common.helper_process import arguments_to_call_main
 from profiler.common.logs import log, log_closing_message
@@ -101,6 +102,7 @@ class Launcher:
             claim_package(self._program[0].partition(".")[0])
         else:
             claim_program(self._program[0])
+        follow_whole_job()
         os.environ[SCRIPT_FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
         # We must not import torch first: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it does.
         after_import("torch", lambda: self._install_stepper(orders))

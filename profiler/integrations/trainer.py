@@ -10,7 +10,7 @@ from typing import Any, Literal
 from profiler.capture.collectors.phases import mark_phase
 from profiler.capture.guard import Guard
 from profiler.capture.private.torch_state import is_compiling
-from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.probes.helper_answers import follow_children
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing import PublishingOptions
 from profiler.capture.spans import Span
@@ -53,7 +53,7 @@ class TrainerProfiler(Profiler):
         if self.config.enable and not self._follows_workers:
             self._follows_workers = True
             self._undo_at_stop.callback(setattr, self, "_follows_workers", False)
-            self._undo_at_stop.callback(follow_workers())
+            self._undo_at_stop.callback(follow_children())
 
     # Only `profiler run` uses these.
 

@@ -24,7 +24,7 @@ from profiler.capture.private.distributed import shortest_group_timeout
 from profiler.capture.private.imports import after_import, importing_our_modules
 from profiler.capture.private.threads import current_frames, stack_of
 from profiler.capture.private.torch_state import in_backward
-from profiler.capture.probes.loader_workers import follow_workers
+from profiler.capture.probes.helper_answers import follow_children
 from profiler.capture.probes.probe import Call, Probe, outermost
 from profiler.capture.probes.torch_calls import BACKWARD_PASS, LOSS_SCALING, WORKER_FETCHES
 from profiler.common.accelerators import used_accelerators
@@ -64,7 +64,7 @@ class TurnTaker:
         _keep_workers_from_getting_ahead(orders.folder)
         after_import("profiler.capture.profiler", self._take_steps_from_scripts_profiler)
         if orders.will_capture:
-            follow_workers()
+            follow_children()
 
     def _begin_process(self) -> None:
         """Start with a turn of one step, and no connection. A forked child does this again at its first step."""

@@ -255,7 +255,7 @@ def test_two_files_of_one_name_are_two_places():
     )
     python("train.py")
     assert all_places(first_capture("out")) >= {"audio/utils.py:3 in load", "text/utils.py:3 in load"}
-    locations = {place.where: place.location for place in first_capture("out").ranks[0].places["python"]}
+    locations = {place.where: place.location for place in first_capture("out").ranks[0].places["waiting"]}
     for package in ("audio", "text"):
         path = Path(package, "utils.py").resolve()
         assert locations[f"{package}/utils.py:3 in load"] == Location(str(path), 3, "load")

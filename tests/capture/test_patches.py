@@ -16,7 +16,7 @@ def test_every_patch_is_made_and_undone():
         "in a window": sorted(
             [
                 *("ProcessGroup", "Work", "emit_itt", "emit_nvtx", "profile", "record_function", "the model's class"),
-                *("backward", "loader", "gc", "signals", "sigterm", "threads", "wakeup", "worker loop"),
+                *("backward", "loader", "gc", "signals", "sigterm", "threads", "wakeup", "children"),
             ]
         ),
         "after stop": [],

@@ -263,7 +263,7 @@ def test_ddp_and_fsdp():
     for folder in ("ddp", "fsdp"):
         summary = analyse(folder)
         found = [(finding.id, finding.ranks) for finding in summary.captures[0].findings]
-        assert sorted(found) == [("python", [1]), ("straggler", [1])]
+        assert sorted(found) == [("straggler", [1]), ("waiting", [1])]
         assert {timer.name for timer in summary.runs[0].ranks[0].timers} >= {"forward", "backward", "optimizer"}
 
 

@@ -24,6 +24,7 @@ from profiler.analysis.findings import (
     requests,
     stalls,
     stragglers,
+    waiting,
     whole_job,
 )
 from profiler.analysis.findings.costs import Cost, find_costs
@@ -41,6 +42,7 @@ COSTS: tuple[type[Cost], ...] = (
     operators.SmallOperators,
     operators.UnfusedOperators,
     python_time.Python,
+    waiting.Waiting,
     python_time.GilWait,
     copies_and_syncs.HostSync,
     copies_and_syncs.HostCompute,
@@ -75,6 +77,7 @@ OTHER_DETECTORS: tuple[Callable[[Evidence], Iterable[Problem]], ...] = (
     stalls.find_recompiles,
     requests.find_slower_requests,
     requests.find_slow_requests,
+    waiting.find_waits_in_run,
     computation.find_small_batch,
     compiling.find_unmeasured,
     memory.find_step_growth,
@@ -107,6 +110,7 @@ def find_answer(evidence: Evidence, wording: Wording) -> Answer:
     for detector in OTHER_DETECTORS:
         slow_problems += detector(evidence)
     slow_problems = compiling.without_repeats(slow_problems)
+    slow_problems = waiting.without_repeats(slow_problems)
     slow_problems.sort(key=lambda problem: -round(problem.urgency_us))
     step_us = evidence.step_us or (model.step_us if model else 0.0)
     if step_us:

@@ -25,6 +25,7 @@ Observation = Literal[
     "cause",
     "loader_trouble",
     "python_role",
+    "wait",
     "guard_change",
     "interlude",
     "startup_detail",

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, Cause, columns
+from profiler.analysis.causes import COLUMN, COLUMNS, COMPUTE, IDLE, Cause, columns
 from profiler.analysis.model.graph import ARRIVE, BEGIN, END, Flags, Floats, Graph, Indexes, Scenario
 from profiler.analysis.model.step_model import StepModel
 from profiler.analysis.thresholds import TINY
@@ -26,7 +26,7 @@ def own_times(model: StepModel, scenario: Scenario) -> Floats:
 def _is_own_work(model: StepModel) -> Flags:
     """Return a flag for each cause. Time that a trace does not explain may be a wait, unless all waits are known."""
     is_own = np.ones(len(COLUMNS), bool)
-    is_own[COLUMN["communication"]] = False
+    is_own[columns("communication", IDLE)] = False
     is_own[COLUMN["unknown"]] = any(
         rank.trace and rank.trace.skeleton and rank.trace.skeleton.is_from_totals for rank in model.ranks
     )

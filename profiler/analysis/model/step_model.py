@@ -84,6 +84,12 @@ class RankFacts:
     is_speed_from_optimizer: bool = False
     """Whether `device_slowness` was measured on the optimizer's step alone."""
 
+    @property
+    def has_busy_helper(self) -> bool:
+        """Whether its longest wait is for a thread that never rests, and so sets the pace."""
+        places = self.places.get("waiting")
+        return bool(places and places[0].wait and places[0].wait.is_holder_always_busy)
+
     def places_of(self, *causes: str) -> list[Place]:
         """Return the places of these causes, merged into one for each function, and largest first."""
         places = [place for cause in causes for place in self.places.get(cause, ())]
@@ -138,6 +144,9 @@ class StepModel:
         has_busy_workers = np.array([rank.loader in ("few_workers", "not_followed") for rank in self.ranks])
         waits_for_data = self.means[:, COLUMN["data_loading"]] >= thresholds.MIN_GAIN * self.step_us
         self.job = replace(self.job, loader_us=np.where(has_busy_workers & waits_for_data, self.step_us, 0.0))
+        has_busy_helper = np.array([rank.has_busy_helper for rank in self.ranks])
+        waits_for_helper = self.means[:, COLUMN["waiting"]] >= thresholds.MIN_GAIN * self.step_us
+        self.job = replace(self.job, helper_us=np.where(has_busy_helper & waits_for_helper, self.step_us, 0.0))
 
     @property
     def on_device(self) -> bool:

@@ -20,6 +20,7 @@ from profiler.analysis.rank.operators import OperatorTotals
 from profiler.analysis.rank.phases import find_loops, split_off_loops, split_off_optimizer, split_steps
 from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank.waits import SampledWaits
 from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton, Step
 from profiler.common.ranks import MAX_RANK
 from profiler.common.units import duration
@@ -45,7 +46,8 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
 
     # The order matters here: `explain_gaps`, `Computation` and the two `split_off` functions move time among causes.
     causes = find_causes(trace, windows, host, sampled.works_alone)
-    explain_gaps(causes, sampled, windows.measured, starved_share or 0)
+    waits = SampledWaits(trace, sampled)
+    explain_gaps(causes, sampled, waits, windows.measured, starved_share or 0)
     computation = Computation(trace, windows, causes)
     passes = find_passes(trace, windows, causes.times)
     optimizer = split_off_optimizer(trace, causes, len(windows.start))
@@ -115,7 +117,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         other_memory_budgets=memory.budgets[1:],
         # The evidence for findings.
         symptoms=find_symptoms(trace, windows.measured, host, causes, sampled, loops) | computation.symptoms(),
-        places=find_places(trace, windows, host, times_to_place, sampled, locator),
+        places=find_places(trace, windows, host, times_to_place, sampled, waits, locator),
         loader=find_loader_trouble(sampled, causes.of("data_loading") & windows.measured, len(measured_steps)),
         optimizer=optimizer,
         is_compiled=bool(table.name_flags(classify.is_compiled_code).any()),
@@ -127,8 +129,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         masks=notes.masks,
         recomputation=computation.recomputed.facts,
         # Generation and serving.
-        waits_for_requests=not trace.has_backward
-        and sampled.waits_for_requests(causes.of("python") & windows.measured),
+        waits_for_requests=causes.waits_for_requests(windows.measured),
         generation=passes.generation,
         causes_by_kind=causes_by_kind(passes, causes.times, windows),
         decoding=None if decoding_time is None else computation.decoding(decoding_time),

@@ -1,7 +1,7 @@
 """The calls in a job that we observe: torch's functions, the model, the optimizer's steps and garbage collections.
 
-To observe another function of torch, add a `Probe` to the list below, and say why no public hook will do. The probe on
-a DataLoader's workers is in loader_workers.py.
+To observe another function of torch, add a `Probe` to the list below, and say why no public hook will do. The hooks
+for a DataLoader's workers and other children are in helper_answers.py.
 """
 
 import contextlib

@@ -4,6 +4,7 @@ const CAUSES = {
   compute: ["forward", "Computation"],
   small_ops: ["backward", "Small operators"],
   python: ["optimizer", "Python"],
+  waiting: ["waiting", "Waiting"],
   data_loading: ["data", "Data loading"],
   communication: ["communication", "Communication"],
   copies: ["yellow", "Copies"],

@@ -4,6 +4,7 @@ import atexit
 import builtins
 import gc
 import json
+import multiprocessing.spawn
 import signal
 import sys
 
@@ -46,7 +47,7 @@ def state():
         "sigterm": type(signal._signal.getsignal(signal.SIGTERM)),
         "wakeup": wakeup,
         "backward": torch.autograd._engine_run_backward,
-        "worker loop": torch.utils.data._utils.worker._worker_loop,
+        "children": multiprocessing.spawn.get_preparation_data,
         "gc": list(gc.callbacks),
         "hooks": [
             dict(model._forward_hooks),

@@ -1,14 +1,14 @@
 """Time in Python itself: the user's code, garbage collection, waits for the GIL, and more threads than cores."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from profiler.analysis import thresholds
 from profiler.analysis.causes import COMPUTE, IDLE, SMALL_OPS
 from profiler.analysis.findings.costs import Cost
-from profiler.analysis.findings.fixes import SAVES_MOST, SAVES_NEARLY_ALL, Fix, Kept, define_fix, fix_for
+from profiler.analysis.findings.fixes import SAVES_MOST, SAVES_NEARLY_ALL, Kept, define_fix, fix_for
 from profiler.analysis.findings.gains import Candidate, Change, shrink
 from profiler.analysis.findings.problem import Description, Problem
 from profiler.analysis.findings.wording import Wording
@@ -43,7 +43,6 @@ RUN_LESS_OFTEN = define_fix(
     SAVES_NEARLY_ALL,
     treats={"python_role": ["beside"]},
 )
-_ADVICE_WITHOUT_TRAINING = "Make that line faster. If its result can wait, run it less often or in the background."
 FREEZE_GC = define_fix(
     "freeze_gc",
     "Call gc.freeze() once, after set-up, and remove any gc.collect() from the loop.",
@@ -62,11 +61,6 @@ FEWER_THREADS = define_fix(
     # Threads that outnumber the cores also spin and switch, so more can be saved than the time spent without a core.
     Kept(0.7, 0.0, -2.0),
 )
-
-
-def fix_of_pause(is_training: bool) -> Fix:
-    """Return the fix for a line that makes some steps slow. It only speaks of training where there is some."""
-    return RUN_LESS_OFTEN if is_training else replace(RUN_LESS_OFTEN, advice=_ADVICE_WITHOUT_TRAINING)
 
 
 @dataclass(kw_only=True)

@@ -24,6 +24,7 @@ from profiler.capture.sampler import Sample, StackReader, sample_stacks
 from profiler.capture.thread_states import ThreadStates
 from profiler.capture.tracked_models import TrackedModels
 from profiler.common.units import printable
+from profiler.common.waits import RUNNING_STATES
 from profiler.config.schema import StaticParam
 from profiler.records.capture_notes import (
     NO_STACK,
@@ -46,6 +47,8 @@ _SAMPLES_AT_ONE_RATE = 2000
 _MIN_INTERVAL_OVER_COST = 60
 # The cost is the median of this many samples, since a garbage collection of the job's objects can fall into any one.
 _COSTS_REMEMBERED = 5
+# Following a wait takes longer, but holds up less, since the thread stands still anyway.
+_COST_DIVISOR_IN_A_WAIT = 3
 # The interval while the job is short of the GIL. Each sample hands the GIL on, which would relieve such a job.
 _INTERVAL_WHILE_HELD_UP_NS = 5 * _INTERVAL_NS
 # While another thread is busy, samples are this far apart, so that the sampler sees how long a wait for the GIL takes.
@@ -125,7 +128,8 @@ class StackSampler:
             self._covered_until_ns = due_ns
             due_ns += int(self._interval_ns * self._random.uniform(*_JITTER))
         self._keep(thread, sample, weight_ns=max(self._covered_until_ns - covered_before_ns, 0))
-        self._costs_ns.append(time.thread_time_ns() - cpu_before_ns)
+        cost_ns = time.thread_time_ns() - cpu_before_ns
+        self._costs_ns.append(cost_ns if sample.state in RUNNING_STATES else cost_ns // _COST_DIVISOR_IN_A_WAIT)
         self._interval_ns = self._next_interval_ns(sample)
         return due_ns
 

@@ -262,7 +262,7 @@ def test_a_runs_wait_for_data_is_told_once(has_data_loader):
 
 
 @pytest.mark.parametrize("has_trained", [True, False])
-def test_a_rare_wait_is_a_stall_whose_advice_speaks_of_training_only_where_there_is_some(has_trained):
+def test_a_rare_wait_is_a_stall_whose_advice_does_not_speak_of_training(has_trained):
     stalls = {"next_batch": Stall("train.py:7 in next_batch", [], 2, 8e6, [30, 60], WAIT)}
     (finding,) = run_findings(record_of([LOOP, WAIT], "file", has_trained=has_trained, stalls=stalls))
-    assert (finding.id, "training" in finding.advice) == ("stall", has_trained)
+    assert (finding.id, "training" in finding.advice) == ("stall", False)

@@ -28,8 +28,11 @@ def command(
     overrides: Overrides = None,
     step_on: Annotated[
         StepOn,
-        typer.Option(help="A step ends at the last optimizer step of each iteration, or at each top-level forward."),
-    ] = StepOn.optimizer,
+        typer.Option(
+            help="What ends a step. By default an iteration's last optimizer step, else a backward pass, else a "
+            "top-level call of a model or of generate()."
+        ),
+    ] = StepOn.auto,
     only: Annotated[
         str | None,
         typer.Option(
@@ -47,8 +50,7 @@ def command(
     prints_answer = config is None and not os.environ.get(CONFIG_VARIABLE)
     if prints_answer:
         overrides = [*_default_overrides(overrides), *overrides]
-    on_forward = step_on is StepOn.forward
-    launcher = Launcher(load_config(config, overrides), program, is_module, on_forward, only, prints_answer)
+    launcher = Launcher(load_config(config, overrides), program, is_module, step_on.value, only, prints_answer)
     # `main` calls this once typer has returned.
     context.obj.append(launcher.run)
 

@@ -12,6 +12,8 @@ import os
 import pickle
 from typing import NamedTuple
 
+from profiler.records.step_on import StepChoice
+
 RUN_VARIABLE = "PROFILER_RUN_ORDERS"
 """Under `profiler run`, it holds the encoded RunOrders."""
 COMPARE_VARIABLE = "PROFILER_COMPARE_ORDERS"
@@ -35,8 +37,7 @@ class RunOrders(NamedTuple):
     """All that a process below `profiler run` needs in order to profile itself."""
 
     pickled_config: bytes
-    on_forward: bool
-    """Whether a step ends at a model's forward pass, and not at an optimizer's step."""
+    step_on: StepChoice
     only: str | None
     """The value of --only, which names the one optimizer or model whose calls count."""
     is_monitored: bool

@@ -1,12 +1,16 @@
 """Profile a script under `profiler run`, at the steps that a `StepFinder` finds in it.
 
-`Stepper` starts and steps the profiler in the script's stead. Where the user has not chosen which steps to capture,
-`Settling` asks for another capture once the job's warm-up is over.
+`Stepper` starts and steps the profiler in the script's stead, and starts it again if the finder comes to count other
+steps. Where the user has not chosen which steps to capture, `Settling` asks for another capture once the job's warm-up
+is over.
 """
 
 import contextlib
+import dataclasses
+import os
 import pickle
 import threading
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,25 +18,39 @@ import torch
 from torch.utils.data import get_worker_info
 
 from profiler.capture.collectors.stack_samples import LineSampler
+from profiler.capture.position import find_position
+from profiler.capture.private.drivers import can_count_devices_harmlessly
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
 from profiler.capture.private.imports import importing_our_modules
+from profiler.capture.private.threads import start_thread
+from profiler.capture.probes.models import Method
+from profiler.capture.probes.probe import Call
+from profiler.capture.probes.torch_calls import EVAL_MODE, PROCESS_GROUP_MADE
 from profiler.capture.startup import StartupSampler, open_starting_file, watch_rendezvous
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
+from profiler.integrations.model_steps import WARM_UP_CALLS
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.settling import STEPS_AHEAD, Settling
-from profiler.integrations.step_finder import StepFinder
+from profiler.integrations.step_finder import Recount, StepFinder
+from profiler.records.step_on import StepFound
 
 if TYPE_CHECKING:
     from profiler.capture.ledger import Capture
     from profiler.config.schema import ProfilerConfig
     from profiler.integrations.trainer import TrainerProfiler
 
+# How often a script that has done no work yet looks whether the processes that it has started do the work.
+_CHILD_POLL_SECONDS = 0.5
+# A job whose first generation takes this long may not make many, so its next one is captured.
+_LONG_GENERATION_SECONDS = 1.0
+
 
 class Stepper:
     """Starts a profiler in this process, and steps it at each step that is found.
 
-    The profiler starts at the first optimizer, batch or forward pass. By then the script has its process group. A
+    The script's own process starts it as soon as it knows its rank, so that a script without steps is monitored too,
+    and no request has to wait for that. At the latest it starts at the first optimizer, batch or forward pass. A
     process that the script starts may never step, so there it waits for the first step, unless it must record that.
     Any thread of the script may be in here.
     """
@@ -44,13 +62,13 @@ class Stepper:
         self._config = config
         self._begin_process(is_child=config is None)
         reset_in_forked_child(lambda: self._begin_process(is_child=True))
-        needs_model = orders.on_forward or orders.is_monitored
         self.finder = StepFinder(
-            on_forward=orders.on_forward,
+            step_on=orders.step_on,
             only=orders.only,
             on_step=self._step,
+            on_recount=self._recount,
             before_work=self._before_work,
-            on_model=self._attach if needs_model else None,
+            on_model=self._follow_model,
             on_optimizer=self._note_optimizer,
         )
         if orders.is_monitored:
@@ -62,10 +80,29 @@ class Stepper:
             sampler = StartupSampler(starting_file.report)
             self._startup_sampling.callback(sampler.close)
 
+        self._subscriptions = contextlib.ExitStack()
+        self._stop_awaiting_eval = EVAL_MODE.observe("Getting ready for inference", self._on_eval)
+        self._subscriptions.callback(self._stop_awaiting_eval)
+        if torch.distributed.is_available():
+            self._subscriptions.callback(PROCESS_GROUP_MADE.observe("Noticing the process group", self._on_group))
+        self._start_early()
+
     def close(self) -> None:
         """Stop looking for steps. This does not stop the profiler."""
         self._startup_sampling.close()
+        self._subscriptions.close()
         self.finder.unwatch()
+        self._leave_work_to_children()
+        self._has_begun_work.set()
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._found != "none"
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether this process has trained, or has called a model more often than to check it."""
+        return self._found in ("optimizer", "backward") or self._step_count > WARM_UP_CALLS
 
     @property
     def captures(self) -> "list[Capture]":
@@ -80,10 +117,19 @@ class Stepper:
         """Start with no profiler and no step. A forked child does this again."""
         self._lock = threading.RLock()
         self._is_child = is_child
-        self.has_stepped = False
         self._is_started = False
         self._profiler: TrainerProfiler | None = None
-        self._settling = Settling() if self._orders.has_default_window else None
+        self._settling: Settling | None = None
+        self._has_begun_work = threading.Event()
+        self._work_began_at = 0.0
+        self._is_watching_children = False
+        self._found: StepFound = "none"
+        self._step_count = 0
+        """How many steps the job has made, as the finder counts them."""
+        self._surplus_steps = 0
+        """How many steps the profiler is ahead of that count. It stands still until the job has made them."""
+        self._must_start_again = False
+        self._is_first_generation = False
 
     def _get_profiler(self) -> "TrainerProfiler | None":
         """Return this process's profiler, which is made on first use. A DataLoader's worker has none."""
@@ -94,65 +140,210 @@ class Stepper:
                 with importing_our_modules():
                     from profiler.integrations.trainer import TrainerProfiler
 
-                    config = pickle.loads(self._orders.pickled_config) if self._is_child else self._config
-                    self._profiler = TrainerProfiler(config)
+                    self._profiler = TrainerProfiler(self._original_config())
                 if self._orders.has_default_window:
                     self._profiler.keep_captures_small()
             return self._profiler
 
-    def _before_work(self) -> None:
+    def _original_config(self) -> "ProfilerConfig":
+        if self._config is None or self._is_child:
+            config: ProfilerConfig = pickle.loads(self._orders.pickled_config)
+            return config
+        return self._config
+
+    # Starting
+
+    def _start_early(self) -> None:
+        """Start before the job's work, if this is the script's own process and it knows its rank."""
         with self._lock:
-            if self._is_started:
+            if self._is_started or self._is_child or self._has_working_children():
+                return
+            config = self._original_config()
+            if not config.enable or _opens_window_at_start(config) or not can_count_devices_harmlessly():
+                return
+            # Ranks agree on their run's name through their process group, so all of them wait for that.
+            has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+            if not has_group and find_position().world_size > 1:
                 return
             profiler = self._get_profiler()
             if profiler is None:
                 return
+            # A config that cannot work is reported when the work begins, and not from inside `import torch`.
+            with contextlib.suppress(ProfilerError):
+                self._start_or_raise(profiler)
+                self._is_started = True
+            if self._is_started and not self._is_watching_children:
+                self._is_watching_children = True
+                start_thread("children", self._watch_children)
+
+    def _on_eval(self, _: Call) -> None:
+        """Do now what would otherwise fall into the first request. Nearly every server calls `eval()` before that."""
+        self._stop_awaiting_eval()
+        if self._get_profiler():
+            self._start_early()
+
+    def _on_group(self, _: Call) -> None:
+        """Start as the rank that a new process group makes of this process."""
+        with self._lock:
+            profiler = self._profiler
+            if self._is_started and profiler and not self.has_loop and profiler.has_moved:
+                self._start_again(profiler)
+            else:
+                self._start_early()
+
+    def _before_work(self) -> None:
+        if self._has_begun_work.is_set():
+            return
+        with self._lock:
+            profiler = self._get_profiler()
+            if profiler is None:
+                return
+            self._work_began_at = time.monotonic()
+            self._has_begun_work.set()
+            if self._is_started:
+                return
             if self._is_child and not _records_first_step(profiler.config):
                 profiler.follow_loader_workers()
             else:
-                self._start(profiler, step=0)
+                self._start(profiler)
 
-    def _start(self, profiler: "TrainerProfiler", step: int) -> None:
+    def _start(self, profiler: "TrainerProfiler") -> None:
         self._is_started = True
-        self._startup_sampling.close()
         try:
-            with importing_our_modules():
-                if self._is_child:
-                    profiler.start_in_child(step, self._orders.notes_folder)
-                else:
-                    profiler.start_in_launcher()
+            self._start_or_raise(profiler)
         except ProfilerError as error:
             if profiler.config.strict:
                 error.is_for_the_job = True
                 raise
             log.warning("%s The script goes on without profiling.", error)
 
-    def _attach(self, model: torch.nn.Module) -> None:
+    def _start_or_raise(self, profiler: "TrainerProfiler") -> None:
+        """Start the profiler at the job's present step."""
+        self._startup_sampling.close()
+        self._surplus_steps = 0
+        if self._orders.has_default_window:
+            self._settling = Settling()
+            # Ranks that begin within the first few steps must keep the same window.
+            delay = self._step_count if self._step_count > WARM_UP_CALLS + 1 else 0
+            profiler.config = _with_later_window(profiler.config, self._original_config(), delay)
+        with importing_our_modules():
+            if self._is_child:
+                profiler.start_in_child(self._step_count, self._orders.notes_folder)
+            else:
+                profiler.start_in_launcher(self._step_count)
+        profiler.note_step_on(self._found)
+
+    def _start_again(self, profiler: "TrainerProfiler") -> bool:
+        """Take back what the profiler has counted, and start it at the present step. Return whether that was done."""
+        with importing_our_modules():
+            is_withdrawn = profiler.withdraw(keeps_run=not profiler.has_moved)
+        self._must_start_again = not is_withdrawn
+        if is_withdrawn:
+            self._start(profiler)
+        return is_withdrawn
+
+    # A script that only starts the processes which do the work
+
+    def _watch_children(self) -> None:
+        while self._is_started and not self._has_begun_work.wait(_CHILD_POLL_SECONDS):
+            self._leave_work_to_children()
+
+    def _has_working_children(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(os.listdir(self._orders.notes_folder))
+        return False
+
+    def _leave_work_to_children(self) -> None:
+        """Take this process's run back if it has done no work, while a process that it has started has stepped."""
+        with self._lock:
+            is_idle = self._is_started and not self._has_begun_work.is_set() and not self.has_stepped
+            if is_idle and not self._is_child and self._profiler and self._has_working_children():
+                self._is_started = not self._profiler.withdraw(keeps_run=False)
+
+    # Stepping
+
+    def _follow_model(self, model: torch.nn.Module, method: Method) -> None:
         if profiler := self._get_profiler():
-            profiler.attach(model)
+            profiler.follow_model(model, method)
 
     def _note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if profiler := self._get_profiler():
             profiler.count_memory_of(optimizer)
 
+    def _recount(self, recount: Recount) -> None:
+        """Bring the profiler's count into line with the finder's. A small difference needs no new start."""
+        profiler = self._get_profiler()
+        if profiler is None:
+            return
+        self._before_work()
+        with self._lock:
+            counted_steps = self._step_count + self._surplus_steps
+            is_same_kind = recount.kind == self._found
+            self._is_first_generation = recount.kind == "generate" and not is_same_kind
+            self._found = recount.kind
+            self._step_count = recount.earlier_steps
+            if not self._is_started:
+                return
+            is_early = max(counted_steps, recount.earlier_steps) <= WARM_UP_CALLS
+            goes_on = is_same_kind and WARM_UP_CALLS < counted_steps <= recount.earlier_steps
+            if is_early or goes_on:
+                self._surplus_steps = max(counted_steps - recount.earlier_steps, 0)
+                profiler.skip_steps(max(recount.earlier_steps - counted_steps, 0))
+                profiler.note_step_on(recount.kind)
+            else:
+                self._must_start_again = True
+
     def _step(self) -> None:
         profiler = self._get_profiler()
         if profiler is None:
             return
-        self.has_stepped = True
         with self._lock:
-            was_started = self._is_started
-            if not was_started:
-                self._start(profiler, step=1)
-        if was_started:
+            is_counted = self._count_step(profiler)
+            if self._is_first_generation:
+                self._is_first_generation = False
+                self._capture_long_generation(profiler)
+        if not is_counted:
             profiler.step()  # The lock is not held here, since ending a capture can take seconds.
         with self._lock:
             step_count = self._settling.steps_to_capture(profiler.has_cut_a_capture) if self._settling else 0
         if step_count and profiler.run_of_first_rank:
             profiler.capture_soon(step_count, STEPS_AHEAD)
 
+    def _count_step(self, profiler: "TrainerProfiler") -> bool:
+        """Count a step that has ended. Return True if the profiler has it already, and so must not be stepped."""
+        self._step_count += 1
+        if not self._is_started:
+            self._start(profiler)
+            return True
+        if self._must_start_again:
+            return self._start_again(profiler)
+        if self._surplus_steps:
+            self._surplus_steps -= 1
+            return True
+        return False
+
+    def _capture_long_generation(self, profiler: "TrainerProfiler") -> None:
+        is_long = time.monotonic() - self._work_began_at >= _LONG_GENERATION_SECONDS
+        is_early = self._step_count <= WARM_UP_CALLS
+        if is_long and is_early and self._orders.has_default_window and find_position().world_size == 1:
+            profiler.capture_soon(steps=1, steps_ahead=1)
+
 
 def _records_first_step(config: "ProfilerConfig") -> bool:
     if config.memory_profile.enable:
         return True
     return config.profile_type == "static" and config.static_param.start_step == 0
+
+
+def _opens_window_at_start(config: "ProfilerConfig") -> bool:
+    """Return whether a recorder would run from start() on, and so through all of the script's set-up."""
+    schedule = config.static_param
+    warms_up_at_start = config.profile_type == "static" and schedule.start_step <= schedule.warmup_steps
+    return warms_up_at_start or _records_first_step(config)
+
+
+def _with_later_window(config: "ProfilerConfig", original: "ProfilerConfig", steps: int) -> "ProfilerConfig":
+    """Return the config with the original's window put off by that many steps, for a count that begins late."""
+    schedule = original.static_param
+    later = dataclasses.replace(schedule, start_step=schedule.start_step + steps, end_step=schedule.end_step + steps)
+    return dataclasses.replace(config, static_param=later)

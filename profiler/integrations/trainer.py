@@ -1,23 +1,34 @@
 """A Profiler with what the trainers' callbacks and `profiler run` need beyond the public interface."""
 
 import contextlib
+import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, Literal
 
-from profiler.capture.collectors.phases import mark_phase
+import torch
+
+from profiler.capture.clock import StepClock
+from profiler.capture.collectors.phases import mark_phase, time_forward
 from profiler.capture.guard import Guard
+from profiler.capture.position import Position, find_position
 from profiler.capture.private.torch_state import is_compiling
 from profiler.capture.probes.helper_answers import follow_children
+from profiler.capture.probes.models import FollowedModels, Method
 from profiler.capture.profiler import Profiler
 from profiler.capture.publishing import PublishingOptions
+from profiler.capture.session import Session
 from profiler.capture.spans import Span
 from profiler.capture.window import RUN_SOURCE
 from profiler.common.errors import ProfilerError
 from profiler.integrations.child_notes import leave_note
+from profiler.integrations.withdrawal import KeptRun, silenced_log, take_back
 from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
+from profiler.records.journal_notes import EarlierLines, StepsFound
+from profiler.records.step_on import StepFound
 
 Timer = Literal["checkpoint"]
 """The monitor's timers that a callback feeds."""
@@ -41,6 +52,10 @@ class TrainerProfiler(Profiler):
         self._phase: tuple[Timer | None, int] = (None, 0)
         """The timer that is running, and when it began."""
         self._interlude: contextlib.ExitStack | None = None
+        self._found_models: weakref.WeakValueDictionary[tuple[int, Method], torch.nn.Module]
+        self._found_models = weakref.WeakValueDictionary()
+        self._timed_models = FollowedModels()
+        self._kept_run: KeptRun | None = None
 
     # Both the callbacks and `profiler run` use these.
 
@@ -79,13 +94,59 @@ class TrainerProfiler(Profiler):
         if self._session and self._is_started:
             self._session.trigger(steps, steps_ahead, RUN_SOURCE)
 
-    def start_in_launcher(self) -> None:
+    def follow_model(self, model: torch.nn.Module, method: Method) -> None:
+        """Count a model's memory, and time this method of it and of the models that replace it."""
+        self._tracked_models.add(model)
+        self._found_models[id(model), method] = model
+        if self._is_started:
+            self._time_found_model(model, method)
+
+    def note_step_on(self, found: StepFound) -> None:
+        """Say what ends the steps, for the captures and the monitor's record."""
+        if self._session and self._session.driver:
+            self._session.driver.step_on = found
+        if self._session and self._session.watcher:
+            self._session.watcher.add_note(StepsFound(found))
+
+    def skip_steps(self, count: int) -> None:
+        """Count steps that have ended unnoticed. They get no duration."""
+        self._clock.step += count
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether a process group has made this process another rank than it was at start()."""
+        output = self._session.output if self._session else None
+        if output is None:
+            return False
+        position = find_position()
+        return (position.rank, position.world_size) != (output.position.rank, output.position.world_size)
+
+    def withdraw(self, keeps_run: bool) -> bool:
+        """Stop without a word, and delete what this attempt has written unasked. The next start() takes its time over.
+
+        With `keeps_run`, that start() goes on under the same name, which other ranks may share. The result is False if
+        nothing was done, because another thread is recording.
+        """
+        session = self._session
+        driver = session.driver if session else None
+        if driver and driver.is_recording and not driver.records_this_thread:
+            return False
+        with silenced_log(), contextlib.suppress(ProfilerError):
+            self._stop("the steps are counted anew")
+        self._captures.clear()
+        self._session = None
+        if session and session.output:
+            control_folder = Path(self.config.dynamic_param.config_path)
+            self._kept_run = take_back(session.output, session.ledger, control_folder, keeps_run)
+        return True
+
+    def start_in_launcher(self, step: int) -> None:
         """Start in the process of `profiler run` itself.
 
         If there is no step, it is the launcher that says so, since it knows whether the script's children made any.
         """
         self._publishing = PublishingOptions(warns_of_no_step=False)
-        self.start()
+        self.start(step=step)
 
     def start_in_child(self, step: int, notes_folder: str) -> None:
         """Start in a process below `profiler run`, which gives the one closing message for all of its processes."""
@@ -96,6 +157,27 @@ class TrainerProfiler(Profiler):
             leave_note(notes_folder, output.run, output.staging, is_first_rank=output.position.rank == 0)
         else:
             leave_note(notes_folder, _NO_RUN, Path(notes_folder), is_first_rank=False)
+
+    def _make_session(self, position: Position, clock: StepClock, profiles_this_rank: bool) -> Session | None:
+        if self._kept_run:
+            position = dataclasses.replace(position, run=self._kept_run.name)
+        return super()._make_session(position, clock, profiles_this_rank)
+
+    def _begin_session(self, session: Session, step: int) -> None:
+        self._undo_at_stop.callback(self._timed_models.close)
+        for (_, method), model in list(self._found_models.items()):
+            self._time_found_model(model, method)
+        kept_run = self._kept_run
+        self._kept_run = None
+        if kept_run and kept_run.stack_times and session.watcher:
+            session.watcher.add_note(EarlierLines(kept_run.stack_times))
+        super()._begin_session(session, step)
+
+    def _time_found_model(self, model: torch.nn.Module, method: Method) -> None:
+        """Time a model until stop(). This is guarded, since its class may refuse a new attribute."""
+        if self._is_monitored:
+            observe = functools.partial(self._timed_models.observe, method)
+            Guard("Timing the forward pass").run(time_forward, model, self._clock, observe)
 
     # Only the callbacks use these.
 

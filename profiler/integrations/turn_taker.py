@@ -7,6 +7,7 @@ The other end of that socket is `profiler.bench.jobs.launch`.
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import socket
 import threading
@@ -29,7 +30,8 @@ from profiler.capture.probes.probe import Call, Probe, outermost
 from profiler.capture.probes.torch_calls import BACKWARD_PASS, LOSS_SCALING, WORKER_FETCHES
 from profiler.common.accelerators import used_accelerators
 from profiler.common.stacks import is_user_code
-from profiler.integrations.step_finder import StepFinder
+from profiler.integrations.model_steps import WARM_UP_CALLS
+from profiler.integrations.step_finder import Recount, StepFinder
 from profiler.records.comparison import LOSS_STEPS, SOCKET_NAME, JobClock, LaunchOrders, Report, Turn
 
 if TYPE_CHECKING:
@@ -59,8 +61,12 @@ class TurnTaker:
         self._losses = FirstLosses()
         self._scripts_profiler: Profiler | None = None
         """The Profiler that the script itself has started, if any."""
+        self._warm_up_calls_left = 0
         self._begin_process()
-        self._finder = StepFinder(orders.on_forward, orders.only, self._on_found_step)
+        # A job that has an optimizer is compared in its training, however long it takes to get there.
+        self._finder = StepFinder(
+            orders.step_on, orders.only, self._on_found_step, self._on_recount, optimizer_seconds=math.inf
+        )
         _keep_workers_from_getting_ahead(orders.folder)
         after_import("profiler.capture.profiler", self._take_steps_from_scripts_profiler)
         if orders.will_capture:
@@ -103,8 +109,16 @@ class TurnTaker:
         for method_name, observer in observers.items():
             Probe(lambda: Profiler, method_name).observe("Following the script's own Profiler", observer)
 
+    def _on_recount(self, recount: Recount) -> None:
+        """Pass over a model's first calls, which in a job that is about to train may only check its shapes."""
+        is_first_guess = self._orders.step_on == "auto" and self._socket is None
+        is_inference = recount.kind in ("forward", "generate")
+        self._warm_up_calls_left = WARM_UP_CALLS if is_first_guess and is_inference else 0
+
     def _on_found_step(self) -> None:
-        if self._scripts_profiler is None:
+        if self._warm_up_calls_left:
+            self._warm_up_calls_left -= 1
+        elif self._scripts_profiler is None:
             self._step()
 
     def _step(self) -> None:
@@ -144,6 +158,7 @@ class TurnTaker:
             peak_device_bytes=devices.peak_bytes(used_devices),
             group_timeout_seconds=shortest_group_timeout(),
             has_busy_threads=_has_busy_threads(),
+            step_on=None if self._scripts_profiler else self._finder.kind,
         )
 
     def _wait_for_turn(self, report: Report) -> Turn:

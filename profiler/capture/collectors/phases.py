@@ -54,7 +54,9 @@ def time_phases(clock: StepClock) -> Undo:
     return undo.close
 
 
-def time_forward(model: torch.nn.Module, clock: StepClock) -> Undo:
+def time_forward(
+    model: torch.nn.Module, clock: StepClock, observe: Callable[[torch.nn.Module, str, Observer], Undo] = observe_model
+) -> Undo:
     """Time the model's forward passes, mark those that run without gradients, and note when their input changes."""
     latest_input = None
 
@@ -76,7 +78,7 @@ def time_forward(model: torch.nn.Module, clock: StepClock) -> Undo:
     # A rank that evaluates alone calls the model inside its DDP wrapper.
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
-    return observe_model(model, "Timing the forward pass", time_call)
+    return observe(model, "Timing the forward pass", time_call)
 
 
 def require_model(model: object, optimizer: object) -> None:

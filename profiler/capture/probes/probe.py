@@ -116,6 +116,8 @@ class Site:
         self.subscriptions: tuple[Subscription, ...] = ()
         self.find_successors: Callable[[Call], tuple[Subscription, ...]] = lambda _: ()
         """It returns who observes a call that still comes here once this site has no observers."""
+        self.skipped_at: CallDepth | None = None
+        """If it is set and above 0, the site's only observer wants nothing of this thread's calls."""
         self.wrapper: Any = None
         self.restore_original: Undo = lambda: None
 
@@ -271,7 +273,17 @@ class MethodProbe(Probe):
         _method_probes.add(self)
         return super().observe(activity, observer, applies_to)
 
+    def observe_unless(self, depth: CallDepth, activity: str, observer: Observer) -> Undo:
+        """Observe a thread's calls only while its `depth` is 0. The others cost next to nothing."""
+        return self.observe(activity, observer, _AtDepthZero(depth))
+
+    def _set_subscriptions(self, subscriptions: tuple[Subscription, ...]) -> None:
+        super()._set_subscriptions(subscriptions)
+        if self._site:
+            self._site.skipped_at = _depth_that_skips(subscriptions)
+
     def _make_wrapper(self, owner: Any, site: Site) -> Any:
+        site.skipped_at = _depth_that_skips(site.subscriptions)
         site.find_successors = self._find_successors
         return _ObservedMethod(owner, self._name, site)
 
@@ -282,6 +294,21 @@ class MethodProbe(Probe):
         """
         successor = _probes_on_job_classes.get((type(call.args[0]), self._name))
         return successor.subscriptions if successor else ()
+
+
+class _AtDepthZero(NamedTuple):
+    """The `applies_to` of `observe_unless`."""
+
+    depth: CallDepth
+
+    def __call__(self, _: object) -> bool:
+        return not self.depth.value
+
+
+def _depth_that_skips(subscriptions: tuple[Subscription, ...]) -> CallDepth | None:
+    if len(subscriptions) == 1 and isinstance(subscriptions[0].applies_to, _AtDepthZero):
+        return subscriptions[0].applies_to.depth
+    return None
 
 
 def observe_method(
@@ -330,6 +357,9 @@ class _ObservedMethod:
         # An inherited method is looked up each time, since torch.fx or another probe may have replaced it for now.
         if instance is None:
             return method or getattr(super(self._owner, instance_class), self._name)
+        skipped_at = self._site.skipped_at
+        if skipped_at and skipped_at.value and method:
+            return MethodType(method, instance)
         caller = sys._getframe(1).f_code
         # A compiled module's own `__call__` is running the model, and not looking at it.
         if caller.co_filename.startswith(_COMPILER_FOLDERS) and caller.co_name != "__call__":

@@ -1,7 +1,8 @@
 """The calls in a job that we observe: torch's functions, the model, the optimizer's steps and garbage collections.
 
 To observe another function of torch, add a `Probe` to the list below, and say why no public hook will do. The hooks
-for a DataLoader's workers and other children are in helper_answers.py.
+for a DataLoader's workers and other children are in helper_answers.py, and the search for a script's models is in
+models.py.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ import functools
 import gc
 import operator
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.fx
 from torch.autograd import profiler as autograd_profiler
 from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
@@ -29,7 +28,6 @@ from profiler.capture.guard import Guard, Undo
 from profiler.capture.private.torch_state import is_compiling, never_compile, never_compile_below, run_while_compiling
 from profiler.capture.probes.probe import (
     Call,
-    CallDepth,
     MethodProbe,
     Observer,
     Probe,
@@ -80,8 +78,11 @@ STOPPING_CRITERIA = Probe(lambda: sys.modules[GENERATION_MODULE].StoppingCriteri
 # Hooks on modules would break TorchScript, CUDA graphs and the pickling of a quantised model, would turn off the fused
 # transformer layer, and would have compiled code compiled again. So nothing is put on a module.
 ANY_MODULE_CALL = MethodProbe(lambda: torch.nn.Module, "__call__")
-# While it traces, torch.fx has a `Module.__call__` of its own in place of ours.
-_FX_PATCHES_END = Probe(lambda: torch.fx._symbolic_trace._Patcher, "__exit__")
+
+# Only `profiler run` observes these, to get ready before the first step. No release has a hook for either. Torch asks
+# that private function when it has made a process group, whereas the job may have its own reference to the public one.
+EVAL_MODE = MethodProbe(lambda: torch.nn.Module, "eval")
+PROCESS_GROUP_MADE = Probe(lambda: dist.distributed_c10d, "_is_barrier_after_init")
 
 # Compiled code guards on the tables of torch's hooks for optimizer steps, so we use none of those hooks.
 _RANGE_BEGINS = MethodProbe(lambda: record_function, "__enter__")
@@ -90,7 +91,6 @@ _NEW_OPTIMIZER = Probe(lambda: Optimizer, "_patch_step_function")
 
 _OPTIMIZER_RANGE_PREFIX = "Optimizer.step#"
 _OPTIMIZER_FILE = Optimizer.__init__.__code__.co_filename
-_SEARCH_ACTIVITY = "Looking for the model"
 
 compiled_steps: list[bool] = []
 """It is not empty once dynamo has met an optimizer's step. A step that is wholly inside a graph is not observed."""
@@ -139,65 +139,6 @@ def _table_values(module: torch.nn.Module, table_name: str) -> list[Any]:
     """Return what one of a module's private tables holds, leaving out the entries that are set to None."""
     entries = list(getattr(module, table_name, {}).items())
     return [value for _, value in entries if value is not None]
-
-
-class ModelSearch:
-    """Finds the model in a script that we cannot change.
-
-    It offers each top-level module that has parameters to `take`, until that returns True. `observer` then sees the
-    calls of that model, beginning with the one in which it was found.
-    """
-
-    def __init__(self, take: Callable[[Any], bool], observer: Observer | None) -> None:
-        self._take = take
-        self._observer = observer
-        self._model_reference: weakref.ref[torch.nn.Module] | None = None
-        self._depth = CallDepth()
-        self._lock = threading.RLock()
-        self._stop_observing_model: Undo = lambda: None
-        self._search_subscriptions = contextlib.ExitStack()
-        self._search_subscriptions.callback(ANY_MODULE_CALL.observe(_SEARCH_ACTIVITY, self._on_module_call))
-        self._search_subscriptions.callback(_FX_PATCHES_END.observe(_SEARCH_ACTIVITY, self._on_fx_patches_end))
-
-    def close(self) -> None:
-        """Stop searching, and stop observing the model if it has been found."""
-        self._search_subscriptions.close()
-        self._stop_observing_model()
-
-    def renew_lock(self) -> None:
-        """Replace the lock in the child of a fork, which may have copied it while another thread held it."""
-        self._lock = threading.RLock()
-
-    def _on_module_call(self, call: Call) -> Iterator[None]:
-        module = call.args[0]
-        if self._depth.value or next(parameters_of(module), None) is None:
-            return
-        self._depth.value = 1
-        try:
-            if self._offer(module) and self._observer:
-                generator = self._observer(call)
-                if generator is not None:
-                    yield from generator
-            else:
-                yield
-        finally:
-            self._depth.value = 0
-
-    def _offer(self, module: torch.nn.Module) -> bool:
-        """Offer a module to `take` unless the model has been found, and return whether this module is the model."""
-        # Several threads can be in their first calls at once.
-        with self._lock:
-            if self._model_reference is None and self._take(module):
-                self._model_reference = weakref.ref(module)
-                self._search_subscriptions.close()
-                if self._observer:
-                    self._stop_observing_model = observe_model(module, "Counting the model's calls", self._observer)
-            return self._model_reference is not None and self._model_reference() is module
-
-    def _on_fx_patches_end(self, _: Call) -> Iterator[None]:
-        """Install our probe again after torch.fx has traced a model, and has put back the original of `__call__`."""
-        yield
-        ANY_MODULE_CALL.install_again()
 
 
 # The optimizer's steps

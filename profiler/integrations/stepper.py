@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 # How often a script that has done no work yet looks whether the processes that it has started do the work.
 _CHILD_POLL_SECONDS = 0.5
+# One call of generate() has many passes, and the pause that ends a capture grows with their number.
+_CAPTURED_GENERATIONS = 1
 # A job whose first generation takes this long may not make many, so its next one is captured.
 _LONG_GENERATION_SECONDS = 1.0
 
@@ -301,11 +303,13 @@ class Stepper:
             is_counted = self._count_step(profiler)
             if self._is_first_generation:
                 self._is_first_generation = False
-                self._capture_long_generation(profiler)
+                self._plan_captures_of_generation(profiler)
         if not is_counted:
             profiler.step()  # The lock is not held here, since ending a capture can take seconds.
         with self._lock:
             step_count = self._settling.steps_to_capture(profiler.has_cut_a_capture) if self._settling else 0
+        if self._found == "generate":
+            step_count = min(step_count, _CAPTURED_GENERATIONS)
         if step_count and profiler.run_of_first_rank:
             profiler.capture_soon(step_count, STEPS_AHEAD)
 
@@ -322,11 +326,13 @@ class Stepper:
             return True
         return False
 
-    def _capture_long_generation(self, profiler: "TrainerProfiler") -> None:
+    def _plan_captures_of_generation(self, profiler: "TrainerProfiler") -> None:
+        if not self._orders.has_default_window:
+            return
+        profiler.shorten_default_window(_CAPTURED_GENERATIONS)
         is_long = time.monotonic() - self._work_began_at >= _LONG_GENERATION_SECONDS
-        is_early = self._step_count <= WARM_UP_CALLS
-        if is_long and is_early and self._orders.has_default_window and find_position().world_size == 1:
-            profiler.capture_soon(steps=1, steps_ahead=1)
+        if is_long and self._step_count <= WARM_UP_CALLS and find_position().world_size == 1:
+            profiler.capture_soon(_CAPTURED_GENERATIONS, steps_ahead=1)
 
 
 def _records_first_step(config: "ProfilerConfig") -> bool:

@@ -94,6 +94,10 @@ class TrainerProfiler(Profiler):
         if self._session and self._is_started:
             self._session.trigger(steps, steps_ahead, RUN_SOURCE)
 
+    def shorten_default_window(self, steps: int) -> None:
+        if self._session and self._is_started:
+            self._session.shorten_scheduled_window(steps)
+
     def follow_model(self, model: torch.nn.Module, method: Method) -> None:
         """Count a model's memory, and time this method of it and of the models that replace it."""
         self._tracked_models.add(model)

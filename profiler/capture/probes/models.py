@@ -170,7 +170,7 @@ def find_enclosing_call() -> EnclosingCall | None:
         if method and _is_method(frame):
             owner = frame.f_locals.get("self")
             if issubclass(type(owner), torch.nn.Module):
-                enclosing = EnclosingCall(owner, method)  # type: ignore[arg-type]
+                enclosing = EnclosingCall(owner, method)
     return enclosing
 
 

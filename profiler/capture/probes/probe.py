@@ -296,10 +296,11 @@ class MethodProbe(Probe):
         return successor.subscriptions if successor else ()
 
 
-class _AtDepthZero(NamedTuple):
+class _AtDepthZero:
     """The `applies_to` of `observe_unless`."""
 
-    depth: CallDepth
+    def __init__(self, depth: CallDepth) -> None:
+        self.depth = depth
 
     def __call__(self, _: object) -> bool:
         return not self.depth.value

@@ -78,6 +78,7 @@ def _give_answer(capture: CaptureSummary, model: StepModel, weight: Weight | Non
     capture.lines = leading_rank.lines.lines
     capture.functions = leading_rank.lines.functions
     capture.samples = leading_rank.lines.samples
+    capture.step_on = leading_rank.step_on
     step_us = weight.step_us if weight else model.step_us
     capture.mfu = _mfu(leading_rank, step_us)
     kinds = _kinds_of_step(model.graph, leading_rank, leading_index)

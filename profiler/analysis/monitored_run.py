@@ -23,6 +23,7 @@ from profiler.analysis.states import ALIVE, State, first_to_fail, state_of_run
 from profiler.analysis.summary import CaptureSummary, MonitoredRank, MonitoredRun, Timer, WallClock
 from profiler.common.units import duration, ranks_label, utc_time
 from profiler.records.monitor_record import QUIET_STATES, Histogram, MonitorRecord, SlowStep
+from profiler.records.step_on import describe_step
 
 _TIMER_ORDER = ("step", "data", "forward", "backward", "optimizer", "gc")
 _MIN_GC_SHARE = 0.5
@@ -66,6 +67,7 @@ def judge_run(
         wall_clock=wall_clock,
         requests=summarise_requests(records),
         step_us=_step_us(records, captures),
+        step_on=max(records, key=lambda record: record.step).step_on,
     )
     waits = _compare_ranks(records, run.warnings)
     wording = Wording(
@@ -193,6 +195,8 @@ def _headline_of_state(run: MonitoredRun, states: dict[int, State], wording: Wor
             f"{wording.subject(silent)} {agreeing(len(silent), 'is', 'are')} silent, and may be dead, frozen or "
             f"suspended. The latest record is from {utc_time(run.heard_at)}."
         )
+    if run.step_on == "none" and run.state != "hung":
+        return describe_step(run.step_on)
     if run.state == "starting":
         return "The job is starting, and has finished no step yet."
     return ""

@@ -23,6 +23,7 @@ from profiler.common.stacks import Location
 from profiler.common.waits import WaitKind
 from profiler.records.capture_notes import CoreUse, Crowding, MaskCount
 from profiler.records.compile_history import CompileHistory
+from profiler.records.step_on import StepFound
 from profiler.trace.classify import ServingStepKind
 
 # The share of the free memory that a larger batch may fill. Workspaces do not grow evenly with the batch, and a caching
@@ -694,6 +695,8 @@ class RankSummary(Struct, kw_only=True):
     warnings: list[str] = []
     lines: Lines = field(default_factory=Lines)
     """Its costliest lines in the measured steps."""
+    step_on: StepFound | None = None
+    """What `profiler run` has taken for a step."""
 
     @property
     def number(self) -> int:

@@ -24,6 +24,7 @@ from profiler.common.stacks import COMPREHENSIONS, Location, is_user_code
 from profiler.records.attempt import Failure, JobActivity, Spent
 from profiler.records.memory import MemoryHistory
 from profiler.records.monitor_record import GpuHealth, Hang, Incident, RecentStep, RequestScope, SlowStep, Stretch
+from profiler.records.step_on import StepFound
 from profiler.trace.classify import ServingStepKind
 
 SCHEMA_VERSION = 1
@@ -205,6 +206,8 @@ class CaptureSummary(Struct, kw_only=True):
     """This and the next two are as in `Lines`, for the rank that has most of the critical path."""
     functions: list[FunctionShare] = []
     samples: int = 0
+    step_on: StepFound | None = None
+    """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
 
     @property
     def reported_step_us(self) -> float:
@@ -397,6 +400,8 @@ class MonitoredRun(Struct, kw_only=True):
     """The mean step, with its share of rollouts, validation and checkpoints. No gain is larger."""
     stands_still: bool = False
     """A rank has stayed at one place without progress for far longer than usual. `headline` says where."""
+    step_on: StepFound | None = None
+    """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
 
 
 class Summary(Struct, kw_only=True):

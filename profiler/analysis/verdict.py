@@ -25,6 +25,7 @@ from profiler.analysis.pace import Weight
 from profiler.analysis.rank_summary import Generation, RankSummary
 from profiler.analysis.summary import CaptureSummary
 from profiler.common.units import counted, duration, flop_rate, ranks_label
+from profiler.records.step_on import describe_step
 
 _NOTICEABLE_OVERHEAD = 0.05
 """From this share on, a difference between the recorded and the unrecorded step is worth a remark."""
@@ -81,6 +82,7 @@ class Verdict:
         """Return the answer's first lines."""
         if self.capture.critical_path:
             text = sentences(self._step_time(), self._best_step(), self._uncaptured_work(), *self._what_bounds_it())
+            text = sentences(text, describe_step(self.capture.step_on))
         else:
             text = f"The {self.wording.unit} has no length, so nothing can be told."
         # Prefill and decoding differ too much for one mean, so each is told by itself.

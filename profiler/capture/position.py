@@ -58,6 +58,8 @@ class Position:
     world_size: int
     size_is_known: bool = True
     """If it is not, `world_size` is the least that it can be."""
+    run: str | None = None
+    """The name of the run, for a process that goes on with one."""
 
 
 def find_position() -> Position:
@@ -97,6 +99,8 @@ def agree_on_run(position: Position, root: Path, purpose: str) -> str:
     They agree through the process group's store, or else through files under `root`. `purpose` tells apart the
     profilers of one job that run on different ranks.
     """
+    if position.run:
+        return position.run
     if position.world_size == 1 and position.size_is_known:
         return new_run_name()
 

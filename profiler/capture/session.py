@@ -242,6 +242,12 @@ class Session:
                         window = Window(start, start + steps, self._config.static_param, source)
                         self._add_window(window, includes_this_rank=True)
 
+    def shorten_scheduled_window(self, steps: int) -> None:
+        """Have the schedule's one window take only this many steps, unless a window is open already."""
+        with self._exclusively():
+            if self.driver and not self.driver.window:
+                self._schedule.shorten_static(steps)
+
     def _add_window(self, window: Window, includes_this_rank: bool) -> None:
         """Tell the watcher of a new window, and schedule it if this rank captures it. Any thread may call this."""
         if self.watcher:

@@ -126,6 +126,9 @@ def time_before_start() -> list[Spent]:
 
     Only a process's first profiler gets any. Nor does one in a notebook, where that time is the user's, not the job's.
     """
+    if earlier := _startup.taken_over:
+        _startup.taken_over = []
+        return [*earlier, Spent("other", max(_seconds_alive() - sum(part.seconds for part in earlier), 0))]
     has_started_before = _startup.has_started
     _startup.has_started = True
     sampler = _startup.sampler
@@ -148,6 +151,11 @@ def time_before_start() -> list[Spent]:
     ]
     other_seconds = max(seconds_since_import - sum(part.seconds for part in sampled_parts), 0)
     return [imports, *sampled_parts, Spent("startup", other_seconds)]
+
+
+def take_over_time(parts: list[Spent]) -> None:
+    """Give the next start() the time of a profiler whose record has been deleted."""
+    _startup.taken_over = parts
 
 
 def _unsampled_startup(seconds: float, stack: Stack) -> Spent:
@@ -175,6 +183,7 @@ class _Startup:
         self.torch_imported_ns = monotonic_ns()
         """A time by which torch had been imported."""
         self.sampler: StartupSampler | None = None
+        self.taken_over: list[Spent] = []
         self.has_started = False
         """Whether a profiler has already been given the time before its start()."""
 

@@ -160,6 +160,10 @@ class WatcherLink:
         """Tell the watcher what held the memory when the job ran out of it."""
         self._send_now(notes.HeldAtError(held))
 
+    def add_note(self, note: notes.StepsFound | notes.EarlierLines) -> None:
+        """Tell the watcher what only `profiler run` knows."""
+        self._send_now(note)
+
     def ignore_step(self) -> None:
         """Tell the watcher not to call the current step slow, since it holds work such as validation."""
         if journal := self._journal:

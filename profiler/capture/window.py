@@ -40,6 +40,7 @@ from profiler.common.errors import ProfilerError, describe
 from profiler.config.schema import ProfilerConfig
 from profiler.records.manifest import Manifest
 from profiler.records.schedule import Schedule, Window
+from profiler.records.step_on import StepFound
 
 RUN_SOURCE = "profiler run"
 """The source of the captures that `profiler run` adds by itself."""
@@ -132,6 +133,8 @@ class WindowDriver:
         self.is_exiting = False
         self.has_default_window = False
         """Whether nobody has chosen the schedule's steps."""
+        self.step_on: StepFound | None = None
+        """What ends the steps, under `profiler run`."""
         self.has_cut_a_capture = False
         """Whether a capture has ended before its last step, while the job went on."""
         self._config = config
@@ -468,6 +471,7 @@ class WindowDriver:
         manifest = describe_capture(self._output, window, capture.steps, self._config.keep_last)
         if partial and job_goes_on:
             self.has_cut_a_capture = True
+        manifest.step_on = self.step_on
         manifest.partial = partial
         manifest.unfinished_step = unfinished_step
         manifest.garbage_collections = recording.garbage_collections

@@ -64,7 +64,7 @@ def command(
     expect_faster: Annotated[
         float | None, Option(metavar="PERCENT", help="For jobs: the same, unless each one's step is this much shorter.")
     ] = None,
-    step_on: Annotated[StepOn, Option(help="For jobs: as in `profiler run`.")] = StepOn.optimizer,
+    step_on: Annotated[StepOn, Option(help="For jobs: as in `profiler run`.")] = StepOn.auto,
     only: Annotated[str | None, Option(metavar="CLASS|N", help="For jobs: as in `profiler run`.")] = None,
     step_timeout: Annotated[float, Option(min=0, help="For jobs: the seconds to wait for a step.")] = 600.0,
     allow_writes: Annotated[
@@ -220,7 +220,7 @@ def _make_jobs(commands: list[str], step_on: StepOn, only: str | None, step_time
                 f"`{name}` replaces PYTHONPATH, through which the comparison reaches the job. Add to it "
                 "instead, as in PYTHONPATH=src:$PYTHONPATH"
             )
-        jobs.append(Command(name, text, step_on is StepOn.forward, only, step_timeout))
+        jobs.append(Command(name, text, step_on.value, only, step_timeout))
     return jobs
 
 

@@ -47,8 +47,11 @@ JobName = Annotated[str | None, typer.Option("--job", help="The run name, if sev
 class StepOn(str, enum.Enum):
     """The values of `--step-on`, which says what call ends a step."""
 
+    auto = "auto"
     optimizer = "optimizer"
+    backward = "backward"
     forward = "forward"
+    generate = "generate"
 
 
 class Gate(enum.IntEnum):

@@ -36,6 +36,7 @@ from profiler.integrations.run_orders import (
     RunOrders,
     pass_on_to_children,
 )
+from profiler.records.step_on import STEP_ENDS, StepChoice
 from profiler.storage import file_systems
 from profiler.storage.file_systems import require_could_be_written
 
@@ -51,7 +52,7 @@ class Launcher:
         config: ProfilerConfig,
         program: list[str],
         is_module: bool,
-        on_forward: bool,
+        step_on: StepChoice,
         only: str | None,
         gives_answer: bool,
     ) -> None:
@@ -62,7 +63,7 @@ class Launcher:
         self._config = config
         self._program = program
         self._is_module = is_module
-        self._on_forward = on_forward
+        self._step_on = step_on
         self._only = only
         self._gives_answer = gives_answer
         self._stepper: Stepper | None = None
@@ -91,7 +92,7 @@ class Launcher:
         notes_folder = tempfile.mkdtemp(prefix="step-profiler-run-")
         orders = RunOrders(
             pickled_config=pickle.dumps(_with_absolute_paths(self._config)),
-            on_forward=self._on_forward,
+            step_on=self._step_on,
             only=self._only,
             is_monitored=self._config.monitor.enable,
             notes_folder=notes_folder,
@@ -104,9 +105,10 @@ class Launcher:
             claim_program(self._program[0])
         follow_whole_job()
         os.environ[SCRIPT_FOLDER_VARIABLE] = first_import_folder(self._program[0], self._is_module)
+        # This comes first, so that it runs after the exit handler of a profiler which the stepper starts at once.
+        atexit.register(self._at_exit, os.getpid(), notes_folder)
         # We must not import torch first: the script may set CUDA_VISIBLE_DEVICES or OMP_NUM_THREADS before it does.
         after_import("torch", lambda: self._install_stepper(orders))
-        atexit.register(self._at_exit, os.getpid(), notes_folder)
 
     def _has_default_window(self) -> bool:
         """Return whether the user has left it to us which steps are captured."""
@@ -137,7 +139,6 @@ class Launcher:
             self._announce_captures_of_children(notes)
         elif not (self._stepper and self._stepper.has_stepped):
             log.warning("No step was ever seen. %s", self._why_no_step())
-            return
         run = self._run_to_answer_for(notes)
         if self._gives_answer and run:
             self._print_answer(run)
@@ -155,9 +156,9 @@ class Launcher:
         )
 
     def _run_to_answer_for(self, notes: list[ChildNote]) -> str | None:
-        """Return this process's run if it has stepped as rank 0, or else the earliest run of a child that has."""
+        """Return this process's run as rank 0, unless only its children have a loop. Then return their earliest."""
         stepper = self._stepper
-        if stepper and stepper.has_stepped and stepper.run_of_first_rank:
+        if stepper and stepper.run_of_first_rank and (stepper.has_loop or not notes):
             return stepper.run_of_first_rank
         return min((note.run for note in notes if note.is_first_rank), default=None)
 
@@ -173,9 +174,9 @@ class Launcher:
         if self._only and self._stepper and self._stepper.finder.candidates:
             return f"--only {self._only} matches none of: {', '.join(self._stepper.finder.candidates)}."
         where = "in the script or in a Python process that it started on this host"
-        if self._on_forward:
-            return f"No model with parameters was called, {where}."
-        return f"No optimizer stepped, {where}. For inference, use --step-on forward."
+        if self._step_on == "auto" and self._stepper and self._stepper.finder.has_optimizer:
+            return f"An optimizer was made, but none stepped, {where}. For inference, use --step-on forward."
+        return f"That would be {STEP_ENDS[self._step_on]}, {where}."
 
 
 def _with_absolute_paths(config: ProfilerConfig) -> ProfilerConfig:

@@ -19,6 +19,7 @@ from profiler.common.stacks import Location, Stack, claim_file
 from profiler.common.waits import ThreadState
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import HeldMemory
+from profiler.records.step_on import StepFound
 
 NO_STACK = -1
 """Stands for the index of a stack where there is none."""
@@ -121,6 +122,8 @@ class CaptureNotes(Struct, kw_only=True):
     """The memory that was held when the window ended."""
     batch: int | None = None
     """The largest batch size that was seen. Only a window with memory events looks for it."""
+    step_on: StepFound | None = None
+    """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
     samples: str = ""
     """`Samples` as JSON text, which costs the job least to write.
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from profiler.records.step_on import StepChoice, StepEnd
+
 SOCKET_NAME = "socket"
 LOSS_STEPS = 10
 """The losses of this many first steps are compared."""
@@ -27,8 +29,7 @@ class LaunchOrders(Struct):
 
     folder: str
     """It has the socket, and the file of the job's clock."""
-    on_forward: bool
-    """Whether a step ends at a model's forward pass, and not at an optimizer's step."""
+    step_on: StepChoice
     only: str | None
     """The value of --only, which names the one optimizer or model whose calls count."""
     will_capture: bool
@@ -59,6 +60,8 @@ class Report(Struct, kw_only=True):
     """The shortest timeout among the process groups of torch.distributed."""
     has_busy_threads: bool
     """Whether other threads are running the user's code."""
+    step_on: StepEnd | None = None
+    """What has ended the steps, unless the script calls step() itself."""
 
 
 class JobClock:

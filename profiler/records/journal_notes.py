@@ -18,6 +18,8 @@ from profiler.records.compile_history import CompileHistory
 from profiler.records.control import Outcome, Plan, StatusState
 from profiler.records.memory import HeldMemory
 from profiler.records.monitor_record import Call
+from profiler.records.stack_times import StackTimes
+from profiler.records.step_on import StepFound
 
 # These are reasons why a job has ended, as `Ended` and the monitor's record have them.
 STOP_WAS_CALLED = "stop() was called"
@@ -176,6 +178,18 @@ class IgnoredStep(_Tagged):
     step: int
 
 
+class StepsFound(_Tagged):
+    """What `profiler run` takes for a step."""
+
+    step_on: StepFound
+
+
+class EarlierLines(_Tagged):
+    """The samples from before `profiler run` began to count another kind of step."""
+
+    stack_times: StackTimes
+
+
 class LastStep(_Tagged):
     """The job has taken its last step. What follows, such as the wait for its traces, is no hang."""
 
@@ -246,6 +260,8 @@ Note = (
     | CaptureState
     | PlannedWindow
     | IgnoredStep
+    | StepsFound
+    | EarlierLines
     | LastStep
     | CaptureWanted
     | Collectives

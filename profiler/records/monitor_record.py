@@ -25,6 +25,7 @@ from profiler.records.capture_notes import CoreUse
 from profiler.records.compile_history import CompileHistory
 from profiler.records.memory import MemoryHistory
 from profiler.records.stack_times import StackTimes
+from profiler.records.step_on import StepFound
 from profiler.storage.file_systems import read_bytes, require_known_version
 
 FORMAT_VERSION = 2
@@ -456,6 +457,8 @@ class MonitorRecord(Struct, kw_only=True):
     """The part of that which is in the timer `step`."""
     standstill: Standstill | None = None
     """Set while the rank stands still, and if it was killed or failed while it did."""
+    step_on: StepFound | None = None
+    """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
 
 
 _DECODER = msgspec.json.Decoder(MonitorRecord)

@@ -67,6 +67,13 @@ class Schedule:
             elif window in self._requested_windows:
                 self._requested_windows.remove(window)
 
+    def shorten_static(self, steps: int) -> None:
+        """Cut the next window of a static schedule that does not repeat down to this many steps."""
+        with self.lock:
+            if window := self._next_static_window:
+                options = dataclasses.replace(window.options, end_step=window.start + steps)
+                self._next_static_window = dataclasses.replace(window, end=options.end_step, options=options)
+
     def end_static(self) -> None:
         """Give up the remaining windows of the static schedule."""
         with self.lock:

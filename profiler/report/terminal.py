@@ -26,6 +26,7 @@ from profiler.analysis.summary import (
 from profiler.common.ranks import format_ranks
 from profiler.common.units import counted, duration, seconds_text, size
 from profiler.records.attempt import JobActivity
+from profiler.records.step_on import describe_step
 from profiler.report.console import new_table, say
 from profiler.report.lines import render_lines
 from profiler.report.requests import render_requests
@@ -116,6 +117,8 @@ def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Conso
     """Print a run's headline and these findings. The rest of its verdict would only repeat its first finding."""
     if (run.headline or not run.findings) and not run.stands_still:  # `render_standstill` has printed that one.
         say(console, run.headline or run.verdict, "bold")
+    if run.step_on not in (None, "none"):
+        say(console, describe_step(run.step_on), "dim")
     render_findings(findings, console)
     render_requests(run.requests, run.verdict, findings, console)
 

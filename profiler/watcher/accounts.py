@@ -15,6 +15,7 @@ from profiler.records.journal_notes import (
     CaptureState,
     Compiled,
     DeviceMemory,
+    EarlierLines,
     IgnoredStep,
     JobDescription,
     LineSamples,
@@ -23,6 +24,7 @@ from profiler.records.journal_notes import (
     Note,
     PlannedWindow,
     StackSample,
+    StepsFound,
 )
 from profiler.records.monitor_record import Call, Incident, MonitorRecord
 from profiler.watcher.activities import StackActivity, activity_of
@@ -133,6 +135,11 @@ class Accounts:
                 case PlannedWindow(warm_up_from, start, end, source):
                     self._ignored.add_window(warm_up_from, end)
                     self._mark_capture(start, end, source)
+                case StepsFound(step_on):
+                    self.record.step_on = step_on
+                    self.has_news = True
+                case EarlierLines(stack_times):
+                    self._lines.add_earlier(stack_times)
                 case IgnoredStep(step):
                     self._ignored.add_step(step)
 

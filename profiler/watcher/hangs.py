@@ -192,6 +192,9 @@ class HangWatch:
         if now - progress_ns <= limit_ns:
             return False
         self._accounts.count()
+        # Where no step has been found, none is overdue. Only a fetch or a pass that has begun must also end.
+        if self._record.step_on == "none" and not (self._parser.has_trained or self._parser.phases.is_in_a_phase):
+            return False
         last_sample = self._accounts.sample_log.latest
         if self._suspensions.is_suspended:
             # That is no hang, but other ranks may be waiting for this one.

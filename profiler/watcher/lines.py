@@ -26,8 +26,11 @@ class RunLines:
         self._loop = StackTally()
         self._loop_samples = 0
         if earlier:
-            self._loop.add_stored(earlier)
-            self._loop_samples = sum(time.samples for time in earlier.times)
+            self.add_earlier(earlier)
+
+    def add_earlier(self, earlier: StackTimes) -> None:
+        self._loop.add_stored(earlier)
+        self._loop_samples += sum(time.samples for time in earlier.times)
 
     def add(self, batch: LineSamples, first_step_end_ns: int | None, has_trained: bool) -> None:
         samples = batch.samples

@@ -366,6 +366,10 @@ class PhaseTimers:
         """When each open phase began, by its thread and its name."""
         self._backward_depths: dict[int, int] = {}
 
+    @property
+    def is_in_a_phase(self) -> bool:
+        return bool(self._began_ns)
+
     def prepare(self, stepping_threads: set[int]) -> None:
         """Get ready for more edges, among which these threads call step()."""
         self._stepping_threads = stepping_threads

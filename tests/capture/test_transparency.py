@@ -109,7 +109,7 @@ def test_first_requests_that_overlap_are_all_counted_for_a_model_with_its_own_pa
             return self.layer(batch)
 
     model, steps, all_inside = Net(), [], threading.Barrier(4)
-    finder = StepFinder(True, None, lambda: steps.append(1))
+    finder = StepFinder("forward", None, lambda: steps.append(1))
     threads = [threading.Thread(target=lambda: [model(torch.ones(2)) for _ in range(5)]) for _ in range(4)]
     try:
         [thread.start() for thread in threads], [thread.join() for thread in threads]

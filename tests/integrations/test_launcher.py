@@ -115,7 +115,7 @@ def test_one_optimizer_of_several(only, forwards):
 
 def test_inference_steps_at_each_top_level_forward():
     job = job_file("launcher/inference")
-    assert "use --step-on forward" in cli("run", *WINDOW, job).stderr
+    assert "No step was ever seen" in cli("run", *WINDOW, "--step-on", "optimizer", job).stderr
     cli("run", *WINDOW, "--step-on", "forward", "--only", "Sequential", job)
     assert (steps_in(traces()[0]), names(traces()[0]).count("aten::linear")) == ([2, 3], 4)
 

@@ -127,6 +127,8 @@ def _verdict(status: JobStatus, run: MonitoredRun | None, is_monitored: bool) ->
     match status.state:
         case "starting" | "running" if run and run.stands_still:
             return run.headline
+        case "starting" if run and run.step_on == "none":
+            return sentences(f"The job is at {where}." if where else "", run.headline)
         case "starting":
             return still_starting(where, None)
         case "failed" | "killed" if run and run.headline:

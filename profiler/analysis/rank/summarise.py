@@ -78,6 +78,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         host=notes.host or table.meta("", "host_name", str),
         run=notes.run,
         source=notes.source,
+        step_on=notes.step_on,
         selected_ranks=notes.selected_ranks,
         partial=notes.partial,
         pause_ms=notes.pause_ms,

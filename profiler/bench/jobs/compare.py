@@ -35,6 +35,7 @@ from profiler.common.statistics import (
     shared_risk,
 )
 from profiler.common.units import duration, size
+from profiler.records.step_on import STEP_ENDS
 from profiler.report.console import new_table, say, strip_control_codes
 
 JobVerdict = Literal["baseline", "faster", "slower", "no difference", "cannot tell"]
@@ -165,6 +166,8 @@ def judge_rounds(names: Sequence[str], rounds: Sequence[Sequence[Timing]], is_la
     warnings = []
     for name, timings in zip(names, timings_by_command, strict=True):
         results[name] = _judge_command(name, timings, timings_by_command[0], risk)
+        if (step_on := timings[0].step_on) and step_on != "optimizer":
+            warnings.append(f"Each timed step of `{name}` ends with {STEP_ENDS[step_on]}. --step-on chooses another.")
         head_start = _largest_head_start(timings)
         if head_start >= MIN_DIFFERENCE:
             warnings.append(

@@ -28,6 +28,7 @@ from profiler.common.units import counted
 from profiler.common.urls import without_secrets
 from profiler.integrations.run_orders import COMPARE_VARIABLE, python_path_with_site
 from profiler.records.comparison import SOCKET_NAME, JobClock, LaunchOrders, Report, Turn
+from profiler.records.step_on import STEP_ENDS, StepChoice, StepEnd
 
 _LISTEN_BACKLOG = 1024
 _MAX_REPORT_BYTES = 1 << 20
@@ -89,8 +90,7 @@ class Command:
     """What is shown for it. It is unique, and holds no secret."""
     text: str
     """The shell command."""
-    on_forward: bool = False
-    """Whether a step ends at a model's forward pass, and not at an optimizer's step."""
+    step_on: StepChoice = "auto"
     only: str | None = None
     """The value of --only, which names the one optimizer or model whose calls count."""
     step_timeout: float = 600.0
@@ -133,6 +133,7 @@ class Launch:
         self.start_up_seconds = 0.0
         self.peak_host_bytes = 0
         self.has_busy_threads = False
+        self.step_on: StepEnd | None = None
         self._while_waiting = while_waiting
         self._reports: dict[socket.socket, Report] = {}
         """The latest report of each process that steps, by its connection."""
@@ -143,7 +144,7 @@ class Launch:
             self._listener = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self._listener.bind(str(folder / SOCKET_NAME))
             self._listener.listen(_LISTEN_BACKLOG)
-            orders = LaunchOrders(str(folder), command.on_forward, command.only, will_capture)
+            orders = LaunchOrders(str(folder), command.step_on, command.only, will_capture)
             job_environment = {
                 **environment,
                 COMPARE_VARIABLE: msgspec.json.encode(orders).decode(),
@@ -254,7 +255,14 @@ class Launch:
             report = msgspec.msgpack.decode(connection.recv(_MAX_REPORT_BYTES), type=Report)
         except (OSError, msgspec.DecodeError):
             raise self._error_for_exit() from None
+        earlier = self._reports.get(connection)
+        if earlier and earlier.step_on and report.step_on and earlier.step_on != report.step_on:
+            raise self._failure(
+                f"ended its first steps with {STEP_ENDS[earlier.step_on]}, and later ones with "
+                f"{STEP_ENDS[report.step_on]}. Choose with --step-on {earlier.step_on} or --step-on {report.step_on}."
+            )
         self._reports[connection] = report
+        self.step_on = report.step_on
         self._processes.add_stepping_group(report.process_group)
         if report.has_busy_threads:
             self.has_busy_threads = True
@@ -279,16 +287,13 @@ class Launch:
         return self._failure(f"made no step in {limit}. {self._where_steps_come_from()}")
 
     def _where_steps_come_from(self) -> str:
-        source = "a model's forward pass" if self.command.on_forward else "an optimizer's step()"
+        source = STEP_ENDS[self.command.step_on]
         if self.command.only:
             source += f" (--only {self.command.only})"
-        text = (
-            f"A step ends at {source} or at Profiler.step(), in a Python process on this host that has step-profiler "
+        return (
+            f"A step ends at {source}, or at Profiler.step(), in a Python process on this host that has step-profiler "
             "installed."
         )
-        if not self.command.on_forward:
-            text += " For inference, use --step-on forward."
-        return text
 
     def _failure(self, what_happened: str) -> CommandFailedError:
         command_text = self.command.text

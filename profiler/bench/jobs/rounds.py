@@ -16,6 +16,7 @@ from profiler.bench.jobs.user_files import UserFiles
 from profiler.common import host
 from profiler.common.errors import ProfilerError
 from profiler.records.comparison import LOSS_STEPS
+from profiler.records.step_on import StepEnd
 
 # A turn is short against the machine's drift, and long against the cost of switching jobs.
 _TURN_SECONDS = 0.1
@@ -82,6 +83,7 @@ class Timing:
     peak_host_bytes: int = 0
     peak_device_bytes: int | None = None
     losses: list[float | None] = field(default_factory=list)
+    step_on: StepEnd | None = None
 
     @property
     def steps(self) -> list[float]:
@@ -230,6 +232,7 @@ class Rounds:
         for launch in self._launches:
             timing = timings[launch.command.name]
             timing.first_step = launch.steps
+            timing.step_on = launch.step_on
             if launch.has_busy_threads:
                 timing.head_start = 1 / turn_steps
         start_up_seconds = fmean(launch.start_up_seconds for launch in self._launches)

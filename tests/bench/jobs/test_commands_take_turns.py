@@ -90,7 +90,7 @@ def test_jobs_that_cannot_be_alive_together_alternate_and_short_ones_are_launche
 
 def test_steps_are_found_in_a_script_that_has_no_profiler():
     Path("serve.py").write_text("import torch\nmodel = torch.nn.Linear(2, 2)\nwhile True: model(torch.ones(2))")
-    _, (timing,) = one_round(f"{sys.executable} serve.py", on_forward=True)
+    _, (timing,) = one_round(f"{sys.executable} serve.py")
     assert (len(timing.steps) > 20, timing.losses) == (True, [None] * 10)
 
 
@@ -98,7 +98,7 @@ def test_steps_are_found_in_a_script_that_has_no_profiler():
     ("text", "words"),
     [
         (sleeper("fail_at=2"), ["AssertionError: it broke", "failed with exit status 1 some time after step 1"]),
-        ("echo all done", ["all done", "ended without a step", "--step-on forward"]),
+        ("echo all done", ["all done", "ended without a step", "a call of a model"]),
         ("echo waiting; sleep 600 # sleeper", ["waiting", "made no step in 0.2 s"]),
         ("no-such-program", ["not found", "exit status 127 before its first step"]),
     ],

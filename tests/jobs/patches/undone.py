@@ -86,11 +86,11 @@ stopped = one_job(lambda: report("in a window"))
 report("after stop")
 stopped._session.stop = lambda *_, **__: print(json.dumps(["an exit handler ran", []]))
 
-stepper = Stepper(RunOrders(b"", True, "Nothing", False, ".", False), load_config({"enable": False}))
+stepper = Stepper(RunOrders(b"", "forward", "Nothing", False, ".", False), load_config({"enable": False}))
 adam = torch.optim.Adam(model.parameters())
 model(torch.ones(2))
 report("under the launcher")
-stepper.finder.unwatch()
+stepper.close()
 report("after the launcher")
 assert vars(torch.optim.Adam)["step"] is torch.optim.Adam.step
 adam.step()

@@ -67,14 +67,14 @@ def observe(probe, activity, observer, applies_to=None, real=Probe.observe):
     return real(probe, activity, failing, applies_to)
 
 
-def in_a_fork(on_forward, is_profiled=True):
+def in_a_fork(step_on, is_profiled=True):
     with tempfile.TemporaryFile() as file:
         if not (child := os.fork()):
             logging.basicConfig(stream=(log := io.StringIO()))
             window = {"start_step": 3, "end_step": 5, "with_memory": True, "analyse_flag": False}
             config = load_config({"monitor": {"enable": True}, "static_param": window, "stop_timeout": 0.01})
             if is_profiled:
-                stepper = Stepper(RunOrders(b"", on_forward, None, True, ".", False), config)
+                stepper = Stepper(RunOrders(b"", step_on, None, True, ".", False), config)
             result = job()
             if is_profiled and stepper._profiler:
                 stepper._profiler.stop()
@@ -88,12 +88,12 @@ def in_a_fork(on_forward, is_profiled=True):
 
 torch.optim.SGD([torch.ones(1)])  # Its first use imports much.
 Probe.observe, victim = observe, None
-plain, tries = in_a_fork(False, is_profiled=False)[0], {}
-for on_forward in (False, True):
+plain, tries = in_a_fork("auto", is_profiled=False)[0], {}
+for step_on in ("auto", "forward"):
     victim = None
-    for activity in in_a_fork(on_forward)[1]:
+    for activity in in_a_fork(step_on)[1]:
         for victim in ((activity, "before"), (activity, "after")):
             if " ".join(victim) not in tries:
-                result, _, times_raised, times_logged = in_a_fork(on_forward)
+                result, _, times_raised, times_logged = in_a_fork(step_on)
                 tries[" ".join(victim)] = [result == plain, times_raised, times_logged]
 json.dump(tries, sys.stdout)

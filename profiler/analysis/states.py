@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from profiler.records.control import SeenStatus
 from profiler.records.monitor_record import QUIET_STATES, MonitorRecord
+from profiler.records.script import ScriptStatus
 
 State = Literal["starting", "running", "hung", "silent", "finished", "ended", "failed", "killed"]
 STATES: tuple[State, ...] = get_args(State)
@@ -68,4 +69,15 @@ def state_of_run(states: Iterable[State], records: list[MonitorRecord]) -> State
     failed = first_to_fail(records)
     if failed and failed.ending:
         return failed.ending
+    return worst_state(states)
+
+
+def worst_state(states: Iterable[State]) -> State:
     return min(states, key=_WORST_FIRST.index, default="silent")
+
+
+def state_of_script(script: ScriptStatus) -> State:
+    """Return the state of the script of `profiler run`, as its own status has it."""
+    if script.ending:
+        return script.ending
+    return "silent" if script.is_silent else "running"

@@ -24,6 +24,7 @@ import msgspec
 from profiler.capture.clock import StepClock
 from profiler.capture.events import Event
 from profiler.capture.ledger import Capture, Ledger
+from profiler.capture.membership import join_job, with_role
 from profiler.capture.monitor import MonitorRecorder
 from profiler.capture.output import Output
 from profiler.capture.position import describe_launch
@@ -123,6 +124,7 @@ class WatcherLink:
             if reads_request_file(job):
                 request_file = RequestFile(Path(job.dynamic_param.config_path), job.static_param)
                 job.request_file_at_start = request_file.create()
+            join_job(job)
             StatusFile(job).report(notes.CaptureState(capture_activity(), {}, None), job.first_step, None)
 
             journal_name = f"{job.run}-{RANK_NAME.format(rank=job.rank)}-{job.process}{JOURNAL_SUFFIX}"
@@ -420,7 +422,7 @@ def _describe_job(config: ProfilerConfig, output: Output, first_step: int) -> no
         thread=threading.get_ident(),
         seconds_without_a_core=JobProcess(os.getpid()).seconds_without_a_core(threading.get_native_id()),
         native_thread=threading.get_native_id(),
-        launch=describe_launch(),
+        launch=with_role(describe_launch()),
         before_start=time_before_start(),
         first_step=first_step,
         began_ns=time.monotonic_ns(),

@@ -20,6 +20,7 @@ from profiler.common.urls import set_credentials_aside
 if TYPE_CHECKING:
     from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
     from profiler.records.control import JobChannel
+    from profiler.records.jobs import ListedJob
     from profiler.storage.outputs import OutputKind
 
 # A control folder keeps every job that has used it. Only this many of the latest are checked for signs of life.
@@ -147,29 +148,27 @@ def warn_if_outdated(path: str, summary: "Summary") -> None:
     from profiler.analysis.loading.captures import latest_at
 
     latest = latest_at(path, summary)
+    if summary.job and latest.capture and latest.capture.ranks[0].run in summary.job.runs:
+        return  # A job's processes begin at different times, and not all of them make a capture.
     present = [part for part in (latest.capture, latest.run) if part]
     # A latest run that has left either of the two is in the answer.
     if present and len(latest.outdated) == len(present):
         warn(next(iter(latest.outdated.values())))
 
 
-def running_jobs(folder: Path, name: str | None) -> list["JobChannel"]:
-    """Return the jobs of a control folder that have a live rank. If `name` is given, only that run counts."""
-    running = []
-    for job in _jobs_named(folder, name)[-_MAX_JOBS_CHECKED:]:
-        if any(status.alive for status in job.read_statuses().values()):
-            running.append(job)
-    return running
+def running_jobs(folder: Path, name: str | None) -> list["ListedJob"]:
+    """Return the jobs of a control folder that are alive. If `name` is given, only the one with that run counts."""
+    return [job for job in _jobs_named(folder, name)[-_MAX_JOBS_CHECKED:] if job.is_running()]
 
 
-def choose_job(folder: Path, name: str | None, must_be_running: bool) -> "JobChannel":
+def choose_whole_job(folder: Path, name: str | None, must_be_running: bool) -> "ListedJob":
     """Return the one running job of a control folder, or else the latest if it need not be running."""
     jobs = _jobs_named(folder, name)
     if len(jobs) == 1 and not must_be_running:
         return jobs[0]
     running = running_jobs(folder, name)
     if len(running) > 1:
-        names = ", ".join(job.run for job in running)
+        names = ", ".join(job.name for job in running)
         raise ProfilerError(f"Several jobs are listening in {folder}: {names}. Choose one with --job.")
     if not jobs:
         raise ProfilerError(
@@ -180,12 +179,34 @@ def choose_job(folder: Path, name: str | None, must_be_running: bool) -> "JobCha
         return running[0]
     if must_be_running:
         raise ProfilerError(
-            f"No job is listening in {folder}. The last one, {jobs[-1].run}, has stopped or gone silent."
+            f"No job is listening in {folder}. The last one, {jobs[-1].name}, has stopped or gone silent."
         )
     return jobs[-1]
 
 
-def _jobs_named(folder: Path, name: str | None) -> list["JobChannel"]:
-    from profiler.records.control import find_jobs
+def choose_job(folder: Path, name: str | None, must_be_running: bool) -> "JobChannel":
+    """Return the run to send a request to: the one of that name, or else the job's first that is stepping."""
+    from profiler.records.jobs import has_live_rank
 
-    return [job for job in find_jobs(folder.expanduser()) if name is None or job.run == name]
+    job = choose_whole_job(folder, name, must_be_running)
+    named = [channel for channel in job.channels if name in (None, channel.run)]
+    live = [channel for channel in named if has_live_rank(channel)]
+    if must_be_running and not live:
+        raise ProfilerError(f"The job in {folder} is running, but no process that you have asked for is listening now.")
+
+    def order(channel: "JobChannel") -> tuple[bool, bool, str]:
+        is_stepping = any(seen.status.steps_per_second for seen in channel.read_statuses().values())
+        return not is_stepping, job.launch_of(channel).is_helper, channel.run
+
+    if len(live) <= 1:
+        return (live or named)[-1]
+    chosen = min(live, key=order)
+    role = job.launch_of(chosen).role
+    print_stderr(f"The job has several processes. This is for {role}, run {chosen.run}. Choose another with --job.")
+    return chosen
+
+
+def _jobs_named(folder: Path, name: str | None) -> list["ListedJob"]:
+    from profiler.records.jobs import list_jobs
+
+    return [job for job in list_jobs(folder.expanduser()) if name is None or job.has_run(name)]

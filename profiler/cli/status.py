@@ -13,14 +13,14 @@ from typing import Annotated
 
 import typer
 
-from profiler.analysis.loading.job_status import JobStatus, read_job_status
+from profiler.analysis.loading.job_status import JobStatus, read_whole_status
 from profiler.analysis.loading.starting_status import status_before_start, takes_precedence
 from profiler.cli.shared import (
     ControlFolder,
     Gate,
     JobName,
     Json,
-    choose_job,
+    choose_whole_job,
     exit_with,
     print_json,
     print_stderr,
@@ -113,9 +113,9 @@ class _StatusReader:
         if takes_precedence(starting, running):
             return status_before_start(starting)
         if running and self._follows_restarts:
-            followed = next((job for job in running if job.run == self._followed_run), running[-1])
-            return read_job_status(followed)
-        return read_job_status(choose_job(self._folder, self._name, must_be_running=False))
+            followed = next((job for job in running if job.has_run(self._followed_run)), running[-1])
+            return read_whole_status(followed)
+        return read_whole_status(choose_whole_job(self._folder, self._name, must_be_running=False))
 
 
 def _wait_for_first_status(reader: _StatusReader) -> JobStatus:
@@ -155,7 +155,8 @@ def _exit_unless_well(status: JobStatus) -> None:
 
 def _print_status(status: JobStatus, as_json: bool, clears_screen: bool) -> None:
     if as_json:
-        print_json({field: getattr(status, field) for field in _JSON_FIELDS})
+        runs = [_run_fields(run) for run in status.runs or [status] if run.ranks]
+        print_json({field: getattr(status, field) for field in _JSON_FIELDS} | {"runs": runs})
     else:
         # Inside `with`, the console writes everything at once, so that the screen does not flicker.
         with new_console() as console:
@@ -163,6 +164,10 @@ def _print_status(status: JobStatus, as_json: bool, clears_screen: bool) -> None
                 console.clear()
             status_terminal.render(status, console)
     sys.stdout.flush()
+
+
+def _run_fields(run: JobStatus) -> dict[str, object]:
+    return {"name": run.job, "role": run.role, "state": run.state, "verdict": run.verdict, "findings": run.findings}
 
 
 def _serve_metrics(read_status: Callable[[], JobStatus], host: str, port: int) -> None:

@@ -15,9 +15,11 @@ from profiler.common.errors import ProfilerError
 from profiler.common.helper_process import WorkerProcess, is_running
 from profiler.records.manifest import read_manifest
 from profiler.storage import file_systems
-from profiler.storage.layout import MANIFEST_SUFFIX, META_FOLDER
+from profiler.storage.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, META_FOLDER
 
 _POLL_SECONDS = 0.1
+# A watcher needs a moment for its last record, and a few seconds if it was still starting on a busy host.
+_MAX_WATCHER_SECONDS = 10
 
 
 class ChildNote(NamedTuple):
@@ -40,7 +42,7 @@ def leave_note(folder: str, run: str, staging: Path, is_first_rank: bool) -> Non
 def read_notes(folder: str) -> list[ChildNote]:
     """Return the notes in the folder, without those that cannot be read."""
     notes = []
-    for path in Path(folder).glob("*"):
+    for path in Path(folder).glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError):
             notes.append(ChildNote(*json.loads(path.read_text())))
     return notes
@@ -61,13 +63,25 @@ def finish_exports(notes: list[ChildNote], timeout: float) -> None:
         WorkerProcess(abandoned, [], low_priority=False).wait()
 
 
-def count_captures(notes: list[ChildNote], save_path: str) -> int:
-    """Return how many captures the children's runs have published, or 0 if the folder cannot be listed."""
-    runs = tuple(note.run for note in notes)
+def await_last_records(notes: list[ChildNote], timeout: float) -> None:
+    """Wait until the watchers of the children that have ended have written how. Each then removes its journal."""
+    deadline = time.monotonic() + min(timeout, _MAX_WATCHER_SECONDS)
+    for note in notes:
+        if is_running(note.pid):
+            continue
+        for journal in Path(note.staging).glob(f"{note.run}-*-{note.pid}{JOURNAL_SUFFIX}"):
+            while journal.exists() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+
+
+def count_captures(notes: list[ChildNote], save_path: str) -> tuple[int, int]:
+    """Return how many of the children have published a capture, and how many captures those are."""
     try:
-        return sum(name.startswith(runs) for name in file_systems.list_names(save_path))
+        names = file_systems.list_names(save_path)
     except (OSError, ProfilerError):
-        return 0
+        return 0, 0
+    runs = tuple(note.run for note in notes if any(name.startswith(note.run) for name in names))
+    return len(runs), sum(name.startswith(runs) for name in names)
 
 
 def _unfinished_exports(notes: list[ChildNote]) -> dict[str, int]:

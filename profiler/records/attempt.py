@@ -39,7 +39,9 @@ JobActivity = Literal[
     "other",
 ]
 """What a second of a job's time counts as."""
-ActivityDetail = Literal["imports", "process_group", "loading", "skipping_batches", "no_record"]
+ActivityDetail = Literal[
+    "imports", "process_group", "loading", "skipping_batches", "no_record", "reading_data", "model", "waiting"
+]
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 
 
@@ -50,7 +52,8 @@ class Spent(Struct, gc=False):
     seconds: Seconds
     where: str | None = None
     detail: ActivityDetail | None = None
-    """Start-up can be `imports`, building the `process_group`, `loading` a checkpoint or `skipping_batches`.
+    """Start-up can be `imports`, building the `process_group`, `loading` a checkpoint, `skipping_batches`,
+    `reading_data`, calls of a `model`, or `waiting` for another process.
 
     `no_record` is the `other` time of an attempt that has left no readable record.
     """
@@ -67,6 +70,13 @@ class Launch(Struct, kw_only=True):
     """The id that Slurm or torchrun has given the job."""
     restarts: Annotated[int, Meta(ge=0, le=1 << 30)] = 0
     """How many attempts the launcher says that there have been before."""
+    role: str = ""
+    """The function or the script that the process runs."""
+    script_id: str | None = None
+    """The same for all processes under one `profiler run`."""
+    is_helper: bool = False
+    """The script of `profiler run` has started this process."""
+    is_ray_worker: bool = False
 
 
 class Failure(Struct):

@@ -1,6 +1,6 @@
 """The text that `profiler status` prints: the verdict first, then the findings and the ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from rich.console import Console
@@ -23,16 +23,55 @@ _MAX_BLAMED_RANKS = 4
 
 def render(status: JobStatus, console: Console) -> None:
     say(console, status.verdict, "bold green" if status.is_well else "bold red")
-    say(console, f"Job {status.job}", "bold")
-    render_findings(status.findings, console, with_ids=True)
+    if status.runs:
+        say(console, f"Job {status.job}", "bold")
+        _render_findings_by_role(status.runs, console)
+    else:
+        say(console, f"Job {status.job} ({status.role})" if status.role else f"Job {status.job}", "bold")
+        render_findings(status.findings, console, with_ids=True)
     render_requests(status.requests, status.verdict, status.findings, console)
     for warning in status.warnings[:_MAX_WARNINGS]:
         say(console, f"warning: {warning}", "yellow")
-    _render_ranks(status, console)
+    if status.runs:
+        _render_processes(status, console)
+    else:
+        _render_ranks(status, console)
     if status.mfu:
         say(console, f"Its MFU is {status.mfu:.1%}.")
     if status.wall_clock:
+        if status.runs:
+            say(console, f"In {status.role}:", "bold cyan")
         render_wall_clock(status.wall_clock, console)
+
+
+def _render_findings_by_role(runs: list[JobStatus], console: Console) -> None:
+    """Print the findings of one run for each role. Those of its siblings would mostly repeat them."""
+    shown_roles = set()
+    for run in runs:
+        if run.findings and run.role not in shown_roles:
+            shown_roles.add(run.role)
+            say(console, f"In {run.role}, run {run.job}:", "bold cyan")
+            render_findings(run.findings, console, with_ids=True)
+
+
+def _render_processes(status: JobStatus, console: Console) -> None:
+    """Print a table of a job's processes. Their runs come in the order of urgency, so the last ones are left out."""
+    ranks = sorted(status.ranks, key=lambda rank: rank.state in WELL)
+    shown = ranks[:_MAX_RANKS]
+    headers = ["Role", "Run", "Rank", "State", "Step", "Steps/s"]
+    rows = []
+    for rank in shown:
+        number, _host, state, step, pace, _age = _rank_row(rank)
+        rows.append([rank.role, rank.run, number, state, step, pace])
+    console.print(new_table(headers, rows, text_columns=4))
+
+    for role, where in list(dict.fromkeys((rank.role, rank.where) for rank in ranks if rank.where))[:_MAX_PLACES]:
+        say(console, f"{role}: now at {where}.")
+    for state, count in Counter(rank.state for rank in ranks[_MAX_RANKS:]).items():
+        say(console, f"{count} more, not shown: {state}.", "dim")
+    errors = dict.fromkeys((rank.role, rank.last_error) for rank in ranks if rank.last_error)
+    for role, error in list(errors)[:_MAX_ERRORS]:
+        say(console, f"{role}, last error: {error}", "yellow")
 
 
 def _render_ranks(status: JobStatus, console: Console) -> None:

@@ -20,11 +20,13 @@ from profiler.common.errors import ProfilerError, describe
 from profiler.common.logs import log
 from profiler.records.journal import MAX_ENTRIES, STEP, STEP_BEGAN, WATCHER_IS_UP, Journal, JournalReader
 from profiler.records.journal_notes import Ended, Message
+from profiler.records.script import inherited_script
 from profiler.watcher.control import Health, Listener
 from profiler.watcher.job_process import GoneProcess, JobProcess, Process
 from profiler.watcher.monitor import Monitor
 from profiler.watcher.progress import Suspensions
 from profiler.watcher.record_files import RecordFiles, monitor_fault
+from profiler.watcher.script import Dismissal
 
 # These are the times between two looks at the journal. A look costs the same however little is new, so a calm job gets
 # few. The job wakes the watcher for what should not wait.
@@ -55,6 +57,9 @@ class Watcher:
         self._process = process
         self._send = send
         job = journal.description()
+        self._dismissal = Dismissal(job, process, inherited_script())
+        self._has_died = False
+        """Whether the job has gone without running its exit handlers, which leaves the last upload to us."""
         self._suspensions = Suspensions()
         self._calm_from_ns = job.began_ns + _FIRST_SECONDS_NS
         self._calm_seconds = min(_CALM_LOOK_SECONDS, max(job.monitor.hang_seconds / _LOOKS_PER_HANG, LOOK_SECONDS))
@@ -76,6 +81,8 @@ class Watcher:
         notes = self._reader.notes()
         self.ended = next((note for note in notes if isinstance(note, Ended)), death)
         if self.ended:
+            self._has_died = self.ended.was_killed
+            self.ended = self._dismissal.judge(self.ended)
             entries = self._reader.append_last_entries(entries)
         self._suspensions.observe(now, self._planned_seconds, self._process.is_suspended())
 
@@ -105,7 +112,7 @@ class Watcher:
         ended = self.ended or Ended("", 0)
         try:
             if self._files:
-                self._files.finish(uploads=ended.was_killed)
+                self._files.finish(uploads=self._has_died)
         finally:
             self._listener.finish(ended)
         self._journal.remove()

@@ -6,23 +6,27 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from profiler.analysis.combine import weigh_by_run
 from profiler.analysis.loading.captures import captures_in
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
+from profiler.analysis.loading.jobs import Member, answers_by_role, judge_job, says_more
 from profiler.analysis.loading.stored import Result, read_stored_summary, summarise_file
 from profiler.analysis.monitored_run import summarise_run
 from profiler.analysis.pace import pace_of_run
 from profiler.analysis.states import ALIVE, State, state_of_rank, state_of_run
-from profiler.analysis.summary import CaptureSummary, MonitoredRun, Summary
-from profiler.analysis.wall_clock import account_for, join_attempts, may_be_resumed, times_of_attempt
+from profiler.analysis.summary import CaptureSummary, Job, MonitoredRun, Summary
+from profiler.analysis.wall_clock import AttemptTimes, account_for, join_attempts, may_be_resumed, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
 from profiler.common.units import printable
 from profiler.common.urls import is_url
+from profiler.records.attempt import Launch
 from profiler.records.control import JobChannel
+from profiler.records.jobs import group_runs
 from profiler.records.monitor_record import MonitorRecord, SlowStep, read_monitor_record
+from profiler.records.script import read_scripts
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
 from profiler.storage.file_systems import split_member
@@ -48,16 +52,15 @@ def collect_summary(
     processes: int | None = None,
     scheduler: str | None = None,
     progress: OnFractionDone | None = None,
-    known_captures: Sequence[CaptureSummary] = (),
 ) -> Summary:
-    """Do the work of `analyse`. `known_captures` were read elsewhere, and are set beside the runs at this path."""
+    """Do the work of `analyse`, and report its progress."""
     place = file_systems.absolute(path)
     _require_existing(place)
     files = discover(place)
     results = summarise_traces(files.folders, processes, scheduler, progress)
-    captures = [*known_captures, *captures_in(files.folders, results)]
+    captures = list(captures_in(files.folders, results))
     warnings = [printable(refusal) for refusal in files.refused]
-    runs = monitored_runs(files.monitor_records, warnings, captures)
+    runs, job = monitored_runs(files.monitor_records, warnings, captures)
     runs += runs_of_dumps(files.flight_dumps, place, warnings)
     if not runs and not any(capture.ranks for capture in captures):
         errors = [trace.error for capture in captures for trace in capture.unreadable] + warnings
@@ -68,13 +71,24 @@ def collect_summary(
         # Only this file was asked for, so the other ranks are not missing. The first warning says that they are.
         del captures[0].warnings[0]
         captures[0].missing_ranks = []
-    return Summary(
+    return summary_of(captures, runs, job, warnings)
+
+
+def summary_of(
+    captures: list[CaptureSummary], runs: list[MonitoredRun], job: Job | None, warnings: list[str]
+) -> Summary:
+    """Put the answers together. The wall clock of a job of several processes is that of its most important run."""
+    summary = Summary(
         warnings=warnings,
         wall_clock=next((run.wall_clock for run in reversed(runs) if run.wall_clock), None),
         captures=captures,
         runs=runs,
         slow_steps=[slow for run in runs for slow in _slow_steps_of(run)],
+        job=job,
     )
+    if job:
+        summary.wall_clock = answers_by_role(summary)[0].wall_clock or summary.wall_clock
+    return summary
 
 
 def _require_existing(place: str) -> None:
@@ -158,9 +172,12 @@ def _weight(trace: str) -> int:
 
 
 def monitored_runs(
-    paths: list[str], warnings: list[str], captures: Sequence[CaptureSummary] = ()
-) -> list[MonitoredRun]:
-    """Summarise the runs of these monitor records, oldest first. A record that is damaged adds to `warnings`."""
+    paths: list[str], warnings: list[str], captures: Sequence[CaptureSummary] = (), control: Path | None = None
+) -> tuple[list[MonitoredRun], Job | None]:
+    """Summarise the runs of these monitor records, oldest first, and the latest job if it has several processes.
+
+    A record that is damaged adds to `warnings`. The control folder is looked for in the save_path, unless it is given.
+    """
     records_by_run: defaultdict[str, list[MonitorRecord]] = defaultdict(list)
     path_of_run: dict[str, str] = {}
     damaged_runs = set()
@@ -176,13 +193,13 @@ def monitored_runs(
     unreadable_runs = sorted(damaged_runs - records_by_run.keys())
 
     states_by_run = {}
-    attempts = []
+    attempts_by_save_path: defaultdict[Path, list[AttemptTimes]] = defaultdict(list)
     for name, records in records_by_run.items():
         states_by_run[name] = _states_of_ranks(records, path_of_run[name])
         if attempt := times_of_attempt(name, state_of_run(states_by_run[name].values(), records), records):
-            attempts.append(attempt)
-    jobs = join_attempts(attempts, unreadable_runs)
-    wall_clocks = {job[-1].run: account_for(job, unreadable_runs) for job in jobs}
+            attempts_by_save_path[_save_path_of(path_of_run[name])].append(attempt)
+    jobs_by_save_path = [join_attempts(attempts, unreadable_runs) for attempts in attempts_by_save_path.values()]
+    wall_clocks = {job[-1].run: account_for(job, unreadable_runs) for job in chain(*jobs_by_save_path)}
 
     runs = {}
     for name, records in records_by_run.items():
@@ -190,23 +207,69 @@ def monitored_runs(
         for capture in own_captures:
             weigh_by_run(capture, pace_of_run(records))
         runs[name] = summarise_run(name, records, states_by_run[name], wall_clocks.get(name), own_captures)
-    for earlier, later in pairwise(jobs):
+        runs[name].role = _launch_of(records).role
+    for earlier, later in chain(*map(pairwise, jobs_by_save_path)):
         if may_be_resumed(earlier[-1], later[0]):
             runs[later[-1].run].warnings.append(
                 f"It is counted as a new job. If it resumes {earlier[-1].run}, call start(step=...) with the "
                 "checkpoint's step."
             )
     # A run's name has the local time of its host, so it only decides between records that have no time.
-    return sorted(runs.values(), key=lambda run: (run.began_at, run.name))
+    ordered = sorted(runs.values(), key=lambda run: (run.began_at, run.name))
+    if not ordered:
+        return [], None
+    control = control or _control_folder_of(path_of_run[ordered[-1].name])
+    return ordered, _latest_job(ordered, records_by_run, control)
+
+
+def _latest_job(
+    runs: list[MonitoredRun], records_by_run: dict[str, list[MonitorRecord]], control: Path | None
+) -> Job | None:
+    """Return the job of the latest run, unless that run says all there is to say."""
+    scripts_by_run = {run.name: _script_ids(records_by_run[run.name]) for run in runs}
+    names = set(group_runs(scripts_by_run)[-1])
+    members = [_as_member(run, records_by_run[run.name]) for run in runs if run.name in names]
+    script_ids = {script_id for name in names for script_id in scripts_by_run[name]}
+    scripts = read_scripts(control, script_ids) if control else []
+    if len(members) == 1 and not scripts:
+        return None
+    job = judge_job(members, scripts)
+    return job if says_more(job, members) else None
+
+
+def _as_member(run: MonitoredRun, records: list[MonitorRecord]) -> Member:
+    launch = _launch_of(records)
+    has_stepped = launch.is_helper or any(record.spent and record.step > record.spent.first_step for record in records)
+    return Member(run.name, launch, run.state, run.verdict, run.findings, records, len(records), has_stepped)
+
+
+def _launch_of(records: list[MonitorRecord]) -> Launch:
+    """Return the launch of the first rank that has one."""
+    by_rank = sorted(records, key=lambda record: record.rank)
+    return next((record.spent.launch for record in by_rank if record.spent), Launch())
+
+
+def _script_ids(records: list[MonitorRecord]) -> set[str]:
+    return {record.spent.launch.script_id for record in records if record.spent and record.spent.launch.script_id}
+
+
+def _save_path_of(record_path: str) -> Path:
+    folders = Path(record_path).parents
+    return folders[min(_SAVE_PATH_DEPTH, len(folders) - 1)]
+
+
+def _control_folder_of(record_path: str) -> Path | None:
+    """Return where the control folder is by default, if that is on a local disk."""
+    return None if is_url(record_path) else _save_path_of(record_path) / "control"
 
 
 def _states_of_ranks(records: list[MonitorRecord], record_path: str) -> dict[int, State]:
     """Return each rank's state. Statuses are written more often than records, so they show a silent rank sooner."""
     states = {record.rank: state_of_rank(record, None, time.time()) for record in records}
-    folders = Path(record_path).parents
-    if is_url(record_path) or len(folders) <= _SAVE_PATH_DEPTH or not any(state in ALIVE for state in states.values()):
+    control = _control_folder_of(record_path)
+    if control is None or not any(state in ALIVE for state in states.values()):
         return states
-    channel = JobChannel(folders[_SAVE_PATH_DEPTH] / "control", records[0].run)
+    channel = JobChannel(control, records[0].run)
     statuses = channel.read_statuses() if channel.statuses.is_dir() else {}
     for record in records:
         if record.rank in statuses and state_of_rank(record, statuses[record.rank], None) == "silent":

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from profiler.analysis.findings.hangs import how_it_ended
 from profiler.analysis.findings.wording import sentences
+from profiler.analysis.loading.jobs import Member, judge_job, main_finding, says_more
 from profiler.analysis.monitored_run import judge_run
-from profiler.analysis.states import WELL, State, state_of_rank, state_of_run
+from profiler.analysis.states import ALIVE, WELL, State, state_of_rank, state_of_run
 from profiler.analysis.summary import Finding, MonitoredRun, RequestLatency, WallClock
 from profiler.analysis.wall_clock import account_for, times_of_attempt
 from profiler.common.errors import ProfilerError, describe
@@ -20,6 +21,7 @@ from profiler.common.ranks import parse_ranks
 from profiler.common.stacks import Location
 from profiler.common.units import long_time, printable, ranks_label
 from profiler.records.control import JobChannel, SeenStatus
+from profiler.records.jobs import ListedJob
 from profiler.records.monitor_record import MonitorRecord, read_monitor_record
 from profiler.storage.file_systems import read_bytes
 from profiler.storage.layout import CAPTURE_NAME, CAPTURE_SUMMARY, META_FOLDER, MONITOR_FOLDER, MONITOR_SUFFIX
@@ -43,6 +45,8 @@ class RankStatus(Struct, kw_only=True):
     last_error: str | None = None
     cause: str | None = None
     """Why it does not run."""
+    run: str = ""
+    role: str = ""
 
 
 @dataclass
@@ -60,6 +64,9 @@ class JobStatus:
     has_unreadable_record: bool = False
     """That rank may be the slow one, so the job cannot be called well."""
     requests: RequestLatency | None = None
+    role: str = ""
+    runs: list["JobStatus"] = field(default_factory=list)
+    """Of a job of several processes, the status of each run. The fields above then cover them all."""
 
     @property
     def is_well(self) -> bool:
@@ -78,7 +85,60 @@ class _StoredRates(Struct):
     captures: list[_CaptureRate]
 
 
+def read_whole_status(job: ListedJob) -> JobStatus:
+    """Return the one status of all of a job's processes."""
+    # The script is read first. Once it has ended, so have the helpers that it has waited for.
+    scripts = job.scripts()
+    runs = []
+    members = []
+    for channel in sorted(job.channels, key=lambda channel: channel.run):
+        launch = job.launch_of(channel)
+        run = read_job_status(channel)
+        run.role = launch.role or next((record.spent.launch.role for record in run.records if record.spent), "")
+        for rank in run.ranks:
+            rank.run = run.job
+            rank.role = run.role
+        has_stepped = launch.is_helper or any(rank.step for rank in run.ranks)
+        runs.append(run)
+        members.append(
+            Member(run.job, launch, run.state, run.verdict, run.findings, run.records, len(run.ranks), has_stepped)
+        )
+    if len(runs) == 1 and not scripts:
+        return runs[0]
+    judged = judge_job(members, scripts)
+    if not says_more(judged, members):
+        return runs[0]
+
+    status = JobStatus(judged.name, judged.state, judged.verdict)
+    if status.state in WELL:
+        status.verdict = sentences(status.verdict, main_finding(members))
+    # The runs that need attention come first, then those that are alive, and the script's own before its helpers.
+    helpers = {member.name for member in members if member.launch.is_helper}
+    status.runs = sorted(runs, key=lambda run: (run.is_well, run.state not in ALIVE, run.job in helpers))
+    for run, member in zip(runs, members, strict=True):
+        if status.state != "hung" and not member.has_stepped:
+            run.findings = [finding for finding in run.findings if not finding.is_ongoing_hang]
+    for run in status.runs:
+        status.ranks += run.ranks
+        status.findings += run.findings
+        status.warnings += [f"In {run.role}: {warning}" for warning in run.warnings]
+        status.has_unreadable_record |= run.has_unreadable_record
+    status.warnings = list(dict.fromkeys(status.warnings))
+    main_run = max(runs, key=_importance)
+    status.wall_clock = main_run.wall_clock
+    status.mfu = main_run.mfu
+    status.role = main_run.role
+    return status
+
+
+def _importance(run: JobStatus) -> tuple[bool, float]:
+    """A job's wall clock is that of the run that has trained longest, or else of the one with most time in steps."""
+    has_trained = any(record.spent and record.spent.has_trained for record in run.records)
+    return has_trained, run.wall_clock.seconds_in("training", "lost") if run.wall_clock else 0.0
+
+
 def read_job_status(channel: JobChannel) -> JobStatus:
+    """Return the status of one run."""
     statuses = channel.read_statuses()
     listening_ranks = next((parse_ranks(seen.status.listening_ranks) for seen in statuses.values()), ())
     folder = _records_folder(channel, statuses)

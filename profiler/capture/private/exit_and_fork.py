@@ -48,6 +48,8 @@ _installed_hooks: list["ProcessHooks"] = []
 _resets_in_child: list[Callable[[], None]] = [sigterm.leave_in_child]
 _forking_thread = threading.local()
 _children_would_hang = False
+_inherited_group_id: int | None = None
+"""The id of the default process group that this process has got by a fork."""
 
 
 # How the job has ended
@@ -244,6 +246,28 @@ class ProcessHooks:
             self._finaliser.cancel()
 
 
+def at_exit_after_children(function: Callable[[], None]) -> None:
+    """Have `function` called at exit, once multiprocessing has ended its daemon processes and waited for the others.
+
+    Call this before the script starts. The handler that is registered last runs first.
+    """
+    end_children = multiprocessing.util._exit_function  # type: ignore[attr-defined]
+    atexit.unregister(end_children)
+    atexit.register(function)
+    atexit.register(end_children)
+
+
+def has_inherited_process_group() -> bool:
+    """Return whether torch's default process group is that of a process from which this one was forked."""
+    return _inherited_group_id is not None and _inherited_group_id == _default_group_id()
+
+
+def _default_group_id() -> int | None:
+    members = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "GroupMember", None)
+    group = getattr(members, "WORLD", None)
+    return None if group is None else id(group)
+
+
 def reset_in_forked_child(forget: Callable[[], None]) -> None:
     """Have `forget` called in the child of each fork, to reset state that all sessions share.
 
@@ -268,6 +292,8 @@ def _unblock_sigterm() -> None:
 
 
 def _after_fork_in_child() -> None:
+    global _inherited_group_id
+    _inherited_group_id = _default_group_id()
     if _children_would_hang:
         skip_native_destructors_at_exit()
     for reset in _resets_in_child:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from profiler.analysis.states import ALIVE, State
 from profiler.analysis.summary import Attempt, WallClock
-from profiler.records.attempt import Spent, TimeSpent
+from profiler.records.attempt import Launch, Spent, TimeSpent
 from profiler.records.monitor_record import MonitorRecord
 
 _SLICE_COUNT = 120
@@ -38,6 +38,15 @@ class AttemptTimes:
     def ended_at(self) -> float:
         return self.spent.began_at + self.spent.seconds
 
+    @property
+    def resumed_step(self) -> int:
+        """The step from which it says that it goes on, or 0. A helper, and a loop that counts from 1, begin at 1."""
+        return self.spent.first_step if self.spent.first_step > 1 else 0
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.last_step > self.spent.first_step or self.spent.launch.is_helper
+
 
 def times_of_attempt(run: str, state: State, records: list[MonitorRecord]) -> AttemptTimes | None:
     """Return the times of the rank that saves or evaluates, since the others only wait then. None if none has any."""
@@ -54,7 +63,7 @@ def times_of_attempt(run: str, state: State, records: list[MonitorRecord]) -> At
 
 
 def join_attempts(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> list[list[AttemptTimes]]:
-    """Group the attempts into jobs. The job whose last attempt is the latest comes last."""
+    """Group the attempts in one save_path into jobs. The job whose last attempt is the latest comes last."""
     jobs: list[list[AttemptTimes]] = []
     for attempt in sorted(attempts, key=lambda attempt: attempt.spent.began_at):
         resumed = next((job for job in reversed(jobs) if _resumes(job[-1], attempt, unreadable_runs)), [])
@@ -64,24 +73,41 @@ def join_attempts(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> l
 
 
 def _resumes(earlier: AttemptTimes, later: AttemptTimes, unreadable_runs: list[str]) -> bool:
-    old = earlier.spent
-    new = later.spent
-    scripts = {old.launch.script, new.launch.script} - {""}
+    """Return whether there is evidence that the later run goes on with the work of the earlier one."""
+    old = earlier.spent.launch
+    new = later.spent.launch
     allowed_overlap = 0 if earlier.state in ALIVE else _MAX_OVERLAP_SECONDS
-    if len(scripts) > 1 or new.began_at < earlier.ended_at - allowed_overlap:
+    if not _is_same_program(old, new) or later.spent.began_at < earlier.ended_at - allowed_overlap:
         return False
-    is_same_launch = new.launch.job_id is not None and new.launch.job_id == old.launch.job_id
-    if is_same_launch and (earlier.state != "finished" or new.launch.restarts > old.launch.restarts):
+    is_same_launch = new.job_id is not None and new.job_id == old.job_id
+    if is_same_launch and new.restarts > old.restarts:
         return True
-    could_have_saved = new.first_step <= earlier.last_step + 1 or bool(_runs_between(earlier, later, unreadable_runs))
-    return new.first_step > 0 and new.first_step >= old.first_step and could_have_saved
+    if later.resumed_step:
+        return _goes_on_from(earlier, later, unreadable_runs)
+    # A script that is run again in the same allocation does not say that it resumes. It can if a checkpoint was left.
+    are_siblings = new.script_id is not None and new.script_id == old.script_id
+    return is_same_launch and not are_siblings and earlier.state != "finished" and earlier.spent.checkpoints > 0
+
+
+def _is_same_program(old: Launch, new: Launch) -> bool:
+    """What a record does not say is taken to be the same."""
+    return len({old.script, new.script} - {""}) <= 1 and len({old.role, new.role} - {""}) <= 1
+
+
+def _goes_on_from(earlier: AttemptTimes, later: AttemptTimes, unreadable_runs: list[str]) -> bool:
+    """Return whether the later run begins at a step that the earlier one has reached."""
+    if later.resumed_step == earlier.resumed_step:
+        return earlier.state != "finished"  # The runs of a sweep may all begin from one checkpoint.
+    could_have_saved = later.resumed_step <= earlier.last_step + 1 or _runs_between(earlier, later, unreadable_runs)
+    return later.resumed_step > earlier.resumed_step and bool(could_have_saved)
 
 
 def may_be_resumed(earlier: AttemptTimes, later: AttemptTimes) -> bool:
     """Whether a job that counts its steps from 0 may go on from a checkpoint, without having told start() so."""
-    is_same_script = earlier.spent.launch.script == later.spent.launch.script
+    launch = later.spent.launch
     has_left_checkpoint = earlier.state in ("failed", "killed") and earlier.spent.checkpoints > 0
-    return is_same_script and has_left_checkpoint and not (later.spent.first_step or later.spent.launch.job_id)
+    has_said_nothing = not (later.resumed_step or launch.job_id or launch.is_helper)
+    return _is_same_program(earlier.spent.launch, launch) and has_left_checkpoint and has_said_nothing
 
 
 def _runs_between(earlier: AttemptTimes, later: AttemptTimes, runs: list[str]) -> list[str]:
@@ -93,6 +119,8 @@ def account_for(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> Wal
     """Return the wall clock of one job, whose parts add up to the time from its first start to its last word."""
     clock = WallClock(began_at=attempts[0].spent.began_at)
     periods: list[_Period] = []
+    if not any(attempt.has_stepped or attempt.state in ALIVE for attempt in attempts):
+        attempts = [_without_startup(attempt) for attempt in attempts]
     for attempt, following in zip_longest(attempts, attempts[1:]):
         periods += _add_attempt(clock, attempt, following)
         if following:
@@ -103,6 +131,15 @@ def account_for(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> Wal
     return clock
 
 
+def _without_startup(attempt: AttemptTimes) -> AttemptTimes:
+    """Return the times of a run that has ended with no step. What it has done led up to nothing, and was its work."""
+    parts = [
+        replace(part, activity="other") if part.activity == "startup" and part.detail != "imports" else part
+        for part in attempt.spent.parts
+    ]
+    return AttemptTimes(attempt.run, attempt.state, replace(attempt.spent, parts=parts, slices=[]), attempt.last_step)
+
+
 def _add_attempt(clock: WallClock, attempt: AttemptTimes, following: AttemptTimes | None) -> list[_Period]:
     spent = attempt.spent
     lost_seconds, lost_steps = _lost_work(attempt, following)
@@ -110,6 +147,9 @@ def _add_attempt(clock: WallClock, attempt: AttemptTimes, following: AttemptTime
     overlap = max(attempt.ended_at - following.spent.began_at, 0) if following else 0
     scale = 1 - overlap / spent.seconds if spent.seconds else 1
     for part in spent.parts:
+        if part.is_before_line and spent.launch.is_helper:
+            # Nothing samples a helper before its first step, and it may only have waited for a task.
+            part = Spent(part.activity, part.seconds)
         kept_seconds = part.seconds - lost_seconds if part.activity == "training" else part.seconds
         clock.parts.append(replace(part, seconds=kept_seconds * scale))
     clock.parts.append(Spent("lost", lost_seconds * scale))
@@ -150,11 +190,13 @@ def _lost_work(attempt: AttemptTimes, following: AttemptTimes | None) -> tuple[f
     """Return the seconds and the steps that were lost. If the next attempt says where it goes on, that decides."""
     spent = attempt.spent
     training_seconds = spent.seconds_in("training")
-    if following and following.spent.first_step:
+    if attempt.state == "finished":
+        return 0, 0
+    if following and following.resumed_step:
         lost_steps = max(attempt.last_step - following.spent.first_step, 0)
         all_steps = max(attempt.last_step - spent.first_step, 1)
         return min(training_seconds * lost_steps / all_steps, training_seconds), lost_steps
-    has_ended_early = attempt.state in ("failed", "killed") or (following is not None and attempt.state != "finished")
+    has_ended_early = attempt.state in ("failed", "killed") or following is not None
     if has_ended_early and spent.has_trained:
         return min(spent.unsaved_seconds, training_seconds), spent.unsaved_steps
     return 0, 0

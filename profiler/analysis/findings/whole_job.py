@@ -14,12 +14,22 @@ from profiler.records.attempt import JobActivity, Spent
 
 _MIN_STARTUP_SECONDS = 2.5
 """Of the job's own start-up, without imports. Building a small model and its optimizer takes less."""
+_MIN_FAILURES_FOR_AN_INTERVAL = 2
+"""One failure gives no time between failures."""
 _MIN_FAILURES_FOR_A_RATE = 3
+_NO_PREPARATION = ("imports", "model", "waiting")
+"""Every job imports torch. Running a model, or waiting for a process that does, is the job itself."""
 _MAX_LISTED_PARTS = 4
 
 PREPARE_BEFORE_THE_JOB = define_fix(
     "prepare_before_the_job",
-    "Do that work once, ahead of the job, and load its result.",
+    "Read and prepare that data once, ahead of the job, and load the result.",
+    treats={"startup_detail": ["reading_data"]},
+)
+INSPECT_STARTUP = define_fix(
+    "inspect_startup",
+    "No fix is known to apply. That code runs before the first step, and may be work that the job needs each time.",
+    is_remedy=False,
 )
 RESUME_LOADER_STATE = define_fix(
     "resume_loader_state",
@@ -62,6 +72,9 @@ _DETAIL_NAMES = {
     "process_group": "building the process group",
     "loading": "loading a checkpoint",
     "skipping_batches": "skipping batches",
+    "reading_data": "reading data",
+    "model": "running a model",
+    "waiting": "waiting for another process",
     "no_record": "an attempt that left no readable record",
 }
 
@@ -116,6 +129,8 @@ class LostWork(Problem):
         )
         if self.checkpoint_seconds is None:
             return Description(message, ["No checkpoint was seen."])
+        if self.failures < _MIN_FAILURES_FOR_AN_INTERVAL:
+            return Description(message, [f"A checkpoint takes {seconds_text(self.checkpoint_seconds)}."])
         evidence = (
             f"A failure came after {seconds_text(self.seconds_between_failures)} on average, and a checkpoint takes "
             f"{seconds_text(self.checkpoint_seconds)}."
@@ -127,6 +142,8 @@ class LostWork(Problem):
     def advice(self, wording: Wording) -> str:
         if not (self.checkpoint_seconds and self.interval_seconds and self.seconds_between_failures):
             return super().advice(wording)
+        if self.failures < _MIN_FAILURES_FOR_AN_INTERVAL:
+            return "Resume from the latest checkpoint. One failure does not tell how often to save."
         # This is Young's formula for the interval that loses least to checkpoints and failures together.
         best = seconds_text(math.sqrt(2 * self.checkpoint_seconds * self.seconds_between_failures))
         present = seconds_text(self.interval_seconds)
@@ -151,9 +168,10 @@ def insert_job_costs(problems: list[Problem], clock: WallClock) -> None:
 
 
 def _find_slow_start(clock: WallClock) -> SlowStart | None:
+    if not _has_stepped(clock):
+        return None  # Only a step shows that what came before it was start-up.
     parts = [part for part in clock.parts if part.activity in ("startup", "compile")]
-    # Every job imports torch, and no fix would spare it that.
-    avoidable = [part for part in parts if part.detail != "imports" and part.where]
+    avoidable = [part for part in parts if part.detail not in _NO_PREPARATION and part.where]
     min_seconds = max(_MIN_STARTUP_SECONDS, thresholds.MIN_COMMON_SHARE * clock.total_seconds)
     if sum(part.seconds for part in avoidable) < min_seconds:
         return None
@@ -162,7 +180,7 @@ def _find_slow_start(clock: WallClock) -> SlowStart | None:
     if largest.activity == "compile":
         fix = CACHE_COMPILATION
     else:
-        fix = fix_for("startup_detail", largest.detail, default=PREPARE_BEFORE_THE_JOB)
+        fix = fix_for("startup_detail", largest.detail, default=INSPECT_STARTUP)
     return SlowStart(
         id="startup",
         ranks=[],
@@ -174,6 +192,11 @@ def _find_slow_start(clock: WallClock) -> SlowStart | None:
         other_parts=[part for part in parts if part is not largest],
         attempts=len(clock.attempts),
     )
+
+
+def _has_stepped(clock: WallClock) -> bool:
+    has_counted_a_step = any(attempt.last_step != attempt.first_step for attempt in clock.attempts)
+    return has_counted_a_step or clock.seconds_in("training", "lost") > 0
 
 
 def _find_lost_work(clock: WallClock) -> LostWork | None:
@@ -208,6 +231,8 @@ def activity_names(clock: WallClock) -> dict[JobActivity, str]:
 def wall_clock_headline(clock: WallClock) -> str:
     kept = clock.seconds_in("training") / (clock.total_seconds or 1)
     total = f"{seconds_text(clock.total_seconds)}{_over_attempts(len(clock.attempts))}"
+    if not _has_stepped(clock):
+        return f"No step was seen in the job's {total}."
     return f"Of the job's {total}, {kept:.0%} went to {activity_names(clock)['training']}."
 
 

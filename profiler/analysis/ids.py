@@ -80,6 +80,7 @@ FixId = Literal[
     "hold_less",
     "hold_less_on_host",
     "hold_lock_briefly",
+    "inspect_startup",
     "keep_cached_memory",
     "keep_guard_true",
     "larger_batch",

@@ -402,6 +402,19 @@ class MonitoredRun(Struct, kw_only=True):
     """A rank has stayed at one place without progress for far longer than usual. `headline` says where."""
     step_on: StepFound | None = None
     """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
+    role: str = ""
+    """The function or the script that its process runs."""
+
+
+class Job(Struct, kw_only=True):
+    """The processes under one `profiler run`, where its script has started some that step."""
+
+    name: str
+    """That of its first run."""
+    state: State = "silent"
+    verdict: str = ""
+    runs: list[str] = []
+    """The names of its runs."""
 
 
 class Summary(Struct, kw_only=True):
@@ -416,3 +429,5 @@ class Summary(Struct, kw_only=True):
     runs: list[MonitoredRun] = []
     slow_steps: list[SlowStep] = []
     """The slow steps of all runs and ranks together."""
+    job: Job | None = None
+    """The latest job, if its runs alone do not say how it is doing."""

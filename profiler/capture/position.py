@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from profiler.capture.membership import is_no_rank
 from profiler.capture.private.distributed import agree_through_store
 from profiler.capture.private.threads import call_with_timeout
 from profiler.common.logs import log
@@ -64,6 +65,8 @@ class Position:
 
 def find_position() -> Position:
     """Return this process's position in the default process group, or else the one that its launcher has given it."""
+    if is_no_rank(_has_process_group()):
+        return Position(rank=0, world_size=1)
     if _has_process_group():
         return Position(dist.get_rank(), dist.get_world_size())
 

@@ -26,6 +26,7 @@ from profiler.capture.ledger import (
     note_windows_not_reached,
     warn_if_nothing_was_captured,
 )
+from profiler.capture.membership import reason_for_sigterm
 from profiler.capture.output import Output, open_output
 from profiler.capture.pace import TIMED_STEPS
 from profiler.capture.position import Position
@@ -59,7 +60,7 @@ from profiler.common.helper_process import ready_for_helpers
 from profiler.common.ranks import is_selected, select_ranks
 from profiler.common.units import counted
 from profiler.config.schema import ProfilerConfig
-from profiler.records.journal_notes import GOT_SIGTERM, STOP_WAS_CALLED
+from profiler.records.journal_notes import STOP_WAS_CALLED
 from profiler.records.schedule import Schedule, Window
 
 # How long SIGTERM, or a profiler that starts on another thread, is kept waiting for the recording thread's next step.
@@ -341,8 +342,8 @@ class Session:
         with self._exclusively() as may_act:
             is_last_chance = is_fatal and not is_capturing_graph()
             if is_last_chance or (may_act and not may_be_inside_an_operator()):
-                recording_ended = driver.close_or_ask(self._clock.step, GOT_SIGTERM)
-            elif driver.ask_to_end(GOT_SIGTERM):
+                recording_ended = driver.close_or_ask(self._clock.step, reason_for_sigterm())
+            elif driver.ask_to_end(reason_for_sigterm()):
                 self.ledger.warn(
                     "SIGTERM came while torch cannot stop recording. If the job ends before its next step(), the "
                     "open capture is lost."

@@ -117,8 +117,14 @@ def _set_memory_limit(summary: Summary, limit_bytes: int) -> None:
 def _print_brief(path: str, summary: Summary, as_json: bool) -> None:
     """Print the answer for only the latest capture and the latest monitored run."""
     from profiler.analysis.loading.captures import latest_at
-    from profiler.report import brief, console
+    from profiler.report import brief, console, job_brief
 
+    if summary.job:
+        if as_json:
+            print_json(job_brief.as_json(summary), may_indent=False)
+        else:
+            job_brief.render(summary, console.new_console())
+        return
     latest = latest_at(path, summary)
     answer = Summary(
         warnings=[*summary.warnings, *latest.notes.values()],

@@ -68,6 +68,8 @@ def _take_turns(orders_json: str) -> None:
 def _profile(orders: run_orders.RunOrders) -> None:
     if run_orders.is_launcher:
         return  # A child that is itself `profiler run` has orders of its own.
+    from profiler.capture.private.child_signals import note_signals_to_children
     from profiler.integrations.stepper import Stepper
 
+    note_signals_to_children()
     Stepper(orders, None)  # The observers that it installs keep it alive.

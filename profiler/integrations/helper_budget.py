@@ -67,7 +67,10 @@ def _take_place(script: Script, role: str) -> int | None:
     for place in range(place_count):
         if _link_to_this_process(folder / str(place)):
             return place
-        running_count += is_running(int(os.readlink(folder / str(place))))
+        holder = int(os.readlink(folder / str(place)))
+        if holder == os.getpid():
+            return place  # Its profiler starts again, to count other steps.
+        running_count += is_running(holder)
         if running_count >= max_running:
             break
     if _link_to_this_process(folder / _LEFT_OUT_NOTE):

@@ -26,6 +26,7 @@ from profiler.capture.window import RUN_SOURCE
 from profiler.common.errors import ProfilerError
 from profiler.integrations.child_notes import leave_note
 from profiler.integrations.withdrawal import KeptRun, silenced_log, take_back
+from profiler.integrations.helper_budget import config_within_budget
 from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
 from profiler.records.journal_notes import EarlierLines, StepsFound
 from profiler.records.step_on import StepFound
@@ -91,7 +92,7 @@ class TrainerProfiler(Profiler):
 
     def capture_soon(self, steps: int, steps_ahead: int) -> None:
         """Ask for a capture of the settled job, which begins `steps_ahead` steps from now."""
-        if self._session and self._is_started:
+        if self._session and self._is_started and self.config.profile_type == "static":
             self._session.trigger(steps, steps_ahead, RUN_SOURCE)
 
     def shorten_default_window(self, steps: int) -> None:
@@ -155,6 +156,8 @@ class TrainerProfiler(Profiler):
     def start_in_child(self, step: int, notes_folder: str) -> None:
         """Start in a process below `profiler run`, which gives the one closing message for all of its processes."""
         self._publishing = PublishingOptions(has_closing_message=False)
+        if self._has_default_window:
+            self.config = config_within_budget(self.config)
         self.start(step=step)
         output = self._session.output if self._session else None
         if output:

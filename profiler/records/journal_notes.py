@@ -24,6 +24,7 @@ from profiler.records.step_on import StepFound
 # These are reasons why a job has ended, as `Ended` and the monitor's record have them.
 STOP_WAS_CALLED = "stop() was called"
 GOT_SIGTERM = "the job got SIGTERM"
+ENDED_BY_THE_JOB = "the job no longer needed this process"
 # NCCL ends a job at its timeout, so by default a hang is reported after this share of that time.
 _HANG_SHARE_OF_TIMEOUT = 0.5
 
@@ -245,6 +246,8 @@ class Ended(_Tagged):
     ending: Ending = "finished"
     failure: Failure | None = None
     got_sigterm: bool = False
+    wait_status: int | None = None
+    """Of a job that died, the status as wait() gives it, if that is known."""
 
 
 Note = (

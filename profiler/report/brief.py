@@ -54,6 +54,16 @@ def as_json(summary: Summary) -> JsonObject:
     return brief
 
 
+def joined(answers: list[JsonObject], job: JsonObject) -> JsonObject:
+    """Return the brief answers for the roles of one job as one, within the same size."""
+    brief = answers[0] | {"job": _clipped(job)}
+    for key in ("captures", "runs"):
+        brief[key] = [section for answer in answers for section in answer[key]]
+    _drop_until_it_fits(brief)
+    brief["left_out"] += sum(answer["left_out"] for answer in answers)
+    return brief
+
+
 def render(summary: Summary, console: Console) -> None:
     """Print as text what the brief JSON has room for."""
     brief = as_json(summary)

@@ -167,7 +167,7 @@ class Library:
         self._scan()
         files = self._files  # Another thread may scan again meanwhile.
         warnings: list[str] = []
-        runs = monitored_runs(files.monitor_records, warnings)
+        runs, _ = monitored_runs(files.monitor_records, warnings)
         self._has_live_run = any(run.state in ALIVE for run in runs)
         runs += runs_of_dumps(files.flight_dumps, self._root, warnings)
         return [replace(run, warnings=run.warnings + warnings) for run in runs]

@@ -50,12 +50,17 @@ class _JobCollector(Collector):
         self._read_status = read_status
 
     def collect(self) -> Iterator[Metric]:
-        scrape = _Scrape(self._read_status())
+        status = self._read_status()
+        scrape = _Scrape(status)
         yield from scrape.job_metrics()
         yield from scrape.finding_metrics()
-        yield from scrape.rank_metrics()
-        yield from scrape.monitor_metrics()
-        yield from scrape.request_metrics()
+        # Each run of a job has its own label, and a metric may only be declared once.
+        metrics: dict[str, Metric] = {}
+        for run_scrape in map(_Scrape, status.runs or [status]):
+            for metric in (*run_scrape.rank_metrics(), *run_scrape.monitor_metrics(), *run_scrape.request_metrics()):
+                if metrics.setdefault(metric.name, metric) is not metric:
+                    metrics[metric.name].samples += metric.samples
+        yield from metrics.values()
 
 
 class _Scrape:
@@ -95,6 +100,8 @@ class _Scrape:
     def rank_metrics(self) -> Iterator[Metric]:
         """Yield what each rank's status says, which a job has even without the monitor."""
         ranks = self._status.ranks
+        roles = [([rank.rank, rank.role, rank.state], 1) for rank in ranks]
+        yield self._metric("process", "1 for the rank's role and state.", ["rank", "role", "state"], roles)
         steps = [([rank.rank], rank.step) for rank in ranks]
         yield self._metric("step", "The rank's step.", ["rank"], steps)
         paces = [([rank.rank], rank.steps_per_second) for rank in ranks]

@@ -81,6 +81,8 @@ def render(summary: Summary, console: Console) -> None:
     captures = summary.captures[-_MAX_CAPTURES:]
     runs = summary.runs[-_MAX_RUNS:]
     render_standstill(summary, console)
+    if summary.job:
+        say(console, summary.job.verdict, "bold")
     if summary.wall_clock:
         render_wall_clock(summary.wall_clock, console)
         console.print()
@@ -212,7 +214,8 @@ def _latest_run_comes_first(summary: Summary) -> bool:
     run_findings = unreported(run.findings, capture_findings)
     # A start-up of a few seconds is most of a short trial, but nothing in the long job that the trial stands for.
     if capture_findings and clock.seconds_in("startup", "compile") < _LEADING_STARTUP_SECONDS:
-        run_findings = [finding for finding in run_findings if finding.fix != "prepare_before_the_job"]
+        of_own_startup = ("prepare_before_the_job", "inspect_startup")
+        run_findings = [finding for finding in run_findings if finding.fix not in of_own_startup]
     run_share = max(map(clock.share_of, run_findings), default=0)
     capture_share = max(map(clock.share_of, capture_findings), default=0)
     return run_share > capture_share
@@ -439,6 +442,8 @@ def _render_run(run: MonitoredRun, captures: list[CaptureSummary], console: Cons
 def _run_title(run: MonitoredRun, names_ranks: bool) -> str:
     source = "Monitor" if run.ranks else "Flight recorder"
     title = f"{source} of {run.name}"
+    if run.role:
+        title += f" ({run.role})"
     if names_ranks:
         title += f": {counted(len(run.ranks), 'rank')}"
     if run.ranks:

@@ -16,6 +16,7 @@ from profiler.common.stacks import (
     waits_for_requests,
 )
 from profiler.records.attempt import ActivityDetail, JobActivity
+from profiler.watcher.idle_helpers import awaits_a_task
 
 # These are matched against a path inside torch.
 _PEER_WAIT_FILES = re.compile(r"distributed/(?!checkpoint)|autograd/graph\.py|nn/parallel/distributed")
@@ -24,6 +25,8 @@ _CHECKPOINT_FILES = re.compile(r"serialization\.py|distributed/checkpoint/")
 # These files of torch only pass a call on, so the frame above them says what the call is for.
 _DISPATCH_FILES = ("_ops.py", "_dynamo/eval_frame.py")
 _WEIGHT_LOADERS_OUTSIDE_TORCH = ("/safetensors/", "/transformers/modeling_utils.py")
+_DATA_READERS = re.compile(r".*/((datasets|tokenizers|pandas|pyarrow|PIL)/|(csv|tarfile|tokenization_\w+)\.py$)")
+_PROCESS_WAITS = re.compile(r".*/(multiprocessing/|concurrent/futures/|subprocess\.py$|ray/_private/)")
 _PROCESS_GROUP_FUNCTIONS = ("init_process_group", "init_device_mesh", "new_group")
 # A wait for requests is recognised by this many of the innermost frames.
 _WAIT_FRAMES = 2
@@ -53,6 +56,8 @@ def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> StackActivi
         return "compile"
     if is_saving(stack):
         return "checkpoint"
+    if awaits_a_task(stack):
+        return "idle"
     called_files = _files_called_by_user(stack)
     if has_peers and _waits_for_peers(called_files):
         return "peers"
@@ -77,6 +82,12 @@ def activity_at_startup(stack: Stack, name_line: NameLine) -> Activity:
         return Activity("startup", where, "process_group", location)
     if any(map(_loads_weights, stack)):
         return Activity("startup", where, "loading", location)
+    if any(frame.function == "_call_impl" for frame in stack):
+        return Activity("startup", where, "model", location)
+    if any(_DATA_READERS.match(frame.file) for frame in called):
+        return Activity("startup", where, "reading_data", location)
+    if any(_PROCESS_WAITS.match(frame.file) for frame in called):
+        return Activity("startup", where, "waiting", location)
     return Activity("startup", where, None, location)
 
 

@@ -28,6 +28,8 @@ from profiler.records.journal_notes import (
 )
 from profiler.records.monitor_record import QUIET_STATES, Call, Hang
 from profiler.watcher.accounts import Accounts
+from profiler.watcher.activities import StackActivity
+from profiler.watcher.idle_helpers import awaits_a_task, is_idle_thread_of_ray
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions
 from profiler.watcher.record_files import RecordFiles
@@ -302,7 +304,7 @@ class HangWatch:
         elif not sample.stack:
             hang.where = "a thread that has ended"
             # A server's thread ends with its request.
-            if not self._parser.has_trained:
+            if not self._parser.has_trained or self._job.launch.is_ray_worker:
                 hang.state = "idle"
         else:
             named = self._accounts.sample_log.name(sample)
@@ -323,6 +325,8 @@ class HangWatch:
         """
         parser = self._parser
         stack = sample.stack
+        if awaits_a_task(stack) or (self._job.launch.is_ray_worker and is_idle_thread_of_ray(stack)):
+            return True
         is_in_torch = any(path_in_torch(frame.file) for frame in stack[-_INNER_FRAMES:])
         if parser.has_trained or parser.is_in_forward or is_in_torch:
             return False

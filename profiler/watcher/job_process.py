@@ -203,7 +203,8 @@ class JobProcess(Process):
         status = self._exit_status()
         ending, reason = _describe_exit(status)
         got_sigterm = status is not None and os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM
-        return Ended(reason, now, was_killed=True, ending=ending, got_sigterm=got_sigterm)
+        wait_status = None if status == _ZERO_IN_DOUBT else status
+        return Ended(reason, now, was_killed=True, ending=ending, got_sigterm=got_sigterm, wait_status=wait_status)
 
     def is_suspended(self) -> bool:
         stat = self._stat()

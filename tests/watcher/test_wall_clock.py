@@ -173,7 +173,7 @@ def test_attempts_of_one_job_are_joined_and_other_runs_stay_apart():
     )
     assert [run.wall_clock and len(run.wall_clock.attempts) for run in summary.runs] == [None, 1, 2]
     (finding,) = [one for one in summary.runs[-1].findings if one.id == "lost_work"]
-    assert "save after every 9." in finding.advice  # The root of 2 x 2 s x 22 s.
+    assert "One failure does not tell how often to save" in finding.advice
 
 
 def test_a_resumed_step_joins_attempts_and_a_damaged_one_is_a_gap():

@@ -128,6 +128,7 @@ def read_whole_status(job: ListedJob) -> JobStatus:
     status.wall_clock = main_run.wall_clock
     status.mfu = main_run.mfu
     status.role = main_run.role
+    status.requests = max((run.requests for run in runs if run.requests), key=lambda served: served.count, default=None)
     return status
 
 

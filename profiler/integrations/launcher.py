@@ -30,8 +30,8 @@ from profiler.capture.private.exit_and_fork import (
     note_script_exit,
 )
 from profiler.capture.private.imports import after_import, first_import_folder, importing_our_modules, run_as_main
-from profiler.capture.probes.helper_answers import follow_whole_job
 from profiler.capture.private.roles import name_script
+from profiler.capture.probes.helper_answers import follow_whole_job
 from profiler.common.errors import ProfilerError
 from profiler.common.helper_process import arguments_to_call_main
 from profiler.common.logs import log, log_closing_message
@@ -46,8 +46,8 @@ from profiler.integrations.run_orders import (
     RunOrders,
     pass_on_to_children,
 )
-from profiler.records.step_on import STEP_ENDS, StepChoice
 from profiler.records.script import SCRIPT_VARIABLE, Script, ScriptFile, ScriptStatus
+from profiler.records.step_on import STEP_ENDS, StepChoice
 from profiler.storage import file_systems
 from profiler.storage.file_systems import require_could_be_written
 from profiler.storage.layout import new_run_name

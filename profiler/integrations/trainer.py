@@ -25,8 +25,8 @@ from profiler.capture.spans import Span
 from profiler.capture.window import RUN_SOURCE
 from profiler.common.errors import ProfilerError
 from profiler.integrations.child_notes import leave_note
-from profiler.integrations.withdrawal import KeptRun, silenced_log, take_back
 from profiler.integrations.helper_budget import config_within_budget
+from profiler.integrations.withdrawal import KeptRun, silenced_log, take_back
 from profiler.records.journal import FORWARD, PHASE_BEGINS, PHASE_ENDS
 from profiler.records.journal_notes import EarlierLines, StepsFound
 from profiler.records.step_on import StepFound

@@ -28,7 +28,6 @@ from profiler.records.journal_notes import (
 )
 from profiler.records.monitor_record import QUIET_STATES, Call, Hang
 from profiler.watcher.accounts import Accounts
-from profiler.watcher.activities import StackActivity
 from profiler.watcher.idle_helpers import awaits_a_task, is_idle_thread_of_ray
 from profiler.watcher.job_process import Process
 from profiler.watcher.progress import Suspensions

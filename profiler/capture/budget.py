@@ -79,6 +79,15 @@ def pause_budget(config: ProfilerConfig) -> float:
     return min(timeout * _PAUSE_SHARE_OF_TIMEOUT, _MAX_DEFAULT_PAUSE_SECONDS)
 
 
+def length_budget(config: ProfilerConfig) -> float:
+    """Return for how many seconds a window may stay open."""
+    return config.max_window_seconds or max(_DEFAULT_WINDOW_SECONDS, shortest_group_timeout() or 0)
+
+
+def describe_excess_length(max_seconds: float) -> str:
+    return f"it reached its budget of {max_seconds:g} s. Raise max_window_seconds, or capture fewer steps"
+
+
 class WindowBudget:
     """The budget of one window, from the beginning of its warm-up until `close`.
 
@@ -97,7 +106,7 @@ class WindowBudget:
         self._max_pause_seconds = pause_budget(config)
         if is_default_capture and not config.max_pause_seconds:
             self._max_pause_seconds = min(self._max_pause_seconds, _DEFAULT_CAPTURE_PAUSE_SECONDS)
-        self._max_seconds = config.max_window_seconds or max(_DEFAULT_WINDOW_SECONDS, shortest_group_timeout() or 0)
+        self._max_seconds = length_budget(config)
         self._configured_bytes = config.max_window_mb * _MB if config.max_window_mb else None
         self._max_default_bytes = _DEFAULT_CAPTURE_BYTES if is_default_capture else float("inf")
         if options.stacks:
@@ -248,7 +257,7 @@ class WindowBudget:
 
     def _excess_length(self) -> str | None:
         if self._recording_began and time.monotonic() - self._recording_began.seconds > self._max_seconds:
-            return f"it reached its budget of {self._max_seconds:g} s. Raise max_window_seconds, or capture fewer steps"
+            return describe_excess_length(self._max_seconds)
         return None
 
     def _excess_memory(self, usual_use: "_MemoryUse", event_bytes: float, growth: float) -> str | None:

@@ -42,6 +42,8 @@ class Capture:
     """The published trace. While it is not published, the raw export if there is one."""
     error: str | None = None
     """Why it failed, was skipped, or is partial."""
+    seconds: float | None = None
+    """How long it was to last, if it goes by time. `steps` then has the step in which it began."""
 
 
 class Ledger:
@@ -200,9 +202,9 @@ def say_where_traces_are(ledger: Ledger, save_path: str) -> None:
         return
     latest = saved_captures[-1]
     noun = "steps" if len(latest.steps) > 1 else "step"
-    latest_steps = f"{noun} {format_ranks(latest.steps)}"
+    extent = f"{latest.seconds:g} s" if latest.seconds else f"{noun} {format_ranks(latest.steps)}"
     if len(saved_captures) == 1:
-        summary = f"Captured {latest_steps}"
+        summary = f"Captured {extent}"
     else:
-        summary = f"Made {len(saved_captures)} captures, the latest of {latest_steps}"
+        summary = f"Made {len(saved_captures)} captures, the latest of {extent}"
     log_closing_message(f"{summary}, in {os.path.dirname(latest.paths[-1])}", save_path)

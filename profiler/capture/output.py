@@ -30,6 +30,7 @@ from profiler.storage import file_systems
 from profiler.storage.file_systems import require_writable
 from profiler.storage.layout import (
     CAPTURE_NAME,
+    TIMED_SUFFIX,
     RankFiles,
     claim_default_staging,
     destination_of,
@@ -71,6 +72,8 @@ class Output:
         """Return the local paths of this rank's files for a window's capture."""
         rank = self.position.rank
         name = CAPTURE_NAME.format(run=self.run, step=window.start)
+        if window.number is not None:
+            name += TIMED_SUFFIX.format(number=window.number)
         parent = rank_staging(self.staging, rank) if self.is_staged else self.staging
         return RankFiles(parent / window.subfolder / name, rank)
 
@@ -118,6 +121,8 @@ def describe_capture(output: Output, window: Window, steps: list[int], keep_last
         "start_step": window.start,
         "end_step": window.end,
     }
+    if window.seconds:
+        resolved_options |= {"seconds": window.seconds, "number": window.number}
     return Manifest(
         capture=output.files(window).folder.name,
         run=output.run,

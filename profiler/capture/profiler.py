@@ -46,6 +46,7 @@ from profiler.common.ranks import is_selected
 from profiler.common.stacks import claim_caller
 from profiler.config.loading import load_config
 from profiler.config.schema import StaticParam
+from profiler.records.control import require_seconds
 from profiler.records.journal import STEP, STEP_BEGAN, STEP_BEGINS, THREAD
 from profiler.records.journal_notes import STOP_WAS_CALLED
 
@@ -83,8 +84,8 @@ class Profiler:
         self._is_started = False
         self._events = Events()
         self._captures: list[Capture] = []
-        self._early_triggers: list[int] = []
-        """The `steps` of each trigger() that came before the first start()."""
+        self._early_triggers: list[Callable[[Session], None]] = []
+        """Each trigger() that came before the first start()."""
         self._models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         """The attached models by id. The monitor times their forward passes."""
         self._tracked_models = TrackedModels()
@@ -155,13 +156,22 @@ class Profiler:
             self._note_error(error)
         self._stop(STOP_WAS_CALLED)
 
-    def trigger(self, steps: int = 1) -> None:
-        """Capture the next steps. With several ranks listening, they first agree on a step about a second ahead."""
+    def trigger(self, steps: int = 1, *, seconds: float | None = None) -> None:
+        """Capture the next steps. With several ranks listening, they first agree on a step about a second ahead.
+
+        With `seconds`, sample the stacks of all threads for that long instead, whether or not the job makes steps.
+        """
         steps = _require_whole_number(steps, "trigger(steps=)", minimum=1)
+        if seconds is None:
+            ask = functools.partial(Session.trigger, steps=steps)
+        elif steps == 1:
+            ask = functools.partial(Session.trigger_seconds, seconds=require_seconds(seconds, "trigger(seconds=)"))
+        else:
+            raise ProfilerError("trigger() cannot take both steps and seconds. Keep one of the two.")
         if self._session and self._is_started:
-            self._session.trigger(steps)
+            ask(self._session)
         elif self._session is None and not self._is_started:
-            self._early_triggers.append(steps)
+            self._early_triggers.append(ask)
 
     def span(self, name: str) -> Span:
         """Return a named range, for use as a context manager or a decorator."""
@@ -274,7 +284,8 @@ class Profiler:
             session.driver.recorder.marks_steps = self._marks_steps
             session.driver.has_default_window = self._has_default_window
         while self._early_triggers:
-            session.trigger(self._early_triggers.pop(0))
+            ask = self._early_triggers.pop(0)
+            ask(session)
         call = call_directly if dynamo_callback() is None else call_outside_graph
         call(session.advance, step)
 

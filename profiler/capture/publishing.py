@@ -32,10 +32,9 @@ from profiler.storage.layout import RankFiles, note_destination
 from profiler.trace.classify import NO_OPERATOR_ADVICE
 
 THREAD_ENDED = "the thread that was recording ended"
-_THREAD_FOR_EACH_REQUEST = (
-    "the thread that called step() ended before it did more work. Torch records only the thread that begins a capture, "
-    "so a thread for each request leaves nothing to record. Run the model and step() on threads that last, such as a "
-    "ThreadPoolExecutor's"
+_THREAD_ENDED_AT_ONCE = (
+    "the thread that called step() ended before it did more work, and torch records only the thread that begins a "
+    "capture. To capture all threads, use `profiler trigger --seconds 5`"
 )
 
 # A recording that stopped this quickly is small. A thread would gain nothing, and there is no memory to give back.
@@ -153,7 +152,7 @@ class Exporter:
         capture = stopped.capture
         reason = stopped.manifest.partial
         if reason == THREAD_ENDED:
-            self._ledger.fail(capture, "failed", _THREAD_FOR_EACH_REQUEST)
+            self._ledger.fail(capture, "failed", _THREAD_ENDED_AT_ONCE)
         else:
             capture.error = f"{reason} before any work of step {capture.steps[0]}"
             capture.state = "missed"

@@ -3,6 +3,7 @@
 A `Session` builds the parts that the config asks for, and closes them in order:
 
     driver      takes each window of the schedule through warm-up, recording and export (window.py)
+    sampled     takes the captures that are tied to no thread, of stack samples alone (sampled.py)
     publisher   hands finished exports to the worker process (publishing.py)
     watcher     writes the journal for the watcher process, and runs the monitor (watcher_link.py)
 
@@ -47,12 +48,13 @@ from profiler.capture.private.torch_state import (
     may_stop_mid_step,
     would_stop_be_traced,
 )
-from profiler.capture.publishing import THREAD_ENDED, Publisher, PublishingOptions
+from profiler.capture.publishing import Publisher, PublishingOptions
 from profiler.capture.recorders.allocator import AllocatorSnapshots
 from profiler.capture.recorders.base import Recorder
 from profiler.capture.recorders.kineto import KinetoRecorder
 from profiler.capture.recorders.npu import NpuRecorder, npu_is_present
 from profiler.capture.recorders.nsight import NsightRecorder
+from profiler.capture.sampled import SampledCaptures
 from profiler.capture.tracked_models import TrackedModels
 from profiler.capture.watcher_link import CaptureActivity, WatcherLink
 from profiler.capture.window import WindowDriver
@@ -103,6 +105,7 @@ class Session:
         self.output: Output | None = None
         self.publisher: Publisher | None = None
         self.driver: WindowDriver | None = None
+        self.sampled: SampledCaptures | None = None
         self.watcher: WatcherLink | None = None
         self._snapshots = snapshots
         self._abandoned_windows: _AbandonedWindowWatch | None = None
@@ -141,7 +144,10 @@ class Session:
             self.watcher = WatcherLink(config, self.output, self._clock, ledger, self._add_window)
         self.publisher = Publisher(self.output, ledger, publishing)
         if recorder:
-            self.driver = WindowDriver(config, recorder, self._schedule, self.output, ledger, self.publisher, self)
+            self.sampled = SampledCaptures(config, self.output, ledger, self.publisher, self._clock)
+            self.driver = WindowDriver(
+                config, recorder, self._schedule, self.output, ledger, self.publisher, self.sampled, self
+            )
             recorder.attach(self.make_way)
             self._abandoned_windows = _AbandonedWindowWatch(self._clock, self._end_abandoned_window)
         ledger.on_change = self._after_change
@@ -214,7 +220,9 @@ class Session:
 
     def _capture_activity(self) -> CaptureActivity:
         """Return what `profiler status` shows of this rank's captures."""
-        if self.driver and self.driver.window:
+        if self.sampled and self.sampled.is_busy:
+            return "recording"
+        if self.driver and self.driver.window and not self.driver.is_stranded:
             return "recording" if self.driver.is_recording else "warming up"
         latest_captures = self.ledger.session_captures[-_CAPTURES_CHECKED_FOR_STATUS:]
         if any(capture.state == "exported" for capture in latest_captures):
@@ -249,8 +257,22 @@ class Session:
             if self.driver and not self.driver.window:
                 self._schedule.shorten_static(steps)
 
+    def trigger_seconds(self, seconds: float) -> None:
+        """Sample all threads for that long, from now. Several ranks begin as soon as their watchers have told them."""
+        with self.ledger.absorbing("trigger()"):
+            if self.watcher and self.watcher.has_peers:
+                self.watcher.ask_for_capture("trigger()", seconds=seconds)
+            else:
+                step = self._clock.step
+                window = Window(step, step, self._config.static_param, "trigger()", seconds=seconds)
+                self._add_window(window, includes_this_rank=True)
+
     def _add_window(self, window: Window, includes_this_rank: bool) -> None:
         """Tell the watcher of a new window, and schedule it if this rank captures it. Any thread may call this."""
+        if window.seconds:
+            if includes_this_rank and self.sampled:
+                self.sampled.begin(window)
+            return
         if self.watcher:
             self.watcher.note_window(window)
         if includes_this_rank and self.driver:
@@ -327,7 +349,13 @@ class Session:
             self.stop(STOP_WAS_CALLED)
         else:
             with self._exclusively():
-                self.driver.close(self._clock.step, THREAD_ENDED)
+                self.driver.close_at_thread_exit(self._clock.step)
+
+    def go_on_without_thread(self, has_ended: threading.Event) -> None:
+        """Hand a recording's samples over, unless it has ended by now. This runs on a thread of ours."""
+        with self._lock, self.ledger.absorbing("Profiling"):
+            if self.driver and not has_ended.is_set():
+                self.driver.hand_over_samples()
 
     def is_bad_moment_to_save(self) -> bool:
         """Return whether ending the recording at this point of the stack could crash torch."""
@@ -352,7 +380,7 @@ class Session:
         # If another thread is recording, it has only been asked to end at its next step.
         if recording_ended and not recording_ended.wait(min(MAKE_WAY_SECONDS, deadline.left)):
             with self._exclusively():  # That thread may be in the middle of its stop, which is worth waiting for.
-                if driver.is_recording:
+                if driver.is_recording and not driver.is_stranded:
                     self.ledger.warn(
                         "SIGTERM came, and the recording thread has not called step() since. If the job ends "
                         "before it does, the open capture is lost."
@@ -374,6 +402,7 @@ class Session:
 
         If this thread cannot end the recording, the session stays unfinished, and the one that can calls this again.
         """
+        is_still_open = False
         with self._exclusively() as may_act:
             if self.is_finished:
                 return
@@ -382,15 +411,24 @@ class Session:
             self.stop_reason = self.stop_reason or reason
             if self.driver and may_act:
                 self.driver.close(self._clock.step, reason)
-            if self.driver and self.driver.window:
-                if not was_stopped:
-                    self.ledger.warn(
-                        "stop() cannot end the open capture yet: it belongs to another thread, or a CUDA graph is "
-                        "being captured. It is saved when its thread next calls step() or stop(), or ends."
-                    )
-                return
-            self.is_finished = True
-        self._close()
+            if self.driver:
+                self.driver.end_sampled_captures(reason)
+            is_still_open = bool(self.driver and self.driver.window)
+            self.is_finished = not is_still_open
+        if not is_still_open:
+            self._close()
+        elif not was_stopped:
+            self._stop_beside_open_recording()
+
+    def _stop_beside_open_recording(self) -> None:
+        """Do what stop() can while torch's recording is still open."""
+        if self.publisher and self.driver and self.driver.is_stranded:
+            self.publisher.wait(self._config.stop_timeout)
+        else:
+            self.ledger.warn(
+                "stop() cannot end the open capture yet: it belongs to another thread, or a CUDA graph is "
+                "being captured. It is saved when its thread next calls step() or stop(), or ends."
+            )
 
     def _at_exit(self) -> None:
         """Finish a session that is still open as the process exits."""
@@ -429,6 +467,8 @@ class Session:
             watcher.leave_in_child()
         if self.driver:
             self.driver.leave_in_child()
+        if self.sampled:
+            self.sampled.leave_in_child()
 
     def _close(self) -> None:
         """Close the parts in order, within `stop_timeout`. A fault in one does not keep the others open."""

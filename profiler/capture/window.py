@@ -7,9 +7,14 @@ A window is the steps that one capture is meant to hold. It goes this way from s
 3. `_prepare_recording` makes the `Capture`. `_continue` follows each step, and the budget may end the window early.
 4. `close` calls `_save`, which stops the recorder and describes the capture in a manifest.
 5. publishing.py exports the events and starts the worker, which publishes the trace (worker/pipeline.py).
+
+Torch records one thread, and only that thread can stop it. In a server it may end, or get no more requests. The
+window's stack samples, which cover all threads, are then handed over to sampled.py, which finishes the capture. A
+recording that is left open on an idle thread is *stranded*, and is thrown away when that thread comes back.
 """
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -29,12 +34,13 @@ from profiler.capture.output import Output, describe_capture
 from profiler.capture.pace import TIMED_STEPS, TIMED_STEPS_AFTER, LastingSlowdownCheck, UnrecordedPace
 from profiler.capture.private import sigterm
 from profiler.capture.private.signals import deferring_signals
-from profiler.capture.private.threads import AtThreadExit, call_on_main_thread
+from profiler.capture.private.threads import AtThreadExit, call_on_main_thread, start_thread
 from profiler.capture.private.torch_profiler import is_in_recorded_compiled_call, mark_open_compiled_calls
 from profiler.capture.private.torch_state import in_backward
 from profiler.capture.probes.torch_calls import ANY_MODULE_CALL, BACKWARD_PASS, watch_garbage_collections
-from profiler.capture.publishing import Exporter, Publisher, StoppedRecording
+from profiler.capture.publishing import THREAD_ENDED, Exporter, Publisher, StoppedRecording
 from profiler.capture.recorders.base import EndConditions, Recorder
+from profiler.capture.sampled import SampledCaptures, StepTimes
 from profiler.common.accelerators import used_accelerators
 from profiler.common.errors import ProfilerError, describe
 from profiler.config.schema import ProfilerConfig
@@ -59,6 +65,8 @@ _EMPTY_STEP_SECONDS = 1.0
 # A capture is held back while the steps after it are timed: for the time of this many steps, and at most this long.
 _HELD_STEPS = TIMED_STEPS_AFTER + 2
 _MAX_HELD_SECONDS = 10.0
+# Once other threads have finished a window, the recording thread has this long to come back and stop torch.
+_COME_BACK_SECONDS = 2.0
 # This bounds the memory that a recording's list of garbage collections takes.
 _MAX_GARBAGE_COLLECTIONS = 100_000
 
@@ -75,12 +83,16 @@ class DriverSession(sigterm.Saver, Protocol):
     def end_if_asked(self, is_before_backward: bool = False) -> None:
         """Call `close_if_asked` in the middle of a step, if this is a safe moment."""
 
+    def go_on_without_thread(self, has_ended: threading.Event) -> None:
+        """Call `hand_over_samples`, unless the event is set by then."""
+
 
 @dataclass
 class _Recording:
     """The state of a window from its first recorded step on."""
 
     capture: Capture
+    step_times: StepTimes
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.perf_counter)
     crowding_meter: CrowdingMeter = field(default_factory=CrowdingMeter)
@@ -89,6 +101,10 @@ class _Recording:
     """Why it should end at once. Another thread can only ask."""
     ended: threading.Event = field(default_factory=threading.Event)
     other_threads_stepped: bool = False
+    is_awaiting_thread: bool = False
+    """Whether it is over, and its thread's time to come back is running."""
+    is_handed_over: bool = False
+    """Whether its capture goes on from the samples alone, so that torch's events are of no more use."""
 
 
 class _Stop(NamedTuple):
@@ -124,6 +140,7 @@ class WindowDriver:
         output: Output,
         ledger: Ledger,
         publisher: Publisher,
+        sampled: SampledCaptures,
         session: DriverSession,
     ) -> None:
         self.recorder = recorder
@@ -142,10 +159,13 @@ class WindowDriver:
         self._output = output
         self._ledger = ledger
         self._publisher = publisher
+        self._sampled = sampled
         self._session = session
         self._world_size = output.position.world_size
         self._is_holding_sigterm = False
         self._thread_storage = threading.local()
+        self._first_stepping_thread: int | None = None
+        self._steps_on_several_threads = False
 
         # These belong to the open window.
         self._recording: _Recording | None = None
@@ -170,8 +190,16 @@ class WindowDriver:
         return recording is not None and recording.thread == threading.get_ident()
 
     @property
+    def is_stranded(self) -> bool:
+        """Whether torch still records a thread, although the capture has gone on without it."""
+        recording = self._recording
+        return recording is not None and recording.is_handed_over
+
+    @property
     def wake(self) -> int:
         """The step from which `advance` must be called. Until then, step() takes its fast path."""
+        if self._sampled.counts_steps:
+            return 0
         if self.window or self._is_holding_sigterm or self._awaiting_pace or not self._slowdown_check.is_over:
             return 0
         window = self._next_window()
@@ -181,9 +209,13 @@ class WindowDriver:
         """Move on to `step`, which is beginning: follow the open window, and open the next one if it is due."""
         if not self._recording:
             self._time_step(step)
+        self._note_stepping_thread(step)
         self._warn_if_job_stays_slower()
+        self._sampled.advance(step)
         if self.window:
             self._continue(self.window, step)
+        if self.is_stranded:
+            self._sample_window_if_due(step)
         while not self.window:
             window = self._next_window()
             if window is None or step < window.warm_up_from:
@@ -210,7 +242,9 @@ class WindowDriver:
                     self.recorder.end(self._end_conditions(stuck_device))
                 elif is_displaced:
                     self.recorder.discard_displaced()
-                    self._ledger.fail(recording.capture, "failed", _ANOTHER_PROFILER)
+                    self._fail(window, "failed", _ANOTHER_PROFILER)
+                elif recording.is_handed_over:
+                    self._stop_recorder(job_goes_on)
                 else:
                     self._save(window, recording, step, reason, job_goes_on)
             except Exception as error:
@@ -219,6 +253,32 @@ class WindowDriver:
                 if recording:
                     self._schedule.finish(window)
                 self._reset()
+
+    def close_at_thread_exit(self, step: int) -> None:
+        """End the recording of the calling thread, which is ending. If other threads step, their steps are sampled."""
+        recording = self._recording
+        if recording and not recording.is_awaiting_thread:
+            has_made_no_step = step == recording.capture.steps[0]
+            if recording.other_threads_stepped or (self._steps_on_several_threads and has_made_no_step):
+                self.hand_over_samples()
+        self.close(step, THREAD_ENDED)
+
+    def hand_over_samples(self) -> None:
+        """Have the open window's capture go on from its stack samples alone. This does not touch torch."""
+        window = self.window
+        recording = self._recording
+        sampler = self.recorder.sampler
+        if window and recording and sampler:
+            self._sampled.take_over(window, recording.capture, sampler, recording.step_times, recording.reason_to_end)
+            self.recorder.give_up_sampler()
+            recording.is_handed_over = True
+            self._schedule.finish(window)
+
+    def end_sampled_captures(self, reason: str) -> None:
+        """At stop(), finish the captures of samples. A server's recording that could not be ended becomes one."""
+        if self._recording and self._recording.other_threads_stepped:
+            self.hand_over_samples()
+        self._sampled.close(reason)
 
     def close_if_asked(self, step: int) -> None:
         """End the recording in the middle of `step`, if something has asked for that."""
@@ -263,7 +323,8 @@ class WindowDriver:
 
         def is_safe() -> bool:
             would_strand_an_export = sigterm.is_fatal() and self._publisher.has_unclaimed_exports
-            return not (self.window or self.exporter.is_busy or would_strand_an_export)
+            has_open_capture = self.window is not None and not self.is_stranded
+            return not (has_open_capture or self.exporter.is_busy or would_strand_an_export)
 
         self._is_holding_sigterm = not sigterm.release(self._session, is_safe)
 
@@ -301,12 +362,56 @@ class WindowDriver:
         if warning := self._slowdown_check.mark(is_disturbed):
             self._ledger.warn(warning, "slower after a capture")
 
+    # Steps on several threads.
+
+    def _note_stepping_thread(self, step: int) -> None:
+        if step == self._first_step or self._steps_on_several_threads:
+            return  # The first call is that of start().
+        thread = threading.get_native_id()
+        self._first_stepping_thread = self._first_stepping_thread or thread
+        self._steps_on_several_threads = thread != self._first_stepping_thread
+
+    def _note_step_of_any_thread(self, window: Window, recording: _Recording, step: int) -> None:
+        recording.step_times.note(step)
+        if self.records_this_thread:
+            return
+        recording.other_threads_stepped = True
+        if step >= window.end:
+            self._await_thread(recording)
+
+    def _await_thread(self, recording: _Recording) -> None:
+        """End the samples of a recording that is over, and hand them over unless its thread comes back soon."""
+        if recording.is_awaiting_thread:
+            return
+        recording.is_awaiting_thread = True
+        if sampler := self.recorder.sampler:
+            sampler.end()
+
+        def wait() -> None:
+            if not recording.ended.wait(_COME_BACK_SECONDS):
+                self._session.go_on_without_thread(recording.ended)
+
+        with contextlib.suppress(RuntimeError):  # Python starts no thread while it is exiting.
+            start_thread("come-back", wait)
+
+    def _sample_window_if_due(self, step: int) -> None:
+        """Capture a window from samples alone, since torch allows no recording beside the stranded one."""
+        window = self._next_window()
+        if window and step >= window.start:
+            self._schedule.finish(window)
+            self._sampled.begin(_moved_to(window, step))
+
     # Opening a window.
 
     def _open_or_give_up(self, window: Window, step: int) -> bool:
         """Open the window, or give up on it. Return False if neither was done, and the next step is to look again."""
         # A window that the ranks have agreed on, in a plan of the control folder, is not begun late.
         is_agreed = window.plan is not None
+        if is_agreed and step > window.start and self._steps_on_several_threads and self._world_size == 1:
+            # Threads that step at once can pass a short window while it opens, and no other rank counts on its steps.
+            self._schedule.finish(window)
+            self._schedule.add(_moved_to(window, step))
+            return True
         if step >= window.end or (is_agreed and step > window.start):
             self._give_up(window, "missed", f"this rank was at step {step} when it could first begin")
             return True
@@ -353,6 +458,8 @@ class WindowDriver:
                 begin_or_step()
                 if is_first_recorded_step:
                     budget.begin_recording()
+                if is_first_recorded_step and self._recording:
+                    self._recording.step_times.note(step)
             except Exception as error:
                 self._give_up(window, "failed", describe(error))
                 self._reset()
@@ -363,7 +470,7 @@ class WindowDriver:
         self._is_holding_sigterm = True
         self._wait_for_devices(job_goes_on=True)  # Otherwise the trace would begin with kernels of the step before.
         capture = self._ledger.add(Capture([], "recording"), window.plan)
-        self._recording = _Recording(capture)
+        self._recording = _Recording(capture, StepTimes(window.end))
         self._stop_timing_garbage_collections = watch_garbage_collections(self._note_garbage_collection)
         if not hasattr(self._thread_storage, "at_exit"):
             self._thread_storage.at_exit = AtThreadExit(self._session.on_thread_exit)
@@ -374,9 +481,12 @@ class WindowDriver:
         recording = self._recording
         if recording is None:
             self._continue_warm_up(window, step)
-        elif not self.records_this_thread:
-            recording.other_threads_stepped = True
-        elif step >= window.end or self._should_end_early(recording):
+            return
+        if not recording.is_handed_over:
+            self._note_step_of_any_thread(window, recording, step)
+        if not self.records_this_thread:
+            return
+        if step >= window.end or recording.is_handed_over or self._should_end_early(recording):
             self.close(step, recording.reason_to_end, job_goes_on=True)
         else:
             self._run_recorder(window, step, lambda: self.recorder.step(step))
@@ -439,6 +549,8 @@ class WindowDriver:
         is_first_request = recording.reason_to_end is None
         if not recording.reason_to_end:
             recording.reason_to_end = reason
+        if recording.other_threads_stepped:
+            self._await_thread(recording)
         if recording.thread == threading.main_thread().ident:
             call_on_main_thread(lambda: Guard(_ENDING_EARLY).run(self._session.end_if_asked))
         elif is_first_request:
@@ -462,8 +574,12 @@ class WindowDriver:
         stop = self._stop_recorder(job_goes_on)
         if recording.other_threads_stepped:
             self._ledger.warn(
-                "Several threads called step(). A capture holds only the work of the thread that began it."
+                "Several threads called step(). A capture's operators are only the work of the thread that began it, "
+                "and the other threads are counted from stack samples."
             )
+        thread_steps = recording.step_times.finished() if recording.other_threads_stepped else []
+        if thread_steps:
+            capture.steps = [number for number, _, _ in thread_steps]
 
         partial, unfinished_step = _find_what_is_missing(window, capture.steps[-1], step, reason, stop.lost_events)
         finished_steps = [number for number in capture.steps if number != unfinished_step]
@@ -473,6 +589,7 @@ class WindowDriver:
             self.has_cut_a_capture = True
         manifest.step_on = self.step_on
         manifest.partial = partial
+        manifest.thread_steps = thread_steps
         manifest.unfinished_step = unfinished_step
         manifest.garbage_collections = recording.garbage_collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)
@@ -541,6 +658,8 @@ class WindowDriver:
 
     def _fail(self, window: Window, state: State, cause: str) -> None:
         """Report why the window has no trace. If it never got as far as recording, it gets its `Capture` here."""
+        if self.is_stranded:
+            return  # Its trace is made of samples, and does not depend on torch.
         capture = self._recording.capture if self._recording else self._ledger.add(Capture([], state), window.plan)
         capture.steps = capture.steps or list(range(window.start, window.end))
         self._ledger.fail(capture, state, cause)
@@ -559,6 +678,11 @@ class WindowDriver:
             self.recorder.release()
         if recording:
             recording.ended.set()
+
+
+def _moved_to(window: Window, step: int) -> Window:
+    """Return a window like this one that begins at `step`."""
+    return dataclasses.replace(window, start=step, end=step + window.end - window.start)
 
 
 def _find_what_is_missing(

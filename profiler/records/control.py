@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from profiler.common.errors import ProfilerError
 from profiler.common.ranks import Rank, parse_ranks
 from profiler.common.stacks import Location
 from profiler.config.schema import AicMetrics, Level
@@ -36,6 +37,10 @@ JOBS_FOLDER = "jobs"
 _PLAN_NAME = re.compile(r"plan-(\d+)\.json")
 _REQUEST_NAME = re.compile(r"request-([\w-]+)\.json")
 _REQUEST_ID_BYTES = 8
+
+# A shorter capture of seconds would hold too few samples to say anything. The upper limit bounds their memory.
+MIN_SECONDS = 0.1
+MAX_SECONDS = 600.0
 
 MAX_REQUEST_BYTES = 64 * 1024
 _MAX_PLAN_OR_STATUS_BYTES = 1 << 20
@@ -82,6 +87,8 @@ class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     subfolder: str = ""
     """The folder below the job's save_path that the capture goes to."""
     metadata: dict[str, Any] = {}
+    seconds: float | msgspec.UnsetType = msgspec.UNSET
+    """How long to capture, in place of `steps`. Unset, it is not written, since older jobs refuse unknown fields."""
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -94,6 +101,7 @@ class Plan(msgspec.Struct, kw_only=True):
     """Why there will be no capture, if there will be none."""
     start_step: int = 0
     end_step: int = 0
+    """A capture of seconds has no steps. It begins at once, and both of these are the step that the job was at."""
     ranks: str = ""
 
 
@@ -134,6 +142,8 @@ class Status(msgspec.Struct, kw_only=True):
     """Its step is long, but it makes progress. Ranks that wait for it are not hung."""
     location: Location | None = None
     """The first line that `where` names, with its full path."""
+    captures_seconds: bool = False
+    """Whether the job's release knows requests with `seconds`."""
 
     def __post_init__(self) -> None:
         # This raises for text that is no list of ranks, so that such a status counts as damaged when it is read.
@@ -235,6 +245,13 @@ class JobChannel:
 
     def _plan_path(self, number: int) -> Path:
         return self.inbox / f"plan-{number:06d}.json"
+
+
+def require_seconds(value: object, argument: str) -> float:
+    """Return the length of a capture of seconds, or raise a ProfilerError that names the argument."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and MIN_SECONDS <= value <= MAX_SECONDS:
+        return float(value)
+    raise ProfilerError(f"{argument} cannot be {value!r}: use a number from {MIN_SECONDS:g} to {MAX_SECONDS:g}.")
 
 
 def find_jobs(folder: Path) -> list[JobChannel]:

@@ -62,6 +62,7 @@ class Manifest(CaptureNotes, kw_only=True):
         self.module_names = {}
         self.call_lines = []
         self.held = []
+        self.thread_steps = []
         self.samples = ""
         self.step_marks = []
         self.garbage_collections = []

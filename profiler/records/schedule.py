@@ -29,6 +29,10 @@ class Window:
     """Its number in the control folder. Ranks agreed on such a window, so it cannot start late."""
     subfolder: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    seconds: float | None = None
+    """The length of a window that goes by time. It begins at once, has no steps, and is never on a `Schedule`."""
+    number: int | None = None
+    """It tells apart the windows that go by time, since an idle job begins them all at one step."""
 
     @property
     def warm_up_from(self) -> int:
@@ -124,4 +128,5 @@ def window_of_plan(number: int, plan: Plan, defaults: StaticParam) -> Window:
         plan=number,
         subfolder=request.subfolder,
         metadata=request.metadata,
+        seconds=request.seconds or None,
     )

@@ -140,6 +140,7 @@ class StatusFile:
             where=health.where,
             location=health.location,
             is_at_work=health.is_at_work,
+            captures_seconds=True,
         )
         self.channel.write_status(status)
 
@@ -167,6 +168,8 @@ class Listener:
 
         self._plans: list[Plan] = []
         """All plans so far. A plan's number is its index plus one."""
+        self._adopted_at: list[float] = []
+        """When each plan was read, on the monotonic clock."""
         self._plans_sent = 0
         self._used_plan_indexes: set[int] = set()
         """The plans that have answered a request from inside this rank."""
@@ -283,7 +286,11 @@ class Listener:
         request = self._request_for(wanted)
         for index, plan in enumerate(self._plans):
             # Another rank may have asked for the same. A job gets only one capture for its memory.
-            is_new = plan.start_step >= wanted.at_step and index not in self._used_plan_indexes
+            if wanted.seconds:
+                is_current = time.monotonic() < self._adopted_at[index] + wanted.seconds
+            else:
+                is_current = plan.start_step >= wanted.at_step
+            is_new = is_current and index not in self._used_plan_indexes
             if plan.request == request and (is_new or wanted.is_for_memory):
                 self._used_plan_indexes.add(index)
                 return True
@@ -296,6 +303,8 @@ class Listener:
         return is_served
 
     def _request_for(self, wanted: CaptureWanted) -> Request:
+        if wanted.seconds:
+            return Request(source=wanted.source, seconds=wanted.seconds)
         default_steps = self._job.static_param.end_step - self._job.static_param.start_step
         if wanted.source == "monitor":
             default_steps = max(default_steps, _MIN_MONITOR_STEPS)
@@ -325,8 +334,9 @@ class Listener:
         if is_accepted and plan.refused:
             self._send(LogLine(logging.WARNING, f"A request was refused: {plan.refused}. The job goes on."))
         elif is_accepted:
-            steps = f"steps {plan.start_step} to {plan.end_step - 1}"
-            text = f"Capturing {steps} on rank {plan.ranks} (asked by: {plan.request.source})."
+            seconds = plan.request.seconds
+            extent = f"{seconds:g} s" if seconds else f"steps {plan.start_step} to {plan.end_step - 1}"
+            text = f"Capturing {extent} on rank {plan.ranks} (asked by: {plan.request.source})."
             self._send(LogLine(logging.INFO, text))
         self._adopt_plans(number)
         return is_accepted
@@ -340,7 +350,7 @@ class Listener:
         else:
             lead_seconds = _LEAD_SECONDS_ALONE
         steps_ahead = self._pace.steps_ahead(lead_seconds, time.monotonic())
-        if steps_ahead is None and request.start_step is None:
+        if steps_ahead is None and request.start_step is None and request.seconds is msgspec.UNSET:
             return None
         step = self._furthest_step()
         reachable_step = step + (steps_ahead or 0)
@@ -371,7 +381,8 @@ class Listener:
             if plan is None:
                 break
             self._plans.append(plan)
-            if not plan.refused:
+            self._adopted_at.append(time.monotonic())
+            if not plan.refused and not plan.request.seconds:
                 self._schedule.add(Window(plan.start_step, plan.end_step, self._job.static_param, plan.request.source))
                 if plan.request.source == "monitor":
                     self._monitor_capture_times.append(time.monotonic())

@@ -13,13 +13,23 @@ from collections import deque
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from msgspec import UNSET
+
 from profiler.common.errors import ConfigError
 from profiler.common.ranks import format_ranks, parse_ranks, select_ranks
 from profiler.config.documents import parse_json
 from profiler.config.loading import closest_key
 from profiler.config.schema import AicMetrics, Count, Level, PositiveCount, StaticParam
 from profiler.config.values import Ranks, convert
-from profiler.records.control import FORMAT_VERSION, MAX_REQUEST_BYTES, OptionChanges, Plan, Request
+from profiler.records.control import (
+    FORMAT_VERSION,
+    MAX_REQUEST_BYTES,
+    MAX_SECONDS,
+    MIN_SECONDS,
+    OptionChanges,
+    Plan,
+    Request,
+)
 from profiler.records.journal_notes import JobDescription
 from profiler.records.schedule import Schedule
 from profiler.storage.file_systems import create_once, read_bytes
@@ -80,6 +90,8 @@ def make_plan(
     try:
         _check_request(request, job.dynamic_param.max_steps)
         ranks = _choose_ranks(request, job)
+        if request.seconds:
+            return Plan(request_id=request_id, request=request, start_step=step, end_step=step, ranks=ranks)
         start = _choose_start(request, schedule, earliest, step)
     except ValueError as refusal:
         return Plan(request_id=request_id, refused=str(refusal))
@@ -210,6 +222,8 @@ def _check_request(request: Request, max_steps: int) -> None:
             f"it asks for {request.steps} steps, and the job allows 1 to {max_steps}, warm-up likewise "
             "(dynamic_param.max_steps)"
         )
+    if request.seconds is not UNSET and not MIN_SECONDS <= request.seconds <= MAX_SECONDS:
+        raise ValueError(f"it asks for {request.seconds:g} s, and the job allows {MIN_SECONDS:g} to {MAX_SECONDS:g}")
     folder = PurePosixPath(request.subfolder)
     if folder.is_absolute() or ".." in folder.parts:
         raise ValueError("its folder is not below save_path")

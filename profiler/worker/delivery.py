@@ -76,7 +76,7 @@ def delete_old_captures(folder: str, files: RankFiles, manifest: Manifest) -> No
     if manifest.keep_last is None:
         return
     root = os.path.dirname(folder)
-    capture_of_this_run = re.compile(re.escape(manifest.run) + r"_step\d+")
+    capture_of_this_run = re.compile(re.escape(manifest.run) + r"_step\d+(_timed\d+)?")
     published = []
     for name in file_systems.list_names(root):
         if not capture_of_this_run.fullmatch(name) or name > manifest.capture:

@@ -5,6 +5,7 @@ The export is streamed twice, in batches of events as JSON text. The first pass 
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from profiler.trace.classify import GC_CATEGORY, LOADER_PREFIX, STEP_PREFIX
 from profiler.trace.formats.chrome.source import verify_trace, write_trace
 from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
 from profiler.worker.nesting import Nesting
+from profiler.worker.sampled_events import noted_event, sampled_events
 
 # torch-tb-profiler drops user annotations, and would show no time in the DataLoader. So its ranges become operators.
 _LOADER_AS_ANNOTATION = b'"cat":"user_annotation","name":"' + LOADER_PREFIX.encode()
@@ -122,21 +124,9 @@ def _event_batches(stream: EventStream, manifest: Manifest) -> Iterator[bytes]:
 
 
 def _noted_events(manifest: Manifest, base_ns: int) -> list[dict[str, Any]]:
-    """Return the manifest's garbage collections and step marks as events, whose times count from `base_ns`."""
-
-    def event(category: str, name: str, start_ns: int, end_ns: int, thread: int) -> dict[str, Any]:
-        return {
-            "ph": "X",
-            "pid": manifest.process,
-            "args": {},
-            "cat": category,
-            "name": name,
-            "tid": thread,
-            "ts": (start_ns - base_ns) / 1e3,
-            "dur": max(end_ns - start_ns, 0) / 1e3,
-        }
-
-    events = []
+    """Return what the manifest has noted as events, whose times count from `base_ns`."""
+    event = functools.partial(noted_event, manifest, base_ns)
+    events = sampled_events(manifest, base_ns) if manifest.is_samples_only else []
     for start_ns, end_ns, generation, thread in manifest.garbage_collections:
         events.append(event(GC_CATEGORY, f"Garbage collection (generation {generation})", start_ns, end_ns, thread))
     for step, start_ns, end_ns, thread in manifest.step_marks:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from profiler.capture.collectors.stack_samples import StackSampler
 from profiler.capture.tracked_models import TrackedModels
 from profiler.records.manifest import Manifest
 from profiler.records.schedule import Window
@@ -84,6 +85,14 @@ class Recorder:
     def lost_events(self) -> str | None:
         """Return why the device's events are missing from the current step on, if they are."""
         return None
+
+    @property
+    def sampler(self) -> StackSampler | None:
+        """What samples the threads' stacks during the recorded steps, if anything does."""
+        return None
+
+    def give_up_sampler(self) -> None:
+        """Leave the sampler running when the window is released, since the caller has taken it over."""
 
     def was_displaced(self) -> bool:
         """Return whether another profiler has started since `begin`."""

@@ -30,7 +30,7 @@ from profiler.capture.collectors.compile import CompileCollector
 from profiler.capture.collectors.generation import GenerationCollector
 from profiler.capture.collectors.memory import MemoryCollector
 from profiler.capture.collectors.padding import PaddingCollector
-from profiler.capture.collectors.stack_samples import StackSampleCollector
+from profiler.capture.collectors.stack_samples import StackSampleCollector, StackSampler
 from profiler.capture.private import torch_profiler as internals
 from profiler.capture.private.distributed import host_backend_groups, sees_all_host_collectives
 from profiler.capture.private.exit_and_fork import set_children_would_hang, skip_native_destructors_at_exit
@@ -91,10 +91,11 @@ class KinetoRecorder(Recorder):
     """The default recorder. `Recorder` says what each method is for, and in which order they are called."""
 
     def __init__(self) -> None:
+        self._stack_samples = StackSampleCollector()
         self._gloo = GlooCollector()
         # They begin, end and write their notes in this order. A new collector is added here.
         self._collectors: list[Collector] = [
-            StackSampleCollector(),
+            self._stack_samples,
             self._gloo,
             GenerationCollector(),
             CompileCollector(),
@@ -193,6 +194,13 @@ class KinetoRecorder(Recorder):
         if not self._records_device:
             return _DEVICE_CAME_LATE if _activities_of_used_devices() else None
         return _BUFFERS_FULL if internals.device_buffers_are_full() else None
+
+    @property
+    def sampler(self) -> StackSampler | None:
+        return self._stack_samples.sampler
+
+    def give_up_sampler(self) -> None:
+        self._stack_samples.sampler = None
 
     def was_displaced(self) -> bool:
         return self._other_profilers.starts > 0

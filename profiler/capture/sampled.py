@@ -209,11 +209,12 @@ class SampledCaptures:
         samples = sampling.sampler.result(user_files_with_shared_names())
         thread_steps = sampling.step_times.finished() if sampling.step_times else []
         if sampling.step_times and not thread_steps:
-            self._ledger.fail(capture, "missed", f"{partial} before any of its steps was finished")
+            capture.error = f"{partial} before any of its steps was finished"
+            self._ledger.settle(capture, "missed")
             return
-        if not samples.stack:
-            cause = partial or "it ended"
-            self._ledger.fail(capture, "missed", f"{cause} before the first stack sample. Capture for longer")
+        if not (thread_steps or samples.stack):
+            capture.error = f"{partial or 'it ended'} before the first stack sample"
+            self._ledger.settle(capture, "missed")
             return
 
         capture.steps = [step for step, _, _ in thread_steps] or capture.steps

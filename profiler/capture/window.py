@@ -578,6 +578,7 @@ class WindowDriver:
                 "and the other threads are counted from stack samples."
             )
         thread_steps = recording.step_times.finished() if recording.other_threads_stepped else []
+        recorded_steps = len(capture.steps) if thread_steps else None
         if thread_steps:
             capture.steps = [number for number, _, _ in thread_steps]
 
@@ -590,6 +591,7 @@ class WindowDriver:
         manifest.step_on = self.step_on
         manifest.partial = partial
         manifest.thread_steps = thread_steps
+        manifest.recorded_steps = recorded_steps
         manifest.unfinished_step = unfinished_step
         manifest.garbage_collections = recording.garbage_collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)

@@ -14,7 +14,8 @@ from profiler.records.manifest import Manifest
 from profiler.trace.classify import STEP_PREFIX
 
 _CAPTURE_RANGE = "Stack samples"
-_STEPS_TRACK = 1
+# Our tracks have numbers from here on, which Linux gives to no thread.
+_STEPS_TRACK = 1 << 23
 # With a thread for each request there can be thousands. The rest are in the samples, and so in the analysis.
 _MAX_TRACKS = 256
 
@@ -35,10 +36,9 @@ def sampled_events(manifest: Manifest, base_ns: int) -> list[_Event]:
     def event(category: str, name: str, track: int, start_ns: int, end_ns: int) -> _Event:
         return noted_event(manifest, base_ns, category, name, start_ns, end_ns, track)
 
-    events = [_track_name(manifest, _STEPS_TRACK, "Steps" if manifest.thread_steps else _CAPTURE_RANGE)]
-    for step, start_ns, end_ns in manifest.thread_steps:
-        events.append(event("user_annotation", f"{STEP_PREFIX}{step}", _STEPS_TRACK, start_ns, end_ns))
+    events = []
     if not manifest.thread_steps:
+        events.append(_track_name(manifest, _STEPS_TRACK, _CAPTURE_RANGE))
         events.append(event("user_annotation", _CAPTURE_RANGE, _STEPS_TRACK, edges_ns[0], edges_ns[-1]))
 
     first_name = "The thread that began the capture" if manifest.thread_steps else "MainThread"
@@ -49,6 +49,15 @@ def sampled_events(manifest: Manifest, base_ns: int) -> list[_Event]:
             frame = samples.stacks.frames[call.frame]
             name = f"{samples.stacks.files[frame.file]}({frame.line}): {frame.function}"
             events.append(event("python_function", name, track, edges_ns[call.first_sample], edges_ns[end_sample]))
+    return events
+
+
+def thread_step_events(manifest: Manifest, base_ns: int) -> list[_Event]:
+    """Return the marks of steps that several threads have made, on a track of their own."""
+    events = [_track_name(manifest, _STEPS_TRACK, "Steps of all threads")]
+    for step, start_ns, end_ns in manifest.thread_steps:
+        name = f"{STEP_PREFIX}{step}"
+        events.append(noted_event(manifest, base_ns, "user_annotation", name, start_ns, end_ns, _STEPS_TRACK))
     return events
 
 

@@ -7,6 +7,8 @@ from profiler.common.units import counted, duration
 
 _MIN_WORKING_SHARE = 0.02
 """A process that works for less of the time only wakes up to look for work."""
+_MIN_SAMPLES = 5
+"""Fewer may all fall into waits, or all into work, by chance."""
 _MAX_LISTED_RANKS = 8
 
 
@@ -40,6 +42,8 @@ def _describe_rank(rank: RankSummary, wording: Wording) -> str:
     else:
         extent = f"{subject} was sampled for {duration(length_us)}, in which it finished no step."
 
+    if threads.samples < _MIN_SAMPLES:
+        return sentences(extent, "That is too short for stack samples to show where the time goes. Capture for longer.")
     working_share = threads.operators_share + threads.python_share
     if working_share < _MIN_WORKING_SHARE:
         return sentences(extent, "Its threads did almost nothing but wait. If it is a server, capture it under load.")

@@ -15,6 +15,7 @@ from profiler.analysis.rank.intervals import Intervals
 from profiler.analysis.rank.locator import StackSamples, on_trace_clock
 from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank_summary import SampledThreads
+from profiler.common.stacks import path_in_torch
 from profiler.common.units import counted
 from profiler.common.waits import RUNNING_STATES
 from profiler.records.capture_notes import NO_STACK, Samples, ThreadSample
@@ -38,7 +39,9 @@ class ThreadAccount:
         trace = self.trace
         is_unrecorded = np.full(sampled.count, trace.notes.is_samples_only)
         is_unrecorded[[other.sample for other in self.followed]] = True
-        is_in_operators = np.array(sampled.samples.state) == "operators"
+        states = np.array(sampled.samples.state, str)
+        # What a thread does inside a call of torch's is none of the user's Python, even while it has the GIL.
+        is_in_operators = (states == "operators") | ((states == "python") & sampled.with_stack(self._ends_in_torch))
         gaps = causes.of("python")
         if not gaps.holds(sampled.at).any():
             causes.move(gaps, "python", "unknown")
@@ -53,17 +56,22 @@ class ThreadAccount:
         sampled = self.sampled
         samples = sampled.samples
         weight = sampled.weight * measured.holds(sampled.at)
-        states = np.array(samples.state)
+        states = np.array(samples.state, str)
         total_ns = max(int(weight.sum()), 1)
         others = [other for other in samples.other_threads if other.state in RUNNING_STATES]
         has_first_thread_worked = np.isin(states, RUNNING_STATES).sum() > len(self.followed)
         return SampledThreads(
             is_samples_only=self.trace.notes.is_samples_only,
+            samples=int(np.count_nonzero(weight)),
             working_threads=_count_threads(self.followed + others) + int(has_first_thread_worked),
             operators_share=float(weight[states == "operators"].sum() / total_ns),
             python_share=float(weight[states == "python"].sum() / total_ns),
             steps_made=self.trace.notes.steps_made,
         )
+
+    def _ends_in_torch(self, stack: int) -> bool:
+        stacks = self.sampled.samples.stacks
+        return 0 <= stack < len(stacks.frames) and bool(path_in_torch(stacks.files[stacks.frames[stack].file]))
 
     def _time_of(self, is_chosen: Mask, gaps: Intervals) -> Intervals:
         """Return the time that the chosen samples stand for. Only a sample inside a gap says what fills the gaps."""
@@ -103,7 +111,7 @@ def follow_working_threads(trace: RankTrace, sampled: StackSamples) -> ThreadAcc
             working[other.sample].append(other)
     followed = [max(others, key=lambda other: other.state == "operators") for others in working.values()]
 
-    if not (trace.notes.is_samples_only or trace.notes.thread_steps):
+    if not (trace.notes.is_samples_only or trace.notes.recorded_steps):
         # A thread that runs a model itself, such as a learner, is held up by the others. That is a wait, and stays one.
         runs_model = trace.has_backward or trace.table.name_flags(classify.is_layer).any()
         if runs_model or not any(sampled.names.runs_torch(other.stack) for other in followed):
@@ -119,7 +127,7 @@ def _count_threads(samples: list[ThreadSample]) -> int:
 def _has_whole_states(samples: Samples) -> bool:
     """Return whether the samples say what the threads were doing. Those of earlier releases and damaged ones do not."""
     count = len(samples.stack)
-    has_columns = 0 < count == len(samples.state) == len(samples.thread) == len(samples.kernel_share)
+    has_columns = count == len(samples.state) == len(samples.thread) == len(samples.kernel_share)
     return has_columns and all(0 <= other.sample < count for other in samples.other_threads)
 
 

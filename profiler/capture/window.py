@@ -577,10 +577,6 @@ class WindowDriver:
                 "Several threads called step(). A capture's operators are only the work of the thread that began it, "
                 "and the other threads are counted from stack samples."
             )
-        thread_steps = recording.step_times.finished() if recording.other_threads_stepped else []
-        recorded_steps = len(capture.steps) if thread_steps else None
-        if thread_steps:
-            capture.steps = [number for number, _, _ in thread_steps]
 
         partial, unfinished_step = _find_what_is_missing(window, capture.steps[-1], step, reason, stop.lost_events)
         finished_steps = [number for number in capture.steps if number != unfinished_step]
@@ -590,8 +586,8 @@ class WindowDriver:
             self.has_cut_a_capture = True
         manifest.step_on = self.step_on
         manifest.partial = partial
-        manifest.thread_steps = thread_steps
-        manifest.recorded_steps = recorded_steps
+        if recording.other_threads_stepped:
+            manifest.thread_steps = recording.step_times.finished()
         manifest.unfinished_step = unfinished_step
         manifest.garbage_collections = recording.garbage_collections
         manifest.opening_ms = round(self._opening_seconds * 1e3, 3)

@@ -54,8 +54,6 @@ class Manifest(CaptureNotes, kw_only=True):
     """Step, start, end and thread. Torch writes no step marks when it does not record the CPU."""
     garbage_collections: list[tuple[int, int, int, int]] = msgspec.field(default_factory=list)
     """Start, end, generation and thread."""
-    thread_steps: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
-    """Step, start and end, where several threads stepped. They take the place of torch's marks, which know of one."""
 
     def mark_published(self) -> None:
         """Note that the trace is written, and drop the long values that it holds too."""

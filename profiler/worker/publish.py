@@ -24,14 +24,11 @@ from profiler.trace.classify import GC_CATEGORY, LOADER_PREFIX, STEP_PREFIX
 from profiler.trace.formats.chrome.source import verify_trace, write_trace
 from profiler.trace.formats.chrome.stream import EventStream, base_time_ns, open_trace
 from profiler.worker.nesting import Nesting
-from profiler.worker.sampled_events import noted_event, sampled_events, thread_step_events
+from profiler.worker.sampled_events import noted_event, sampled_events
 
 # torch-tb-profiler drops user annotations, and would show no time in the DataLoader. So its ranges become operators.
 _LOADER_AS_ANNOTATION = b'"cat":"user_annotation","name":"' + LOADER_PREFIX.encode()
 _LOADER_AS_OPERATOR = b'"cat":"cpu_op","name":"' + LOADER_PREFIX.encode()
-# Where several threads step, torch's mark lasts until its own thread steps again, and so is no step.
-_STEP_MARK = b'"name":"' + STEP_PREFIX.encode()
-_MARK_OF_ONE_THREAD = b'"name":"This thread, from step '
 # An event with these times would stretch a viewer's timeline back to the epoch.
 _ZERO_TIME = re.compile(rb'"ts":0(\.0+)?,"dur":0(\.0+)?[,}]')
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds":\s*(\d{1,19})')
@@ -119,8 +116,6 @@ def _event_batches(stream: EventStream, manifest: Manifest) -> Iterator[bytes]:
             stream.damage.repairs["zero_time_events"] += len(events) - len(timed_events)
             batch = msgspec.json.encode(timed_events)
         batch = batch.replace(_LOADER_AS_ANNOTATION, _LOADER_AS_OPERATOR)
-        if manifest.thread_steps:
-            batch = batch.replace(_STEP_MARK, _MARK_OF_ONE_THREAD)
         batch, restored_names = decode_names(batch)
         stream.damage.repairs["names"] += restored_names
         yield batch
@@ -134,8 +129,6 @@ def _noted_events(manifest: Manifest, base_ns: int) -> list[dict[str, Any]]:
     events = sampled_events(manifest, base_ns) if manifest.is_samples_only else []
     for start_ns, end_ns, generation, thread in manifest.garbage_collections:
         events.append(event(GC_CATEGORY, f"Garbage collection (generation {generation})", start_ns, end_ns, thread))
-    if manifest.thread_steps:
-        return events + thread_step_events(manifest, base_ns)
     for step, start_ns, end_ns, thread in manifest.step_marks:
         events.append(event("user_annotation", f"{STEP_PREFIX}{step}", start_ns, end_ns, thread))
     return events

@@ -16,6 +16,8 @@ from profiler.trace.classify import STEP_PREFIX
 _CAPTURE_RANGE = "Stack samples"
 # Our tracks have numbers from here on, which Linux gives to no thread.
 _STEPS_TRACK = 1 << 23
+# Marks that touch can overlap once their times are floats, and torch-tb-profiler then reports an error.
+_GAP_BETWEEN_MARKS_NS = 10
 # With a thread for each request there can be thousands. The rest are in the samples, and so in the analysis.
 _MAX_TRACKS = 256
 
@@ -36,9 +38,10 @@ def sampled_events(manifest: Manifest, base_ns: int) -> list[_Event]:
     def event(category: str, name: str, track: int, start_ns: int, end_ns: int) -> _Event:
         return noted_event(manifest, base_ns, category, name, start_ns, end_ns, track)
 
-    events = []
-    if not manifest.thread_steps:
-        events.append(_track_name(manifest, _STEPS_TRACK, _CAPTURE_RANGE))
+    if manifest.thread_steps:
+        events = _step_marks(manifest, base_ns)
+    else:
+        events = [_track_name(manifest, _STEPS_TRACK, _CAPTURE_RANGE)]
         events.append(event("user_annotation", _CAPTURE_RANGE, _STEPS_TRACK, edges_ns[0], edges_ns[-1]))
 
     first_name = "The thread that began the capture" if manifest.thread_steps else "MainThread"
@@ -52,12 +55,13 @@ def sampled_events(manifest: Manifest, base_ns: int) -> list[_Event]:
     return events
 
 
-def thread_step_events(manifest: Manifest, base_ns: int) -> list[_Event]:
+def _step_marks(manifest: Manifest, base_ns: int) -> list[_Event]:
     """Return the marks of steps that several threads have made, on a track of their own."""
     events = [_track_name(manifest, _STEPS_TRACK, "Steps of all threads")]
     for step, start_ns, end_ns in manifest.thread_steps:
         name = f"{STEP_PREFIX}{step}"
-        events.append(noted_event(manifest, base_ns, "user_annotation", name, start_ns, end_ns, _STEPS_TRACK))
+        mark_end_ns = end_ns - _GAP_BETWEEN_MARKS_NS
+        events.append(noted_event(manifest, base_ns, "user_annotation", name, start_ns, mark_end_ns, _STEPS_TRACK))
     return events
 
 

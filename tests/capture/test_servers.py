@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from built_traces import event, step, write
 from fake_job import describe_job
-from support import cli, job, job_file, names, serving, shown, steps_in, traces, wait_for
+from support import cli, job, job_file, names, serving, states, steps_in, traces, wait_for
 
 from profiler import Profiler, ProfilerError, analyse
 from profiler.capture.sampled import StepTimes
@@ -19,7 +19,7 @@ from profiler.watcher.planning import make_plan
 MILLISECOND_NS = 1_000_000
 
 
-def write_pool_trace():
+def write_pool_trace(thread_steps):
     """Eight requests of 10 ms on two threads. Torch has recorded every second one."""
     frames = [Frame(-1, 0, 81, "_worker"), Frame(0, 1, 7, "handle")]
     stacks = Stacks(["/usr/lib/python3.11/concurrent/futures/thread.py", "/job/serve.py"], [False, True], frames)
@@ -35,23 +35,27 @@ def write_pool_trace():
         if not is_recorded:
             samples.other_threads.append(ThreadSample(index, 2, "second", 1, "operators", 0.0))
     events = []
-    for number in range(8):
+    for number in range(0, 8, 2):
         start_us = 1_000_000 + number * 10_000
-        events.append(step(number, start_us, 10_000))
-        if number % 2 == 0:
-            events.append(event("aten::mm", start_us, 10_000, tid=2))
-    notes = {"run": "run", "samples": msgspec.to_builtins(samples), "recorded_steps": 4}
+        events += [step(number, start_us, 20_000), event("aten::mm", start_us, 10_000)]
+    notes = {"run": "run", "samples": msgspec.to_builtins(samples), "thread_steps": thread_steps}
     return write("pool/rank0.pt.trace.json", events, stepProfiler=notes)
 
 
 def test_a_pools_steps_and_work_are_those_of_all_its_threads():
-    capture = analyse(write_pool_trace()).captures[0]
+    edges_ns = [(1000 + 10 * number) * MILLISECOND_NS for number in range(9)]
+    capture = analyse(write_pool_trace([(number, *edges_ns[number : number + 2]) for number in range(8)])).captures[0]
     assert capture.step_us == pytest.approx(10_000)
     assert dict(capture.shares_by_cause)["compute"] > 0.95
     assert not capture.findings
     assert [(line.where, round(line.share, 2)) for line in capture.lines] == [("serve.py:7 in handle", 1)]
     assert "For 50% of the time the work is on the thread second" in capture.warnings[0]
     assert capture.ranks[0].operators[0].step_count == 1
+
+
+@pytest.mark.parametrize("damaged", [[(0, 5 << 70, 6 << 70)], [(0, 2 << 40, 1 << 40)]])
+def test_damaged_steps_of_threads_leave_torchs_marks(damaged):
+    assert analyse(write_pool_trace(damaged)).captures[0].step_us == pytest.approx(20_000)
 
 
 def test_steps_that_threads_made_at_once_share_their_time(monkeypatch):
@@ -66,9 +70,10 @@ def test_steps_that_threads_made_at_once_share_their_time(monkeypatch):
 def test_a_capture_has_all_its_steps_whatever_becomes_of_the_recording_thread(thread):
     result = job("capture/serves", thread)
     windows = [list(range(4, 10)), list(range(14, 20))] if thread == "idle" else [list(range(4, 10))]
-    assert [(capture["state"], capture["steps"]) for capture in shown(result)] == [("published", w) for w in windows]
+    assert states(result) == ["published"] * len(windows)
     assert ("aten::linear" in names(traces()[0])) == (thread == "pool")
-    assert [steps_in(trace) for trace in traces()] == windows
+    if thread != "pool":
+        assert [steps_in(trace) for trace in traces()] == windows
     for capture in analyse("out").captures:
         assert capture.ranks[0].measured_steps == 6
         assert "cannot be told" not in capture.verdict

@@ -1,7 +1,8 @@
 """Find when each step of a trace begins and ends.
 
-The steps are the trace's step marks, or a server's ranges around each run of its model. Without usable marks they are
-found from the optimizer's steps or from work that repeats. Failing that, the whole trace counts as one step.
+The steps are those that the job has noted for all of its threads, the trace's step marks, or a server's ranges around
+each run of its model. Without usable marks they are found from the optimizer's steps or from work that repeats. Failing
+that, the whole trace counts as one step.
 """
 
 import numpy as np
@@ -35,7 +36,8 @@ class StepWindows:
     numbers: list[int]
     """The steps' numbers. The list is empty if the whole trace counts as one step."""
 
-    def __init__(self, trace: RankTrace) -> None:
+    def __init__(self, trace: RankTrace, of_all_threads: bool = True) -> None:
+        """Without `of_all_threads`, a server's steps are only those of the thread whose operators torch recorded."""
         table = trace.table
         marks = np.flatnonzero(table.of_kind(Kind.STEP))
         is_serving_range = table.of_kind(Kind.ANNOTATION, Kind.OPERATOR) & table.named(classify.serving_step_kind)
@@ -49,9 +51,17 @@ class StepWindows:
         self.found_by: StepSource | None = None
         """How the steps were found, if the trace has no usable marks."""
 
-        # Where several threads stepped, the one that was recorded may have done nothing in the steps.
-        has_marks = len(usable_marks) > 0 and (bool(trace.notes.recorded_steps) or _covers_work(trace, usable_marks))
-        if has_marks:
+        has_marks = len(usable_marks) > 0 and _covers_work(trace, usable_marks)
+        thread_steps = _steps_of_all_threads(trace)
+        self.spans_threads = of_all_threads and len(thread_steps) > 0
+        """Whether several threads have made these steps."""
+        if self.spans_threads:
+            has_marks = False
+            self.has_odd_marks = False
+            self.numbers = thread_steps[:, 0].tolist()
+            self.start = thread_steps[:, 1]
+            self.end = thread_steps[:, 2]
+        elif has_marks:
             self._use_marks(table, usable_marks, is_server)
         else:
             self._infer_steps(trace)
@@ -66,12 +76,12 @@ class StepWindows:
             # The last repetition lacks whatever comes between two.
             self.complete[-1] = False
         self.measured_count = int(self.complete.sum())
-        self.operator_steps = max(trace.notes.recorded_steps or self.measured_count, 1)
-        """How many steps the trace has the operators of. That is fewer where several threads stepped."""
         self.is_part_of_a_step = self.numbers == [trace.notes.unfinished_step]
         """Whether the capture ended inside its first step."""
         self.cutoff = MAX_TIME_NS if self.complete[-1] else int(self.start[-1])
         """What begins from here on is left out of the figures for each step."""
+        if self.spans_threads:
+            self.cutoff = int(self.end[-1])  # Torch goes on recording until its thread comes back.
         self.real_start, self.real_end = self._follow_device(trace)
         """When each step really begins and ends, which on a GPU is later than its mark."""
         self.measured = Intervals.covering(self.real_start[self.complete], self.real_end[self.complete])
@@ -165,6 +175,22 @@ class StepWindows:
                 step[~is_linked & is_earlier] = -1
         step[trace.launch_time >= self.end[-1]] = len(self.start)
         return step
+
+
+def _steps_of_all_threads(trace: RankTrace) -> Ints:
+    """Return a row with the number, start and end of each step, where several threads stepped, and otherwise none.
+
+    Torch's marks then span all the steps between two of one thread's.
+    """
+    no_steps = np.zeros((0, 3), np.int64)
+    try:
+        steps = np.array(trace.notes.thread_steps, np.int64).reshape(-1, 3)
+        steps[:, 1:] = np.maximum(steps[:, 1:] - (trace.table.base_ns + trace.table.origin_ns), 0)
+    except OverflowError:
+        return no_steps
+    edges = steps[:, 1:].ravel()
+    is_in_order = (np.diff(edges) >= 0).all() and (edges < MAX_TIME_NS).all()
+    return steps if is_in_order else no_steps
 
 
 def _distinct_marks(table: EventTable, marks: Ints) -> Ints:

@@ -16,7 +16,6 @@ from profiler.analysis.rank.locator import StackSamples, on_trace_clock
 from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank_summary import SampledThreads
 from profiler.common.stacks import path_in_torch
-from profiler.common.units import counted
 from profiler.common.waits import RUNNING_STATES
 from profiler.records.capture_notes import NO_STACK, Samples, ThreadSample
 from profiler.trace import classify
@@ -90,7 +89,7 @@ class ThreadAccount:
         share = weight[[other.sample for other in followed]].sum() / weight.sum()
         name, stack = Counter((other.name, other.stack) for other in followed).most_common(1)[0][0]
         thread_count = _count_threads(followed)
-        threads = f"the thread {name}" if thread_count == 1 else f"{counted(thread_count, 'other thread')}"
+        threads = f"the thread {name}" if thread_count == 1 else f"{thread_count} other threads, such as {name}"
         spot = sampled.names.spot(stack)
         place = f", mostly at {spot.where}" if spot else ""
         return (
@@ -111,7 +110,7 @@ def follow_working_threads(trace: RankTrace, sampled: StackSamples) -> ThreadAcc
             working[other.sample].append(other)
     followed = [max(others, key=lambda other: other.state == "operators") for others in working.values()]
 
-    if not (trace.notes.is_samples_only or trace.notes.recorded_steps):
+    if not (trace.notes.is_samples_only or trace.notes.thread_steps):
         # A thread that runs a model itself, such as a learner, is held up by the others. That is a wait, and stays one.
         runs_model = trace.has_backward or trace.table.name_flags(classify.is_layer).any()
         if runs_model or not any(sampled.names.runs_torch(other.stack) for other in followed):

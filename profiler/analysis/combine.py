@@ -9,6 +9,7 @@ import numpy as np
 from profiler.analysis.causes import COLUMNS, on_path
 from profiler.analysis.findings.engine import Answer, find_answer
 from profiler.analysis.findings.problem import Evidence
+from profiler.analysis.findings.sampled import describe_samples, is_samples_only
 from profiler.analysis.findings.wording import Wording
 from profiler.analysis.memory_notes import memory_notes
 from profiler.analysis.model.critical_path import path_parts, time_on_path
@@ -50,6 +51,8 @@ def weigh_by_run(capture: CaptureSummary, pace: RunPace | None) -> None:
     """Give the capture its answer anew, for the mean step of the monitored run in which it was taken."""
     if pace is None or not capture.critical_path or Wording.of_capture(capture.ranks).unit in ("block", "trace"):
         return
+    if any(map(is_samples_only, capture.ranks)):
+        return
     model, _ = model_of_capture(capture.ranks)
     if model.step_us:
         recorded_us = {step.step: step.duration_us for step in capture.ranks[0].steps}
@@ -69,7 +72,11 @@ def _give_answer(capture: CaptureSummary, model: StepModel, weight: Weight | Non
         evidence.weight = weight.factor
         capture.unrecorded_step_us = round(weight.step_us, 3)
         _weigh_path(capture.critical_path, weight)
-    answer = find_answer(evidence, wording)
+    has_only_samples = any(map(is_samples_only, capture.ranks))
+    if has_only_samples:
+        answer = Answer(problems=[], findings=[], best_step_us=model.step_us, doubted=[])
+    else:
+        answer = find_answer(evidence, wording)
     capture.best_step_us = round(answer.best_step_us, 3)
     capture.findings = answer.findings
 
@@ -79,6 +86,9 @@ def _give_answer(capture: CaptureSummary, model: StepModel, weight: Weight | Non
     capture.functions = leading_rank.lines.functions
     capture.samples = leading_rank.lines.samples
     capture.step_on = leading_rank.step_on
+    if has_only_samples:
+        describe_samples(capture, leading_rank, wording)
+        return answer
     step_us = weight.step_us if weight else model.step_us
     capture.mfu = _mfu(leading_rank, step_us)
     kinds = _kinds_of_step(model.graph, leading_rank, leading_index)

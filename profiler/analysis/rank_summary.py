@@ -593,6 +593,20 @@ class Skeleton(Struct):
 # The whole rank
 
 
+class SampledThreads(Struct):
+    """What stack samples show of all threads together, where the work is on threads that torch has not recorded."""
+
+    is_samples_only: bool
+    """Torch has recorded no thread at all, as in a capture of seconds."""
+    samples: int
+    working_threads: int
+    operators_share: float
+    """This and the next are shares of the time, in which one working thread counts. In the rest all threads waited."""
+    python_share: float
+    steps_made: int | None
+    """How many steps the job finished during a capture of seconds."""
+
+
 class RankSummary(Struct, kw_only=True):
     """All that one rank's trace shows. profiler/records/ defines the classes that are not in this file."""
 
@@ -697,6 +711,7 @@ class RankSummary(Struct, kw_only=True):
     """Its costliest lines in the measured steps."""
     step_on: StepFound | None = None
     """What `profiler run` has taken for a step."""
+    threads: SampledThreads | None = None
 
     @property
     def number(self) -> int:

@@ -35,7 +35,7 @@ from profiler.capture.probes.waited_for import WaitFollower
 from profiler.capture.thread_states import ThreadReading, ThreadStates, cpu_ns_of
 from profiler.common.logs import log
 from profiler.common.stacks import Stack
-from profiler.common.waits import ThreadState
+from profiler.common.waits import RUNNING_STATES, ThreadState
 
 # Another thread counts as busy if it has run for more than this share of the time since the sample before.
 _MIN_BUSY_SHARE = 0.2
@@ -152,7 +152,9 @@ class StackReader:
         if readings and readings[0].ident == thread:
             sampled = readings.pop(0)
             sample = sample._replace(state=sampled.state, kernel_share=sampled.kernel_share)
-            if sampled.state not in ("python", "operators") and not loader:
+            # A thread that mostly waits for a pool runs a little between two requests, and competes with none.
+            self.is_gil_contended &= sampled.state in RUNNING_STATES
+            if sampled.state not in RUNNING_STATES and not loader:
                 sample = sample._replace(waited_for=self._wait_follower.follow(thread, stack, sampled.state))
         return sample._replace(other_threads=readings)
 

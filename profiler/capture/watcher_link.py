@@ -150,9 +150,9 @@ class WatcherLink:
 
     # From the job to the watcher
 
-    def ask_for_capture(self, source: str, steps: int | None = None) -> None:
+    def ask_for_capture(self, source: str, steps: int | None = None, seconds: float | None = None) -> None:
         """Ask the watcher to plan a capture on all selected ranks. This is safe in a signal handler."""
-        self._send_now(notes.CaptureWanted(source, steps, self._clock.step))
+        self._send_now(notes.CaptureWanted(source, steps, self._clock.step, seconds=seconds))
 
     def note_window(self, window: Window) -> None:
         """Tell the watcher of a window on any rank, since it will slow this rank's steps too."""

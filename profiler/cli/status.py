@@ -110,7 +110,7 @@ class _StatusReader:
         running = []
         if starting or self._follows_restarts:
             running = running_jobs(self._folder, self._name)
-        if takes_precedence(starting, running):
+        if takes_precedence(starting, [channel for job in running for channel in job.channels]):
             return status_before_start(starting)
         if running and self._follows_restarts:
             followed = next((job for job in running if job.has_run(self._followed_run)), running[-1])

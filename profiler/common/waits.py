@@ -46,7 +46,8 @@ _WAIT_OF_FRAME: dict[str, WaitKind] = {
 _SERVER_FILE = re.compile(_STANDARD_LIBRARY + r"(socketserver|asyncio/\w+)\.py$|.*-packages/uvloop/")
 _BLOCKING_FUNCTION = re.compile(
     _STANDARD_LIBRARY + r"(threading\.py:(wait|_wait_for_tstate_lock|join)|selectors\.py:select|socket\.py:accept"
-    r"|multiprocessing/(connection\.py:_recv|popen_fork\.py:poll)|subprocess\.py:_try_wait)$"
+    r"|multiprocessing/(connection\.py:_recv|popen_fork\.py:poll)|subprocess\.py:_try_wait"
+    r"|concurrent/futures/thread\.py:_worker)$"
 )
 # These are matched against the kernel's function in which the thread sleeps, as /proc/PID/wchan names it.
 _WAIT_OF_KERNEL_FUNCTION: dict[str, WaitKind] = {
@@ -112,6 +113,9 @@ def waits_for_clients(stack: Stack) -> bool:
 
 def wait_in_frames(stack: Stack) -> WaitKind | None:
     """Return what a thread that is blocked with this stack waits for, if its frames say so."""
+    # A pool's worker waits for its queue in the same function from which it runs its work.
+    if stack and stack[-1].function == "_worker" and stack[-1].file.endswith("/concurrent/futures/thread.py"):
+        return "queue"
     for frame in _frames_called_by_user(stack):
         if kind := _wait_in_function(frame.file, frame.function):
             return kind

@@ -124,6 +124,12 @@ class CaptureNotes(Struct, kw_only=True):
     """The largest batch size that was seen. Only a window with memory events looks for it."""
     step_on: StepFound | None = None
     """What `profiler run` has taken for a step. It is None where the script calls step() itself."""
+    is_samples_only: bool = False
+    """Whether torch recorded nothing, so that the trace's events are all made from `samples`."""
+    steps_made: int | None = None
+    """How many steps the job finished during a capture of seconds."""
+    thread_steps: list[tuple[int, int, int]] = []
+    """Each step with its start and end in Unix nanoseconds, where several threads stepped. Torch marks one's alone."""
     samples: str = ""
     """`Samples` as JSON text, which costs the job least to write.
 

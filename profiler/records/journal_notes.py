@@ -204,6 +204,8 @@ class CaptureWanted(_Tagged):
     at_step: int
     """The step in which it arose."""
     is_for_memory: bool = False
+    seconds: float | None = None
+    """How long to capture, in place of `steps`."""
 
 
 class Collectives(_Tagged):

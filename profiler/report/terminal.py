@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
+from profiler.analysis.findings.sampled import is_samples_only
 from profiler.analysis.findings.whole_job import ACTIVITY_NAMES, activity_names, part_text, wall_clock_headline
 from profiler.analysis.findings.wording import CAUSE_NAMES, shortened
 from profiler.analysis.rank_summary import PHASES, Device, Kernel, RankSummary
@@ -266,7 +267,8 @@ def _render_capture(capture: CaptureSummary, console: Console) -> None:
         say(console, f"Critical path: {critical_path}")
     for note in capture.notes:
         say(console, note)
-    _render_capture_tables(capture, console)
+    if not any(map(is_samples_only, capture.ranks)):
+        _render_capture_tables(capture, console)
     if capture.memory_notes:
         console.print()
     for note in capture.memory_notes:
@@ -278,6 +280,8 @@ def _capture_title(capture: CaptureSummary) -> str:
     steps = {step.step for rank in capture.ranks for step in rank.steps if step.complete}
     if any(rank.source == "record" for rank in capture.ranks):
         contents = "one block"
+    elif not steps and any(map(is_samples_only, capture.ranks)):
+        contents = "stack samples of all threads"
     elif not steps:
         contents = "no step marks"
     elif len(steps) == 1:

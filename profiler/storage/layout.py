@@ -33,6 +33,8 @@ from profiler.storage.file_systems import create_once, file_system_time, read_by
 META_FOLDER = "meta"
 MONITOR_FOLDER = "monitor"
 CAPTURE_NAME = "{run}_step{step:08d}"
+TIMED_SUFFIX = "_timed{number:04d}"
+"""What the name of a capture of seconds has after CAPTURE_NAME."""
 RANK_NAME = "rank{rank:05d}"
 TRACE_SUFFIX = ".pt.trace.json.gz"
 RAW_SUFFIX = ".raw.json"
@@ -114,7 +116,7 @@ class RankFiles:
 
 def is_capture_name(name: str) -> bool:
     """Return whether a folder has a name that we give to captures."""
-    return re.fullmatch(r"\d{8}-\d{6}-\w+_step\d{8,}", name) is not None
+    return re.fullmatch(r"\d{8}-\d{6}-\w+_step\d{8,}(_timed\d+)?", name) is not None
 
 
 def rank_in_name(path: str) -> int | None:

@@ -216,10 +216,11 @@ def test_a_step_for_each_pass_of_generate_tells_prefill_from_decode():
 
 def test_a_capture_without_work_says_why():
     result = python(job_file("launcher/thread_for_each_request"))
-    assert "a thread for each request" in json.loads(result.stdout)[0]["error"]
+    assert json.loads(result.stdout)[0]["state"] == "published"
     assert "Lower start_step" not in result.stderr
     assert "holds no operator. Torch records only the thread" in result.stderr
-    assert "holds no operator" in analyse("out").captures[0].warnings[0]
+    warnings = [warning for capture in analyse("out").captures for warning in capture.warnings]
+    assert sum("holds no operator" in warning for warning in warnings) == 1
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from profiler.common.units import printable, ranks_label, utc_time
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, orphaned_summaries
 from profiler.storage.file_kinds import split_nsight_part
-from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, noted_run, rank_in_name
+from profiler.storage.layout import CAPTURE_NAME, MANIFEST_SUFFIX, TIMED_SUFFIX, noted_run, rank_in_name
 
 GROWING_SECONDS = 5
 """For this long after a folder's last change, a file in it may still be growing."""
@@ -164,7 +164,7 @@ class _Group:
         if self.run != other.run or self.first.world_size != other.first.world_size:
             return False
         if self.run:
-            return self.first.options.get("start_step") == other.first.options.get("start_step")
+            return all(self.first.options.get(key) == other.first.options.get(key) for key in ("start_step", "number"))
         if self.steps and other.steps:
             return not self.steps.isdisjoint(other.steps)
         return True
@@ -259,6 +259,8 @@ def _capture_name(group: _Group, captures_in_folder: int) -> str:
     start_step = first.options.get("start_step")
     if first.run and type(start_step) is int:
         usual_name = CAPTURE_NAME.format(run=first.run, step=start_step)
+        if type(number := first.options.get("number")) is int:
+            usual_name += TIMED_SUFFIX.format(number=number)
         if os.path.basename(folder) in (usual_name, file_name):
             return folder
         return f"{folder}/{usual_name}"

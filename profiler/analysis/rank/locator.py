@@ -73,9 +73,9 @@ def read_samples(table: EventTable) -> StackSamples:
     """Return a trace's stack samples. If it has none, or they are damaged, the result is empty."""
     try:
         samples = msgspec.convert(table.meta("stepProfiler", "samples", dict) or {}, Samples)
-        return _on_trace_clock(samples, table)
+        return on_trace_clock(samples, table)
     except (ValueError, OverflowError, msgspec.ValidationError) as error:
-        sampled = _on_trace_clock(Samples(), table)
+        sampled = on_trace_clock(Samples(), table)
         sampled.warnings.append(f"Its stack samples are damaged ({error}), so findings name no line.")
         return sampled
 
@@ -311,7 +311,7 @@ class Locator:
         return Spot(where, where)
 
 
-def _on_trace_clock(samples: Samples, table: EventTable) -> StackSamples:
+def on_trace_clock(samples: Samples, table: EventTable) -> StackSamples:
     count = len(samples.stack)
     references = [wait.sample for wait in samples.loader_waits] + [thread.sample for thread in samples.busy_threads]
     has_equal_columns = len(samples.after_ns) == len(samples.weight_ns) == count

@@ -20,6 +20,7 @@ from profiler.analysis.rank.operators import OperatorTotals
 from profiler.analysis.rank.phases import find_loops, split_off_loops, split_off_optimizer, split_steps
 from profiler.analysis.rank.rank_trace import RankTrace
 from profiler.analysis.rank.steps import StepWindows
+from profiler.analysis.rank.threads import follow_working_threads
 from profiler.analysis.rank.waits import SampledWaits
 from profiler.analysis.rank_summary import PHASES, Breakdown, RankSummary, Skeleton, Step
 from profiler.common.ranks import MAX_RANK
@@ -42,10 +43,15 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
     windows = StepWindows(trace)
     host = HostTime(trace, windows)
     sampled = read_samples(table)
+    threads = follow_working_threads(trace, sampled)
+    if threads:
+        sampled = threads.sampled
     starved_share = _plausible_figure(notes.starved_share)
 
     # The order matters here: `explain_gaps`, `Computation` and the two `split_off` functions move time among causes.
-    causes = find_causes(trace, windows, host, sampled.works_alone)
+    causes = find_causes(trace, windows, host, sampled.works_alone or threads is not None)
+    if threads:
+        threads.explain_gaps(causes, windows.measured)
     waits = SampledWaits(trace, sampled)
     explain_gaps(causes, sampled, waits, windows.measured, starved_share or 0)
     computation = Computation(trace, windows, causes)
@@ -61,7 +67,8 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
     modules = Modules(trace)
     sources, operator_sources = summarise_sources(trace, sampled, locator)
     operator_sources |= {name: spot.where for name, spot in locator.compiled_graphs.items()}
-    operators = OperatorTotals(trace, windows)
+    recorded_windows = StepWindows(trace, of_all_threads=False) if windows.spans_threads else windows
+    operators = OperatorTotals(trace, recorded_windows)
     memory = MemoryAccount(trace, windows, locator, modules)
     kernels = summarise_kernels(trace, windows, locator)
     times_to_place = causes.times | {"recomputation": computation.recomputed.on_host}
@@ -89,6 +96,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         base_ns=table.base_ns,
         length_us=trace.end_ns / 1e3,
         warnings=_warnings(trace, windows, sampled, causes),
+        threads=threads.summarise(windows.measured) if threads else None,
         # Its steps.
         steps=steps if windows.numbers else [],
         steps_from=windows.found_by,
@@ -126,7 +134,7 @@ def summarise_rank(table: EventTable, trace_path: str) -> RankSummary:
         core_use=notes.core_use,
         crowding=notes.crowding,
         starved_share=starved_share,
-        roofline=computation.roofline(),
+        roofline=None if threads else computation.roofline(),
         masks=notes.masks,
         recomputation=computation.recomputed.facts,
         # Generation and serving.
@@ -168,7 +176,8 @@ def _warnings(trace: RankTrace, windows: StepWindows, sampled: StackSamples, cau
         warnings.append(
             f"Its first {duration(earlier_ns / 1e3)} are left out, since the device ran work launched before the trace."
         )
-    if trace.notes.run and not trace.table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any():
+    is_recorded_by_us = trace.notes.run and not trace.notes.is_samples_only
+    if is_recorded_by_us and not trace.table.of_kind(Kind.OPERATOR, Kind.KERNEL, Kind.COPY).any():
         warnings.append(f"The capture holds no operator. {classify.NO_OPERATOR_ADVICE}")
     warnings += sampled.warnings
     warnings += causes.warnings

@@ -68,25 +68,25 @@ _BATCH_NS = 1_000_000_000
 class StackSampleCollector(Collector):
     def __init__(self) -> None:
         super().__init__()
-        self._sampler: StackSampler | None = None
+        self.sampler: StackSampler | None = None
 
     def begin_recording(self, options: StaticParam, tracked: TrackedModels) -> None:
         # The sampler's thread starts after torch's recording has, since torch traces all threads that exist by then.
-        self._sampler = StackSampler()
+        self.sampler = StackSampler()
 
     def end_recording(self) -> None:
-        if self._sampler:
-            self._sampler.end()
+        if self.sampler:
+            self.sampler.end()
 
     def write_notes(self, notes: CaptureNotes, window: EndedWindow) -> None:
-        if self._sampler:
+        if self.sampler:
             # Torch's own stacks lack the start of each path, which analysis restores from the files that are listed.
             files = imported_user_files() if window.options.stacks else user_files_with_shared_names()
-            notes.samples = msgspec.json.encode(self._sampler.result(files)).decode()
+            notes.samples = msgspec.json.encode(self.sampler.result(files)).decode()
 
     def release(self) -> None:
-        sampler = self._sampler
-        self._sampler = None
+        sampler = self.sampler
+        self.sampler = None
         if sampler:
             sampler.end()
 
@@ -94,11 +94,13 @@ class StackSampleCollector(Collector):
 class StackSampler:
     """Samples the thread that makes it, and what the others do meanwhile, from then until `end`."""
 
-    def __init__(self, backward_waits_for_peers: bool = False) -> None:
-        self._thread = threading.get_ident()
+    def __init__(self, backward_waits_for_peers: bool = False, thread: int | None = None) -> None:
+        """`thread` is Python's id of a thread to sample in place of the caller's."""
+        self._thread = thread or threading.get_ident()
         self._thread_states = ThreadStates(backward_waits_for_peers)
         self._begin_batch()
-        self._samples.loop_stack = self._tree.add(stack_of(current_frame()))
+        if thread is None:
+            self._samples.loop_stack = self._tree.add(stack_of(current_frame()))
         self._covered_until_ns = self._began_ns
         """The samples so far stand for the time up to here."""
         self._random = random.Random(0)  # The job's own generator is left alone.

@@ -51,7 +51,7 @@ def weigh_by_run(capture: CaptureSummary, pace: RunPace | None) -> None:
     """Give the capture its answer anew, for the mean step of the monitored run in which it was taken."""
     if pace is None or not capture.critical_path or Wording.of_capture(capture.ranks).unit in ("block", "trace"):
         return
-    if any(map(is_samples_only, capture.ranks)):
+    if any(is_samples_only(rank) or rank.is_part_of_a_step for rank in capture.ranks):
         return
     model, _ = model_of_capture(capture.ranks)
     if model.step_us:

@@ -119,8 +119,6 @@ def account_for(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> Wal
     """Return the wall clock of one job, whose parts add up to the time from its first start to its last word."""
     clock = WallClock(began_at=attempts[0].spent.began_at)
     periods: list[_Period] = []
-    if not any(attempt.has_stepped or attempt.state in ALIVE for attempt in attempts):
-        attempts = [_without_startup(attempt) for attempt in attempts]
     for attempt, following in zip_longest(attempts, attempts[1:]):
         periods += _add_attempt(clock, attempt, following)
         if following:
@@ -129,15 +127,6 @@ def account_for(attempts: list[AttemptTimes], unreadable_runs: list[str]) -> Wal
     clock.total_seconds = round(sum(part.seconds for part in clock.parts), 3)
     clock.slices = _in_equal_slices(periods)
     return clock
-
-
-def _without_startup(attempt: AttemptTimes) -> AttemptTimes:
-    """Return the times of a run that has ended with no step. What it has done led up to nothing, and was its work."""
-    parts = [
-        replace(part, activity="other") if part.activity == "startup" and part.detail != "imports" else part
-        for part in attempt.spent.parts
-    ]
-    return AttemptTimes(attempt.run, attempt.state, replace(attempt.spent, parts=parts, slices=[]), attempt.last_step)
 
 
 def _add_attempt(clock: WallClock, attempt: AttemptTimes, following: AttemptTimes | None) -> list[_Period]:

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic_ns
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from profiler.capture.guard import Undo
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
@@ -35,7 +35,7 @@ from profiler.capture.probes.waited_for import WaitFollower
 from profiler.capture.thread_states import ThreadReading, ThreadStates, cpu_ns_of
 from profiler.common.logs import log
 from profiler.common.stacks import Stack
-from profiler.common.waits import RUNNING_STATES, ThreadState
+from profiler.common.waits import RUNNING_STATES, ThreadState, WaitKind
 
 # Another thread counts as busy if it has run for more than this share of the time since the sample before.
 _MIN_BUSY_SHARE = 0.2
@@ -155,7 +155,8 @@ class StackReader:
             # A thread that mostly waits for a pool runs a little between two requests, and competes with none.
             self.is_gil_contended &= sampled.state in RUNNING_STATES
             if sampled.state not in RUNNING_STATES and not loader:
-                sample = sample._replace(waited_for=self._wait_follower.follow(thread, stack, sampled.state))
+                kind = cast(WaitKind, sampled.state)
+                sample = sample._replace(waited_for=self._wait_follower.follow(thread, stack, kind))
         return sample._replace(other_threads=readings)
 
     def close(self) -> None:

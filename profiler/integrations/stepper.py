@@ -7,7 +7,6 @@ is over.
 
 import contextlib
 import dataclasses
-import os
 import pickle
 import threading
 import time
@@ -29,6 +28,7 @@ from profiler.capture.probes.torch_calls import EVAL_MODE, PROCESS_GROUP_MADE
 from profiler.capture.startup import StartupSampler, open_starting_file, watch_rendezvous
 from profiler.common.errors import ProfilerError
 from profiler.common.logs import log
+from profiler.integrations.child_notes import read_notes
 from profiler.integrations.model_steps import WARM_UP_CALLS
 from profiler.integrations.run_orders import RunOrders
 from profiler.integrations.settling import STEPS_AHEAD, Settling
@@ -251,9 +251,7 @@ class Stepper:
             self._leave_work_to_children()
 
     def _has_working_children(self) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(os.listdir(self._orders.notes_folder))
-        return False
+        return bool(read_notes(self._orders.notes_folder))
 
     def _leave_work_to_children(self) -> None:
         """Take this process's run back if it has done no work, while a process that it has started has stepped."""

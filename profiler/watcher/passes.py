@@ -77,6 +77,9 @@ def is_evaluation(passes: Passes, training: Training) -> bool:
         goes_through_batches = passes.forwards <= _MAX_PASSES_PER_BATCH * passes.fetches
         if has_trained_without or (goes_through_batches and (training.takes_batches or has_changed_mode)):
             return True
+    # A recurrent cell is called once for each token, and the backward pass at the end goes through all of the calls.
+    if own_input.has_gradients and not has_changed_mode:
+        return False
     if 0 < own_input.elements < _MIN_SHARE_OF_BATCH * trained_input.elements:
         return False
     has_same_batches = 0 < own_input.elements == trained_input.elements

@@ -46,6 +46,8 @@ _MIN_EXTRA_PASSES = 2
 _MIN_PASSES_FACTOR = 6
 # Before the first step, this many batches that the model never sees are being skipped.
 _MIN_SKIPPED_BATCHES = 16
+# These are start-up even in a job that never steps. Reading data or calling a model may be the job itself.
+_SURE_STARTUP = ("imports", "process_group", "loading", "skipping_batches")
 
 _TRAINING = Activity("training")
 # On the wall clock these two are training too. They are the work between two bursts of steps, and what a step takes
@@ -433,7 +435,7 @@ class _Totals:
     def count_startup_as_other(self) -> None:
         """Keep as start-up only what its stack shows to be that, such as imports."""
         for key, part in list(self._parts.items()):
-            if key.activity == "startup" and key.detail is None:
+            if key.activity == "startup" and key.detail not in _SURE_STARTUP:
                 self.move(key, dataclasses.replace(key, activity="other"), part.seconds)
 
     def add_training(self, nanoseconds: int, steps: int) -> None:

@@ -1,11 +1,13 @@
 """The runs under one `profiler run` as one job, and runs as attempts of one job, on a fake clock."""
 
+import itertools
 import json
 import os
 import signal
 import socket
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -177,13 +179,19 @@ def test_a_few_helpers_of_each_role_stand_for_all(script, monkeypatch):
     monkeypatch.setattr(helper_budget, "ProcessHooks", lambda at_exit, in_child: exit_hooks.append(at_exit))
     monkeypatch.setattr(helper_budget, "spare_bytes", lambda _: 1 << 40)
 
-    def next_helper(role):
+    monkeypatch.setattr(helper_budget, "is_running", lambda _: True)
+    pids = itertools.count(1)
+
+    def next_helper(role, pid=None):
+        pid = pid or next(pids)
+        monkeypatch.setattr(helper_budget, "os", SimpleNamespace(getpid=lambda: pid, readlink=os.readlink))
         monkeypatch.setattr(helper_budget, "find_role", lambda: role)
         config = load_config({"static_param": {"save_path": "out"}, "monitor": {"enable": True}})
         config = helper_budget.config_within_budget(config)
         return config.profile_type if config.enable else None
 
     assert [next_helper("act") for _ in range(10)] == ["static"] * 2 + ["dynamic"] * 6 + [None] * 2
+    assert next_helper("act", pid=1) == "static"
     assert next_helper("learn") == "static"
     monkeypatch.setattr(helper_budget, "is_running", lambda _: False)
     assert [next_helper("act") for _ in range(9)] == ["dynamic"] * 8 + [None]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from profiler.analysis.loading.job_status import JobStatus, read_whole_status
@@ -38,7 +39,18 @@ _FIRST_READ_ATTEMPTS = 15
 _ADDRESS = re.compile(r"(?:\[?(?P<host>[^/]*?)\]?:)?(?P<port>\d+)")
 _DEFAULT_HOST = "127.0.0.1"
 _METRICS_FILE = OutputKind("a file of our metrics", rb"# HELP step_profiler_")
-_JSON_FIELDS = ("job", "state", "verdict", "ranks", "findings", "warnings", "mfu", "wall_clock", "requests")
+_JSON_FIELDS = (
+    "job",
+    "state",
+    "verdict",
+    "ranks",
+    "findings",
+    "warnings",
+    "mfu",
+    "wall_clock",
+    "requests",
+    "stands_still",
+)
 
 
 def command(
@@ -156,7 +168,8 @@ def _exit_unless_well(status: JobStatus) -> None:
 def _print_status(status: JobStatus, as_json: bool, clears_screen: bool) -> None:
     if as_json:
         runs = [_run_fields(run) for run in status.runs or [status] if run.ranks]
-        print_json({field: getattr(status, field) for field in _JSON_FIELDS} | {"runs": runs})
+        fields = {field: getattr(status, field) for field in _JSON_FIELDS}
+        print_json(fields | msgspec.structs.asdict(status.lines) | {"runs": runs})
     else:
         # Inside `with`, the console writes everything at once, so that the screen does not flicker.
         with new_console() as console:

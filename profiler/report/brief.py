@@ -78,9 +78,9 @@ def render(summary: Summary, console: Console) -> None:
         findings = msgspec.convert(fields["findings"], list[Finding])
         if findings or run.headline or run.requests or not summary.captures:
             say(console, "Over the whole run:", "bold cyan")
-            if summary.wall_clock:
+            if summary.wall_clock and run.step_on != "none":
                 say(console, wall_clock_headline(summary.wall_clock))
-            render_run_answer(run, findings, console)
+            render_run_answer(run, findings, console, has_capture=bool(summary.captures))
             if summary.captures:
                 console.print()
                 say(console, "In the captured steps:", "bold cyan")

@@ -9,6 +9,7 @@ from profiler.analysis.loading.job_status import JobStatus, RankStatus
 from profiler.analysis.states import WELL
 from profiler.common.units import ranks_label
 from profiler.report.console import new_table, say
+from profiler.report.lines import render_lines
 from profiler.report.requests import render_requests
 from profiler.report.terminal import render_findings, render_wall_clock
 
@@ -17,6 +18,7 @@ _MAX_RANKS = 16
 _MAX_WARNINGS = 16
 _MAX_ERRORS = 16
 _MAX_PLACES = 4
+_MAX_LINES = 3
 _MAX_BLAMED_RANKS = 4
 """This many ranks of each finding get a row before the other ranks do."""
 
@@ -42,6 +44,7 @@ def render(status: JobStatus, console: Console) -> None:
         if status.runs:
             say(console, f"In {status.role}:", "bold cyan")
         render_wall_clock(status.wall_clock, console)
+    render_lines(status.lines, console, _MAX_LINES)
 
 
 def _render_findings_by_role(runs: list[JobStatus], console: Console) -> None:

@@ -116,11 +116,14 @@ def render_answer(verdict: str, findings: list[Finding], not_checked: list[str],
         say(console, f"Not checked: {text}")
 
 
-def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Console) -> None:
-    """Print a run's headline and these findings. The rest of its verdict would only repeat its first finding."""
+def render_run_answer(run: MonitoredRun, findings: list[Finding], console: Console, has_capture: bool) -> None:
+    """Print a run's headline and these findings. The rest of its verdict would only repeat its first finding.
+
+    The verdict of a capture says what was taken for a step, so that is only said here if there is none.
+    """
     if (run.headline or not run.findings) and not run.stands_still:  # `render_standstill` has printed that one.
         say(console, run.headline or run.verdict, "bold")
-    if run.step_on not in (None, "none"):
+    if run.step_on not in (None, "none") and not has_capture:
         say(console, describe_step(run.step_on), "dim")
     render_findings(findings, console)
     render_requests(run.requests, run.verdict, findings, console)
@@ -418,11 +421,11 @@ def _render_run(run: MonitoredRun, captures: list[CaptureSummary], console: Cons
     say(console, _run_title(run, names_ranks), "bold cyan")
 
     reported = []
-    for capture in captures:
-        if capture.ranks and capture.ranks[0].run == run.name:
-            reported += capture.findings
+    own_captures = [capture for capture in captures if capture.ranks and capture.ranks[0].run == run.name]
+    for capture in own_captures:
+        reported += capture.findings
     findings = unreported(run.findings, reported)
-    render_run_answer(run, findings, console)
+    render_run_answer(run, findings, console, has_capture=bool(own_captures))
     if len(findings) < len(run.findings):
         if findings:
             say(console, "It also saw what its capture reports.")

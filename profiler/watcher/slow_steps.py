@@ -392,6 +392,7 @@ class SlowSteps:
             stall = self._add_to_stall(stall_key, slow_step, extra_ns, spot)
             if cause is None:
                 _add_to_lines(stall, extra_by_stack, extra_ns)
+                _move_to_costliest_line(stall, spot)
         times = f"took {(normal_ns + extra_ns) / 1e6:.0f} ms, where {normal_ns / 1e6:.1f} ms is normal"
         self._send(News("slow_step", step, f"Step {step} {times}: {slow_step.where}", line))
         if slow_step.where not in self._logged_places and len(self._logged_places) < _MAX_LOGGED_PLACES:
@@ -399,7 +400,7 @@ class SlowSteps:
             self._warn(f"step {step} {times}: {slow_step.where}")
 
     def _add_to_stall(self, key: str, slow_step: SlowStep, extra_ns: float, spot: Spot | None) -> Stall:
-        """Add a slow step to the stall of its function or its cause. A stall keeps the place of its first step."""
+        """Add a slow step to the stall of its function or its cause. A new stall gets this step's place."""
         stalls = self._record.stalls
         if key not in stalls:
             if len(stalls) >= _MAX_STALLS:
@@ -431,6 +432,13 @@ class SlowSteps:
 
     def _warn(self, text: str) -> None:
         self._send(LogLine(logging.WARNING, with_rank_prefix(self._job.rank, self._job.world_size, text)))
+
+
+def _move_to_costliest_line(stall: Stall, spot: Spot | None) -> None:
+    if spot and stall.lines and stall.lines[0].where == spot.where:
+        stall.where = spot.where
+        stall.stack = list(spot.callers)
+        stall.location = spot.location
 
 
 def _add_to_lines(stall: Stall, extra_by_stack: dict[NamedStack, float], extra_ns: float) -> None:

@@ -59,6 +59,8 @@ class BetweenSteps(Problem):
         if not gaps:
             return f"in step {steps[0]}" if steps else "between steps"
         usual_gap = median_low(gaps)
+        if usual_gap == 1:
+            return "in some steps"
         about = "" if gaps.count(usual_gap) > len(gaps) / 2 else "about "
         return f"between bursts of {about}{counted(usual_gap, 'step')}"
 

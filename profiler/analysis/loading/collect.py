@@ -240,7 +240,9 @@ def _latest_job(
 def _as_member(run: MonitoredRun, records: list[MonitorRecord]) -> Member:
     launch = _launch_of(records)
     has_stepped = launch.is_helper or any(record.spent and record.step > record.spent.first_step for record in records)
-    return Member(run.name, launch, run.state, run.verdict, run.findings, records, len(records), has_stepped)
+    return Member(
+        run.name, launch, run.state, run.verdict, run.findings, records, len(records), has_stepped, run.stands_still
+    )
 
 
 def _launch_of(records: list[MonitorRecord]) -> Launch:

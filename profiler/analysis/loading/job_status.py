@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from profiler.analysis.findings.hangs import how_it_ended
 from profiler.analysis.findings.wording import sentences
+from profiler.analysis.lines import Lines
 from profiler.analysis.loading.jobs import Member, judge_job, main_finding, says_more
 from profiler.analysis.monitored_run import judge_run
+from profiler.analysis.pace import pace_of_run
 from profiler.analysis.states import ALIVE, WELL, State, state_of_rank, state_of_run
 from profiler.analysis.summary import Finding, MonitoredRun, RequestLatency, WallClock
 from profiler.analysis.wall_clock import account_for, times_of_attempt
@@ -64,6 +66,8 @@ class JobStatus:
     has_unreadable_record: bool = False
     """That rank may be the slow one, so the job cannot be called well."""
     requests: RequestLatency | None = None
+    lines: Lines = field(default_factory=Lines)
+    stands_still: bool = False
     role: str = ""
     runs: list["JobStatus"] = field(default_factory=list)
     """Of a job of several processes, the status of each run. The fields above then cover them all."""
@@ -101,7 +105,17 @@ def read_whole_status(job: ListedJob) -> JobStatus:
         has_stepped = launch.is_helper or any(rank.step for rank in run.ranks)
         runs.append(run)
         members.append(
-            Member(run.job, launch, run.state, run.verdict, run.findings, run.records, len(run.ranks), has_stepped)
+            Member(
+                run.job,
+                launch,
+                run.state,
+                run.verdict,
+                run.findings,
+                run.records,
+                len(run.ranks),
+                has_stepped,
+                run.stands_still,
+            )
         )
     if len(runs) == 1 and not scripts:
         return runs[0]
@@ -110,7 +124,7 @@ def read_whole_status(job: ListedJob) -> JobStatus:
         return runs[0]
 
     status = JobStatus(judged.name, judged.state, judged.verdict)
-    if status.state in WELL:
+    if status.state in WELL and not any(run.stands_still for run in runs):
         status.verdict = sentences(status.verdict, main_finding(members))
     # The runs that need attention come first, then those that are alive, and the script's own before its helpers.
     helpers = {member.name for member in members if member.launch.is_helper}
@@ -128,6 +142,8 @@ def read_whole_status(job: ListedJob) -> JobStatus:
     status.wall_clock = main_run.wall_clock
     status.mfu = main_run.mfu
     status.role = main_run.role
+    status.lines = main_run.lines
+    status.stands_still = any(run.stands_still for run in runs)
     status.requests = max((run.requests for run in runs if run.requests), key=lambda served: served.count, default=None)
     return status
 
@@ -165,6 +181,8 @@ def read_job_status(channel: JobChannel) -> JobStatus:
         run = judge_run(channel.run, records, states)
         status.findings = run.findings
         status.requests = run.requests
+        status.lines = Lines(lines=run.lines, functions=run.functions, samples=run.samples)
+        status.stands_still = run.stands_still
         status.warnings += run.warnings
         if status.state in ("starting", "running") and any(finding.is_ongoing_hang for finding in run.findings):
             status.state = "hung"  # The record was written a moment before the status.
@@ -228,8 +246,8 @@ def still_starting(where: str | None, seconds: float | None) -> str:
 
 def _mfu(records_folder: str, record: MonitorRecord) -> float | None:
     """Return the MFU of the latest capture that the worker has analysed, scaled to the monitor's mean step."""
-    steps = record.timers.get("step")
-    if not (steps and steps.total):
+    pace = pace_of_run([record])
+    if pace is None:
         return None
     save_path = os.path.dirname(os.path.dirname(records_folder))
     for start_step, _ in reversed(record.captures):
@@ -238,7 +256,7 @@ def _mfu(records_folder: str, record: MonitorRecord) -> float | None:
             capture = msgspec.json.decode(read_bytes(path, _MAX_SUMMARY_BYTES), type=_StoredRates).captures[0]
             if capture.mfu:
                 captured_step_us = capture.unrecorded_step_us or capture.step_us
-                return round(capture.mfu * captured_step_us * steps.count / steps.total, 4)
+                return round(capture.mfu * captured_step_us / pace.step_us, 4)
     return None
 
 

@@ -33,6 +33,7 @@ class Member:
     records: list[MonitorRecord]
     process_count: int
     has_stepped: bool
+    stands_still: bool
 
     @property
     def is_working(self) -> bool:
@@ -62,7 +63,11 @@ def judge_job(members: list[Member], scripts: list[ScriptStatus]) -> Job:
         job.verdict = _in_role(stuck[0], stuck[0].verdict)
     else:
         job.state = _state_without_trouble(present, script)
-        job.verdict = _overview(job.state, present)
+        # A process that has never stepped may only be waiting for the one that stands still.
+        standing = sorted(
+            (member for member in present if member.stands_still), key=lambda member: not member.has_stepped
+        )
+        job.verdict = _in_role(standing[0], standing[0].verdict) if standing else _overview(job.state, present)
     return job
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from profiler.config.schema import ProfilerConfig
     from profiler.recording import record
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "ConfigError",
     "Profiler",

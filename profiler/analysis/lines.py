@@ -249,7 +249,7 @@ class _LineFinder:
                 break
             paths = [(path, time_ns) for path, time_ns in paths if depth < len(path) and path[depth] in phases]
             depth += 1
-        if depth == 0 or any(map(is_glue, phases)):
+        if depth == 0 or any(is_glue(phase) or phase.function.startswith("_") for phase in phases):
             return []
         return [FunctionShare(*named_after_function(function), share) for function, share in phases.items()]
 

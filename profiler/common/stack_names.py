@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from profiler.common.library_parts import LibraryParts
+from profiler.common.library_parts import LibraryParts, is_library
 from profiler.common.stacks import (
     COMPREHENSIONS,
     OUR_FOLDER,
@@ -61,6 +61,10 @@ class Spot:
 def name_stack(stack: Stack, files: FileNames) -> Spot:
     """Name one stack, which must not be empty, without knowing the job's other stacks."""
     location = innermost_user_frame(stack)
+    if not is_user_code(location.file) and any(is_library(frame.file) for frame in stack):
+        part = LibraryParts([(stack, 1)], is_user_code).part_of(stack)
+        assert part
+        return Spot(part.name, part.name, location=part.location)
     callers = _user_frames(stack)[:-1]
     return _make_spot(files, location, callers[-_MAX_MONITOR_CALLERS:], location.function in _OUTERMOST_FUNCTIONS)
 

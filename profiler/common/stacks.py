@@ -20,6 +20,7 @@ from profiler.common.units import printable
 
 COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FILES_OF_OUR_WORK = {f"{OUR_FOLDER}capture/session.py", f"{OUR_FOLDER}integrations/stepper.py"}
 # This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
 _INSTALLED_OR_GENERATED = re.compile(
@@ -131,6 +132,15 @@ def path_in_torch(path: str) -> str:
         return path.removeprefix(local_folder)
     match = _TORCH_FOLDER.match(path)
     return path[match.end() :] if match else ""
+
+
+def is_importing(stack: Stack) -> bool:
+    return any(frame.file.startswith("<frozen importlib") for frame in stack)
+
+
+def is_profilers_work(stack: Stack) -> bool:
+    """Return whether the profiler is starting, or is beginning or ending a capture."""
+    return any(frame.file in _FILES_OF_OUR_WORK for frame in stack)
 
 
 def waits_for_requests(path: str) -> bool:

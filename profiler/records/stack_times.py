@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from profiler.common.library_parts import IsUserFile, telling_frames
-from profiler.common.stacks import OUR_FOLDER, Location, Stack, is_user_code
+from profiler.common.stacks import Location, Stack, is_importing, is_profilers_work, is_user_code
 from profiler.common.waits import RUNNING_STATES, ThreadState, waits_for_clients
 from profiler.records.capture_notes import NO_STACK, Frame, Samples, Stacks
 
@@ -20,8 +20,6 @@ _MAX_FRAMES = 20_000
 # A thread that waits for one of these, and for nobody that we know, has nothing to do.
 _IDLE_STATES: tuple[ThreadState, ...] = ("queue", "socket", "thread")
 _LOADER_WORKER = "a DataLoader's worker"
-# In these files Python imports, and the profiler starts and makes its captures.
-_NOT_THE_JOBS_WORK = ("<frozen importlib", f"{OUR_FOLDER}capture/session.py", f"{OUR_FOLDER}integrations/stepper.py")
 
 
 class StackTime(Struct, array_like=True, gc=False):
@@ -147,10 +145,11 @@ class StackTally:
             return state in _IDLE_STATES and (len(stepping_threads) > 1 or waits_for_clients(stack))
 
         def add(index: int, stack: int, state: ThreadState, kernel_share: float, holder: _Holder) -> None:
-            if _is_jobs_work(stack_of(stack)):
+            frames = stack_of(stack)
+            if frames and not is_importing(frames) and not is_profilers_work(frames):
                 time_ns = samples.weight_ns[index]
                 name, holder_stack = holder
-                self.add(stack_of(stack), state, time_ns, int(kernel_share * time_ns), 1, name, stack_of(holder_stack))
+                self.add(frames, state, time_ns, int(kernel_share * time_ns), 1, name, stack_of(holder_stack))
 
         indexes = set(chosen)
         idle_indexes = set() if has_trained else set(filter(is_idle, indexes))
@@ -228,8 +227,3 @@ class StackTally:
             if self._is_user_file(frame.file):
                 return (frame,)
         return stack[-1:]
-
-
-def _is_jobs_work(stack: Stack) -> bool:
-    """Return whether there is a stack, and it is neither in an import nor in the profiler's own work."""
-    return bool(stack) and not any(frame.file.startswith(_NOT_THE_JOBS_WORK) for frame in stack)

@@ -11,6 +11,8 @@ from profiler.common.stacks import (
     Location,
     Stack,
     innermost_user_frame,
+    is_importing,
+    is_profilers_work,
     is_user_code,
     path_in_torch,
     waits_for_requests,
@@ -61,7 +63,7 @@ def activity_of(stack: Stack, has_peers: bool, has_trained: bool) -> StackActivi
     called_files = _files_called_by_user(stack)
     if has_peers and _waits_for_peers(called_files):
         return "peers"
-    if has_trained or any(map(path_in_torch, called_files)):
+    if has_trained or any(map(path_in_torch, called_files)) or is_profilers_work(stack):
         return "own"
     if any(map(waits_for_requests, called_files[:_WAIT_FRAMES])):
         return "idle"
@@ -89,10 +91,6 @@ def activity_at_startup(stack: Stack, name_line: NameLine) -> Activity:
     if any(_PROCESS_WAITS.match(frame.file) for frame in called):
         return Activity("startup", where, "waiting", location)
     return Activity("startup", where, None, location)
-
-
-def is_importing(stack: Stack) -> bool:
-    return any(frame.file.startswith("<frozen importlib") for frame in stack)
 
 
 def is_compiling(stack: Stack) -> bool:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from profiler.common.stacks import is_importing
 from profiler.records.journal import TIMER, Entries
 from profiler.records.journal_notes import StackSample
-from profiler.watcher.activities import is_compiling, is_importing, is_saving, position_in_model
+from profiler.watcher.activities import is_compiling, is_saving, position_in_model
 from profiler.watcher.job_process import Process
 from profiler.watcher.steps import Span
 

@@ -18,9 +18,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from profiler.analysis.combine import weigh_by_run
 from profiler.analysis.loading.captures import GROWING_SECONDS, PUBLISHING_SECONDS, captures_in, while_arriving
 from profiler.analysis.loading.collect import monitored_runs, summarise_traces
 from profiler.analysis.loading.flight_dumps import runs_of_dumps
+from profiler.analysis.pace import RunPace, pace_of_run
 from profiler.analysis.rank_summary import RankSummary
 from profiler.analysis.states import ALIVE
 from profiler.analysis.summary import CaptureSummary, MonitoredRun
@@ -29,11 +31,12 @@ from profiler.analysis.viewing.timeline import Timeline, build_timeline
 from profiler.common.errors import ProfilerError
 from profiler.common.units import counted, printable
 from profiler.common.urls import is_url
+from profiler.records.monitor_record import read_monitor_record
 from profiler.report.page_data import JsonObject
 from profiler.storage import file_systems
 from profiler.storage.discovery import DiscoveredFiles, TraceFolder, discover
 from profiler.storage.file_kinds import first_bytes, split_nsight_part
-from profiler.storage.layout import worker_in_name
+from profiler.storage.layout import first_record_beside, worker_in_name
 from profiler.trace.formats import read_trace
 
 _RESCAN_SECONDS = 1.0
@@ -131,6 +134,7 @@ class Library:
         # Each of these takes a version, so that it works anew once its files have changed.
         self._cached_analysis = functools.lru_cache(_CACHED_FOLDERS)(self._analyse)
         self._cached_captures = functools.lru_cache(_CACHED_FOLDERS)(self._open_captures)
+        self._cached_pace = functools.lru_cache(_CACHED_FOLDERS)(_read_pace)
         self._cached_timeline = functools.lru_cache(_CACHED_TIMELINES)(_read_timeline)
         self._cached_trace_rank = functools.lru_cache(_CACHED_TRACE_RANKS)(_read_trace_rank)
 
@@ -148,7 +152,8 @@ class Library:
         self._scan()
         group = self._groups[folder_name]
         with self._lock:
-            return self._cached_captures(folder_name, self._version(group.files), self._quiet_seconds(group))
+            version = self._version(group.files)
+            return self._cached_captures(folder_name, version, self._quiet_seconds(group), self._pace(group))
 
     def timeline(self, rank: RankSummary) -> Timeline | None:
         """Return a rank's timeline, or None if its trace has been deleted."""
@@ -179,8 +184,14 @@ class Library:
             "label": group.label,
             "cycles": group.cycles,
             "is_small": sum(self._stamp(file).size for file in group.files) < _SMALL_FOLDER_BYTES,
-            "version": f"{self._version(group.files)}-{self._quiet_seconds(group)}",
+            "version": f"{self._version(group.files)}-{self._quiet_seconds(group)}-{hash(self._pace(group)):x}",
         }
+
+    def _pace(self, group: FolderGroup) -> RunPace | None:
+        """Return the pace of the monitored run in which the folder's capture was taken, if there is one."""
+        traces = group.folders[0].traces
+        path = first_record_beside(traces[0]) if traces else ""
+        return self._cached_pace(path, self._version([path])) if path in self._stamps else None
 
     def _monitor_version(self) -> str | None:
         paths = self._files.monitor_records + self._files.flight_dumps
@@ -189,9 +200,13 @@ class Library:
         period = int(time.time() // _STATE_SECONDS) if self._has_live_run else 0
         return f"{self._version(paths)}-{period}"
 
-    def _open_captures(self, folder_name: str, version: str, quiet_seconds: int) -> list[OpenCapture]:
+    def _open_captures(
+        self, folder_name: str, version: str, quiet_seconds: int, pace: RunPace | None
+    ) -> list[OpenCapture]:
         capture_by_id: dict[str, OpenCapture] = {}
-        for capture in self._cached_analysis(folder_name, version):
+        for analysed in self._cached_analysis(folder_name, version):
+            capture = replace(analysed)
+            weigh_by_run(capture, pace)
             capture_id = self._assign_id(capture, folder_name, taken=capture_by_id)
             shown = while_arriving(capture, quiet_seconds)
             capture_by_id[capture_id] = OpenCapture(capture_id, shown, is_arriving=shown is not capture)
@@ -262,6 +277,17 @@ class Library:
         changed_at = max((self._stamp(path).changed_at for path in group.files), default=0)
         seconds = abs(time.time() - changed_at)
         return max(limit for limit in (0, GROWING_SECONDS, PUBLISHING_SECONDS) if limit <= seconds)
+
+
+def _read_pace(record_path: str, _version: str) -> RunPace | None:
+    """Return a run's pace. While it runs, that is rounded, so that the page is not drawn anew at each record."""
+    with contextlib.suppress(OSError, ProfilerError):
+        record = read_monitor_record(record_path)
+        pace = pace_of_run([record])
+        if pace is None or record.ended:
+            return pace
+        return pace._replace(step_us=float(f"{pace.step_us:.2g}"), usual_us=float(f"{pace.usual_us:.2g}"))
+    return None
 
 
 def _read_timeline(trace: str, _version: str) -> Timeline:

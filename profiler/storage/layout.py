@@ -136,6 +136,14 @@ def monitor_folder(root: Path, run: str, rank: int) -> Path:
     return root / MONITOR_FOLDER / run / RANK_NAME.format(rank=rank)
 
 
+def first_record_beside(trace: str) -> str:
+    """Return where rank 0's monitor record lies, if the trace is in its capture's folder of a monitored run."""
+    save_path, capture_name = os.path.split(os.path.dirname(trace))
+    run, _, _ = capture_name.rpartition("_step")
+    folder = monitor_folder(Path(), run, 0)
+    return f"{save_path}/{folder}/{folder.name}{MONITOR_SUFFIX}"
+
+
 # Runs.
 
 

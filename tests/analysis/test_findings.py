@@ -67,7 +67,8 @@ def test_faults_across_ranks_are_found_in_a_live_job(tmp_path):
     run_live("faults_across_ranks", tmp_path)
     for folder, rank, cause in LATE_RANKS:
         straggler = findings(folder)["straggler"]
-        assert (straggler.ranks, straggler.cause) == ([rank], cause)
+        # The samples of a live job tell a sleep from Python, which those of the recording do not.
+        assert (straggler.ranks, straggler.cause) == ([rank], "waiting" if folder == "sleep" else cause)
     assert "communication" in findings("communication")
 
 

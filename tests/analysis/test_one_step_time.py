@@ -13,6 +13,7 @@ from profiler import analyse
 from profiler.analysis.viewing.exploration import explore
 from profiler.common.units import duration
 from profiler.records.monitor_record import Cycle, Histogram, MonitorRecord, Slowdown, Stall, Stretch
+from profiler.report.library import Library
 
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 STEPS = 1000
@@ -28,7 +29,8 @@ def answer(waits_us, compute_us, usual_us, between_us=0, **facts):
         events.append(event(LOADER, began, wait_us, "user_annotation"))
         events.append(event("aten::mm", began + wait_us, compute_us))
         began += wait_us + compute_us
-    write(folder / "t.pt.trace.json", events, stepProfiler={"run": "run"})
+    (folder / "run_step00000000").mkdir()
+    write(folder / "run_step00000000/t.pt.trace.json", events, stepProfiler={"run": "run"})
 
     record = MonitorRecord(run="run", rank=0, host="host", interlude_us=STEPS * between_us, **facts)
     record.timers["step"] = Histogram(STEPS, STEPS * usual_us, usual_us)
@@ -65,6 +67,20 @@ def test_a_capture_that_holds_a_rollout_gives_it_the_runs_share():
     capture, _ = answer([1, 1, 500_000, 1, 1], 10_000, usual_us=10_000, between_us=5000, cycle=cycle)
     assert capture.reported_step_us == 15_000
     assert capture.findings[0].share == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_the_page_has_the_same_step_time():
+    capture, _ = answer([20_000] * 5, 20_000, usual_us=12_345, ended="the script ended", ending="finished")
+    library = Library(str(Path(capture.ranks[0].trace).parents[1]))
+    (folder,) = library.listing()["folders"]
+    (shown,) = library.captures(folder["name"])
+    assert shown.summary.verdict == capture.verdict
+
+
+@pytest.mark.parametrize(("cycle", "step_us"), [(Cycle(count=10, total_us=STEPS * 5000), 15_000), (None, 10_001)])
+def test_a_capture_by_itself_is_weighed_only_if_its_run_has_a_cycle(cycle, step_us):
+    capture, _ = answer([1] * 5, 10_000, usual_us=10_000, between_us=5000, cycle=cycle)
+    assert analyse(Path(capture.ranks[0].trace).parent).captures[0].reported_step_us == step_us
 
 
 def test_after_a_lasting_slowdown_the_step_is_the_slower_one():

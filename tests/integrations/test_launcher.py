@@ -41,7 +41,7 @@ def test_without_a_config_the_answer_for_settled_steps_ends_the_job(steps, slow_
     result = cli("run", job_file("launcher/warms_up"), steps, slow_steps)
     answer = result.stderr.partition("A step takes")[2]
     assert result.stdout == "done\n" and "in log" in answer and "Fix: " in answer
-    assert "warm_up" not in answer and "rank" not in answer.lower()
+    assert "warm_up" not in answer.partition("The costliest lines")[0] and "rank" not in answer.lower()
     summary = analyse("profiling")
     assert summary.runs and summary.captures[-1].unrecorded_step_us
 

@@ -30,6 +30,7 @@ from profiler.records.script import read_scripts
 from profiler.storage import file_systems
 from profiler.storage.discovery import TraceFolder, discover, orphaned_summaries, summary_beside
 from profiler.storage.file_systems import split_member
+from profiler.storage.layout import first_record_beside
 
 _MIN_PARALLEL_BYTES = 4_000_000
 """Below this many bytes on disk, starting processes takes longer than the work."""
@@ -61,6 +62,7 @@ def collect_summary(
     captures = list(captures_in(files.folders, results))
     warnings = [printable(refusal) for refusal in files.refused]
     runs, job = monitored_runs(files.monitor_records, warnings, captures)
+    _weigh_lone_captures_of_cycles(captures, {run.name for run in runs})
     runs += runs_of_dumps(files.flight_dumps, place, warnings)
     if not runs and not any(capture.ranks for capture in captures):
         errors = [trace.error for capture in captures for trace in capture.unreadable] + warnings
@@ -72,6 +74,21 @@ def collect_summary(
         del captures[0].warnings[0]
         captures[0].missing_ranks = []
     return summary_of(captures, runs, job, warnings)
+
+
+def _weigh_lone_captures_of_cycles(captures: list[CaptureSummary], known_runs: set[str]) -> None:
+    """Weigh a capture that was asked for without its run, if the run's steps form a cycle of which it has only a part.
+
+    Any other such capture keeps its own step time, so that two of one run can be compared.
+    """
+    for capture in captures:
+        first = capture.ranks[0] if capture.ranks else None
+        if first is None or first.run is None or first.run in known_runs:
+            continue
+        with contextlib.suppress(OSError, ProfilerError):
+            record = read_monitor_record(first_record_beside(first.trace))
+            if record.cycle and record.cycle.count:
+                weigh_by_run(capture, pace_of_run([record]))
 
 
 def summary_of(

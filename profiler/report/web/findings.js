@@ -7,6 +7,7 @@ const EVIDENCE_TABS = {
   communication: "Ranks",
   padding: "Operators",
   python: "Code",
+  waiting: "Code",
   memory_growth: "Memory",
   out_of_memory: "Memory",
 };

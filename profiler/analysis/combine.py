@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from profiler.analysis import thresholds
 from profiler.analysis.causes import COLUMNS, on_path
 from profiler.analysis.findings.engine import Answer, find_answer
 from profiler.analysis.findings.problem import Evidence
@@ -23,9 +24,6 @@ from profiler.analysis.summary import CaptureSummary, PathPart, Unreadable
 from profiler.analysis.verdict import StepKind, Verdict
 from profiler.common.ranks import parse_ranks
 from profiler.common.units import counted, ranks_label
-
-_MIN_STARVED_SHARE = 0.15
-"""From this much time without a core, the host is too busy for shares and gains to be exact."""
 
 
 def combine_ranks(name: str, ranks: list[RankSummary], unreadable: Iterable[Unreadable] = ()) -> CaptureSummary:
@@ -202,7 +200,7 @@ def _warnings_on_model(ranks: list[RankSummary], model: StepModel, matching: Mat
             "The steps around the capture took too different a time to have done the same work, so what recording "
             "added is not known. Capture later steps, once they have settled."
         )
-    if model.starved_share >= _MIN_STARVED_SHARE:
+    if model.starved_share >= thresholds.MIN_STARVED_SHARE:
         warnings.append(
             f"The job was ready to run but had no core for {model.starved_share:.0%} of the capture. That time is "
             "counted as whatever it was doing, so the shares and the gains are rough."

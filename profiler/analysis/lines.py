@@ -24,6 +24,8 @@ _MIN_PART_SHARE = 0.02
 _MIN_FUNCTION_SHARE = 0.03
 _ALL = 0.995
 """A function with this share has the loop, and tells nothing apart."""
+_NEARLY_ALL = 0.9
+_PASSED_ON = 0.99
 _MIN_PHASE_SHARE = 0.1
 _MIN_SHARE_OF_ALL_PHASES = 0.8
 """A library's loop has phases if it calls functions that each have the smaller share, and together have this one."""
@@ -210,7 +212,14 @@ class _LineFinder:
                 ns_by_caller[function][caller] += time.time_ns
         shares = {function: self._share(time_ns) for function, time_ns in ns_by_function.most_common()}
         listed = [function for function, share in shares.items() if _MIN_FUNCTION_SHARE <= share < _ALL]
-        listed = listed[:_MAX_FUNCTIONS]
+        # A chain of functions that each pass nearly all of the time on, as a framework's do, is told by its last.
+        passing_on = {
+            caller
+            for function in listed
+            for caller, time_ns in ns_by_caller[function].items()
+            if shares[caller] >= _NEARLY_ALL and time_ns >= _PASSED_ON * ns_by_function[caller]
+        }
+        listed = [function for function in listed if function not in passing_on][:_MAX_FUNCTIONS]
 
         called_by: dict[Location, Location | None] = dict.fromkeys(listed)
         for index, function in enumerate(listed):

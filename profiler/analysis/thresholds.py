@@ -49,3 +49,5 @@ NEARLY_FULL = 0.9
 """Memory counts as full from this share of its limit on."""
 UNUSED_RESERVE = 0.2
 """A caching allocator that is not fragmented leaves less than this share of what it has reserved unused."""
+MIN_STARVED_SHARE = 0.15
+"""From this much time without a core, the host is too busy for shares and gains to be exact."""

@@ -25,6 +25,7 @@ _ROLE_OF_FRAME = {
 _POOL_FRAME = re.compile(r".*/(multiprocessing/pool\.py:worker|(process|process_executor)\.py:_process_worker)$")
 _SPAWNED_FRAME = re.compile(r".*/torch/multiprocessing/spawn\.py:_wrap$")
 _CHILD_FRAME = re.compile(r".*/multiprocessing/process\.py:_bootstrap$")
+_OUR_LAUNCHER = "/profiler/integrations/launcher.py"
 _RUNPY = re.compile(r"<frozen runpy>|.*/runpy\.py$")
 
 
@@ -64,7 +65,9 @@ def role_of(process: SampledProcess, threads: list[Threads]) -> str:
         if outermost:
             samples_by_function[outermost.function] += round(time.samples)
     if samples_by_function:
-        return samples_by_function.most_common(1)[0][0]
+        function, _ = samples_by_function.most_common(1)[0]
+        # That is the method of any subclass of Process, whose name cannot be seen from outside.
+        return "Process.run" if function == "run" else function
     if _has_frame(usual_stack, _POOL_FRAME):
         return _POOL_WORKER
     # The first two frames are those of multiprocessing, which call the child's function.
@@ -98,6 +101,10 @@ def find_ranks(threads_by_pid: dict[int, list[Threads]], roles: dict[int, str]) 
 
 def _program_name(command: list[str], stack: Stack) -> str:
     """Return the name of a script or a module. The rest of a command line may hold secrets, and is never shown."""
+    # Under `profiler run`, the script's frames come after ours.
+    script = next((frame for frame in stack if is_user_code(frame.file)), None)
+    if script and any(frame.file.endswith(_OUR_LAUNCHER) for frame in stack):
+        return os.path.basename(script.file)
     is_module = _RUNPY.match(stack[0].file) is not None
     if is_module and "-m" in command[:-1]:
         return command[command.index("-m") + 1]

@@ -25,6 +25,9 @@ _MIN_TICKS = 3
 _MIN_KERNEL_SHARE_OF_PYTHON = 0.5
 # Two counts of the same thing differ by less than this many standard errors, 19 times in 20.
 _STANDARD_ERRORS = 2
+# A job that is being profiled has threads of ours, which run in this file just below those of `threading`.
+_OUR_GUARD = "/profiler/capture/guard.py"
+_FRAMES_OF_THREAD_START = 4
 # The threads of a pool differ only in their numbers.
 _NUMBER_IN_NAME = re.compile(r"[-_ ]?\d+")
 _FUNCTION_IN_NAME = re.compile(r"Thread-\d+ \((.+)\)")
@@ -118,6 +121,8 @@ def threads_of(process: SampledProcess) -> list[Threads]:
     ids_by_name = defaultdict(set)
     for entry in _with_whole_stacks(recorded):
         name = _shared_name(process.thread_names.get(entry.thread) or entry.thread_name or "")
+        if any(frame.file.endswith(_OUR_GUARD) for frame in entry.stack[:_FRAMES_OF_THREAD_START]):
+            continue
         ids_by_name[name].add(entry.thread)
         stack = without_parents_frames(entry.stack)
         for state, share, kernel_share in states.split(entry.stack):

@@ -194,7 +194,9 @@ def _print_outcomes(outcomes: dict[int, Outcome]) -> None:
     for path in paths:
         console.say(screen, path)
     for rank, outcome in outcomes.items():
-        if outcome.state != "published":
+        if outcome.state == "exported" and not outcome.error:
+            console.say(screen, f"Rank {rank} has captured, but had not published its trace at --timeout.", "yellow")
+        elif outcome.state != "published":
             verdict = "has a partial trace" if outcome.state == "partial" else "missed the capture"
             reason = outcome.error or f"it was still {outcome.state} at --timeout"
             console.say(screen, f"Rank {rank} {verdict}: {reason}.", "yellow")

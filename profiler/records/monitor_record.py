@@ -268,6 +268,8 @@ class Standstill(Struct, kw_only=True):
     is_busy: bool = False
     """Its thread runs. That may be a long computation or an endless one."""
     may_wait_for_peers: bool = False
+    waits_for_job: bool = False
+    """It waits on a queue, a lock or the like, and so for another thread or process that may stand still too."""
 
 
 class RecentStep(Struct, array_like=True, gc=False):

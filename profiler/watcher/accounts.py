@@ -174,12 +174,16 @@ class Accounts:
         record.cycle = self._wall_clock.cycle(self.sample_log.name_line)
         self.slow_steps.review_slowdown(list(self.log.kept))
         record.recent = self.log.recent(_RECENT_STEPS, self.sample_log.where_by_step())
-        record.stack_times = self._lines.stored()
+        record.stack_times = self._lines.stored(steps=record.step - self._job.first_step)
         record.core_use = self._process.core_use(record.world_size) or record.core_use
         record.has_data_loader = record.has_data_loader or self.parser.has_data_loader
 
     def _activity_of(self, stack: Stack) -> StackActivity:
-        return activity_of(stack, self._job.world_size > 1, self.parser.has_trained)
+        activity = activity_of(stack, self._job.world_size > 1, self.parser.has_trained)
+        # Until a request has come that way, a wait for another of the job's processes is no sign of a server.
+        if activity == "idle" and self._first_step_end_ns is None and "/multiprocessing/" in stack[-1].file:
+            return "own"
+        return activity
 
     def _is_counted(
         self, steps: NDArray[np.int64], ends: NDArray[np.int64], durations: NDArray[np.int64]

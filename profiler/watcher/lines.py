@@ -8,7 +8,8 @@ from profiler.records.stack_times import StackTally, StackTimes
 # This bounds the record's size. Between two records, the watcher keeps a few times as many.
 _MAX_STACKS = 150
 _MAX_STACKS_IN_MEMORY = 4 * _MAX_STACKS
-# Until the loop has this many samples, they are too few to show which of the earlier work it repeats.
+# Until the loop has this many steps and samples, they are too few to show which of the earlier work it repeats.
+_MIN_STEPS_OF_LOOP = 3
 _MIN_SAMPLES_OF_LOOP = 20
 
 
@@ -47,9 +48,10 @@ class RunLines:
             if len(tally) > _MAX_STACKS_IN_MEMORY:
                 tally.shrink(_MAX_STACKS)
 
-    def stored(self) -> StackTimes:
+    def stored(self, steps: int) -> StackTimes:
+        has_loop = steps >= _MIN_STEPS_OF_LOOP and self._loop_samples >= _MIN_SAMPLES_OF_LOOP
         tally = StackTally()
         tally.add_tally(self._loop)
-        tally.add_tally(self._before_loop, only_at_known_lines=self._loop_samples >= _MIN_SAMPLES_OF_LOOP)
+        tally.add_tally(self._before_loop, only_at_known_lines=has_loop)
         tally.shrink(_MAX_STACKS)
         return tally.stored(self.namesakes)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from statistics import median
 
 from profiler.common.stacks import Location, innermost_user_frame, pack
+from profiler.common.waits import wait_in_frames
 from profiler.records.journal import STEP, THREAD
 from profiler.records.journal_notes import JobDescription, StackSample
 from profiler.records.monitor_record import Standstill
@@ -121,6 +122,7 @@ class StandstillWatch:
             standstill.where = named.spot.where
             standstill.location = named.spot.location
             standstill.may_wait_for_peers |= named.activity == "peers"
+            standstill.waits_for_job = wait_in_frames(sample.stack) in ("queue", "lock", "thread", "process")
         return standstill
 
     def _tell(self, standstill: Standstill | None) -> None:

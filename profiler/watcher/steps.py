@@ -7,7 +7,7 @@ epoch's first batch, for the wall clock. All times are nanoseconds on the monoto
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -69,6 +69,7 @@ class Step:
     passes: Passes | None = None
     """The longest run in the step."""
     backward_passes: int = 0
+    first_backward_ns: int = 0
 
     def add_span(self, kind: SpanKind, start_ns: int, end_ns: int) -> None:
         """Add a span. Beyond a limit it is joined to the last one, so that their total length stays right."""
@@ -218,7 +219,7 @@ class StepParser:
         """Return the open step as it would be if it ended now."""
         step = self._open_step
         passes = longer(step.passes, self._run.passes())
-        return Step(step.number, step.began_ns, max(now, step.began_ns), step.spans, passes, step.backward_passes)
+        return replace(step, end_ns=max(now, step.began_ns), passes=passes)
 
     def _parse_entries(self, entries: Iterable[_Entry], table_values: list[int]) -> list[Step]:
         """Return the steps that finish in these entries, and append their rows to `table_values`."""
@@ -324,6 +325,7 @@ class StepParser:
     def _begin_backward(self, time_ns: int) -> None:
         step = self._open_step
         step.backward_passes += 1
+        step.first_backward_ns = step.first_backward_ns or time_ns
         if not self._run.events:
             return
         training = self.training

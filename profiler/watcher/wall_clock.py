@@ -370,6 +370,9 @@ class WallClock:
                 weights[part] += sample.weight_ns
             elif _is_in_any(sample, first_passes) and stack.at_startup.detail is None:
                 weights[dataclasses.replace(stack.at_startup, activity="other")] += sample.weight_ns
+            elif is_first and step.backward_passes > 1 and sample.time_ns > step.first_backward_ns:
+                # Start-up is over once the job trains, though an optimizer such as L-BFGS makes one step of all that.
+                weights[_TRAINING] += sample.weight_ns
             elif is_first:
                 weights[stack.at_startup] += sample.weight_ns
 

@@ -178,10 +178,18 @@ def test_a_runs_lines_leave_set_up_out_and_keep_the_first_rollout():
     sample(job, *[([MAIN, PREPARE], "python")] * 50, *[([MAIN, SIMULATE], "python")] * 30)
     job.step()
     sample(job, *[([MAIN, SIMULATE], "python")] * 30, *[([MAIN, TRAIN], "operators")] * 20, (importing, "python"))
-    job.step()
+    job.train(2)
     run = job.end()
     assert [(line.location, line.share) for line in run.lines] == [(SIMULATE, 0.75), (TRAIN, 0.25)]
     assert run.samples == 80
+
+
+def test_one_long_step_keeps_its_lines():
+    job = FakeJob()
+    sample(job, *[([MAIN, TRAIN], "operators")] * 75)
+    job.step()
+    sample(job, *[([MAIN, PREPARE], "python")] * 25)
+    assert [(line.location, line.share) for line in job.end().lines] == [(TRAIN, 0.75), (PREPARE, 0.25)]
 
 
 def test_a_job_without_steps_has_lines_in_every_answer():

@@ -124,3 +124,13 @@ def test_no_gain_exceeds_the_one_step_time(
     for finding in (*run.findings, *capture.findings):
         assert finding.gain_low_us <= finding.gain_us <= finding.gain_high_us <= step_us
         assert 0 <= finding.share <= 1
+
+
+@pytest.mark.parametrize(("starved_share", "is_found"), [(0.05, True), (0.3, True), (0.8, False)])
+def test_gaps_that_want_of_a_core_can_explain_are_not_called_python(starved_share, is_found):
+    events = []
+    for number in range(5):
+        began = 1000 + number * 100_000
+        events += [step(number, began, 100_000), event("aten::mm", began, 50_000)]
+    (capture,) = analyse(write("t.json", events, stepProfiler={"starved_share": starved_share})).captures
+    assert any(finding.id == "python" for finding in capture.findings) == is_found

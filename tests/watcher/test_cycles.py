@@ -179,3 +179,22 @@ def test_the_job_notes_how_its_model_is_called_whenever_that_changes():
         undo()
     inputs = [(flags, elements) for kind, flags, elements in entries if kind == journal.MODEL_INPUT]
     assert inputs == [(journal.WITH_GRADIENTS, 32), (journal.IN_EVAL_MODE, 4)]
+
+
+def test_a_first_step_with_many_backward_passes_is_no_start_up():
+    job = Learner()
+    for _ in range(100):
+        job.learn(0.1)
+    job.step()
+    run = job.end()
+    assert run.wall_clock.seconds_in("training") == pytest.approx(10, abs=0.3)
+    assert run.findings == []
+
+
+def test_the_calls_of_a_recurrent_cell_are_no_evaluation():
+    job = Learner()
+    for _ in range(3):
+        job.update(20)
+        job.run_model(BATCH, journal.WITH_GRADIENTS)
+    job.update(20)
+    assert "evaluation" not in activities(job.end())

@@ -266,3 +266,15 @@ def test_start_up_is_a_finding_only_on_evidence(called, steps, fixes):
     run = job.end()
     assert [finding.fix for finding in run.findings] == fixes
     assert (run.wall_clock.seconds_in("startup") >= 20) == bool(steps)
+
+
+def test_the_helper_that_stands_still_comes_first_and_not_the_one_that_waits_for_it(script):
+    set_script()
+    waiter = helper("a", "act", trains=True)
+    waiter.stack_below = [Location(f"{PYTHON}/multiprocessing/synchronize.py", 95, "__enter__")]
+    sleeper = helper("b", "act", trains=True)
+    for job, line in ((waiter, 51), (sleeper, 52)):
+        job.spend(9, Location("/project/utils.py", line, "record"))
+        job.report_status()
+    assert status().stands_still
+    assert "stood still" in status().verdict and "utils.py:52" in status().verdict

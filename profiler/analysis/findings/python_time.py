@@ -19,6 +19,8 @@ from profiler.records.capture_notes import Crowding
 
 _MAX_THREADS_PER_CORE = 1.25
 """Of the threads that are ready to run. Short-lived helpers put a healthy process a little above 1."""
+_MIN_STEADY_SHARE = 0.25
+"""A place is in every step if each has this share of its mean time."""
 _CAUSES_ON_CPU = (*SMALL_OPS, "python", "host_compute", "gc_pause")
 """What needs a core even in a job on a GPU."""
 
@@ -73,7 +75,7 @@ class Python(Cost):
     def applies_to(cls, model: StepModel) -> bool:
         """A summary from before 0.8 counts an idle server's wait for requests as Python, and nothing there is slow."""
         is_idle = all(rank.trace and rank.trace.waits_for_requests for rank in model.ranks)
-        return not is_idle or bool(model.mean(IDLE).any())
+        return (not is_idle or bool(model.mean(IDLE).any())) and not _may_be_want_of_a_core(model)
 
     def plan_fix(self, model: StepModel, part: Floats) -> Change | None:
         if self.place:
@@ -150,6 +152,19 @@ def find_crowded_cores(model: StepModel) -> Iterator[Candidate]:
     )
     causes = _CAUSES_ON_CPU if model.on_device else (*_CAUSES_ON_CPU, *COMPUTE, "copies")
     yield Candidate(problem, shrink(model, causes, FEWER_THREADS.kept, starved_shares))
+
+
+def _may_be_want_of_a_core(model: StepModel) -> bool:
+    """Return whether the gaps between operators may only be the moments in which the job had no core.
+
+    Those fall anywhere, while the job's own Python is at the same place in every step.
+    """
+    if model.starved_share < thresholds.MIN_STARVED_SHARE:
+        return False
+    if model.share(model.mean("python").max()) > model.starved_share:
+        return False
+    places = [place for rank in model.ranks for place in rank.places_of("python")]
+    return not any(place.least_us >= _MIN_STEADY_SHARE * place.time_us > 0 for place in places)
 
 
 def _has_too_many_threads(rank: RankFacts) -> bool:

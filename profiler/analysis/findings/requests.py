@@ -72,7 +72,8 @@ _COVERS: dict[RequestScope, str] = {
 
 MOVE_OUT_OF_REQUEST = define_fix(
     "move_out_of_request",
-    "Do that work ahead of time or in the background, and let requests use the last result meanwhile.",
+    "If that work does not depend on the request, as a cache's refill does not, do it ahead of time or in the "
+    "background. If it does, limit or split the inputs that make it long.",
 )
 SHORTEN_LOCK = define_fix(
     "shorten_lock",

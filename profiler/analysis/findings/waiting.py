@@ -215,11 +215,14 @@ def _waits_of(record: MonitorRecord, on_device: bool) -> dict[str, Line]:
     timed = record.timers.get("data") if record.has_data_loader is False else None
     timed_share = timed.total / steps.total if timed else 0.0
     min_share = max(thresholds.MIN_COMMON_SHARE, _MIN_WAIT_OVER_TIMED * timed_share)
-    hangs = {hang.location for hang in record.hangs}
+    # One long stop is no wait in each step.
+    stops = {hang.location for hang in record.hangs}
+    if record.standstill:
+        stops.add(record.standstill.location)
     return {
         line.where: line
         for line in lines
-        if line.waiting >= min_share and line.location not in hangs and _is_own_finding(line, has_trained, on_device)
+        if line.waiting >= min_share and line.location not in stops and _is_own_finding(line, has_trained, on_device)
     }
 
 

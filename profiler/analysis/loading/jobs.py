@@ -63,10 +63,7 @@ def judge_job(members: list[Member], scripts: list[ScriptStatus]) -> Job:
         job.verdict = _in_role(stuck[0], stuck[0].verdict)
     else:
         job.state = _state_without_trouble(present, script)
-        # A process that has never stepped may only be waiting for the one that stands still.
-        standing = sorted(
-            (member for member in present if member.stands_still), key=lambda member: not member.has_stepped
-        )
+        standing = sorted((member for member in present if member.stands_still), key=_may_only_wait)
         job.verdict = _in_role(standing[0], standing[0].verdict) if standing else _overview(job.state, present)
     return job
 
@@ -83,6 +80,12 @@ def main_finding(members: list[Member]) -> str:
         return ""
     member, finding = max(pairs, key=lambda pair: pair[1].share)
     return _in_role(member, finding.message)
+
+
+def _may_only_wait(member: Member) -> tuple[bool, bool]:
+    """Return the signs that a run stands still only because another does."""
+    waits_for_job = any(record.standstill and record.standstill.waits_for_job for record in member.records)
+    return waits_for_job, not member.has_stepped
 
 
 def _latest_attempts(members: list[Member]) -> list[Member]:

@@ -76,7 +76,8 @@ class _Subscriber:
     def __init__(self, callback: Callable[[Event], object]) -> None:
         self._callback = callback
         self.queue: queue.Queue[Event | None] = queue.Queue(_MAX_QUEUED_EVENTS)
-        self.thread = start_thread("events", self._run)
+        # A process that the callback starts would inherit blocked signals.
+        self.thread = start_thread("events", self._run, blocks_signals=False)
 
     def _run(self) -> None:
         has_failed = False

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from profiler.capture.membership import is_no_rank
-from profiler.capture.private.distributed import agree_through_store
+from profiler.capture.private.distributed import agree_through_store, has_process_group
 from profiler.capture.private.threads import call_with_timeout
 from profiler.common.logs import log
 from profiler.common.ranks import format_ranks
@@ -65,9 +65,9 @@ class Position:
 
 def find_position() -> Position:
     """Return this process's position in the default process group, or else the one that its launcher has given it."""
-    if is_no_rank(_has_process_group()):
+    if is_no_rank(has_process_group()):
         return Position(rank=0, world_size=1)
-    if _has_process_group():
+    if has_process_group():
         return Position(dist.get_rank(), dist.get_world_size())
 
     candidates = []
@@ -141,10 +141,6 @@ def describe_launch() -> Launch:
     )
 
 
-def _has_process_group() -> bool:
-    return bool(dist.is_available() and dist.is_initialized())
-
-
 def _position_in_variables(rank_variable: str, size_variable: str) -> Position | None:
     """Return the position that one launcher's variables give, or None if they hold no rank."""
     rank = os.environ.get(rank_variable, "").strip()
@@ -179,7 +175,7 @@ def _run_name_from_store(key: str, rank: int) -> str | None:
 
     The store answers without waiting for other ranks.
     """
-    if not _has_process_group():
+    if not has_process_group():
         return None
     with contextlib.suppress(Exception):
         return call_with_timeout(_STORE_TIMEOUT_SECONDS, lambda: agree_through_store(key, rank, new_run_name()))

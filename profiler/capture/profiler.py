@@ -31,6 +31,7 @@ from profiler.capture.guard import Guard
 from profiler.capture.ledger import Capture, Ledger
 from profiler.capture.position import Position, find_position, warn_of_absent_ranks
 from profiler.capture.private.exit_and_fork import HandledError, is_failure
+from profiler.capture.private.green_threads import GREEN_THREADS_MESSAGE, has_green_threads
 from profiler.capture.private.signals import absorb_signal
 from profiler.capture.private.threads import NEEDS_GIL_MESSAGE, has_gil
 from profiler.capture.private.torch_state import call_directly, call_outside_graph, dynamo_callback, is_compiling
@@ -242,10 +243,10 @@ class Profiler:
         clock = StepClock(step)
         warn_of_absent_ranks(config, position)
         self._handled_error = HandledError(exc_info()[1])
-        if config.enable and not has_gil():
+        if config.enable and (refusal := _why_python_is_unsafe()):
             if config.strict:
-                raise ProfilerError(NEEDS_GIL_MESSAGE)
-            log.warning("%s The job goes on without profiling.", NEEDS_GIL_MESSAGE)
+                raise ProfilerError(refusal)
+            log.warning("%s The job goes on without profiling.", refusal)
             return
 
         profiles_this_rank = self._is_monitored or (config.enable and is_selected(config.ranks, position.rank))
@@ -340,6 +341,12 @@ class Profiler:
 
     def _add_timing(self, timer: str, nanoseconds: int) -> None:
         self._clock.add_timing(timer, nanoseconds)
+
+
+def _why_python_is_unsafe() -> str | None:
+    if not has_gil():
+        return NEEDS_GIL_MESSAGE
+    return GREEN_THREADS_MESSAGE if has_green_threads() else None
 
 
 def _is_left_at_default(options: StaticParam) -> bool:

@@ -18,6 +18,7 @@ from time import monotonic_ns
 from profiler.capture.position import Position, find_position
 from profiler.capture.private.distributed import RendezvousFunction, rendezvous_functions
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
+from profiler.capture.private.green_threads import has_green_threads
 from profiler.capture.private.threads import current_frame, stack_of, start_thread
 from profiler.capture.probes.probe import Call, Probe
 from profiler.capture.sampler import StackReader, sample_stacks
@@ -85,7 +86,7 @@ def watch_rendezvous(load_config: Callable[[], ProfilerConfig]) -> None:
         if world_size <= 1 or not 0 <= rank < world_size:
             return
         config = load_config()
-        if not config.enable:
+        if not config.enable or has_green_threads():
             return
         activity = activity_at_startup(stack_of(current_frame()), name_line)
         is_over = Event()

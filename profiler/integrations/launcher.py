@@ -27,6 +27,7 @@ from profiler.capture.private.exit_and_fork import (
     at_exit_after_children,
     ended_note,
     forget_script_exit,
+    is_exit_of_argument_parser,
     note_script_exit,
 )
 from profiler.capture.private.imports import after_import, first_import_folder, importing_our_modules, run_as_main
@@ -75,7 +76,7 @@ class Launcher:
 
         `program` is the script with its arguments. With `gives_answer`, the analysis is printed when the job ends.
         """
-        self._config = config
+        self._config = _with_absolute_paths(config)
         self._program = program
         self._is_module = is_module
         self._step_on = step_on
@@ -87,8 +88,8 @@ class Launcher:
         """How the script has ended, once it has."""
         if not is_module and not os.path.exists(program[0]):
             raise ProfilerError(f"{program[0]} does not exist. Give a script, or a module with -m.")
-        self._save_path = file_systems.absolute(config.static_param.save_path)
-        self._control_path = file_systems.absolute(config.dynamic_param.config_path)
+        self._save_path = self._config.static_param.save_path
+        self._control_path = self._config.dynamic_param.config_path
         if config.enable and not is_url(self._save_path):
             # The profiler starts inside the script, which is too late to refuse.
             require_could_be_written(Path(self._save_path), "static_param.save_path")
@@ -119,11 +120,13 @@ class Launcher:
         self._last_status = ScriptStatus(script.role, ended.ending, ended.reason, where)
         if ended.ending != "killed":
             script.note_return()
+        if self._stepper and not self._stepper.has_worked and is_exit_of_argument_parser(error):
+            self._stepper.give_up()
 
     def _prepare_profiling(self) -> None:
         notes_folder = tempfile.mkdtemp(prefix="step-profiler-run-")
         orders = RunOrders(
-            pickled_config=pickle.dumps(_with_absolute_paths(self._config)),
+            pickled_config=pickle.dumps(self._config),
             step_on=self._step_on,
             only=self._only,
             is_monitored=self._config.monitor.enable,
@@ -180,7 +183,7 @@ class Launcher:
         if notes:
             finish_exports(notes, self._config.stop_timeout)
             self._announce_captures_of_children(notes)
-        elif not (self._stepper and self._stepper.has_stepped):
+        elif not (self._stepper and (self._stepper.has_stepped or self._stepper.has_given_up)):
             log.warning("No step was ever seen. %s", self._why_no_step())
         runs = self._runs_to_answer_for(notes)
         if self._gives_answer and runs:
@@ -227,7 +230,7 @@ class Launcher:
 
 
 def _with_absolute_paths(config: ProfilerConfig) -> ProfilerConfig:
-    """Return the config with absolute paths, since a process that the script starts may have another working folder."""
+    """Return the config with absolute paths, since the script and its children may change their working folder."""
     static = config.static_param
     dynamic = config.dynamic_param
     memory = config.memory_profile

@@ -51,6 +51,8 @@ _MERIT: dict[StepEnd, int] = {"forward": 0, "generate": 0, "backward": 1, "optim
 # over this long. Their numbers differ since few jobs accumulate more gradients than that.
 _CALLS_BESIDE_IDLE_OPTIMIZER: dict[StepEnd, int] = {"forward": 8, "generate": 8, "backward": 128}
 _SECONDS_BESIDE_IDLE_OPTIMIZER = 1.5
+# One step of L-BFGS can be a whole training. From this many backward passes in one step on, each of them is a step.
+_MAX_PASSES_IN_A_CLOSURE = 256
 # The stack is searched for a call that encloses a model's in this many of its first calls.
 _CALLS_SEARCHED_FOR_ENCLOSING = 16
 # Only this many optimizers or models are listed for `--only`.
@@ -139,6 +141,8 @@ class StepFinder:
         self._first_call_at: dict[StepEnd, float] = {}
         self._iterations = Iterations()
         self._step_ends_with_backward = False
+        self._passes_in_closure = 0
+        self._counts_closures = False
         self._model_steps = ModelSteps()
         # The keys have ids, since the job's class may have its own idea of equality.
         self._known_models: dict[tuple[int, ModelStepEnd], Model] = {}
@@ -179,7 +183,9 @@ class StepFinder:
         return is_repeated and not self._waits_for_optimizer(kind, count)
 
     def _waits_for_optimizer(self, kind: StepEnd, count: int) -> bool:
-        if kind == "optimizer" or not self.has_optimizer or self._step_on != "auto" or self._only:
+        if kind == "optimizer" or self._counts_closures:
+            return False
+        if not self.has_optimizer or self._step_on != "auto" or self._only:
             return False
         now = time.monotonic()
         has_waited = now - self._first_call_at.setdefault(kind, now) >= self._optimizer_seconds
@@ -229,11 +235,24 @@ class StepFinder:
         if self._may_count("optimizer") and (self._step_ends_with_backward or has_only_compiled_optimizer):
             self._step_ends_with_backward = False
             self._end_step("optimizer")
-        elif self._may_count("backward") and not self._is_in_counted_optimizer and not _makes_a_graph(call):
-            if is_capturing_graph():
+        elif self._may_count("backward") and not _makes_a_graph(call):
+            if self._is_in_counted_optimizer:
+                self._count_pass_in_closure()
+            elif is_capturing_graph():
                 self._graphs.note_step("backward")
             else:
                 self._end_step("backward")
+
+    def _count_pass_in_closure(self) -> None:
+        """Have a closure's passes end the steps from now on, if one step of its optimizer has had very many."""
+        with self._lock:
+            self._passes_in_closure += 1
+            if not self._counts_closures and self._passes_in_closure >= _MAX_PASSES_IN_A_CLOSURE:
+                self._counts_closures = True
+                self._backward_passes += self._passes_in_closure - 1
+        if self._counts_closures:
+            # After another optimizer, the count of that one's steps goes on.
+            self._end_step("optimizer" if self.kind == "optimizer" else "backward")
 
     @property
     def _is_in_counted_optimizer(self) -> bool:
@@ -242,6 +261,7 @@ class StepFinder:
 
     def _on_optimizer_step(self, call: Call) -> Iterator[None]:
         self._before_work()
+        self._passes_in_closure = 0
         try:
             self._optimizer_depth.value = 1
             yield
@@ -251,6 +271,8 @@ class StepFinder:
             return
         optimizer = call.args[0]
         self._on_optimizer(optimizer)
+        if self._counts_closures and self._passes_in_closure:
+            return
         with self._lock:
             if not self._may_count("optimizer") or not self._optimizers.is_counted(optimizer):
                 return

@@ -7,7 +7,9 @@ is over.
 
 import contextlib
 import dataclasses
+import functools
 import pickle
+import sys
 import threading
 import time
 from pathlib import Path
@@ -18,12 +20,14 @@ from torch.utils.data import get_worker_info
 
 from profiler.capture.collectors.stack_samples import LineSampler
 from profiler.capture.position import find_position
+from profiler.capture.private.distributed import has_process_group
 from profiler.capture.private.drivers import can_count_devices_harmlessly
 from profiler.capture.private.exit_and_fork import reset_in_forked_child
-from profiler.capture.private.imports import importing_our_modules
+from profiler.capture.private.green_threads import GREEN_THREADS_MESSAGE, PATCHING_FUNCTIONS, has_green_threads
+from profiler.capture.private.imports import after_import, importing_our_modules, is_importing_ours
 from profiler.capture.private.threads import start_thread
 from profiler.capture.probes.models import Method
-from profiler.capture.probes.probe import Call
+from profiler.capture.probes.probe import Call, Probe
 from profiler.capture.probes.torch_calls import EVAL_MODE, PROCESS_GROUP_MADE
 from profiler.capture.startup import StartupSampler, open_starting_file, watch_rendezvous
 from profiler.common.errors import ProfilerError
@@ -46,6 +50,8 @@ _CHILD_POLL_SECONDS = 0.5
 _CAPTURED_GENERATIONS = 1
 # A job whose first generation takes this long may not make many, so its next one is captured.
 _LONG_GENERATION_SECONDS = 1.0
+# A child that has imported one of these is taken for a server's worker.
+_SERVER_MODULES = ("uvicorn.server", "gunicorn.workers.base", "aiohttp.web", "tornado.web")
 
 
 class Stepper:
@@ -53,7 +59,8 @@ class Stepper:
 
     The script's own process starts it as soon as it knows its rank, so that a script without steps is monitored too,
     and no request has to wait for that. At the latest it starts at the first optimizer, batch or forward pass. A
-    process that the script starts may never step, so there it waits for the first step, unless it must record that.
+    process that the script starts may never step, so there it waits for the first step, unless it must record that or
+    is a server's worker.
     Any thread of the script may be in here.
     """
 
@@ -62,6 +69,8 @@ class Stepper:
         LineSampler.is_under_run = True
         self._orders = orders
         self._config = config
+        self.has_given_up = False
+        """Whether this process is left alone from now on, and nothing more is to be said of it."""
         self._begin_process(is_child=config is None)
         reset_in_forked_child(lambda: self._begin_process(is_child=True))
         self.finder = StepFinder(
@@ -87,6 +96,11 @@ class Stepper:
         self._subscriptions.callback(self._stop_awaiting_eval)
         if torch.distributed.is_available():
             self._subscriptions.callback(PROCESS_GROUP_MADE.observe("Noticing the process group", self._on_group))
+        if has_green_threads():
+            self._before_patching()
+            return
+        for module in PATCHING_FUNCTIONS:
+            after_import(module, functools.partial(self._observe_patching, module))
         self._start_early()
 
     def close(self) -> None:
@@ -96,6 +110,23 @@ class Stepper:
         self.finder.unwatch()
         self._leave_work_to_children()
         self._has_begun_work.set()
+
+    def give_up(self) -> None:
+        """Stop for good, and end our threads. A run in which no work was done is taken back."""
+        with self._lock:
+            self.has_given_up = True
+            has_worked = self.has_worked
+            self.close()
+            if self._is_started and self._profiler and not has_worked:
+                self._is_started = not self._profiler.withdraw(keeps_run=False)
+        if self._is_started and self._profiler:
+            self._profiler.stop()
+        if self._children_thread:
+            self._children_thread.join(_CHILD_POLL_SECONDS)
+
+    @property
+    def has_worked(self) -> bool:
+        return self._has_begun_work.is_set() or self.has_stepped
 
     @property
     def has_stepped(self) -> bool:
@@ -119,12 +150,12 @@ class Stepper:
         """Start with no profiler and no step. A forked child does this again."""
         self._lock = threading.RLock()
         self._is_child = is_child
-        self._is_started = False
+        self._is_started: bool = False
         self._profiler: TrainerProfiler | None = None
         self._settling: Settling | None = None
         self._has_begun_work = threading.Event()
         self._work_began_at = 0.0
-        self._is_watching_children = False
+        self._children_thread: threading.Thread | None = None
         self._found: StepFound = "none"
         self._step_count = 0
         """How many steps the job has made, as the finder counts them."""
@@ -155,17 +186,20 @@ class Stepper:
 
     # Starting
 
-    def _start_early(self) -> None:
-        """Start before the job's work, if this is the script's own process and it knows its rank."""
+    def _start_early(self, is_server: bool = False) -> None:
+        """Start before the job's work, if this is the script's own process or a server's, and it knows its rank."""
         with self._lock:
-            if self._is_started or self._is_child or self._has_working_children():
+            will_work = is_server if self._is_child else not self._has_working_children()
+            if self._is_started or not will_work:
+                return
+            # The script imports our Profiler or a callback before torch, and we cannot import those halfway.
+            if is_importing_ours():
                 return
             config = self._original_config()
             if not config.enable or _opens_window_at_start(config) or not can_count_devices_harmlessly():
                 return
             # Ranks agree on their run's name through their process group, so all of them wait for that.
-            has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-            if not has_group and find_position().world_size > 1:
+            if not has_process_group() and find_position().world_size > 1:
                 return
             profiler = self._get_profiler()
             if profiler is None:
@@ -174,15 +208,14 @@ class Stepper:
             with contextlib.suppress(ProfilerError):
                 self._start_or_raise(profiler)
                 self._is_started = True
-            if self._is_started and not self._is_watching_children:
-                self._is_watching_children = True
-                start_thread("children", self._watch_children)
+            if self._is_started and not self._is_child and not self._children_thread:
+                self._children_thread = start_thread("children", self._watch_children)
 
     def _on_eval(self, _: Call) -> None:
         """Do now what would otherwise fall into the first request. Nearly every server calls `eval()` before that."""
         self._stop_awaiting_eval()
         if self._get_profiler():
-            self._start_early()
+            self._start_early(is_server=any(module in sys.modules for module in _SERVER_MODULES))
 
     def _on_group(self, _: Call) -> None:
         """Start as the rank that a new process group makes of this process."""
@@ -244,6 +277,18 @@ class Stepper:
             self._start(profiler)
         return is_withdrawn
 
+    # A script that brings in green threads
+
+    def _observe_patching(self, module: str) -> None:
+        for name in PATCHING_FUNCTIONS[module]:
+            if hasattr(sys.modules[module], name) and not self.has_given_up:
+                probe = Probe(lambda: sys.modules[module], name)
+                self._subscriptions.callback(probe.observe("Making way for green threads", self._before_patching))
+
+    def _before_patching(self, _: Call | None = None) -> None:
+        log.warning("%s The script goes on without profiling.", GREEN_THREADS_MESSAGE)
+        self.give_up()
+
     # A script that only starts the processes which do the work
 
     def _watch_children(self) -> None:
@@ -256,7 +301,7 @@ class Stepper:
     def _leave_work_to_children(self) -> None:
         """Take this process's run back if it has done no work, while a process that it has started has stepped."""
         with self._lock:
-            is_idle = self._is_started and not self._has_begun_work.is_set() and not self.has_stepped
+            is_idle = self._is_started and not self.has_worked
             if is_idle and not self._is_child and self._profiler and self._has_working_children():
                 self._is_started = not self._profiler.withdraw(keeps_run=False)
 

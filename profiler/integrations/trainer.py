@@ -142,7 +142,9 @@ class TrainerProfiler(Profiler):
         self._session = None
         if session and session.output:
             control_folder = Path(self.config.dynamic_param.config_path)
-            self._kept_run = take_back(session.output, session.ledger, control_folder, keeps_run)
+            self._kept_run = take_back(
+                session.output, session.ledger, control_folder, keeps_run, self._has_default_window
+            )
         return True
 
     def start_in_launcher(self, step: int) -> None:

@@ -56,13 +56,18 @@ def silenced_log() -> Iterator[None]:
         log.removeFilter(reject)
 
 
-def take_back(output: Output, ledger: Ledger, control_folder: Path, keeps_run: bool) -> KeptRun:
-    """Delete this rank's record, its status and the captures that nobody has triggered. Its session has stopped."""
+def take_back(
+    output: Output, ledger: Ledger, control_folder: Path, keeps_run: bool, has_default_window: bool
+) -> KeptRun:
+    """Delete this rank's record, its status and the captures that nobody has asked for. Its session has stopped."""
+    channel = JobChannel(control_folder, output.run)
     record = None
     with contextlib.suppress(*_STORAGE_ERRORS):
         record = call_with_timeout(PROBE_SECONDS, lambda: _read_record(output))
     with contextlib.suppress(*_STORAGE_ERRORS):
-        call_with_timeout(PROBE_SECONDS, lambda: _delete(output, ledger, JobChannel(control_folder, output.run)))
+        call_with_timeout(
+            PROBE_SECONDS, lambda: _delete(output, _own_captures(ledger, channel, has_default_window), channel)
+        )
 
     stack_times = None
     if record and record.spent:
@@ -86,12 +91,13 @@ def _read_record(output: Output) -> MonitorRecord:
     return read_monitor_record(str(folder / (folder.name + MONITOR_SUFFIX)))
 
 
-def _delete(output: Output, ledger: Ledger, channel: JobChannel) -> None:
+def _delete(output: Output, captures: list[Capture], channel: JobChannel) -> None:
     rank = output.position.rank
     is_alone = output.position.world_size == 1
-    for capture in _own_captures(ledger, channel):
-        if capture.paths:
-            _delete_files_of_rank(os.path.dirname(capture.paths[0]), rank)
+    for capture_folder in {os.path.dirname(path) for capture in captures for path in capture.paths}:
+        # A vendor's tool may have written elsewhere, beside files that are not ours.
+        if os.path.basename(capture_folder).startswith(output.run):
+            _delete_files_of_rank(capture_folder, rank)
 
     folder = monitor_folder(output.root, output.run, rank)
     if destination := output.destination(folder):
@@ -102,13 +108,17 @@ def _delete(output: Output, ledger: Ledger, channel: JobChannel) -> None:
         shutil.rmtree(channel.inbox.parent, ignore_errors=True)
 
 
-def _own_captures(ledger: Ledger, channel: JobChannel) -> list[Capture]:
-    triggered_ids = set()
+def _own_captures(ledger: Ledger, channel: JobChannel, has_default_window: bool) -> list[Capture]:
+    """Return the captures that were neither triggered, nor made at steps that the user has chosen."""
+    own_captures = []
     for number, capture in ledger.captures_by_plan.items():
         plan = channel.read_plan(number)
-        if plan is None or plan.request.source not in _OWN_SOURCES:
-            triggered_ids.add(id(capture))
-    return [capture for capture in ledger.session_captures if id(capture) not in triggered_ids]
+        if plan and plan.request.source in _OWN_SOURCES:
+            own_captures.append(capture)
+    if has_default_window:
+        planned_ids = set(map(id, ledger.captures_by_plan.values()))
+        own_captures += [capture for capture in ledger.session_captures if id(capture) not in planned_ids]
+    return own_captures
 
 
 def _delete_files_of_rank(folder: str, rank: int) -> None:

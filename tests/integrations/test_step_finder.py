@@ -227,6 +227,26 @@ def test_an_optimizer_that_never_steps_is_waited_for_only_so_long(seconds, expec
     assert (count.kind, count.steps) == expected
 
 
+@pytest.mark.parametrize(("earlier_steps", "expected"), [(0, ("backward", 303)), (10, ("optimizer", 58))])
+def test_the_passes_of_one_very_long_closure_become_the_steps(earlier_steps, expected):
+    class Searches(torch.optim.SGD):
+        def step(self, closure, times):
+            repeat(closure, times)
+
+    with finding() as count:
+        model = nn.Linear(4, 1)
+
+        def closure():
+            model(BATCH).sum().backward()
+
+        first = torch.optim.Adam(model.parameters())
+        repeat(lambda: (closure(), first.step()), earlier_steps)
+        search = Searches(model.parameters(), 0.01)
+        search.step(closure, 300)
+        search.step(closure, 3)
+    assert (count.kind, count.steps) == expected
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_models_without_parameters_count_if_they_are_quantised_or_frozen():
     model = nn.Sequential(nn.Linear(4, 4)).eval()

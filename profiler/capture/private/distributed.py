@@ -31,6 +31,10 @@ _Entry = dict[str, Any]
 # Process groups
 
 
+def has_process_group() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
 def host_backend_groups() -> list[dist.ProcessGroup]:
     """Return this rank's groups whose collectives run on the host's threads, which are those on gloo or MPI."""
     return [group for group in _process_groups() if backend_names(group) & HOST_BACKENDS]
@@ -76,7 +80,7 @@ def shortest_group_timeout() -> float | None:
 
 def _process_groups() -> list[dist.ProcessGroup]:
     """Return this rank's process groups. No release has a public way to list them."""
-    if dist.is_available() and dist.is_initialized():
+    if has_process_group():
         return list(dist.distributed_c10d._world.pg_map)
     return []
 

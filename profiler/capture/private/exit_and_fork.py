@@ -85,6 +85,12 @@ class HandledError:
         return self._identity == (id(error), type(error)) and self._steps >= _MIN_STEPS_TO_SURVIVE
 
 
+def is_exit_of_argument_parser(error: BaseException | None) -> bool:
+    """Return whether the script ends because it has printed its help, or has refused its arguments."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if isinstance(error, SystemExit) else []
+    return bool(frames) and frames[-1].f_globals.get("__name__") in ("argparse", "optparse")
+
+
 def note_script_exit(error: SystemExit) -> None:
     """Remember how the script of `profiler run` has exited. Only a failure's traceback is of use, and so is kept."""
     _script_exits[os.getpid()] = error if is_failure(error) else SystemExit(0)

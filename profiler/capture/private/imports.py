@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from profiler.capture.guard import Guard
@@ -147,6 +147,19 @@ def importing_our_modules() -> Iterator[None]:
         sys.meta_path.remove(finder)
         _set_aside.update(_pop_modules(names))
         sys.modules.update(script_modules)
+
+
+def is_importing_ours() -> bool:
+    """Return whether this thread is in the middle of importing one of our modules, which others may then not import."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        code = frame.f_code
+        if code.co_name == "<module>" and code.co_filename.startswith(_PACKAGE_FOLDER):
+            spec = frame.f_globals.get("__spec__")
+            if getattr(spec, "_initializing", False):
+                return True
+        frame = frame.f_back
+    return False
 
 
 class _FinderIgnoringScript:

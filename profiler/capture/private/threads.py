@@ -9,9 +9,11 @@ import contextlib
 import ctypes
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import os
+import signal
 import sys
 import threading
 import time
@@ -21,6 +23,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar, cast
 
 from profiler.capture.guard import Guard
+from profiler.capture.private.green_threads import GREEN_THREADS_MESSAGE, has_green_threads
 from profiler.common.stacks import FileNames, Location, Stack, is_user_code, path_in_torch
 from profiler.common.units import printable
 
@@ -38,6 +41,10 @@ _MAX_CACHED_LOCATIONS = 8192
 _PR_SET_TIMERSLACK = 29
 # Python rounds the switch interval down to whole microseconds, so a little is added to one that is put back.
 _SWITCH_ROUNDING_SECONDS = 1e-7
+# Our threads block all signals but those of their own crash, which `faulthandler` must still get.
+_JOBS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+# From this release on, reading a frame's variables makes no copy of them.
+_FIRST_PYTHON_WITHOUT_COPY = (3, 13)
 
 _Result = TypeVar("_Result")
 _CodeAndLine = tuple[CodeType, int | None]
@@ -52,18 +59,30 @@ _code_and_line = operator.attrgetter("f_code", "f_lineno")
 # Our threads
 
 
-def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
+def start_thread(
+    name: str, target: Callable[..., object], *arguments: Any, blocks_signals: bool = True
+) -> threading.Thread:
     """Start a daemon thread that the job does not find in `threading.enumerate()`, and whose errors do not reach it.
 
-    This raises RuntimeError while Python is exiting, since Python then starts no thread.
+    With `blocks_signals`, it takes no signal that the job blocks later in order to wait for it. That signal would
+    otherwise kill the job. This raises RuntimeError while Python is exiting, and where it has no real threads.
     """
+    if has_green_threads():
+        raise RuntimeError(GREEN_THREADS_MESSAGE)
     if not isinstance(_threading._active, _TableHidingOurThreads):
         with _threading._active_limbo_lock:
             _threading._active = _TableHidingOurThreads(_threading._active)
             _threading._limbo = _TableHidingOurThreads(_threading._limbo)
     guard = Guard(f"The profiler's {name} thread")
     thread = _ProfilerThread(target=guard.run, args=(target, *arguments), name=f"profiler-{name}", daemon=True)
-    thread.start()
+    # A new thread inherits the mask. The call that changes it may raise from a handler, so it is read first.
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        if blocks_signals:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _JOBS_SIGNALS)
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
     return thread
 
 
@@ -220,6 +239,24 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
     return _without_garbage_collection(functools.partial(getattr, frame, "f_locals"))
 
 
+def self_of(frame: FrameType) -> Any:
+    """Return the `self` of one of this thread's frames, or None.
+
+    Python copies all variables for that, and the copy would keep tensors alive that the function has since dropped. So
+    it is emptied, unless the job has it from `locals()`, or a debugger may write it back.
+    """
+    variables = frame.f_locals
+    owner = variables.get("self")
+    if sys.version_info >= _FIRST_PYTHON_WITHOUT_COPY or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return owner
+    unshared: dict[str, Any] = {}
+    is_only_the_frames = sys.getrefcount(variables) == sys.getrefcount(unshared) + 1
+    if is_only_the_frames and sys.gettrace() is None:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            variables.pop(name, None)
+    return owner
+
+
 def current_frame() -> FrameType:
     """Return the frame of the function that calls this."""
     return sys._getframe(1)
@@ -231,7 +268,7 @@ def find_calling_object(attribute: str) -> Any:
     for _ in range(_MAX_CALLERS_SEARCHED):
         if frame is None:
             break
-        owner = frame.f_locals.get("self")
+        owner = self_of(frame)
         if isinstance(getattr(owner, attribute, None), list):
             return owner
         frame = frame.f_back

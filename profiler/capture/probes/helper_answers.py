@@ -14,7 +14,6 @@ import multiprocessing.spawn
 import multiprocessing.util
 import os
 import re
-import signal
 import socket
 import sys
 import threading
@@ -192,8 +191,6 @@ class _Answerer:
         self._usage_due_at = 0.0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._inode = os.fstat(self._socket.fileno()).st_ino
-        # The new thread inherits the mask, so it takes no signal that the helper has blocked in order to wait for it.
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._socket.setblocking(True)  # The job may have set a default timeout.
             self._socket.bind(address_of(os.getpid()))
@@ -201,8 +198,6 @@ class _Answerer:
         except BaseException:
             self.close()
             raise
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
     def close(self) -> None:
         if self._has_socket():

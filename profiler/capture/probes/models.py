@@ -12,6 +12,7 @@ import torch.fx
 
 from profiler.capture.guard import Undo
 from profiler.capture.private.imports import after_import
+from profiler.capture.private.threads import self_of
 from profiler.capture.probes.probe import Call, CallDepth, Observer, Probe, observe_method
 from profiler.capture.probes.torch_calls import ANY_MODULE_CALL, GENERATE, GENERATION_MODULE, modules_of, parameters_of
 from profiler.common.stacks import OUR_FOLDER
@@ -165,10 +166,9 @@ def find_enclosing_call() -> EnclosingCall | None:
     """Return the outermost call of a model's `forward` or `generate` that this thread is in."""
     enclosing = None
     for frame in _frames_of_the_job():
-        # Python keeps a copy of the variables that are read this way, so no other frame is asked.
         method = _ENCLOSING_METHODS.get(frame.f_code.co_name)
         if method and _is_method(frame):
-            owner = frame.f_locals.get("self")
+            owner = self_of(frame)
             if issubclass(type(owner), torch.nn.Module):
                 enclosing = EnclosingCall(owner, method)
     return enclosing

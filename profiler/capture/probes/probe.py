@@ -34,6 +34,10 @@ _COMPILER_FOLDERS = tuple(
     os.path.join(os.path.dirname(torch.__file__), folder, "")
     for folder in ("_dynamo", "_export", "export", "fx", "jit")
 )
+# Jobs choose what to pass to these methods by their parameters.
+_INSPECTED_METHODS = ("forward", "generate")
+# Code that has one of these names may read a method's parameters in a way that does not see through a wrapper.
+_NAMES_THAT_INSPECT = frozenset({"__code__", "__defaults__", "__kwdefaults__", "getfullargspec"})
 _DYNAMO_TRACER_MODULE = "torch._dynamo.symbolic_convert"
 
 _lock = threading.RLock()
@@ -363,7 +367,8 @@ class _ObservedMethod:
             return MethodType(method, instance)
         caller = sys._getframe(1).f_code
         # A compiled module's own `__call__` is running the model, and not looking at it.
-        if caller.co_filename.startswith(_COMPILER_FOLDERS) and caller.co_name != "__call__":
+        is_looking = caller.co_filename.startswith(_COMPILER_FOLDERS) and caller.co_name != "__call__"
+        if is_looking or (self._name in _INSPECTED_METHODS and not _NAMES_THAT_INSPECT.isdisjoint(caller.co_names)):
             original = method or getattr(super(self._owner, type(instance)), self._name)
             return MethodType(original, instance)
         if method is None:

@@ -41,6 +41,16 @@ def waiting_parent():
     torch.multiprocessing.start_processes(lambda _: train(), start_method="fork")
 
 
+def serve(_):
+    import aiohttp.web  # noqa: F401
+
+    torch.nn.Linear(4, 4).eval()
+
+
+def idle_server_worker():
+    torch.multiprocessing.start_processes(serve, start_method="fork")
+
+
 def late_group():
     rank = int(os.fork() == 0)
     torch.distributed.init_process_group("gloo", f"file://{os.path.abspath('store')}", rank=rank, world_size=2)

@@ -111,19 +111,6 @@ class Stepper:
         self._leave_work_to_children()
         self._has_begun_work.set()
 
-    def give_up(self) -> None:
-        """Stop for good, and end our threads. A run in which no work was done is taken back."""
-        with self._lock:
-            self.has_given_up = True
-            has_worked = self.has_worked
-            self.close()
-            if self._is_started and self._profiler and not has_worked:
-                self._is_started = not self._profiler.withdraw(keeps_run=False)
-        if self._is_started and self._profiler:
-            self._profiler.stop()
-        if self._children_thread:
-            self._children_thread.join(_CHILD_POLL_SECONDS)
-
     @property
     def has_worked(self) -> bool:
         return self._has_begun_work.is_set() or self.has_stepped
@@ -150,7 +137,7 @@ class Stepper:
         """Start with no profiler and no step. A forked child does this again."""
         self._lock = threading.RLock()
         self._is_child = is_child
-        self._is_started: bool = False
+        self._is_started = False
         self._profiler: TrainerProfiler | None = None
         self._settling: Settling | None = None
         self._has_begun_work = threading.Event()
@@ -277,7 +264,20 @@ class Stepper:
             self._start(profiler)
         return is_withdrawn
 
-    # A script that brings in green threads
+    # A script that brings in green threads, or only prints its help
+
+    def give_up(self) -> None:
+        """Stop for good, and end our threads. A run in which no work was done is taken back."""
+        with self._lock:
+            self.has_given_up = True
+            has_worked = self.has_worked
+            self.close()
+            if self._is_started and self._profiler and not has_worked:
+                self._is_started = not self._profiler.withdraw(keeps_run=False)
+        if self._is_started and self._profiler:
+            self._profiler.stop()
+        if self._children_thread:
+            self._children_thread.join(_CHILD_POLL_SECONDS)
 
     def _observe_patching(self, module: str) -> None:
         for name in PATCHING_FUNCTIONS[module]:

@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from profiler.common.stacks import OUR_FOLDER, Location, Stack, path_in_torch
+from profiler.common.stacks import OUR_FOLDER, Location, Stack, is_generated, path_in_torch
 
 _PYTHONS_OR_OUR_FILES = re.compile(
     r".*/(lib(64)?/python3\.\d+t?(?!/\w+-packages)|\w+-packages/profiler|profiler/(capture|integrations|cli))/"
-    r"|<|.*/torchinductor_|.*/bin/profiler$"
+    r"|<|.*/bin/profiler$"
 )
 _PACKAGE = re.compile(r".*/(?:\w+-packages|python3\.\d+t?)/([^/.]+)")
 # The name of such a function says nothing of what it does.
@@ -114,7 +114,8 @@ def telling_frames(stack: Stack, is_user_file: IsUserFile) -> Stack:
 @functools.lru_cache(maxsize=_CACHED_FILES)
 def is_library(file: str) -> bool:
     """Return whether a file that is not the user's is neither torch's, Python's, ours nor generated."""
-    return not (path_in_torch(file) or file.startswith(OUR_FOLDER) or _PYTHONS_OR_OUR_FILES.match(file))
+    is_pythons_or_ours = file.startswith(OUR_FOLDER) or _PYTHONS_OR_OUR_FILES.match(file)
+    return not (is_pythons_or_ours or path_in_torch(file) or is_generated(file))
 
 
 def is_glue(function: Location) -> bool:

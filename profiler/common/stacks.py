@@ -23,8 +23,12 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FILES_OF_OUR_WORK = {f"{OUR_FOLDER}capture/session.py", f"{OUR_FOLDER}integrations/stepper.py"}
 # This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
-_INSTALLED_OR_GENERATED = re.compile(
-    r".*/bin/(profiler|torchrun)$|.*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture|torchinductor_[^/]*)/"
+_INSTALLED = re.compile(
+    r".*/bin/(profiler|torchrun)$|.*/((site|dist)-packages|lib(64)?/python3\.\d+t?|profiler/capture)/"
+)
+# torch.compile has a folder for its code. torch_geometric writes a temporary file for each kind of layer.
+_GENERATED = re.compile(
+    r".*/torchinductor_[^/]*/|.*_([A-Z]\w*_(propagate|edge_updater)|Sequential_[0-9a-f]{6})_[a-z0-9_]{8}\.py$"
 )
 # Code without a file is generated, unless it was typed at a prompt or into a notebook's cell.
 _TYPED_CODE = re.compile(r"<(stdin|console|input|i?python-input|cell|command-|timed )")
@@ -80,12 +84,17 @@ def is_user_code(path: str) -> bool:
     if package := installed_package(path):
         folder, name = package
         return name in _claimed or was_installed_by_user(folder, name)
-    if _INSTALLED_OR_GENERATED.match(path):
+    if _INSTALLED.match(path) or is_generated(path):
         return False
     if os.path.isabs(path):
         return True
     top_level_module = path.partition("/")[0].removesuffix(".py")
     return top_level_module not in _KNOWN_LIBRARIES
+
+
+def is_generated(path: str) -> bool:
+    """Return whether a library has written this file while the job ran."""
+    return _GENERATED.match(path) is not None
 
 
 def claim_package(name: str) -> None:

@@ -43,6 +43,11 @@ def test_a_reading_process_that_is_killed_loses_no_trace(tmp_path):
         ("/usr/lib/python3.11/threading.py", False),
         ("/venv/lib/python3.11/site-packages/transformers/trainer.py", False),
         ("<frozen runpy>", False),
+        ("/tmp/torchinductor_me/ab/cabc.py", False),
+        ("/tmp/torch_geometric.nn.conv.gcn_conv_GCNConv_propagate_uedk8pon.py", False),
+        ("/tmp/__main___MyConv_edge_updater_0_x3k9qa.py", False),
+        ("/tmp/torch_geometric.nn.sequential_Sequential_0a1b2c_uedk8pon.py", False),
+        ("/tmp/label_propagate_networks.py", True),
         (analyse.__code__.co_filename, False),
     ],
 )

@@ -94,13 +94,21 @@ class LibraryParts:
 
 
 def telling_frames(stack: Stack, is_user_file: IsUserFile) -> Stack:
-    """Return the frames that lines and parts are named by. Far fewer stacks differ in those."""
-    frames = []
+    """Return the frames that lines, functions and parts are named by. Far fewer stacks differ in those.
+
+    Only the user's innermost frame keeps its line, and a function that calls itself is not repeated.
+    """
+    frames: Stack = []
     is_inside_torch_call = False
+    innermost = next((frame for frame in reversed(stack) if is_user_file(frame.file)), None)
+    innermost_depth = 0
     for frame in stack:
         if is_user_file(frame.file):
             is_inside_torch_call = False
-            frames.append(frame)
+            function = _without_line(frame)
+            if function not in frames[-1:]:
+                frames.append(function)
+            innermost_depth = len(frames) - 1
         elif is_inside_torch_call:
             continue
         elif call_name := torch_call_name(frame):
@@ -108,6 +116,8 @@ def telling_frames(stack: Stack, is_user_file: IsUserFile) -> Stack:
             frames.append(_without_line(frame))
         elif is_library(frame.file):
             frames.append(_without_line(frame))
+    if innermost:
+        frames[innermost_depth] = innermost
     return frames or [_without_line(frame) for frame in stack[-1:]]
 
 

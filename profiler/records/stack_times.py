@@ -182,12 +182,19 @@ class StackTally:
                 self._add(key, total)
 
     def shrink(self, max_stacks: int) -> None:
-        """Keep the costliest stacks whole. Of the next as many lines keep only the line, and of the rest the time."""
+        """Keep the costliest stacks whole.
+
+        Of the next as many keep the user's frames, of as many again only the line, and of the rest the time.
+        """
         by_cost = sorted(self.totals.items(), key=lambda item: -item[1].time_ns)
         self.totals = dict(by_cost[:max_stacks])
         for key, total in by_cost[max_stacks:]:
-            short_key = _Key(self._line_of(key.stack), key.state, None, ())
+            line = self._line_of(key.stack)
+            user_frames = tuple(frame for frame in key.stack if self._is_user_file(frame.file))
+            short_key = _Key(user_frames or line, key.state, None, ())
             if short_key not in self.totals and len(self.totals) >= 2 * max_stacks:
+                short_key = _Key(line, key.state, None, ())
+            if short_key not in self.totals and len(self.totals) >= 3 * max_stacks:
                 short_key = _Key((), key.state, None, ())
             self._add(short_key, total)
 

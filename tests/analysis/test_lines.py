@@ -162,9 +162,20 @@ def test_a_bounded_tally_keeps_all_the_time_and_its_costliest_line(times_ns, max
     before = lines_of(tally.stored([])).lines[0]
     tally.shrink(max_stacks)
     stored = tally.stored([])
-    assert len(stored.times) <= 2 * max_stacks + 1
+    assert len(stored.times) <= 3 * max_stacks + 1
     assert sum(time.time_ns for time in stored.times) == sum(times_ns)
     assert lines_of(stored).lines[0].share == before.share
+
+
+def test_a_search_that_calls_itself_keeps_its_callers_in_a_bounded_tally():
+    tally = StackTally()
+    for depth in range(1, 41):
+        search = [Location("/project/tree.py", 10 + level % 3, "search") for level in range(depth)]
+        tally.add([MAIN, PREPARE, *search, SIMULATE], "python", MS)
+        tally.add([MAIN, SIMULATE, *library("games/board.py", f"move_{depth}")], "python", MS)
+    tally.shrink(5)
+    shares = {function.name: function.share for function in lines_of(tally.stored([])).functions}
+    assert shares == {"train.py in prepare": 0.5, "tree.py in search": 0.5}
 
 
 def sample(job, *sampled):

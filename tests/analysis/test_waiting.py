@@ -266,3 +266,14 @@ def test_a_rare_wait_is_a_stall_whose_advice_does_not_speak_of_training(has_trai
     stalls = {"next_batch": Stall("train.py:7 in next_batch", [], 2, 8e6, [30, 60], WAIT)}
     (finding,) = run_findings(record_of([LOOP, WAIT], "file", has_trained=has_trained, stalls=stalls))
     assert (finding.id, "training" in finding.advice) == ("stall", False)
+
+
+@pytest.mark.parametrize(("interval_us", "is_uncertain"), [(5000, False), (201_000, True)])
+def test_a_line_of_python_that_rests_on_one_or_two_samples_is_called_uncertain(interval_us, is_uncertain):
+    def short_gap(at):
+        return [event("aten::linear", at + 20_000, 70_000), *backward(at + 90_000, 10_000)]
+
+    capture = capture_of(short_gap, waiting(IN_PYTHON, "python", until_us=20_000), interval_us=interval_us)
+    (finding,) = [finding for finding in capture.findings if finding.id == "python"]
+    assert finding.where == "train.py:12 in encode"
+    assert ("The line is uncertain, since it rests on 2 samples." in finding.message) == is_uncertain

@@ -129,6 +129,10 @@ class Cost(Problem):
                 f"{causes.get(self.column, 0) / sum(causes.values()):.0%} of {kind}" for kind, causes in by_kind.items()
             ]
             finding.message += f" It is {' and '.join(shares)}."
+        # Other causes, such as an optimizer or a copy, mostly have one line, which a single sample shows.
+        can_be_anywhere = self.is_split_by_function or self.column in SMALL_OPS
+        if can_be_anywhere and self.place and _may_be_chance(self.place, self.measured_steps):
+            finding.message += f" The line is uncertain, since it rests on {counted(self.place.samples, 'sample')}."
         return finding
 
     @property
@@ -189,11 +193,13 @@ def _shares_by_function(model: StepModel, causes: tuple[Cause, ...]) -> dict[str
         places = rank.places_of(*causes)
         whole_us = max(recorded_us[index], sum(place.time_us for place in places), thresholds.TINY)
         for place in places:
-            has_few_samples = 0 < place.samples < _MIN_SAMPLES
-            is_long_call = place.time_us * model.graph.steps[index] >= _LONG_CALL_US
-            if is_long_call or not has_few_samples:
+            if not _may_be_chance(place, model.graph.steps[index]):
                 shares[_fixed_with(place, places).function][index] += place.time_us / whole_us
     return shares
+
+
+def _may_be_chance(place: Place, steps: int) -> bool:
+    return 0 < place.samples < _MIN_SAMPLES and place.time_us * steps < _LONG_CALL_US
 
 
 def _fixed_with(place: Place, places: list[Place]) -> Place:

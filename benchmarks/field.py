@@ -6,7 +6,7 @@ import re
 from statistics import geometric_mean, median
 
 from benchmarks.field_launches import Launch, race
-from benchmarks.field_lines import costliest_text, judge_lines, our_places, spied_places
+from benchmarks.field_lines import costliest_text, judge_lines, named_parts, our_places, spied_places
 from benchmarks.field_workloads import ASKS_FOR_NO_CHANGE, WORKLOADS, does_not_apply, edited
 from benchmarks.py_spy import read_stacks, spy_command
 from benchmarks.running.figures import Median, Rate, markdown_table
@@ -141,13 +141,14 @@ def trial(name, seed, folder):
     values |= judge_steps(run, capture, plain, profiled)
     statements = false_statements(summary, workload, profiled)
     values["true"] = not statements
-    ours = our_places(run.lines if run else [])
+    lines = run.lines if run else []
+    ours = our_places(lines)
     first_line = spied.outcome["first_line"]
     if workload.runs_the_loop:
         # That all of the time is in `trainer.fit()` is true, and tells nothing.
         del ours[spied.script.name, first_line + 1]
     stacks = read_stacks(spied.folder / "spy.txt")
-    theirs = spied_places(stacks, spied.script, first_line, ours, workload.is_server)
+    theirs = spied_places(stacks, spied.script, first_line, named_parts(lines), workload.is_server)
     values |= judge_lines(ours, theirs)
     values |= follow_advice(
         name, seed, folder, [*(run.findings if run else []), *(capture.findings if capture else [])]
@@ -156,8 +157,8 @@ def trial(name, seed, folder):
     wrong += [key for key in ("misapplied", "harmful") if values.get(key)]
     wrong += [f"it says that {statement}" for statement in statements]
     if wrong:
-        lines = f"Our lines: {costliest_text(ours)}. py-spy's: {costliest_text(theirs)}."
-        values["miss"] = f"Wrong: {', '.join(wrong)}. {lines}"
+        both = f"Our lines: {costliest_text(ours)}. py-spy's: {costliest_text(theirs)}."
+        values["miss"] = f"Wrong: {', '.join(wrong)}. {both}"
     return values
 
 

@@ -25,8 +25,20 @@ def our_places(lines):
     return +shares
 
 
-def spied_places(stacks, script, first_line, ours, is_server=False):
-    """A sample goes to the workload's innermost line, or below that to the innermost function that we have named."""
+def named_parts(lines):
+    """Return each part that we name, with its line. A library's function that is a line by itself has None."""
+    parts = set()
+    for line in lines:
+        file = PurePath(line.location.file).name
+        if line.location.line is None:
+            parts.add((None, (file, line.location.function)))
+        for part in line.parts:
+            parts.add(((file, line.location.line), _function_place(part.location.file, part.location.function)))
+    return parts
+
+
+def spied_places(stacks, script, first_line, parts, is_server=False):
+    """A sample goes to the workload's innermost line, or to the innermost of the `parts` that we name below that."""
     samples = Counter()
     for stack in stacks:
         frames = stack.frames
@@ -34,12 +46,13 @@ def spied_places(stacks, script, first_line, ours, is_server=False):
         # A server's threads also work outside its own lines. Other jobs' threads without any only wait.
         if not (own_depths or is_server) or not _is_in_loop(frames, own_depths, script, first_line):
             continue
-        place = None
+        line = None
         if own_depths:
-            place = (PurePath(frames[own_depths[-1]].file).name, frames[own_depths[-1]].line)
+            line = (PurePath(frames[own_depths[-1]].file).name, frames[own_depths[-1]].line)
+        place = line
         for frame in frames[max(own_depths, default=-1) + 1 :]:
             function = _function_place(frame.file, frame.function.rpartition(".")[2])
-            if function in ours:
+            if (line, function) in parts:
                 place = function
                 # A forward pass that is run again, or an optimizer in a hook, is part of the backward pass.
                 if function[1] == "backward" and "autograd" in frame.file:

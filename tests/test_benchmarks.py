@@ -211,17 +211,17 @@ def test_py_spys_samples_go_to_the_innermost_line_of_the_script_or_to_a_part_tha
         Stack([Frame("run", "/env/threading.py", 3)], 900),
         Stack([loop], 10),
         Stack([loop, step], 30),
-        Stack([loop, step, forward, Frame("linear", "/env/site-packages/torch/nn.py", 7)], 60),
+        Stack([loop, step, forward, Frame("linear", "/env/site-packages/torch/nn.py", 7)], 40),
+        Stack([loop, step, forward, step], 20),
     ]
     part = LibraryPart("library: step", Location(step.file, None, "step"), 0.7)
-    ours = field_lines.our_places(
-        [
-            Line(where="", location=Location("/job/train.py", 20, "<module>"), share=0.7, parts=[part]),
-            Line(where="", location=Location("/job/train.py", 5, "forward"), share=0.3),
-        ]
-    )
+    lines = [
+        Line(where="", location=Location("/job/train.py", 20, "<module>"), share=0.7, parts=[part]),
+        Line(where="", location=Location("/job/train.py", 5, "forward"), share=0.3),
+    ]
+    ours = field_lines.our_places(lines)
     assert ours == {("trainer.py", "step"): 0.7, ("train.py", 5): 0.3}
-    theirs = field_lines.spied_places(stacks, Path("/job/train.py"), 19, ours)
+    theirs = field_lines.spied_places(stacks, Path("/job/train.py"), 19, field_lines.named_parts(lines))
     assert theirs == {("train.py", 20): 0.1, ("trainer.py", "step"): 0.3, ("train.py", 5): 0.6}
     assert field_lines.judge_lines(ours, theirs) == {
         "lines": pytest.approx(60),

@@ -196,6 +196,9 @@ class _StepDates:
     def note_observed(self, steps: NDArray[np.int64]) -> None:
         self._observed_steps = _with_latest(self._observed_steps, steps)
 
+    def steps_longer_than(self, duration_ns: float) -> set[int]:
+        return set(self._steps[self._durations > duration_ns].tolist())
+
     def beginning_of(self, change: PaceChange) -> tuple[int, int]:
         """Return the first step of a slowdown, and the time at which that began.
 
@@ -287,7 +290,7 @@ class SlowSteps:
             return False
         step, began_ns = self._dates.beginning_of(change)
         slowdown = Slowdown(step, self._job.unix_seconds(began_ns), change.before_ns / 1e3, change.after_ns / 1e3)
-        self._shares_before_slowdown = time_shares(sample for sample in self._sample_log.samples if sample.step < step)
+        self._shares_before_slowdown = self._shares_at_pace(range(step), slowdown.before_us)
         stack = self._locate_slowdown(slowdown, is_new=True)
         is_idle = stack.activity == "idle" if stack else self.serves_requests
         if is_idle:
@@ -321,7 +324,7 @@ class SlowSteps:
 
     def _locate_slowdown(self, slowdown: Slowdown, is_new: bool) -> NamedStack | None:
         """Fill in the line that grew most and whether the rank only waited. Return that line's stack."""
-        shares = time_shares(sample for sample in self._sample_log.samples if sample.step >= slowdown.step)
+        shares = self._shares_at_pace(range(slowdown.step, _END_OF_STEPS), slowdown.after_us)
         growth_us = {
             stack: share * slowdown.after_us - self._shares_before_slowdown.get(stack, 0) * slowdown.before_us
             for stack, share in shares.items()
@@ -336,6 +339,12 @@ class SlowSteps:
             slowdown.location = stack.spot.location
             slowdown.grew_us = min(growth_us[stack], extra_us)
         return stack
+
+    def _shares_at_pace(self, steps: range, pace_us: float) -> dict[NamedStack, float]:
+        """Return each stack's share of those steps, without the far longer ones, such as those with a validation."""
+        long_steps = self._dates.steps_longer_than(self._job.monitor.slow_factor * pace_us * 1e3)
+        samples = self._sample_log.samples
+        return time_shares(sample for sample in samples if sample.step in steps and sample.step not in long_steps)
 
     def _is_excused(self, step: int, extra_ns: float, stack: NamedStack | None, gc_ns: int) -> bool:
         """Return whether a step was long only for want of a request, or because the monitor held it up."""

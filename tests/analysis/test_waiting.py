@@ -153,6 +153,14 @@ def test_a_servers_wait_for_requests_is_no_finding(holder):
     assert "waiting for a request" in capture.verdict
 
 
+@pytest.mark.parametrize(("function", "findings"), [("_bootstrap", []), ("join", ["waiting"])])
+def test_a_server_in_a_process_of_multiprocessing_is_not_taken_for_its_client(function, findings):
+    process = Location(f"{LIBRARY}multiprocessing/process.py", 1, function)
+    receive = Location(f"{LIBRARY}multiprocessing/connection.py", 1, "_recv")
+    capture = capture_of(serving, waiting([process, WAIT, receive], "process"))
+    assert [finding.id for finding in capture.findings] == findings
+
+
 def test_a_server_that_is_mostly_idle_is_told_of_its_python():
     capture = capture_of(serving, waiting(IN_QUEUE, "queue", until_us=65_000, after=IN_PYTHON))
     assert [(finding.id, finding.fix) for finding in capture.findings] == [("python", "speed_up_python")]

@@ -41,6 +41,16 @@ def test_steady_growth_at_one_line_is_one_finding():
     assert finding.share > 0.8
 
 
+def test_a_slowdown_is_not_put_down_to_a_rare_long_step_that_comes_after_it():
+    job = FakeJob()
+    job.train(60)
+    for _ in range(3):
+        train_with(job, 40, 0.08)
+        train_with(job, 1, 8, PARSE)
+    train_with(job, 20, 0.08)
+    assert [finding.location for finding in job.end().findings if finding.id == "slowdown"] == [READ]
+
+
 def test_slowdowns_at_two_lines_stay_two():
     job = FakeJob()
     job.train(60)

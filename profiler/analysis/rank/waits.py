@@ -23,10 +23,11 @@ _MIN_WAIT_NS = 100_000
 _UNCERTAIN_KINDS: tuple[WaitKind, ...] = ("lock", "file", "other")
 # A process that does not train may be waiting for its next request in these.
 _KINDS_OF_IDLE_SERVER: tuple[WaitKind, ...] = ("queue", "socket", "lock", "process")
-# In these files a process waits for something that it has asked for itself.
-_CLIENT_FILE = re.compile(
-    r".*/(http/client\.py|subprocess\.py|multiprocessing/(pool|process)\.py)$"
-    r"|.*-packages/(httpcore|urllib3|redis|psycopg|pymongo|ray)/"
+# In these, as `FILE:FUNCTION`, a process waits for something that it has asked for itself. Other functions of
+# multiprocessing and of Ray are at the bottom of every stack in the processes that they start.
+_CLIENT_CALL = re.compile(
+    r".*/(http/client|subprocess)\.py:|.*-packages/(httpcore|urllib3|redis|psycopg|pymongo)/"
+    r"|.*/(multiprocessing/(pool|process)|ray/_private/worker)\.py:(get|wait|next|join)$"
 )
 # A holder is named if it was seen in this share of a line's wait.
 _MIN_HOLDER_SHARE = 0.3
@@ -120,7 +121,8 @@ class SampledWaits:
         """Return whether a process that does not train waits for input that none of the job's own work holds up."""
         if self.is_training or kind not in _KINDS_OF_IDLE_SERVER:
             return False
-        if any(_CLIENT_FILE.match(frame.file) for frame in self._stack_of(int(self._sampled.stack[sample]))):
+        stack = self._stack_of(int(self._sampled.stack[sample]))
+        if any(_CLIENT_CALL.match(f"{frame.file}:{frame.function}") for frame in stack):
             return False
         holder = self._holders.get(sample)
         if holder is None or holder.stack == NO_STACK or wait_in_frames(self._stack_of(holder.stack)):

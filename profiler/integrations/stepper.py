@@ -100,7 +100,7 @@ class Stepper:
             self._before_patching()
             return
         for module in PATCHING_FUNCTIONS:
-            after_import(module, functools.partial(self._observe_patching, module))
+            self._subscriptions.callback(after_import(module, functools.partial(self._observe_patching, module)))
         self._start_early()
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ def test_every_patch_is_made_and_undone():
             ]
         ),
         "after stop": [],
-        "under the launcher": ["Module", "Optimizer", "loader"],
+        "under the launcher": ["Module", "Optimizer", "loader", "meta_path"],
         "after the launcher": [],
         "before an import": ["builtins", "meta_path"],
         "after it": [],

@@ -20,7 +20,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
-from profiler.capture.guard import Guard
+from profiler.capture.guard import Guard, Undo
 from profiler.common.logs import keep_out_of_the_scripts_log
 
 # This is `OUR_FOLDER` of common/stacks.py, which is too heavy to import here.
@@ -215,21 +215,20 @@ def _top_level_name(module_name: str) -> str:
 # Acting after an import
 
 
-def after_import(name: str, action: Callable[[], object]) -> None:
+def after_import(name: str, action: Callable[[], object]) -> Undo:
     """Run `action` as soon as the module has been imported, or at once if it has been already.
 
-    The finder that this puts on `sys.meta_path` takes itself off again.
+    The finder that this puts on `sys.meta_path` takes itself off again. Return what cancels the action.
     """
     if name in sys.modules:
         _run_action(action)
-        return
-    for finder in sys.meta_path:
-        if isinstance(finder, _ImportHook) and finder.name == name:
-            finder.actions.append(action)
-            return
-    hook = _ImportHook(name)
-    sys.meta_path.insert(0, hook)
+        return lambda: None
+    hook = next((finder for finder in sys.meta_path if isinstance(finder, _ImportHook) and finder.name == name), None)
+    if hook is None:
+        hook = _ImportHook(name)
+        sys.meta_path.insert(0, hook)
     hook.actions.append(action)
+    return lambda: hook.cancel(action)
 
 
 class _ImportHook:
@@ -252,6 +251,14 @@ class _ImportHook:
             self._wrap_loader(spec)
         return spec
 
+    def cancel(self, action: Callable[[], object]) -> None:
+        self.actions = [other for other in self.actions if other is not action]
+        if not self.actions:
+            self._take_off()
+
+    def _take_off(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
     def _wrap_loader(self, spec: Any) -> None:
         load = spec.loader.exec_module
 
@@ -260,7 +267,7 @@ class _ImportHook:
             # One loader may serve all modules of an archive.
             if module.__name__ == self.name:
                 vars(spec.loader).pop("exec_module", None)
-                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+                self._take_off()
                 while self.actions:
                     _run_action(self.actions.pop(0))
 

@@ -23,10 +23,11 @@ _GLUE_FUNCTION = re.compile(r"__\w+__$|<|_*(wrap|decorat|inner|call|run|advance|
 
 _DATA_LOADER = "the DataLoader"
 _FORWARD_PASS = "the model's forward pass"
+_BACKWARD_PASS = "the backward pass"
 # These are matched against `FILE:FUNCTION`, for a file inside torch.
 _TORCH_CALLS = {
     r"utils/data/dataloader\.py:": _DATA_LOADER,
-    r"autograd/__init__\.py:(backward|grad)$": "the backward pass",
+    r"autograd/__init__\.py:(backward|grad)$": _BACKWARD_PASS,
     r"optim/(?!lr_scheduler)\w+\.py:step$": "the optimizer's step",
     r"serialization\.py:save$": "torch.save",
     r"nn/modules/module\.py:_call_impl$": _FORWARD_PASS,
@@ -153,6 +154,9 @@ def _torch_call(called: Stack) -> Location | None:
     call = None
     for frame in called:
         name = torch_call_name(frame)
+        # What a backward pass calls, such as a checkpoint's forward pass or a library's own gradient, is part of it.
+        if name == _BACKWARD_PASS:
+            return frame
         if name in (_DATA_LOADER, _FORWARD_PASS):
             return call or frame
         if name:

@@ -85,8 +85,8 @@ def growth_text(holder: "Holder", bytes_per_second: float, seconds_left: float |
     They are here so that the job's log has the same words as the finding.
     """
     subjects = {
-        "process": "the memory of the training process",
-        "shared": "the shared memory that the training process holds",
+        "process": "the memory of the job's own process",
+        "shared": "the shared memory that the job's own process holds",
         "workers": "the memory of the DataLoader's workers",
         "children": "the memory of the job's child processes",
         "dev_shm": "the shared memory in /dev/shm",

@@ -113,6 +113,18 @@ def test_a_loop_in_a_library_is_named_by_the_users_line_and_the_librarys_parts()
     assert ":134" not in printed(lines)
 
 
+def test_what_a_backward_pass_calls_in_a_library_is_part_of_it():
+    backward = [
+        FIT,
+        *library("accelerate/accelerator.py", "backward"),
+        *library("torch/autograd/__init__.py", "backward"),
+    ]
+    recomputed = [*backward, *library("transformers/modeling_layers.py", "__call__")]
+    forward = library("torch/nn/modules/module.py", "_call_impl")
+    (line,) = lines_from((backward, 50), (recomputed, 20), ([*recomputed, *forward], 30)).lines
+    assert [(part.name, part.share) for part in line.parts] == [("accelerate: the backward pass", 1)]
+
+
 def test_a_thread_without_the_users_code_is_named_by_its_library():
     (line,) = lines_from((library("uvicorn/protocols/h11_impl.py", "data_received"), 10)).lines
     assert (line.where, line.location.line) == ("uvicorn: data_received", None)

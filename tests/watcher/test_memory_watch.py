@@ -126,7 +126,7 @@ def test_the_oom_killer_is_only_blamed_where_the_counters_show_it(kills, said):
     job.kills, job.died = kills, "the job was killed by SIGKILL"
     assert ("out_of_memory" in [one.id for one in job.end().findings]) == bool(kills)
     printed = cli("analyse", "out").stdout
-    assert said in printed and "400 MB in the training process, 2." in printed and "workers keeps growing" in printed
+    assert said in printed and "400 MB in the job's own process, 2." in printed and "workers keeps growing" in printed
 
 
 def test_the_count_of_kills_is_read_in_both_versions_of_cgroups(tmp_path):

@@ -40,7 +40,7 @@ PERSISTENT_WORKERS = define_fix(
 )
 FASTER_SAMPLES = define_fix(
     "faster_samples",
-    "Prepare those samples once, ahead of training, or leave them out. More workers would not help.",
+    "Prepare those samples once, ahead of the job, or leave them out. More workers would not help.",
     Kept(0.5, 0.15, 0.0),
     treats={"loader_trouble": ["slow_sample"]},
 )
@@ -59,10 +59,10 @@ PREFETCH = define_fix(
 )
 
 _CLAUSES = {
-    "no_workers": "the DataLoader has no workers, so training waits while each batch is loaded",
-    "no_data_loader": "training waits while each batch is loaded",
+    "no_workers": "the DataLoader has no workers, so the job waits while each batch is loaded",
+    "no_data_loader": "the job waits while each batch is loaded",
     "slow_sample": "single slow samples hold up the DataLoader",
-    "epoch_start": "training waits for the first batch of an epoch",
+    "epoch_start": "the job waits for the first batch of an epoch",
     "handing_over": "the DataLoader's workers take long to hand over batches that are ready",
 }
 
@@ -110,7 +110,7 @@ class DataLoading(Cost):
         if rank.loader == "few_workers" and rank.workers:
             workers = "one worker" if rank.workers == 1 else f"{rank.workers} workers"
             return f"the DataLoader's {workers} cannot keep up"
-        return _CLAUSES.get(rank.loader or "", "training waits for the DataLoader")
+        return _CLAUSES.get(rank.loader or "", "the job waits for the DataLoader")
 
     def evidence_of_cause(self, wording: Wording) -> list[str]:
         lines = []
@@ -125,7 +125,7 @@ class DataLoading(Cost):
         if self.advised_workers:
             return f"DataLoader(..., num_workers={self.advised_workers}, persistent_workers=True)."
         if self.lacks_cores:
-            return "Do that work once, ahead of training, and load its result. More workers would find no free core."
+            return "Do that work once, ahead of the job, and load its result. More workers would find no free core."
         return super().advice(wording)
 
 

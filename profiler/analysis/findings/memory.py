@@ -101,7 +101,7 @@ PART_NAMES = {
     "other": "other tensors",
 }
 _HOST_HOLDER_NAMES = {
-    "process": "the training process",
+    "process": "the job's own process",
     "shared": "its shared memory",
     "workers": "the DataLoader's workers",
     "children": "other child processes",

@@ -112,7 +112,7 @@ class GilWait(Cost):
     def clause(self, wording: Wording) -> str:
         thread = self.symptom.culprit
         holder = f"the thread {thread}" if thread else "another thread"
-        return f"training waits for the GIL, which {holder} holds"
+        return f"the job waits for the GIL, which {holder} holds"
 
 
 @dataclass(kw_only=True)
@@ -121,7 +121,7 @@ class CrowdedCores(Problem):
 
     def describe(self, wording: Wording) -> Description:
         crowding = self.crowding
-        waits = f"the training thread waits for a core {self.share:.0%} of the time"
+        waits = f"the thread that steps waits for a core {self.share:.0%} of the time"
         message = wording.on_ranks(self.ranks, f"there are more threads than cores, so {waits}.")
         evidence = (
             f"It may use {counted(crowding.cores, 'core')}, on a host with {counted(crowding.ranks_on_host, 'rank')}. "

@@ -108,13 +108,17 @@ class Ledger:
     def warn(self, message: str, cause: str | None = None) -> None:
         """Log a warning, once for each cause. Without a cause, the message counts as one."""
         self.last_error = message
+        self.log_once(message, cause)
+        self.on_change()
+
+    def log_once(self, message: str, cause: str | None = None) -> None:
+        """Log a warning that is no error, and that `status` does not show."""
         cause = cause or message
         if cause not in self._logged_causes:
             if len(self._logged_causes) >= _MAX_REMEMBERED_CAUSES:
                 self._logged_causes.clear()
             self._logged_causes.add(cause)
             log.warning("%s", with_rank_prefix(self._rank, self._world_size, message))
-        self.on_change()
 
     def fault(self, message: str, cause: str | None = None) -> None:
         """Warn of a fault, from any thread. Under `strict`, the next step() or stop() also raises it."""

@@ -573,8 +573,8 @@ class WindowDriver:
         core_use = self._pace.core_use()
         stop = self._stop_recorder(job_goes_on)
         if recording.other_threads_stepped:
-            self._ledger.warn(
-                "Several threads called step(). A capture's operators are only the work of the thread that began it, "
+            self._ledger.log_once(
+                "Steps run on several threads. A capture's operators are only the work of the thread that began it, "
                 "and the other threads are counted from stack samples."
             )
 

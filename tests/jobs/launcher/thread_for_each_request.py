@@ -15,6 +15,7 @@ with make() as prof:
     for _ in range(8):
         on_a_thread(lambda: (work(), prof.step()))
 show(prof)
+assert prof._session.ledger.last_error is None, prof._session.ledger.last_error
 with make() as other:
     for _ in range(8):
         on_a_thread(work)

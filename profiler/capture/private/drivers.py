@@ -1,8 +1,13 @@
 """Tell whether asking torch for the machine's accelerators would start a driver, which no release says publicly."""
 
+import glob
+
 import torch
 
 from profiler.common.accelerators import used_accelerators
+
+# A GPU's driver has one of these: NVIDIA's own, a Jetson's, the one of WSL, or AMD's.
+_DEVICE_FILES = ("/dev/nvidia*", "/dev/nvhost*", "/dev/nvgpu*", "/dev/dxg", "/dev/kfd")
 
 
 def can_count_devices_harmlessly() -> bool:
@@ -18,4 +23,5 @@ def can_count_devices_harmlessly() -> bool:
         return True
     # Torch asks the driver only where the vendor's management library cannot answer, which it shows by -1.
     count = torch.cuda._device_count_amdsmi() if torch.version.hip else torch.cuda._device_count_nvml()
-    return bool(count >= 0)
+    # Torch's usual build has CUDA, also on a host that has no GPU and so no driver to start.
+    return bool(count >= 0) or not any(map(glob.glob, _DEVICE_FILES))

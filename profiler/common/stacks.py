@@ -20,7 +20,11 @@ from profiler.common.units import printable
 
 COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FILES_OF_OUR_WORK = {f"{OUR_FOLDER}capture/session.py", f"{OUR_FOLDER}integrations/stepper.py"}
+_FILES_OF_OUR_WORK = {
+    f"{OUR_FOLDER}capture/sampler.py",
+    f"{OUR_FOLDER}capture/session.py",
+    f"{OUR_FOLDER}integrations/stepper.py",
+}
 # This file of ours is shown as the user's own code.
 _DEMO_JOB = os.path.join(OUR_FOLDER, "cli", "demo_job.py")
 _INSTALLED = re.compile(

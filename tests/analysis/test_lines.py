@@ -12,7 +12,7 @@ from support import cli
 
 from profiler import analyse
 from profiler.analysis.lines import lines_of
-from profiler.common.stacks import Location
+from profiler.common.stacks import OUR_FOLDER, Location
 from profiler.records.capture_notes import Samples, ThreadSample, WaitedFor
 from profiler.records.journal_notes import LineSamples
 from profiler.records.stack_times import StackTally, StackTree
@@ -157,6 +157,11 @@ def test_a_server_counts_every_working_thread_and_no_idle_one():
 def test_a_thread_in_the_background_of_training_does_not_count():
     samples = batch(([MAIN, QUEUE_GET], "queue"), ([MAIN, TRAIN], "operators"), others=[([SIMULATE], "python")])
     assert shares_in(samples, has_trained=True) == {"train.py:30 in main": 0.5, "train.py:10 in train": 0.5}
+
+
+def test_a_wait_for_our_sampler_to_end_is_none_of_the_jobs_lines():
+    ending = [PREPARE, Location(f"{OUR_FOLDER}capture/sampler.py", 1, "_stop_thread")]
+    assert shares_in(batch((ending, "thread"), ([MAIN], "python")), has_trained=True) == {"train.py:30 in main": 1}
 
 
 def test_inference_that_waits_for_a_thread_of_its_own_keeps_that_wait():
